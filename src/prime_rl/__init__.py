@@ -1,0 +1,1 @@
+"""RL training for language models with exact, sparse sampling replay."""

@@ -1,0 +1,1 @@
+"""Typed settings, and how files and flags become them."""

@@ -1,0 +1,23 @@
+"""Settings of the monitors."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from prime_rl.configs.base import Section
+
+
+class WandbConfig(Section):
+    """One W&B run for all processes."""
+
+    project: str = Field("prime-rl", description="The W&B project.")
+    name: str | None = Field(None, description="Unset: the run's name.")
+    entity: str | None = Field(None, description="Unset: your default entity.")
+    group: str | None = Field(None, description="The W&B group. A paired run sets it.")
+    mode: Literal["auto", "offline", "disabled"] = Field("auto", description="`auto` is online if you are logged in.")
+
+
+class MonitorsConfig(Section):
+    """Where metrics go, besides the console and `metrics.jsonl`."""
+
+    wandb: WandbConfig = WandbConfig()

@@ -1,0 +1,118 @@
+"""Settings of the orchestrator."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from prime_rl.configs.base import Section
+
+DEFAULT_TOP_K = 512
+
+
+class SamplingConfig(Section):
+    """How tokens are drawn. The model's own `generation_config.json` has no say."""
+
+    temperature: float = Field(1.0, ge=0, description="0 is greedy, for evals only.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens that hold this much mass.")
+    top_k: int | None = Field(
+        None, ge=-1, description="Keep at most this many tokens. Unset under truncation: 512. 0 or -1: no bound."
+    )
+    min_p: float = Field(0.0, ge=0, le=1, description="Keep tokens at least this share as likely as the likeliest.")
+    max_completion_tokens: int = Field(128, ge=1, description="Most tokens in one reply.")
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.min_p > 0 or (self.top_k or 0) > 0
+
+    @property
+    def top_k_bound(self) -> int:
+        """The top-k in force, or -1 for none."""
+        if self.top_k is None:
+            return DEFAULT_TOP_K if self.truncates else -1
+        return self.top_k if self.top_k > 0 else -1
+
+
+class TrainSamplingConfig(SamplingConfig):
+    """How training rollouts are drawn. The model's own `generation_config.json` has no say."""
+
+    temperature: float = Field(1.0, gt=0, description="Divides the logits, in the sampler and the trainer alike.")
+    replay: bool | None = Field(
+        None, description="Normalise over each token's mask in the trainer. Unset: on exactly when sampling truncates."
+    )
+
+    @property
+    def replays(self) -> bool:
+        return self.truncates if self.replay is None else self.replay
+
+    @model_validator(mode="after")
+    def _something_to_replay(self) -> Self:
+        if self.replay and not self.truncates:
+            raise ValueError("replay = true needs top_p, top_k or min_p to truncate; set one, or leave replay unset")
+        return self
+
+
+class SourceConfig(Section):
+    """An environment to draw rollouts from."""
+
+    name: str = Field(description="Its name in metrics.")
+    ratio: float = Field(1.0, gt=0, description="Its weight among the sources.")
+    env: dict[str, Any] = Field(description="verifiers' settings: `taskset.id`, `agent.harness.id` and so on.")
+
+
+class TrainConfig(Section):
+    """Training rollouts."""
+
+    sampling: TrainSamplingConfig = TrainSamplingConfig()
+    source: list[SourceConfig] = Field([], description="One table for each environment.")
+
+
+class EvalConfig(Section):
+    """Score held-out prompts before the first step, after the last, and every `interval` steps."""
+
+    interval: int | None = Field(None, ge=1, description="Steps between evals.")
+    num_examples: int = Field(128, ge=1, description="Prompts from each source.")
+    sampling: SamplingConfig = SamplingConfig()
+    source: list[SourceConfig] = Field([], description="Unset: the held-out part of each training source.")
+
+    def due(self, step: int, max_steps: int) -> bool:
+        return step in (0, max_steps) or (self.interval is not None and step % self.interval == 0)
+
+
+class ClientConfig(Section):
+    """How the servers are reached."""
+
+    base_url: list[str] = Field([], description="Servers started elsewhere, such as `http://10.0.0.2:8000`.")
+    stream: bool = Field(False, description="Take rollouts from the token stream.")
+    timeout_s: float = Field(300, gt=0, description="How long a server may make no progress.")
+
+
+class ConcurrencyConfig(Section):
+    """Load on the servers."""
+
+    max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
+
+
+class RendererConfig(Section):
+    """How messages become tokens."""
+
+    name: str = Field("default", description="A renderer of the `renderers` package. `default` uses the chat template.")
+
+
+class OrchestratorConfig(Section):
+    """Rollouts, advantages and batches."""
+
+    batch_size: int = Field(128, ge=2, description="Rollouts a step.")
+    group_size: int = Field(8, ge=2, description="Rollouts of one prompt.")
+    async_level: int = Field(1, ge=0, description="Steps that rollouts may run ahead of training. 0: no overlap.")
+    max_off_policy_steps: int = Field(8, ge=0, description="Rollouts older than this many steps are dropped.")
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig | None = None
+    client: ClientConfig = ClientConfig()
+    concurrency: ConcurrencyConfig = ConcurrencyConfig()
+    renderer: RendererConfig = RendererConfig()
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.batch_size % self.group_size:
+            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of group_size ({self.group_size})")
+        return self

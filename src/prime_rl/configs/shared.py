@@ -1,0 +1,53 @@
+"""Tables that more than one process reads."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from prime_rl.configs.base import Section
+
+
+class RandomModelConfig(Section):
+    """Make a Qwen3-architecture model with random weights and character tokens, in place of a download."""
+
+    num_layers: int = Field(3, ge=1, description="Decoder layers.")
+    hidden_size: int = Field(128, ge=64, multiple_of=64, description="Width of the model.")
+    head_dim: Literal[32, 64, 128] = Field(32, description="Width of an attention head.")
+    vocab_size: int = Field(128, ge=128, description="Rows of the output head. Ids past the characters are unused.")
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.hidden_size % (2 * self.head_dim):
+            raise ValueError("hidden_size must be a multiple of twice head_dim")
+        return self
+
+
+class ModelConfig(Section):
+    """The model to train."""
+
+    name: str = Field("Qwen/Qwen3-0.6B", min_length=1, description="A hub id or a local folder.")
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto",
+        description="Precision of serving and of the trainer's arithmetic; master weights are always float32. "
+        "`auto` is bfloat16, except on a CPU with no instructions for it.",
+    )
+    trust_remote_code: bool = Field(False, description="Let the model's repository run its own Python code.")
+    random: RandomModelConfig | None = Field(None, description="If set, `name` is only a label.")
+
+
+class CheckpointConfig(Section):
+    """Save checkpoints: at the last step, on Ctrl-C or SIGTERM, and every `interval` steps."""
+
+    interval: int | None = Field(None, ge=1, description="Steps between checkpoints.")
+    keep_last: int | None = Field(None, ge=1, description="Keep this many of the newest. Unset: keep all.")
+    keep_interval: int | None = Field(None, ge=1, description="Never prune steps that are a multiple of this.")
+
+
+class WeightBroadcastConfig(Section):
+    """How new weights reach the servers."""
+
+    type: Literal["filesystem", "nccl"] = Field(
+        "filesystem", description="`nccl` needs GPUs of their own for each side."
+    )
+    host: str = Field("127.0.0.1", description="With `nccl`: the trainer's address, as the servers see it.")
+    port: int = Field(29501, ge=1, le=65535, description="With `nccl`: the trainer's port.")

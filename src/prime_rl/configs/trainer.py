@@ -1,0 +1,58 @@
+"""Settings of the RL and SFT loops."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from prime_rl.configs.base import Section
+from prime_rl.configs.data import DemonstrationsConfig
+
+
+class OptimConfig(Section):
+    """AdamW."""
+
+    lr: float = Field(1e-6, gt=0, description="Peak learning rate.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled weight decay.")
+    betas1: float = Field(0.9, ge=0, lt=1, description="Decay of the first moment.")
+    betas2: float = Field(0.999, ge=0, lt=1, description="Decay of the second moment.")
+    max_norm: float = Field(1.0, gt=0, description="The gradient's norm is clipped to this.")
+
+
+class SchedulerConfig(Section):
+    """The learning rate over time."""
+
+    type: Literal["constant", "linear", "cosine"] = Field("constant", description="Shape after the warm-up.")
+    warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up.")
+
+
+class LossConfig(Section):
+    """`-advantage * ratio` per token, over the token count of the whole batch."""
+
+    max_prob_gap: float = Field(0.3, gt=0, le=1, description="Drop tokens whose two probabilities differ by more.")
+    max_ratio: float = Field(8.0, gt=1, description="Cap on the importance ratio.")
+
+
+class OptimizationConfig(Section):
+    """What the RL and SFT loops share."""
+
+    optim: OptimConfig = OptimConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    micro_batch_tokens: int = Field(2048, ge=1, description="Tokens packed into one forward pass.")
+    activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
+
+
+class TrainerConfig(OptimizationConfig):
+    """The RL trainer."""
+
+    loss: LossConfig = LossConfig()
+    keep_batches: int = Field(100, ge=1, description="Trained batches to keep in `rollouts/`.")
+    batches_from: Path | None = Field(None, description="For the `trainer` command: a run folder to take batches from.")
+
+
+class FineTuneConfig(OptimizationConfig):
+    """Supervised fine-tuning."""
+
+    max_steps: int = Field(100, ge=1, description="Optimiser steps.")
+    batch_size: int = Field(32, ge=1, description="Conversations a step.")
+    data: DemonstrationsConfig = DemonstrationsConfig()

@@ -1,0 +1,1 @@
+"""Prepares a run, starts its processes and watches them."""

@@ -1,0 +1,65 @@
+"""Files and folders that appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prime_rl.errors import UserError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder, if it exists. A folder loses its name first, so nobody finds half of it."""
+    if path.is_dir() and not path.is_symlink():
+        if not path.name.endswith(PARTIAL_SUFFIX):
+            remove(partial_path(path))
+            path = path.rename(partial_path(path))
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a scratch path to make a file or folder at, then rename it to `path`.
+
+    `durable` also waits for the disk, for what has to outlive a power cut.
+    """
+    scratch = partial_path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(scratch)
+        yield scratch
+        if durable:
+            for written in (*scratch.rglob("*"), scratch):
+                flush(written)
+        if path.is_dir():
+            remove(path.rename(partial_path(scratch)))
+        scratch.replace(path)
+        if durable:
+            flush(path.parent)
+    except OSError as error:
+        raise UserError(f"Can't write {path}: {error.strerror or error}") from error
+    finally:
+        if os.path.lexists(scratch):
+            remove(scratch)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with publishing(path) as scratch:
+        scratch.write_bytes(content)

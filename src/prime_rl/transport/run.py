@@ -1,0 +1,33 @@
+"""What every process knows about its run."""
+
+from dataclasses import dataclass, field
+
+from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.records import Record
+
+
+class RunInfo(Record, frozen=True, kw_only=True):
+    """The content of `run.json`."""
+
+    prime_rl_run_id: str  # also the id of the W&B run
+    arm: str | None = None  # the name of the arm, in a paired run
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    model: ModelConfig  # `name` is the local folder of the starting weights, and `dtype` is never "auto"
+    max_steps: int
+    seq_len: int
+    seed: int = 0
+    id: str = ""
+    servers: list[str] = field(default_factory=list)  # base URLs, ours and those started elsewhere
+    # Steps already done. Above 0, the trainer loads that checkpoint and broadcasts that version before anything else.
+    start_step: int = 0
+    data_position: dict[str, int] = field(default_factory=dict)  # of batch `start_step`
+    ckpt: CheckpointConfig | None = None
+    broadcast: WeightBroadcastConfig = field(default_factory=WeightBroadcastConfig)
+    keep_broadcasts: int = 3  # the trainer prunes older ones; more than rollouts can lag by
+    wait_timeout_s: float = 3600  # for a batch or for weights
+    solo: bool = False  # the trainer with no orchestrator, or the reverse: don't wait for the other

@@ -1,0 +1,30 @@
+"""Every wait between processes has a name and an end."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from prime_rl.errors import UserError
+from prime_rl.transport.folder import RunFolder
+
+POLL_S = 0.01
+
+
+@contextmanager
+def waiting(folder: RunFolder, role: str, what: str) -> Iterator[None]:
+    """Note what a process waits for, such as "batch 3 from the orchestrator". The launcher shows it if the run fails."""
+    with suppress(OSError):  # the note is a courtesy: a full disk is reported by the write that matters
+        folder.logs.mkdir(parents=True, exist_ok=True)
+        folder.status(role).write_text(what)
+    yield
+    folder.status(role).unlink(missing_ok=True)
+
+
+def wait_until(ready: Callable[[], bool], folder: RunFolder, role: str, what: str, timeout_s: float) -> None:
+    """Block until `ready()`, which may raise to end the wait."""
+    deadline = time.monotonic() + timeout_s
+    with waiting(folder, role, what):
+        while not ready():
+            if time.monotonic() > deadline:
+                raise UserError(f"The {role} waited {timeout_s:g} s for {what}. The limit is `wait_timeout_s`.")
+            time.sleep(POLL_S)

@@ -1,0 +1,23 @@
+"""How the trainer hands over new weights.
+
+A policy version is ready when its broadcast folder exists. With the filesystem, the folder holds `config.json` and
+safetensors. With NCCL it holds only an `NcclBroadcast`, and the tensors follow once the servers have been told to listen.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from prime_rl.transport.records import Record
+
+NCCL_FILE = "nccl.json"
+
+
+class NcclBroadcast(Record, frozen=True, kw_only=True):
+    init_info: dict[str, Any]  # vLLM's own descriptions of the group, and of the tensors to come
+    update_info: dict[str, Any]
+
+
+class WeightSender(Protocol):
+    def __call__(self, destination: Path, tensors: Iterable[tuple[str, Any]]) -> None:
+        """Publish the broadcast folder `destination` and send these whole, named tensors. Called on rank 0."""

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+# Set before any library reads them, and inherited by every process that a test starts.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+)
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a 3-layer Qwen3 with random weights and 128 character tokens."""
+    from prime_rl.configs.shared import RandomModelConfig
+    from prime_rl.tiny_model import save_random_model
+
+    directory = tmp_path_factory.mktemp("tiny-model")
+    save_random_model(RandomModelConfig(), directory)
+    return directory

@@ -1,0 +1,32 @@
+"""Patches that keep vLLM's sampling masks sparse, streamed and bounded. Importing them changes nothing."""
+
+from prime_rl.inference.patches.bitset_capture import monkey_patch_bitset_sampling_mask
+from prime_rl.inference.patches.mask_tensors import SparseSamplingMaskTensors
+from prime_rl.inference.patches.patching import PatchError, active_patches
+from prime_rl.inference.patches.per_request_masks import monkey_patch_per_request_masks
+from prime_rl.inference.patches.settings import mask_path, wants_mask
+from prime_rl.inference.patches.sparse_capture import monkey_patch_bounded_sampling_mask
+from prime_rl.inference.patches.streaming import monkey_patch_streaming_sampling_mask
+
+__all__ = [
+    "PatchError",
+    "SparseSamplingMaskTensors",
+    "active_patches",
+    "apply_shared_vllm_patches",
+    "monkey_patch_bounded_sampling_mask",
+    "monkey_patch_streaming_sampling_mask",
+    "wants_mask",
+]
+
+
+def apply_shared_vllm_patches() -> None:
+    """Apply the patches that `PRIME_RL_MASK_PATH` selects. Call it in every vLLM process; twice does no harm."""
+    match mask_path():
+        case "stock":
+            return
+        case "sparse":
+            monkey_patch_bounded_sampling_mask()
+        case "bitset":
+            monkey_patch_bitset_sampling_mask()
+    monkey_patch_streaming_sampling_mask()
+    monkey_patch_per_request_masks()

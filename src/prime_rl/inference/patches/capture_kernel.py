@@ -1,0 +1,72 @@
+"""The Triton kernel behind `SparseSamplingMaskTensors.from_logits`."""
+
+import torch
+import triton
+import triton.language as tl
+
+BLOCK = 4096
+
+
+# The width follows the batch's top-k, and a new value must not cause a compile in the middle of serving.
+@triton.jit(do_not_specialize=["width", "rows_per_request"])
+def capture_kernel(  # type: ignore[no-untyped-def]
+    logits,
+    first_logit_rows,
+    num_sampled,
+    ids,
+    counts,
+    bitsets,
+    row_stride,
+    column_stride,
+    vocab_size,
+    width,
+    rows_per_request,
+    LIST_IDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program a row. A first pass lists the ids; a second, only if they did not fit, writes the bitset."""
+    row = tl.program_id(0).to(tl.int64)
+    request, slot = row // rows_per_request, row % rows_per_request
+    count = tl.zeros((), tl.int32)
+    if slot < tl.load(num_sampled + request):
+        values = logits + (tl.load(first_logit_rows + request) + slot) * row_stride
+        if LIST_IDS:
+            for start in range(0, vocab_size, BLOCK):
+                tokens = start + tl.arange(0, BLOCK)
+                kept = _is_kept(values, tokens, column_stride, vocab_size)
+                found = tl.sum(kept)
+                if found > 0:  # Most blocks of a narrow mask are empty, and need no scan.
+                    places = count + tl.cumsum(kept, 0) - 1
+                    tl.store(ids + row * width + places, tokens, mask=(kept > 0) & (places < width))
+                count += found
+        if (count > width) | (width == 0):
+            count = tl.zeros((), tl.int32)
+            row_bytes = (vocab_size + 7) // 8
+            for first_byte in range(0, row_bytes, BLOCK // 8):
+                byte, bit = first_byte + tl.arange(0, BLOCK // 8), tl.arange(0, 8)[None, :]
+                bits = _is_kept(values, byte[:, None] * 8 + bit, column_stride, vocab_size)
+                tl.store(bitsets + row * row_bytes + byte, tl.sum(bits << bit, 1).to(tl.uint8), mask=byte < row_bytes)
+                count += tl.sum(bits)
+    tl.store(counts + row, count)
+
+
+@triton.jit
+def _is_kept(values, tokens, column_stride, vocab_size):  # type: ignore[no-untyped-def]
+    """1 where a logit is finite, else 0."""
+    inside = tokens < vocab_size
+    logit = tl.load(values + tokens * column_stride, mask=inside).to(tl.float32)
+    return (inside & (tl.abs(logit) < float("inf"))).to(tl.int32)
+
+
+def fill_with_triton(
+    logits: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    num_sampled: torch.Tensor,
+    rows_per_request: int,
+    ids: torch.Tensor,
+    counts: torch.Tensor,
+    bitsets: torch.Tensor,
+) -> None:
+    rows, width = ids.shape
+    sizes = (*logits.stride(), logits.shape[1], width, rows_per_request)
+    capture_kernel[(rows,)](logits, cu_num_logits, num_sampled, ids, counts, bitsets, *sizes, width > 0, BLOCK)

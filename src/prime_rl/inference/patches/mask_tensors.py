@@ -1,0 +1,145 @@
+"""One decode step's masks on their way from the processed logits to vLLM's scheduler."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm.v1.outputs import SamplingMaskLists
+
+from prime_rl.masks import MAX_NARROW_IDS
+from prime_rl.masks.layout import bitset_bytes
+
+
+class SparseSamplingMaskTensors(NamedTuple):
+    """Has the methods of vLLM's `SamplingMaskTensors`. A mask is the ids whose processed logit is finite.
+
+    Each request has `rows_per_request` rows, of which those past its sampled tokens are empty.
+    """
+
+    token_ids: torch.Tensor
+    """[rows, width] The ids of each row that fits, ascending, and then unspecified values."""
+    counts: torch.Tensor
+    """[rows] The true size of each mask. A row overflows when that is over `width`."""
+    overflow_bitsets: torch.Tensor
+    """[rows, bitset_bytes] Written only for rows that overflow. It stays on the device."""
+    vocab_size: int
+    rows_per_request: int = 1
+
+    @classmethod
+    def from_logits(
+        cls,
+        logits: torch.Tensor,
+        cu_num_logits: torch.Tensor,
+        num_sampled_tokens: torch.Tensor,
+        max_num_kept: int,
+        rows_per_request: int = 1,
+    ) -> "SparseSamplingMaskTensors":
+        """`max_num_kept` only sizes the rows: a wider mask, as ties give, is still exact."""
+        vocab_size = logits.shape[1]
+        width = max(1, min(max_num_kept, MAX_NARROW_IDS, vocab_size))
+        tensors = capture(logits, cu_num_logits, num_sampled_tokens, rows_per_request, width)
+        return cls(*tensors, vocab_size, rows_per_request)
+
+    @classmethod
+    def cat(cls, chunks: Sequence["SparseSamplingMaskTensors"]) -> "SparseSamplingMaskTensors":
+        layouts = {(chunk.token_ids.shape[1], chunk.vocab_size, chunk.rows_per_request) for chunk in chunks}
+        if len(layouts) != 1:
+            raise ValueError(f"masks to join need one (width, vocab_size, rows_per_request), got {sorted(layouts)}")
+        return chunks[0]._replace(
+            token_ids=torch.cat([chunk.token_ids for chunk in chunks]),
+            counts=torch.cat([chunk.counts for chunk in chunks]),
+            overflow_bitsets=torch.cat([chunk.overflow_bitsets for chunk in chunks]),
+        )
+
+    def to_cpu_nonblocking(self) -> "SparseSamplingMaskTensors":
+        return self._replace(
+            token_ids=self.token_ids.to("cpu", non_blocking=True), counts=self.counts.to("cpu", non_blocking=True)
+        )
+
+    def tolists(self, num_sampled_tokens: np.ndarray | None = None) -> SamplingMaskLists:
+        """Call it once the copy has finished, on any thread."""
+        counts, token_ids = self.counts.cpu().numpy(), self.token_ids.cpu().numpy()
+        width = token_ids.shape[1]
+        overflowing = (counts > width).nonzero()[0]
+        listed = np.where(counts > width, 0, counts)
+        ids = token_ids[np.arange(width, dtype=np.int16) < listed.astype(np.int16)[:, None]]
+        if len(overflowing):
+            first, *runs = np.split(ids, listed.cumsum()[overflowing])
+            parts = [first]
+            for bitset, run in zip(_fetch(self.overflow_bitsets, overflowing.tolist()), runs, strict=True):
+                parts += [np.unpackbits(bitset, bitorder="little").view(np.bool_).nonzero()[0], run]
+            ids = np.concatenate(parts, dtype=np.int32)
+        return to_scheduler_lists(ids, counts, num_sampled_tokens, self.rows_per_request)
+
+
+def capture(
+    logits: torch.Tensor, cu_num_logits: torch.Tensor, num_sampled: torch.Tensor, rows_per_request: int, width: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Ids, counts and bitsets, without waiting for the device. With a width of 0, every row has its bitset."""
+    rows = len(num_sampled) * rows_per_request
+    ids = logits.new_empty((rows, width), dtype=torch.int32)
+    counts = logits.new_empty(rows, dtype=torch.int32)
+    new_bitsets = logits.new_empty if width else logits.new_zeros
+    bitsets = new_bitsets((rows, bitset_bytes(logits.shape[1])), dtype=torch.uint8)
+    if logits.is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+        fill = _fill_on_cpu
+    else:
+        from prime_rl.inference.patches.capture_kernel import fill_with_triton as fill  # type: ignore[assignment]
+    fill(logits, cu_num_logits, num_sampled, rows_per_request, ids, counts, bitsets)
+    return ids, counts, bitsets
+
+
+def to_scheduler_lists(
+    ids: np.ndarray, counts: np.ndarray, num_sampled: np.ndarray | None, rows_per_request: int
+) -> SamplingMaskLists:
+    """With several rows a request, the scheduler expects only those of sampled tokens, and where each request's begin."""
+    first_rows = None
+    if rows_per_request > 1:
+        if num_sampled is None:
+            raise ValueError("masks with several rows a request need num_sampled_tokens")
+        counts = counts.reshape(-1, rows_per_request)[np.arange(rows_per_request) < num_sampled[:, None]]
+        first_rows = [0, *num_sampled.cumsum().tolist()]
+    offsets = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=offsets[1:])
+    return SamplingMaskLists(ids, offsets, first_rows)
+
+
+def _fill_on_cpu(
+    logits: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    num_sampled: torch.Tensor,
+    rows_per_request: int,
+    *outputs: torch.Tensor,
+) -> None:
+    ids, counts, bitsets = (tensor.numpy() for tensor in outputs)
+    counts.fill(0)
+    for request, (first, sampled) in enumerate(zip(cu_num_logits.tolist(), num_sampled.tolist(), strict=False)):
+        for slot in range(min(sampled, rows_per_request)):
+            row = request * rows_per_request + slot
+            kept = np.isfinite(logits[first + slot].detach().float().numpy())
+            counts[row] = count = np.count_nonzero(kept)
+            if count > ids.shape[1]:
+                bitsets[row] = np.packbits(kept, bitorder="little")
+            else:
+                ids[row, :count] = kept.nonzero()[0]
+
+
+def _fetch(bitsets: torch.Tensor, rows: list[int]) -> Sequence[np.ndarray]:
+    """Copy just these rows to the host, on a stream of their own: the main one is busy with the next forward pass."""
+    if bitsets.is_cpu:
+        return [bitsets[row].numpy() for row in rows]
+    fetched = torch.empty((len(rows), bitsets.shape[1]), dtype=torch.uint8, device="cpu", pin_memory=True)
+    stream = _side_stream(bitsets.device)
+    with stream:
+        for into, row in zip(fetched, rows, strict=True):
+            into.copy_(bitsets[row], non_blocking=True)
+    stream.synchronize()
+    return list(fetched.numpy())
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)

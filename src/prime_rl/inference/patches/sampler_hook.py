@@ -1,0 +1,111 @@
+"""The hook on vLLM's GPU and CPU samplers that both capture patches share.
+
+`from_logits` sees no request. So the sampler notes each request's wish as it is added, and its call passes the
+batch's wishes down in a context variable. A request that wants no mask gets an empty row, and widens no other.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.sampling_params import SamplingParams
+
+from prime_rl.inference.patches.patching import Patch, PatchError, active_patches
+from prime_rl.inference.patches.settings import wants_mask
+
+_GPU_SAMPLER = "vllm.v1.worker.gpu.sample.sampler:Sampler"
+_GPU_TENSORS = "vllm.v1.worker.gpu.sample.output:SamplingMaskTensors"
+_GPU_VERIFIER = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:RejectionSampler"
+_CPU_SAMPLER = "vllm.v1.worker.cpu.sampler:CPUSampler"
+_CPU_TENSORS = "vllm.v1.worker.cpu.sampler:CPUSamplingMaskTensors"
+
+
+@dataclass
+class _Batch:
+    top_k: np.ndarray
+    """[requests] Each request's top-k: the vocabulary's size if it has no bound, and 0 if it wants no mask."""
+    captured: int = 0
+    """Speculative decoding captures a batch in several runs of consecutive requests."""
+
+
+_batch: ContextVar[_Batch | None] = ContextVar("sampling_mask_batch", default=None)
+
+
+def _top_k_by_slot(sampler: Any) -> np.ndarray:
+    if not hasattr(sampler, "_mask_top_k"):
+        sampler._mask_top_k = np.zeros(len(sampler.needs_logits_processing), np.int64)
+    return sampler._mask_top_k
+
+
+def _add_request(original: Callable[..., None], self: Any, req_idx: int, sampling_params: SamplingParams) -> None:
+    original(self, req_idx, sampling_params)
+    vocab_size = self.sampling_states.vocab_size
+    top_k = min(sampling_params.top_k, vocab_size) if sampling_params.top_k > 0 else vocab_size
+    _top_k_by_slot(self)[req_idx] = top_k if wants_mask(sampling_params) else 0
+
+
+def _call(original: Callable[..., Any], self: Any, logits: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
+    sampler = getattr(self, "sampler", self)  # The rejection sampler holds the ordinary one.
+    token = _batch.set(_Batch(_top_k_by_slot(sampler)[input_batch.idx_mapping_np]))
+    try:
+        return original(self, logits, input_batch, *args, **kwargs)
+    finally:
+        _batch.reset(token)
+
+
+def _from_logits(
+    tensors: Any,
+    original: Any,
+    cls: Any,
+    logits: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    num_sampled_tokens: torch.Tensor,
+    max_num_kept: int,
+    rows_per_request: int = 1,
+) -> Any:
+    if (batch := _batch.get()) is not None:
+        start, batch.captured = batch.captured, batch.captured + len(num_sampled_tokens)
+        max_num_kept = int(batch.top_k.max(initial=0))
+        wanted = batch.top_k[start : batch.captured] > 0
+        if not wanted.all():
+            on_host = torch.from_numpy(wanted)
+            on_device = on_host if logits.is_cpu else on_host.pin_memory().to(logits.device, non_blocking=True)
+            num_sampled_tokens = num_sampled_tokens * on_device
+    return tensors.from_logits(logits, cu_num_logits, num_sampled_tokens, max_num_kept, rows_per_request)
+
+
+def capture_patch(name: str, marker: str, tensors: Any) -> Patch:
+    """A patch after which both samplers capture masks as `tensors`, a class with `SamplingMaskTensors`' methods."""
+    wrappers: dict[str, Callable[..., Any]] = {f"{_GPU_VERIFIER}.__call__": _call}
+    for sampler, stock in ((_GPU_SAMPLER, _GPU_TENSORS), (_CPU_SAMPLER, _CPU_TENSORS)):
+        wrappers[f"{sampler}.add_request"] = _add_request
+        wrappers[f"{sampler}.__call__"] = _call
+        wrappers[f"{stock}.from_logits"] = partial(_from_logits, tensors)
+        wrappers[f"{stock}.cat"] = lambda original, cls, chunks: tensors.cat(chunks)
+    return Patch(name, wrappers, _FINGERPRINTS, marker)
+
+
+def refuse_beside(other: str) -> None:
+    if other in active_patches():
+        raise PatchError(f"The {other} patch is already active, and a process captures masks in only one way.")
+
+
+_FINGERPRINTS = {
+    f"{_GPU_SAMPLER}.add_request": "b1c59c95",
+    f"{_GPU_SAMPLER}.__call__": "8b2c419e",
+    f"{_GPU_TENSORS}.from_logits": "ac15b884",
+    f"{_GPU_TENSORS}.cat": "fc90fa8c",
+    f"{_GPU_TENSORS}.tolists": "29bfcbcf",
+    f"{_GPU_VERIFIER}.__call__": "cb7dafb6",
+    f"{_GPU_VERIFIER}._verify_in_chunks": "7bc50c14",
+    f"{_CPU_SAMPLER}.add_request": "91f708ba",
+    f"{_CPU_SAMPLER}.__call__": "7d744103",
+    f"{_CPU_TENSORS}.from_logits": "5e7787bc",
+    f"{_CPU_TENSORS}.cat": "0321a711",
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.__init__": "d509c2e0",
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output": "5eff2b8a",
+}

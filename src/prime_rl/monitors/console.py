@@ -1,0 +1,108 @@
+"""A run as the user watches it: a live bar on a terminal, and plain lines anywhere else."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
+from rich.text import Text
+
+from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, MASK_SIZE, MISMATCH_KL, RATIO, REWARD, Row
+from prime_rl.transport.reports import Sample
+
+QUIET_S = 5  # supervised steps can be so quick that a line for each would bury everything else
+MAX_SAMPLE_CHARS = 400
+# Control characters drive a terminal, and direction overrides reorder what stands beside them.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text on one line, with escapes in place of the characters that a display would obey."""
+    return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    """Print text as it is: never as markup, never folded, and whatever the stream's encoding."""
+    lines = "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
+    encodable = lines.encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(Text(encodable, style), soft_wrap=True)
+
+
+def figures(row: Row, formats: dict[str, str]) -> list[str]:
+    return [template.format(row[key]) for key, template in formats.items() if key in row]
+
+
+class Display:
+    def __init__(self, max_steps: int, start_step: int) -> None:
+        self._max_steps = max_steps
+        self._console = console = Console()
+        self._arrivals: deque[tuple[float, int]] = deque(maxlen=50)
+        self._printed_at = -float("inf")
+        self._progress = Progress(
+            SpinnerColumn("dots" if console.encoding.startswith("utf") else "line"),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=console,
+            refresh_per_second=2,
+            transient=True,
+        )
+        self._task = self._progress.add_task("Starting", total=max_steps, completed=start_step, figures="")
+
+    def start(self) -> None:
+        if self._console.is_interactive:
+            self._progress.start()
+
+    def stop(self) -> None:
+        if self._console.is_interactive:
+            self._progress.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        say(self._console, text, style)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    def phase(self, text: str) -> None:
+        self._progress.update(self._task, description=printable(text))
+        if not self._console.is_interactive:
+            self.say(text)
+
+    def step(self, row: Row) -> None:
+        step, now = int(row["step"]), time.monotonic()
+        left = self._time_left(step, now)
+        main = figures(row, {REWARD: "reward {:.3f}"}) or figures(row, {"loss/mean": "loss {:.4f}"})
+        main += figures(row, {MISMATCH_KL: "mismatch KL {:.1e}"})
+        self._progress.update(self._task, description="Training", completed=step, figures="  ".join(main + left))
+
+        if INITIAL_EVAL_REWARD in row:
+            self.say(f"Held-out reward before training: {row[INITIAL_EVAL_REWARD]:.3f}", "cyan")
+        if REWARD in row or step == self._max_steps or now - self._printed_at >= QUIET_S:
+            self._printed_at = now
+            more = figures(row, {RATIO: "ratio {:.3f}", MASK_SIZE: "mask size {:.1f}", "time/step": "{:.1f} s"})
+            count = f"Step {step:>{len(str(self._max_steps))}}/{self._max_steps}"
+            self.say("  ".join([count, *main, *more, *([] if self._console.is_interactive else left)]))
+        if EVAL_REWARD in row:
+            self.say(f"Held-out reward after step {step}: {row[EVAL_REWARD]:.3f}", "cyan")
+
+    def samples(self, samples: Sequence[Sample]) -> None:
+        for sample in samples:
+            self.say(f"\nA sample from {printable(sample.source)}, with reward {sample.reward:.2f}", "bold")
+            for label, text in (("prompt", sample.prompt), ("answer", sample.answer)):
+                half = MAX_SAMPLE_CHARS // 2
+                shown = text if len(text) <= MAX_SAMPLE_CHARS else f"{text[:half]} [...] {text[-half:]}"
+                self.say(f"  {label}  {printable(shown)}", "dim" if label == "prompt" else "")
+        if samples:
+            self.say("")
+
+    def _time_left(self, step: int, now: float) -> list[str]:
+        """At the pace of recent steps. The first is left out, since it holds the start-up."""
+        self._arrivals.append((now, step))
+        since, first = self._arrivals[0]
+        if step in (first, self._max_steps):
+            return []
+        return [f"{timedelta(seconds=round((now - since) / (step - first) * (self._max_steps - step)))} left"]

@@ -1,0 +1,90 @@
+"""Warnings about masks and importance ratios. Each comes once and names the setting to change."""
+
+from typing import Any
+
+from prime_rl.configs.orchestrator import TrainSamplingConfig
+from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.settings import flatten, train_sampling
+
+MAX_TOP_K_BOUND_FRACTION = 0.1
+MAX_SINGLETON_FRACTION = 0.98
+MAX_RATIO_ERROR = 0.02
+MAX_MISMATCH_KL = 0.01
+MAX_LOST_MASS = 0.1
+
+SAMPLING = "orchestrator.train.sampling"
+KEPT_MASS_AT = "replay/kept_mass/staleness_"
+
+
+class MaskHealth:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._sampling = train_sampling(settings) or TrainSamplingConfig()
+        self._raw_logprobs = flatten(settings).get("inference.logprobs") == "raw"
+        self._fresh_mass = 1.0
+        self._checks = [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
+
+    def warnings(self, row: Row) -> list[str]:
+        """What is wrong at this step and has not been said before."""
+        found = {check: text for check in self._checks if (text := check(row))}
+        self._checks = [check for check in self._checks if check not in found]
+        return list(found.values())
+
+    def _top_k_decides(self, row: Row) -> str | None:
+        share = row.get("replay/top_k_bound_fraction", 0)
+        top_k_alone = self._sampling.top_p == 1 and self._sampling.min_p == 0
+        if share <= MAX_TOP_K_BOUND_FRACTION or top_k_alone:
+            return None
+        return (
+            f"The top-k bound of {self._sampling.top_k_bound} cuts {share:.0%} of the masks shorter than top_p or "
+            f"min_p would. Raise `{SAMPLING}.top_k`, or set it to 0 for no bound."
+        )
+
+    def _singletons(self, row: Row) -> str | None:
+        share = row.get("replay/singleton_fraction", 0)
+        if share <= MAX_SINGLETON_FRACTION:
+            return None
+        sampling = self._sampling
+        change = f"Raise `{SAMPLING}.top_p`" if sampling.top_p < 1 else f"Lower `{SAMPLING}.min_p`"
+        if sampling.top_k_bound == 1 or (sampling.top_p == 1 and sampling.min_p == 0):
+            change = f"Raise `{SAMPLING}.top_k`"
+        return (
+            f"{share:.1%} of the masks hold a single id, and such tokens give no gradient. "
+            f"{change}, or raise `{SAMPLING}.temperature`."
+        )
+
+    def _ratio_off(self, row: Row) -> str | None:
+        ratio = row.get("replay/on_policy/ratio", 1)
+        if abs(ratio - 1) <= MAX_RATIO_ERROR:
+            return None
+        return f"With the same weights on both sides, the mean importance ratio is {ratio:.3f}, not 1. {self._remedy()}"
+
+    def _mismatch(self, row: Row) -> str | None:
+        kl = row.get("replay/on_policy/mismatch_kl", 0)
+        if kl <= MAX_MISMATCH_KL:
+            return None
+        return f"With the same weights on both sides, the mismatch KL is {kl:.2g}. {self._remedy()}"
+
+    def _remedy(self) -> str:
+        sampling = self._sampling
+        if self._raw_logprobs and (sampling.replays or sampling.temperature != 1):
+            return 'The server reports logprobs that it did not draw from. Set `inference.logprobs = "processed"`.'
+        if sampling.truncates and not sampling.replays and not self._raw_logprobs:
+            return f"The sampler truncates and the trainer does not. Set `{SAMPLING}.replay = true`."
+        return (
+            'The server and the trainer compute different logits. Try `model.dtype = "float32"`, '
+            "and remove any quantisation from `inference.vllm`."
+        )
+
+    def _mass_leaves(self, row: Row) -> str | None:
+        masses = {int(key.removeprefix(KEPT_MASS_AT)): row[key] for key in row if key.startswith(KEPT_MASS_AT)}
+        self._fresh_mass = masses.pop(0, self._fresh_mass)
+        # Fresh rollouts can be rare, and the last ones seen may have kept far more than top_p promises.
+        expected = min(self._fresh_mass, self._sampling.top_p)
+        staleness = min(masses, key=masses.__getitem__, default=None)
+        if staleness is None or masses[staleness] >= expected - MAX_LOST_MASS:
+            return None
+        return (
+            f"At staleness {staleness}, masks hold {masses[staleness]:.0%} of the policy's mass; fresh ones held "
+            f"{self._fresh_mass:.0%}. The mismatch KL can't see this. "
+            "Lower `trainer.optim.lr` or `orchestrator.max_off_policy_steps`."
+        )

@@ -1,0 +1,119 @@
+"""Joins what the processes report about each step, and sends it to the console, `metrics.jsonl` and W&B."""
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self
+
+from prime_rl.configs.monitors import MonitorsConfig
+from prime_rl.errors import UserError
+from prime_rl.monitors.console import Display
+from prime_rl.monitors.health import MaskHealth
+from prime_rl.monitors.metrics import Row, append_row, read_rows, write_rows
+from prime_rl.monitors.settings import hide_secrets
+from prime_rl.monitors.wandb_process import WandbProcess
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.reports import Part, Report, Sample, read_report
+
+SAMPLES_SHOWN = 3
+
+Reports = dict[tuple[int, Part], Report]
+
+
+def join(step: int, reports: Reports) -> Row:
+    metrics = {}
+    for (reported_step, _), report in reports.items():
+        for name, value in report.metrics.items():
+            metrics[name.replace("eval/", "eval/initial/", 1) if reported_step == 0 else name] = value
+    return {"step": step, **{name: metrics[name] for name in sorted(metrics) if name != "step"}}
+
+
+class Monitor:
+    """`parts(N)` names the reports that step N will have. Step 0's go into the line of step 1."""
+
+    def __init__(
+        self,
+        config: MonitorsConfig,
+        folder: RunFolder,
+        *,
+        run_id: str,
+        settings: dict[str, Any],
+        max_steps: int,
+        start_step: int,
+        parts: Callable[[int], list[Part]],
+        arm: str | None = None,
+    ) -> None:
+        self._config, self._folder, self._parts = config, folder, parts
+        self._run_id, self._settings, self._arm = run_id, settings, arm
+        self._max_steps, self._step = max_steps, start_step
+        self._samples: list[Sample] = []
+        self._health = MaskHealth(settings)
+        self._display = Display(max_steps, start_step)
+        self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self._display.say, self._display.warn)
+
+    def __enter__(self) -> Self:
+        self._rewind()
+        name = self._config.wandb.name or self._folder.path.absolute().name
+        if self._arm and self._arm not in name:
+            name = f"{name}-{self._arm}"
+        config = hide_secrets(self._settings) | ({"arm": self._arm} if self._arm else {})
+        self._wandb.start(self._config.wandb, self._folder.path, self._run_id, name, config, self._step)
+        self._display.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        try:
+            self.poll()
+        except UserError:
+            if kind is None:  # otherwise the error under way is the cause, and must not be hidden
+                raise
+        finally:
+            try:
+                self._display.stop()
+                self._display.samples(self._samples[:SAMPLES_SHOWN])
+            finally:
+                self._wandb.finish(success=kind is None)
+
+    def poll(self) -> int:
+        """Log, in order, each step whose reports are all in. Returns the last step logged."""
+        while self._step < self._max_steps and self._is_complete(step := self._step + 1):
+            reports = {key: report for key in self._expected(step) if (report := read_report(self._folder, *key))}
+            row = join(step, reports)
+            append_row(self._folder.metrics, row)
+            self._step = step
+            self._samples = next((report.samples for report in reports.values() if report.samples), self._samples)
+            self._display.step(row)
+            for warning in self._health.warnings(row):
+                self._display.warn(warning)
+        self._wandb.poll()
+        return self._step
+
+    def say(self, text: str) -> None:
+        """Print a line above the live display."""
+        self._display.say(text)
+
+    def phase(self, text: str) -> None:
+        """Say what the run is doing, until the next step is logged."""
+        self._display.phase(text)
+
+    def _expected(self, step: int) -> list[tuple[int, Part]]:
+        return [(reported, part) for reported in ([1, 0] if step == 1 else [step]) for part in self._parts(reported)]
+
+    def _is_complete(self, step: int) -> bool:
+        return all(self._folder.report(*key).exists() for key in self._expected(step))
+
+    def _rewind(self) -> None:
+        """Leave each step up to the starting one in `metrics.jsonl` once, and no later step."""
+        logged = {row["step"]: row for row in read_rows(self._folder.metrics, skip_damaged=True)}
+        rows = (logged.get(step) or self._recover(step) for step in range(1, self._step + 1))
+        write_rows(self._folder.metrics, filter(None, rows))
+
+    def _recover(self, step: int) -> Row | None:
+        """The row of a step that will not run again, from whichever of its reports are left."""
+        reports: Reports = {}
+        for key in self._expected(step):
+            try:
+                if report := read_report(self._folder, *key):
+                    reports[key] = report
+            except UserError as error:
+                self._display.warn(f"Step {step} lacks some metrics. {error}")
+        return join(step, reports) if reports else None

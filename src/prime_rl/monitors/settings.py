@@ -1,0 +1,43 @@
+"""A run's settings as they are shown to others."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from prime_rl.configs.orchestrator import TrainSamplingConfig
+
+HIDDEN = "<hidden>"
+SECRET_KEY = re.compile(
+    r"(api|access|private)[-_]?keys?$|secret|passw(or)?d|credential|authorization|cookie|token$", re.I
+)
+URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+
+
+def hide_secrets(value: Any) -> Any:
+    """Tables that pass through to vLLM and verifiers can hold anything, keys and passwords included."""
+    if isinstance(value, dict):
+        return {key: HIDDEN if item and SECRET_KEY.search(key) else hide_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [hide_secrets(item) for item in value]
+    return URL_LOGIN.sub(f"{HIDDEN}@", value) if isinstance(value, str) else value
+
+
+def flatten(value: Any, key: str = "") -> dict[str, Any]:
+    """Every setting that has a value, by its dotted key. An empty table counts, since it can turn a feature on."""
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict) or not value:
+        return {key: value} if key and value is not None else {}
+    flat = {}
+    for name, item in value.items():
+        flat.update(flatten(item, f"{key}.{name}" if key else str(name)))
+    return flat
+
+
+def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
+    """How a run's rollouts were drawn. None for a run that has none, or whose settings this version can't read."""
+    try:
+        return TrainSamplingConfig.model_validate(settings["orchestrator"]["train"]["sampling"])
+    except (KeyError, TypeError, ValidationError):
+        return None

@@ -2,9 +2,32 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from prime_rl.configs.base import Section
+
+_UNREPLAYABLE = "the trainer could not replay what it samples"
+REFUSED_VLLM_KEYS = {
+    "host": "set inference.host",
+    "port": "set inference.port",
+    "model": "set model.name",
+    "dtype": "set model.dtype",
+    "trust_remote_code": "set model.trust_remote_code",
+    "logprobs_mode": "set inference.logprobs",
+    "kv_cache_memory_bytes": "set inference.kv_cache_bytes",
+    "api_key": "configs are saved and logged, so set PRIME_RL_TOKEN in the environment",
+    "hf_token": "configs are saved and logged, so set HF_TOKEN in the environment",
+    "load_format": "only safetensors are loaded",
+    "config": "put the arguments themselves in this table",
+    "api_server_count": "one process keeps the policy version, so start several servers instead",
+    "generation_config": "each request alone decides its sampling",
+    "override_generation_config": "each request alone decides its sampling",
+    "enable_batch_sharded_sampling": "batch-sharded sampling drops the masks",
+    **dict.fromkeys(
+        ("speculative_config", "spec_method", "spec_model", "spec_tokens"), "speculative decoding is not supported"
+    ),
+    **dict.fromkeys(("logits_processors", "watermark_config", "enable_trace_replay"), _UNREPLAYABLE),
+}
 
 
 class InferenceConfig(Section):
@@ -19,5 +42,15 @@ class InferenceConfig(Section):
         "processed", description="Report the logprob that a token was drawn from, or the model's own."
     )
     max_mask_bytes: int = Field(256 * 2**20, ge=1, description="A request whose packed masks pass this fails.")
+    max_request_bytes: int = Field(32 * 2**20, ge=1024, description="A larger request body is refused.")
     kv_cache_bytes: int | None = Field(None, ge=1, description="Unset: 1 GiB on a CPU, and vLLM's share of a GPU.")
     vllm: dict[str, Any] = Field({}, description="Further vLLM arguments, such as `max_num_seqs`.")
+
+    @field_validator("vllm")
+    @classmethod
+    def _leave_replay_exact(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        arguments = {key.replace("-", "_"): value for key, value in arguments.items()}
+        for key in arguments:
+            if reason := REFUSED_VLLM_KEYS.get(key.removeprefix("no_")):
+                raise ValueError(f"inference.vllm.{key} can't be set: {reason}")
+        return arguments

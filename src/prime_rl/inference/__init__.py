@@ -1,0 +1,1 @@
+"""The inference server: vLLM, with our routes, patches and CPU platform."""

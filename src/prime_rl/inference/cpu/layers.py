@@ -1,0 +1,113 @@
+"""Faster forms of a transformer's other layers.
+
+At decode sizes, vLLM's plain torch versions spend their time on dispatch and on repacking weights, not on arithmetic.
+Shapes that these kernels don't cover keep vLLM's version.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.model_executor.layers import utils, vocab_parallel_embedding
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from prime_rl.inference.cpu.vectors import LANES, exp, load, splat, store, total
+from prime_rl.jit import as_array, kernel
+
+
+def _rows(tensor: torch.Tensor) -> np.ndarray:
+    return as_array(tensor.contiguous()).reshape(-1, tensor.shape[-1])
+
+
+@kernel
+def _rms_norm(x: Any, weight: Any, epsilon: float, out: Any) -> None:
+    rows, width = x.shape
+    for row in range(rows):
+        squares = splat(0)
+        for i in range(0, width, LANES):
+            squares = squares + load(x, (row, i)) * load(x, (row, i))
+        factor = splat(1 / np.sqrt(total(squares) / width + epsilon))
+        for i in range(0, width, LANES):
+            # Stored and read back, to round where transformers, and so the trainer, rounds.
+            store(out, (row, i), load(x, (row, i)) * factor)
+            store(out, (row, i), load(out, (row, i)) * load(weight, (i,)))
+
+
+def rms_norm(layer: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    if x.shape[-1] % LANES or layer.variance_size_override or layer.weight.shape != x.shape[-1:]:
+        return layer.forward_native(x, residual)
+    if residual is not None:
+        x = x + residual
+    out = torch.empty(x.shape, dtype=x.dtype)
+    _rms_norm(_rows(x), as_array(layer.weight), layer.variance_epsilon, _rows(out))
+    return out if residual is None else (out, x)
+
+
+@kernel
+def _silu_and_mul(x: Any, out: Any) -> None:
+    rows, width = out.shape
+    for row in range(rows):
+        for i in range(0, width, LANES):
+            gate = load(x, (row, i))
+            store(out, (row, i), gate / (splat(1) + exp(splat(0) - gate)))
+            store(out, (row, i), load(out, (row, i)) * load(x, (row, width + i)))
+
+
+def silu_and_mul(layer: SiluAndMul, x: torch.Tensor) -> torch.Tensor:
+    if x.shape[-1] % (2 * LANES):
+        return layer.forward_native(x)
+    out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
+    _silu_and_mul(_rows(x), _rows(out))
+    return out
+
+
+@kernel
+def _rotate(x: Any, positions: Any, cos_sin: Any) -> None:
+    half = cos_sin.shape[1] // 2
+    for token in range(len(x)):
+        for i in range(0, half, LANES):
+            cos, sin = load(cos_sin, (positions[token], i)), load(cos_sin, (positions[token], half + i))
+            for at in range(i, x.shape[1], 2 * half):
+                first, second = load(x, (token, at)), load(x, (token, at + half))
+                store(x, (token, at), first * cos - second * sin)
+                store(x, (token, at + half), second * cos + first * sin)
+
+
+def rotate(
+    layer: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+) -> Any:
+    """Rotary embedding, in place where the inputs are contiguous, as with vLLM's own kernels."""
+    whole_heads = layer.is_neox_style and layer.rotary_dim == layer.head_size and layer.head_size % (2 * LANES) == 0
+    if key is None or positions.ndim != 1 or not whole_heads or type(layer).forward_native is not _plain_rotation:
+        return layer.forward_native(positions, query, key)
+    query, key = query.contiguous(), key.contiguous()
+    at, cos_sin = positions.numpy(), as_array(layer.cos_sin_cache)
+    _rotate(as_array(query).reshape(len(at), -1), at, cos_sin)
+    _rotate(as_array(key).reshape(len(at), -1), at, cos_sin)
+    return query, key
+
+
+_plain_rotation = RotaryEmbedding.forward_native
+
+
+def pack_linear(layer: Any, remove_weight: bool) -> None:
+    """Lay the weight out for oneDNN once. vLLM calls this after every load, so an update repacks."""
+    weight, onednn = layer.weight, torch.ops.mkldnn
+    if (
+        weight.is_meta
+        or weight.ndim != 2
+        or (weight.dtype == torch.bfloat16 and not onednn._is_mkldnn_bf16_supported())
+    ):
+        layer.cpu_linear = torch.nn.functional.linear
+        return
+    packed, multiply = onednn._reorder_linear_weight(weight.data, 64), onednn._linear_pointwise.default
+    layer.cpu_linear = lambda x, weight, bias: multiply(x, packed, bias, "none", [], "")
+
+
+def install() -> None:
+    RMSNorm.forward_cpu = rms_norm  # type: ignore[method-assign,assignment]
+    SiluAndMul.forward_cpu = silu_and_mul  # type: ignore[method-assign,assignment]
+    RotaryEmbedding.forward_cpu = rotate  # type: ignore[method-assign,assignment]
+    utils.dispatch_cpu_unquantized_gemm = vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = pack_linear

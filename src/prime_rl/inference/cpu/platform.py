@@ -1,0 +1,74 @@
+"""vLLM's CPU platform, without its compiled kernels, Triton or a C++ compiler."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+BLOCK_SIZE = 16
+# A grammar or a list of words can rule out every token, and the engine has no way to fail one request for that.
+UNSUPPORTED_PARAMS = ("structured_outputs", "bad_words", "logprob_token_ids")
+
+
+class PortableCpuPlatform(CpuPlatform):
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float32]
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        # On x86 vLLM insists on triton-cpu, and on ARM it calls compiled kernels.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False  # nothing is compiled, so skip torch's dispatcher
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
+        if attn_selector_config.use_mla or attn_selector_config.use_sparse:
+            raise NotImplementedError("Attention on the CPU does not support latent (MLA) or sparse attention.")
+        return "prime_rl.inference.cpu.attention.PagedAttentionBackend"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a model's class in a new interpreter to keep CUDA out of this one. Here there is no CUDA.
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
+        if vllm_config.compilation_config.mode not in (None, CompilationMode.NONE):
+            raise ValueError("Nothing is compiled on the CPU: pass --enforce-eager.")
+        if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
+            raise ValueError(f"On the CPU, block_size must be {BLOCK_SIZE}.")
+        parallel.worker_cls = "prime_rl.inference.cpu.worker.PortableCpuWorker"
+        vllm_config.kernel_config.enable_jit_warmup = False
+        super().check_and_update_config(vllm_config)
+        # One engine process, forked from this one: each spawned process would import torch and vLLM all over again.
+        parallel.distributed_executor_backend = "uni"
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        if vllm_config.model_config.is_hybrid:
+            raise NotImplementedError("The CPU does not support models with linear attention or Mamba layers.")
+        vllm_config.cache_config.block_size = BLOCK_SIZE
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm.exceptions import VLLMValidationError
+
+        for name in UNSUPPORTED_PARAMS:
+            if getattr(params, name, None):
+                raise VLLMValidationError(f"{name} is not supported on the CPU.", parameter=name)

@@ -1,0 +1,22 @@
+"""vLLM's CPU worker, with our kernels in place of its compiled ones."""
+
+import os
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu import standalone_model_runner
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from prime_rl.inference.cpu import layers, runner_ops
+from prime_rl.inference.cpu.sampler import SparseSampler
+
+
+class PortableCpuWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        torch.compiler.set_stance("force_eager")
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+        runner_ops.install()
+        layers.install()
+        if os.environ.get("PRIME_RL_PATCHES") == "1" and os.environ.get("PRIME_RL_MASK_PATH", "sparse") == "sparse":
+            standalone_model_runner.CPUSampler = SparseSampler
+        super().__init__(*args, **kwargs)

@@ -1,0 +1,61 @@
+"""The trainer's side of a weight update by NCCL, in the format of vLLM's weight-transfer engine."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.distributed.weight_transfer import nccl_common, packed_tensor
+from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+from prime_rl.configs.shared import WeightBroadcastConfig
+from prime_rl.transport.files import publishing
+from prime_rl.transport.records import write_record
+from prime_rl.transport.weights import NCCL_FILE, NcclBroadcast
+
+
+class NcclSender:
+    """A `WeightSender` to one server with `num_infer_gpus` workers.
+
+    vLLM's own sender calls the server itself. Here the orchestrator does that, as for any other update, when it sees
+    the broadcast folder. Each call blocks until the server has received the tensors.
+    """
+
+    def __init__(self, config: WeightBroadcastConfig, num_infer_gpus: int) -> None:
+        self._rendezvous = NCCLTrainerInitInfo(config.host, config.port, world_size=1 + num_infer_gpus, rank=0)
+        self._group: Any = None
+
+    def __call__(self, destination: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        tensors = list(tensors)  # the server has to know every shape before the first byte
+        self.announce(destination, tensors)
+        if self._group is None:
+            self._group = nccl_common.trainer_init(self._rendezvous)
+        packed_tensor.packed_nccl_broadcast_producer(
+            iterator=iter(tensors),
+            group=self._group,
+            src=0,
+            post_iter_func=lambda named: named[1].to(self._group.device),
+            buffer_size_bytes=self._rendezvous.packed_buffer_size_bytes,
+            num_buffers=self._rendezvous.packed_num_buffers,
+        )
+        torch.cuda.synchronize()
+        # A server that asks for this version later gets an error, not a wait for tensors that will never come.
+        (destination / NCCL_FILE).unlink()
+
+    def announce(self, destination: Path, tensors: list[tuple[str, torch.Tensor]]) -> None:
+        broadcast = NcclBroadcast(
+            init_info=nccl_common.build_worker_init_payload(
+                self._rendezvous,
+                packed=True,
+                packed_buffer_size_bytes=self._rendezvous.packed_buffer_size_bytes,
+                packed_num_buffers=self._rendezvous.packed_num_buffers,
+            ),
+            update_info={
+                "names": [name for name, _ in tensors],
+                "dtype_names": [packed_tensor.dtype_name(tensor.dtype) for _, tensor in tensors],
+                "shapes": [list(tensor.shape) for _, tensor in tensors],
+            },
+        )
+        with publishing(destination) as scratch:
+            scratch.mkdir()
+            write_record(scratch / NCCL_FILE, broadcast)

@@ -1,0 +1,99 @@
+"""Our additions to vLLM's HTTP server, as an endpoint plugin. vLLM loads it only if VLLM_PLUGINS names it."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers, State
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from prime_rl.configs.inference import InferenceConfig
+from prime_rl.errors import UserError
+from prime_rl.inference.access import SizeLimit, TokenGuard, is_loopback, refusal, require_token_for
+from prime_rl.inference.patches import active_patches
+from prime_rl.inference.plugins import require_supported_vllm
+from prime_rl.inference.refusals import refuse_unservable
+from prime_rl.inference.weights import NO_VERSION, ServedPolicy
+from prime_rl.transport.wire import (
+    MIN_VERSION_HEADER,
+    STATUS_ROUTE,
+    TOKEN_VARIABLE,
+    WEIGHTS_ROUTE,
+    ServerStatus,
+    WeightUpdate,
+)
+
+
+class Routes:
+    name = "prime_rl_routes"
+    required_tasks = ("generate",)
+
+    def attach_router(self, app: FastAPI) -> None:
+        require_supported_vllm()
+        require_token_for(host := app.state.args.host)
+        max_bytes = int(os.environ.get("PRIME_RL_MAX_REQUEST_BYTES", InferenceConfig().max_request_bytes))
+        app.add_api_route(STATUS_ROUTE, status, methods=["GET"])
+        app.add_api_route(WEIGHTS_ROUTE, update_weights, methods=["POST"])
+        # The last one added sees a request first.
+        app.add_middleware(VersionGuard, state=app.state)
+        app.add_middleware(SizeLimit, max_bytes=max_bytes)
+        app.add_middleware(TokenGuard, token=os.environ.get(TOKEN_VARIABLE), exposed=not is_loopback(host))
+
+    async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
+        if not (weights_dir := os.environ.get("PRIME_RL_WEIGHTS_DIR")):
+            raise UserError("Set PRIME_RL_WEIGHTS_DIR to the folder that weight updates may load from.")
+        if (args.api_server_count or 1) > 1:
+            raise UserError("One process keeps the policy version, so pass --api-server-count 1.")
+        state.policy = ServedPolicy(engine_client, Path(weights_dir))
+        await engine_client.update_weight_version("0")
+
+        processor = engine_client.input_processor
+        validate = processor.validate_logits_processors_params
+        processor.validate_logits_processors_params = lambda params: (refuse_unservable(params), validate(params))
+
+
+async def status(request: Request) -> Response:
+    model = request.app.state.engine_client.model_config
+    reply = ServerStatus(
+        model=model.served_model_name,
+        vocab_size=model.get_vocab_size(),
+        policy_version=request.app.state.policy.version,
+        patches=active_patches(),
+        mask_path=os.environ.get("PRIME_RL_MASK_PATH", "sparse") if active_patches() else "stock",
+        logprobs=model.logprobs_mode.removesuffix("_logprobs"),
+    )
+    return Response(msgspec.json.encode(reply), media_type="application/json")
+
+
+async def update_weights(request: Request) -> Response:
+    try:
+        await request.app.state.policy.update(msgspec.json.decode(await request.body(), type=WeightUpdate))
+    except (msgspec.DecodeError, UserError) as error:
+        return refusal(400, str(error))
+    return await status(request)
+
+
+class VersionGuard:
+    """Keeps requests from weights that are older than they ask for, as after a restart, or only half loaded."""
+
+    def __init__(self, app: ASGIApp, state: State) -> None:
+        self.app, self.state = app, state
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        guarded = scope.get("method") == "POST" and not scope["path"].endswith(WEIGHTS_ROUTE)
+        objection = self._objection(Headers(scope=scope).get(MIN_VERSION_HEADER, "0")) if guarded else None
+        await (objection or self.app)(scope, receive, send)
+
+    def _objection(self, header: str) -> Response | None:
+        try:
+            wanted = int(header)
+        except ValueError:
+            return refusal(400, f"{MIN_VERSION_HEADER} must be an integer, got {header!r}.")
+        if (version := self.state.policy.version) == NO_VERSION:
+            return refusal(409, "The last weight update failed half way. Send the weights again.")
+        if version < wanted:
+            return refusal(409, f"This server has policy version {version}, and the request needs at least {wanted}.")
+        return None

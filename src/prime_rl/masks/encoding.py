@@ -15,6 +15,7 @@ those that have one, and so on. That is as small as LEB128, and takes a few arra
 
 import struct
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -30,17 +31,22 @@ _CHECKSUM_BYTES = 4
 _MAX_PLANES = 4
 
 
-def encode(vocab_size: int, counts: Ids, ids: Ids, bitsets: Bitsets) -> bytes:
+def encode(vocab_size: int, counts: Ids, ids: Ids, bitsets: Sequence[Bitsets]) -> list[bytes | memoryview]:
+    """The bytes, in pieces. The bitsets, which may come in several arrays, are not copied."""
+    views = [array.reshape(-1).data for array in bitsets if len(array)]
     numbers = np.empty(len(counts) + len(ids), np.int32)
     numbers[: len(counts)] = counts
     gaps = numbers[len(counts) :]
     np.subtract(ids[1:], ids[:-1], out=gaps[1:])
     gaps -= 1
-    starts = row_starts(counts[counts <= max_listed_ids(vocab_size)] if len(bitsets) else counts)
+    starts = row_starts(counts[counts <= max_listed_ids(vocab_size)] if views else counts)
     gaps[starts] = ids[starts]
     header = _HEADER.pack(MAGIC, VERSION, vocab_size, len(counts), len(ids))
-    body = b"".join([header, *_write_planes(numbers), bitsets.tobytes()])
-    return body + zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "little")
+    pieces: list[bytes | memoryview] = [b"".join([header, *_write_planes(numbers)]), *views]
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    return [*pieces, checksum.to_bytes(_CHECKSUM_BYTES, "little")]
 
 
 def decode(data: bytes, max_bytes: int) -> tuple[int, Ids, Ids, Bitsets]:

@@ -72,20 +72,17 @@ class SamplingMasks:
     def concat(cls, parts: Iterable["SamplingMasks"]) -> "SamplingMasks":
         """The rows of one or more masks over the same vocabulary, in order."""
         parts = list(parts)
-        vocab_sizes = {part.vocab_size for part in parts}
-        if len(vocab_sizes) != 1:
-            raise ValueError(f"masks to join must have exactly one vocab_size, got {sorted(vocab_sizes)}")
         if len(parts) == 1:
             return parts[0]
-        return cls(
-            parts[0].vocab_size,
-            np.concatenate([part.counts for part in parts]),
-            np.concatenate([part._ids for part in parts]),
-            np.concatenate([part._bitsets for part in parts]),
-        )
+        return cls(*cls._join_listed(parts), np.concatenate([part._bitsets for part in parts]))
+
+    @classmethod
+    def pieces(cls, parts: Sequence["SamplingMasks"]) -> list[bytes | memoryview]:
+        """`concat(parts).to_bytes()` in pieces, which refer to the parts' bitsets instead of copying them."""
+        return encode(*cls._join_listed(parts), [part._bitsets for part in parts])
 
     def to_bytes(self) -> bytes:
-        return encode(self.vocab_size, self.counts, self._ids, self._bitsets)
+        return b"".join(encode(self.vocab_size, self.counts, self._ids, [self._bitsets]))
 
     def to_base64(self) -> str:
         return binascii.b2a_base64(self.to_bytes(), newline=False).decode("ascii")
@@ -169,6 +166,14 @@ class SamplingMasks:
 
     def __repr__(self) -> str:
         return f"SamplingMasks(rows={len(self)}, ids={self.counts.sum()}, vocab_size={self.vocab_size})"
+
+    @staticmethod
+    def _join_listed(parts: Sequence["SamplingMasks"]) -> tuple[int, Ids, Ids]:
+        vocab_sizes = {part.vocab_size for part in parts}
+        if len(vocab_sizes) != 1:
+            raise ValueError(f"masks to join must have exactly one vocab_size, got {sorted(vocab_sizes)}")
+        counts = np.concatenate([part.counts for part in parts])
+        return vocab_sizes.pop(), counts, np.concatenate([part._ids for part in parts])
 
     @cached_property
     def _packed(self) -> NDArray[np.bool_]:

@@ -35,6 +35,7 @@ def test_masks_behave_as_lists_of_ids(vocab_size):
         assert SamplingMasks.from_bytes(masks[part].to_bytes()).to_lists() == rows[part]
     for cut in range(len(rows) + 1):
         assert SamplingMasks.concat([masks[:cut], masks[cut:]]) == masks
+        assert b"".join(SamplingMasks.pieces([masks[:cut], masks[cut:]])) == masks.to_bytes()
     picked = rng.integers(len(rows), size=6)
     assert masks.take(picked).to_lists() == [rows[i] for i in picked]
     assert masks.take(masks.counts == 1).to_lists() == [row for row in rows if len(row) == 1]

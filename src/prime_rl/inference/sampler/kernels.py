@@ -1,0 +1,221 @@
+"""The sampler's work on one row, in numba.
+
+One pass over the logits finds the maxima of strided blocks. They give a floor that no kept logit is under, and a
+second pass, from the cache, collects the few candidates at or above it. Top-k and top-p then bisect for their
+cut-off among the candidates, which stay in id order throughout: nothing is ever sorted.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from prime_rl.jit import bits_from_float, exp, float_from_bits, kernel, to_float
+
+SETTINGS = np.dtype(
+    [("temperature", "f8"), ("top_p", "f8"), ("min_p", "f8"), ("top_k", "i8"), ("seeds", "u8"), ("want_masks", "?")],
+    align=True,
+)
+
+_LARGEST = np.finfo(np.float32).max
+_MIN_BLOCKS = 2048
+_BLOCKS_PER_KEPT_ID = 4  # then about 15% more candidates than top_k reach the floor
+_SCAN = 64
+
+
+@kernel
+def sample_rows(
+    start: int,
+    stop: int,
+    logits: np.ndarray,
+    settings: np.ndarray,
+    tokens: np.ndarray,
+    logprobs: np.ndarray,
+    counts: np.ndarray,
+    mask_ids: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+) -> int:
+    """Fill in the rows' results, lay their masks end to end in `mask_ids`, and return how many ids those have.
+
+    A row that cannot be sampled gets token -1. `values` and `weights` are scratch space for one row.
+    """
+    used = 0
+    for index in range(start, stop):
+        setting, ids = settings[index], mask_ids[used:]
+        tokens[index], logprobs[index], size = _sample_row(logits[index], setting, ids, values, weights)
+        truncated = setting.top_k > 0 or setting.top_p < 1 or setting.min_p > 0
+        counts[index] = size if truncated and setting.want_masks else 0
+        used += counts[index]
+    return used
+
+
+@kernel
+def _sample_row(
+    row: np.ndarray, setting: Any, ids: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> tuple[int, float, int]:
+    """The token, its logprob, and how many of `ids` are its mask."""
+    top_k = setting.top_k if 0 < setting.top_k < len(row) else 0
+    blocks = min(len(row), max(_MIN_BLOCKS, _BLOCKS_PER_KEPT_ID * top_k))
+    peak = _block_maxima(row, values, blocks)
+    if not -_LARGEST <= peak <= _LARGEST:
+        return -1, 0.0, 0
+    if setting.temperature == 0:
+        _collect(row, peak, ids, values)
+        return ids[0], -math.log(_total_weight(row, peak, np.float32(1))), 0
+
+    # A weight is a probability times a constant, such that the peak weighs 1.
+    scale = np.float32(min(1 / setting.temperature, _LARGEST))
+    min_weight, total = setting.min_p, 0.0
+    if setting.top_p < 1 and not top_k and not setting.min_p:
+        total = _total_weight(row, peak, scale)
+        min_weight = (1 - setting.top_p) * total / len(row)  # all lighter ids together weigh less than top-p drops
+    floor = np.float32(max(peak + setting.temperature * math.log(min_weight), -_LARGEST))
+    if top_k:
+        _fill_ones(weights, blocks)
+        floor = _cutoff(values, weights, blocks, floor, peak, float(top_k))
+    size = _collect(row, floor, ids, values)
+    if 0 < top_k < size:
+        _fill_ones(weights, size)
+        size = _keep_heaviest(ids, values, weights, size, floor, peak, float(top_k))
+
+    for i in range(size):
+        weights[i] = exp((values[i] - peak) * scale)
+    if setting.top_p < 1:
+        total = total or _weight_from(values, weights, size, floor)
+        size = _keep_heaviest(ids, values, weights, size, floor, peak, setting.top_p * total)
+    total = _weight_from(values, weights, size, floor)
+    drawn = _draw(weights, size, _uniform(setting.seeds) * total)
+    return ids[drawn], (values[drawn] - peak) * scale - math.log(total), size
+
+
+@kernel
+def _block_maxima(row: np.ndarray, maxima: np.ndarray, blocks: int) -> np.float32:
+    """Set `maxima[j] = row[j::blocks].max()`, and return the row's maximum, or NaN if it holds one."""
+    for j in range(blocks):
+        maxima[j] = -np.inf
+    has_nan = False
+    for first in range(0, len(row), blocks):
+        for j in range(min(blocks, len(row) - first)):
+            value = to_float(row[np.uint64(first + j)])  # an unsigned index has no wrap-around test, so it vectorises
+            has_nan |= value != value
+            maxima[j] = value if value > maxima[j] else maxima[j]
+    peak = _rank(maxima[0])
+    for j in range(blocks):
+        peak = max(peak, _rank(maxima[j]))
+    return np.float32(np.nan) if has_nan else _unrank(peak)
+
+
+@kernel
+def _total_weight(row: np.ndarray, peak: np.float32, scale: np.float32) -> float:
+    total = 0.0
+    for i in range(len(row)):
+        total += exp((to_float(row[i]) - peak) * scale)
+    return total
+
+
+@kernel
+def _collect(row: np.ndarray, floor: np.float32, ids: np.ndarray, values: np.ndarray) -> int:
+    """Write out the ids and values that are at least `floor`, and return how many there are."""
+    size = 0
+    for first in range(0, len(row), _SCAN):
+        hits = np.uint64(0)
+        for j in range(min(_SCAN, len(row) - first)):
+            hits |= np.uint64(to_float(row[np.uint64(first + j)]) >= floor) << np.uint64(j)
+        while hits:
+            token = first + np.int64(trailing_zeros(hits))
+            ids[size], values[size] = token, to_float(row[token])
+            size += 1
+            hits &= hits - np.uint64(1)
+    return size
+
+
+@kernel
+def _keep_heaviest(
+    ids: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    size: int,
+    floor: np.float32,
+    peak: np.float32,
+    target: float,
+) -> int:
+    """Keep the fewest candidates that weigh `target`, by falling value and then rising id; return how many."""
+    cutoff = _cutoff(values, weights, size, floor, peak, target)
+    kept_weight = 0.0
+    for i in range(size):
+        kept_weight += weights[i] if values[i] > cutoff else np.float32(0)
+    kept = 0
+    for i in range(size):
+        keep = values[i] > cutoff
+        if values[i] == cutoff and kept_weight < target:
+            keep = True
+            kept_weight += weights[i]
+        ids[kept], values[kept], weights[kept] = ids[i], values[i], weights[i]
+        kept += keep
+    return kept
+
+
+@kernel
+def _cutoff(
+    values: np.ndarray, weights: np.ndarray, size: int, floor: np.float32, peak: np.float32, target: float
+) -> np.float32:
+    """The highest value that weighs `target` together with all above it, or `floor` if none above that does."""
+    low, high = np.int64(_rank(floor)), np.int64(_rank(peak))
+    while low < high:
+        middle = (low + high + 1) >> 1
+        if _weight_from(values, weights, size, _unrank(np.int32(middle))) >= target:
+            low = middle
+        else:
+            high = middle - 1
+    return _unrank(np.int32(low))
+
+
+@kernel
+def _weight_from(values: np.ndarray, weights: np.ndarray, size: int, floor: np.float32) -> float:
+    total = 0.0
+    for i in range(size):
+        weight = weights[i]
+        total += weight if values[i] >= floor else np.float32(0)
+    return total
+
+
+@kernel
+def _fill_ones(weights: np.ndarray, size: int) -> None:
+    for i in range(size):
+        weights[i] = 1
+
+
+@kernel
+def _draw(weights: np.ndarray, size: int, point: float) -> int:
+    """The candidate in whose stretch of the summed weights `point` falls; never one that weighs nothing."""
+    drawn = 0
+    for i in range(size):
+        if weights[i] > 0:
+            drawn = i
+            point -= weights[i]
+            if point < 0:
+                break
+    return drawn
+
+
+@kernel
+def _uniform(seed: np.uint64) -> float:
+    """SplitMix64's first output for `seed`, in [0, 1). Neighbouring seeds give unrelated numbers."""
+    x = seed + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return ((x ^ x >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def _rank(value: np.float32) -> np.int32:
+    """Number the floats in their order, so that a bisection ends exactly on one."""
+    bits = bits_from_float(value)
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@kernel
+def _unrank(rank: np.int32) -> np.float32:
+    return float_from_bits(np.uint32(rank ^ (rank >> 31 & 0x7FFFFFFF)))

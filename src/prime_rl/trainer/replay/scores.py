@@ -1,0 +1,98 @@
+"""Log-probabilities of sampled tokens, over their masks or over the whole vocabulary.
+
+Throughout: `hidden` is [n, d], `weight` [vocab, d], `tokens` [n], `temperature` a scalar or [n], and each result is
+float32 [n]. `hidden` and `weight` may differ in dtype. Under FSDP2, pass the weight while it is unsharded.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prime_rl.masks import SamplingMasks
+from prime_rl.masks.layout import max_listed_ids
+from prime_rl.trainer.replay.dense import dense_mass, dense_scores
+from prime_rl.trainer.replay.sparse import sparse_scores
+
+
+def replay_logprobs(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0
+) -> Tensor:
+    """Each token's differentiable logprob, normalised over its mask. ValueError if a token is not in its mask."""
+    return replay_scores(hidden, weight, tokens, masks, temperature)[0]
+
+
+def replay_scores(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0
+) -> tuple[Tensor, Tensor]:
+    """`replay_logprobs`, and the entropy over each mask, which has no gradient."""
+    _check_head(hidden, weight, masks)
+    tokens, temperature = _tokens(tokens, hidden), _temperatures(temperature, hidden)
+    outside = np.flatnonzero(~masks.contains(tokens.cpu().numpy()))
+    if len(outside):
+        at = int(outside[0])
+        raise ValueError(f"token {int(tokens[at])} at position {at} is not in its mask of {masks.counts[at]} ids")
+
+    # A single id has logprob 0 whatever the weights are. A row kept as a bitset holds over 1/32 of the
+    # vocabulary, which is also about where a matrix product overtakes separate dot products.
+    wide = masks.counts > max_listed_ids(masks.vocab_size)
+    logprobs, entropy = torch.zeros_like(temperature), torch.zeros_like(temperature)
+    # The sparse head runs even with no rows, so that the result always has a gradient.
+    heads = [(sparse_scores, ~wide & (masks.counts > 1))] + ([(dense_scores, wide)] if wide.any() else [])
+    for head, picked in heads:
+        rows = torch.from_numpy(np.flatnonzero(picked)).to(hidden.device)
+        logprobs[rows], entropy[rows] = head(
+            hidden.index_select(0, rows), weight, tokens[rows], masks.take(picked), temperature[rows]
+        )
+    return logprobs, entropy
+
+
+def full_scores(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float | Tensor = 1.0
+) -> tuple[Tensor, Tensor]:
+    """Each token's differentiable logprob over the whole vocabulary, and that entropy, which has no gradient."""
+    _check_head(hidden, weight)
+    tokens = _tokens(tokens, hidden)
+    outside = ((tokens < 0) | (tokens >= len(weight))).nonzero()
+    if len(outside):
+        at = int(outside[0])
+        raise ValueError(f"token {int(tokens[at])} at position {at} is not in the vocabulary of {len(weight)}")
+    return dense_scores(hidden, weight, tokens, None, _temperatures(temperature, hidden))
+
+
+@torch.no_grad()
+def mask_mass(
+    hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The probability that the whole vocabulary's softmax puts inside each mask, and that softmax's entropy."""
+    _check_head(hidden, weight, masks)
+    return dense_mass(hidden, weight, masks, _temperatures(temperature, hidden))
+
+
+def _check_head(hidden: Tensor, weight: Tensor, masks: SamplingMasks | None = None) -> None:
+    if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1]:
+        raise ValueError(f"expected hidden [n, d] and weight [vocab, d], got {hidden.shape} and {weight.shape}")
+    if hidden.device != weight.device:
+        raise ValueError(f"hidden is on {hidden.device}, but the weight is on {weight.device}")
+    if hasattr(weight, "placements") or (weight.numel() and not weight.untyped_storage().size()):
+        raise ValueError("the output weight is sharded: call the head inside the forward of the module that owns it")
+    if masks is not None and len(masks) != len(hidden):
+        raise ValueError(f"expected one mask for each of {len(hidden)} hidden states, got {len(masks)}")
+    if masks is not None and masks.vocab_size != len(weight):
+        raise ValueError(f"the masks have a vocabulary of {masks.vocab_size}, but the weight has {len(weight)} rows")
+
+
+def _tokens(tokens: Tensor, hidden: Tensor) -> Tensor:
+    tokens = torch.as_tensor(tokens, device=hidden.device)
+    if tokens.shape != hidden.shape[:1] or (len(tokens) and tokens.is_floating_point()):
+        raise ValueError(f"expected {len(hidden)} integer tokens, got {tokens.dtype} of shape {tuple(tokens.shape)}")
+    return tokens.long()
+
+
+def _temperatures(temperature: float | Tensor, hidden: Tensor) -> Tensor:
+    values = torch.as_tensor(temperature, dtype=torch.float32).detach()
+    if values.shape not in [(), (1,), (len(hidden),)]:
+        raise ValueError(f"expected one temperature or {len(hidden)}, got shape {tuple(values.shape)}")
+    valid = (values > 0) & values.isfinite()
+    if not valid.all():
+        raise ValueError(f"a temperature must be positive and finite, got {values[~valid][0].item()}")
+    return values.to(hidden.device).expand(len(hidden))

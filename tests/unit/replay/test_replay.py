@@ -1,0 +1,265 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from prime_rl.inference.sampler import sample
+from prime_rl.masks import SamplingMasks
+from prime_rl.trainer.replay import full_scores, mask_mass, replay_logprobs, replay_scores
+
+F32, BF16 = torch.float32, torch.bfloat16
+DTYPES = [(F32, F32), (BF16, BF16), (BF16, F32), (F32, BF16)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def case(widths, vocab_size=4500, width=40, dtypes=(F32, F32), device="cpu"):
+    """hidden, weight, tokens, masks, temperature"""
+    rng = np.random.default_rng(0)
+    rows = [rng.choice(vocab_size, size, replace=False) for size in widths]
+    hidden = torch.tensor(rng.normal(size=(len(rows), width)), dtype=dtypes[0], device=device, requires_grad=True)
+    weight = torch.tensor(rng.normal(0, 0.3, (vocab_size, width)), dtype=dtypes[1], device=device, requires_grad=True)
+    tokens = torch.tensor([row[0] for row in rows], dtype=torch.long, device=device)
+    temperature = torch.tensor(rng.uniform(0.5, 1.5, len(rows)), dtype=F32, device=device)
+    return hidden, weight, tokens, SamplingMasks.from_lists(rows, vocab_size), temperature
+
+
+def reference(hidden, weight, tokens, masks, temperature):
+    logits = hidden.double() @ weight.double().T / temperature[:, None]
+    if masks is not None:
+        bias = torch.full_like(logits, -torch.inf)
+        for i, row in enumerate(masks.to_lists()):
+            bias[i, row] = 0
+        logits = logits + bias
+    logprobs = logits.log_softmax(1)
+    return logprobs.gather(1, tokens[:, None])[:, 0].float(), torch.special.entr(logprobs.exp()).sum(1).float()
+
+
+def assert_same_scores(scores, expected, inputs, tolerance=2e-5):
+    torch.testing.assert_close(scores, expected, atol=tolerance, rtol=0)
+    assert not scores[1].requires_grad
+    upstream = torch.linspace(-1, 2, len(scores[0]), device=scores[0].device)
+    grads, expected_grads = (torch.autograd.grad(out[0], inputs, upstream) for out in (scores, expected))
+    for grad, wanted in zip(grads, expected_grads, strict=True):
+        rounding = 2**-6 if grad.dtype == BF16 else 0
+        torch.testing.assert_close(grad, wanted, atol=max(tolerance, rounding * wanted.abs().max() / 2), rtol=rounding)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtypes", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("widths", "vocab_size"),
+    [([1, 511, 4500, 512, 2, 513, 1, 13], 4500), ([513, 1250, 1251], 40_000), ([2, 300, 1, 40] * 200, 600)],
+    ids=["mixed", "wide", "many"],
+)
+def test_replay_matches_a_masked_softmax(widths, vocab_size, dtypes, device):
+    inputs = case(widths, vocab_size, dtypes=dtypes, device=device)
+    rounds_wide_logits = device == "cuda" and dtypes == (BF16, BF16)
+    assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2], 0.1 if rounds_wide_logits else 2e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_full_head_matches_a_softmax(autocast, device):
+    hidden, weight, tokens, _, temperature = case([1] * 520, device=device)
+    with torch.autocast(device, BF16, enabled=autocast):
+        scores = full_scores(hidden, weight, tokens, temperature)
+        logits = (hidden @ weight.T).float() / temperature[:, None]
+    logprobs = logits.log_softmax(1)
+    expected = logprobs.gather(1, tokens[:, None])[:, 0], torch.special.entr(logprobs.exp()).sum(1)
+    assert (scores[0] - expected[0]).abs().mean() < 1e-3  # float32 and bfloat16 logits differ by 5e-3
+    assert_same_scores(scores, expected, (hidden, weight), 0.07 if autocast else 2e-5)
+
+
+def test_a_wide_mask_may_miss_whole_tiles_and_the_largest_logit():
+    hidden, weight, _, _, temperature = case([1, 1])
+    weight.data[2100] = 100 * hidden.data.sum(0)
+    inputs = hidden, weight, torch.tensor([3000, 5]), SamplingMasks.from_lists([range(3000, 4500), range(600)], 4500)
+    assert_same_scores(replay_scores(*inputs, temperature), reference(*inputs, temperature), (hidden, weight))
+
+
+def test_mask_mass_is_the_probability_inside_the_mask():
+    hidden, weight, tokens, masks, temperature = case([1, 13, 513, 4500])
+    mass, entropy = mask_mass(hidden, weight, masks, temperature)
+    full, full_entropy = reference(hidden, weight, tokens, None, temperature)
+    torch.testing.assert_close(mass, (full - reference(hidden, weight, tokens, masks, temperature)[0]).exp())
+    torch.testing.assert_close(entropy, full_entropy)
+    assert not mass.requires_grad
+
+
+def test_the_ratio_is_one_with_replay_and_the_kept_mass_without():
+    hidden, weight = torch.ones(16, 1), torch.tensor([[0.5], [0.3], [0.15], [0.05]]).log()
+    out = sample(hidden @ weight.T, top_k=2, seeds=range(16))
+    with_replay = replay_logprobs(hidden, weight, out.tokens, out.masks)
+    without, _ = full_scores(hidden, weight, out.tokens)
+    torch.testing.assert_close((with_replay - out.logprobs).exp(), torch.ones(16))
+    torch.testing.assert_close((without - out.logprobs).exp(), torch.full((16,), 0.8))
+
+
+@pytest.mark.parametrize("widths", [[], [1, 1]])
+def test_a_batch_with_nothing_to_learn_has_zero_gradients(widths):
+    hidden, weight, tokens, masks, _ = case(widths)
+    hidden.data.fill_(torch.nan)  # never read
+    logprobs = replay_logprobs(hidden, weight, tokens, masks, temperature=0.7)
+    logprobs.sum().backward()
+    assert logprobs.tolist() == [0.0] * len(widths)
+    assert not hidden.grad.any()
+    assert not weight.grad.any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("widths", [[1], [5, 1, 40], [5, 600]], ids=str)
+def test_gradients_accumulate_into_a_dense_grad(widths, tied, device):
+    hidden, weight, tokens, masks, temperature = case(widths, device=device)
+
+    def loss(head):
+        states = hidden + torch.nn.functional.embedding(tokens, weight) if tied else hidden
+        return head(states, weight, tokens, masks, temperature)[0].sum()
+
+    (expected,) = torch.autograd.grad(loss(reference), weight)
+    for passes in [1, 2, 3]:
+        loss(replay_scores).backward()
+        torch.testing.assert_close(weight.grad, passes * expected)
+    torch.testing.assert_close(torch.autograd.grad(loss(replay_scores), weight)[0], expected)
+
+
+def test_a_frozen_strided_half_precision_weight_works():
+    hidden, weight, *rest = case([3, 600])
+    weight = weight.detach().half().T.contiguous().T
+    assert_same_scores(replay_scores(hidden, weight, *rest), reference(hidden, weight, *rest), [hidden])
+
+
+class LargestNewTensor(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        if not func._schema.is_mutable and not func.is_view:
+            dense = [leaf for leaf in tree_leaves(out) if isinstance(leaf, torch.Tensor) and not leaf.is_sparse]
+            self.elements = max([self.elements, *(tensor.numel() for tensor in dense)])
+        return out
+
+
+def test_no_tensor_is_near_tokens_by_vocabulary():
+    inputs = case([2, 1300] * 150, vocab_size=40_000, width=8)
+    with LargestNewTensor() as largest:
+        replay_logprobs(*inputs).sum().backward()
+    assert 0 < largest.elements < 300 * 40_000 / 10
+
+
+def test_narrow_masks_add_into_an_existing_grad_without_a_copy_of_it():
+    inputs = case([5, 40])
+    inputs[1].grad = torch.zeros_like(inputs[1])
+    with LargestNewTensor() as largest:
+        replay_logprobs(*inputs).sum().backward()
+    assert largest.elements < inputs[1].numel() / 10
+    assert inputs[1].grad.any()
+
+
+def test_a_tied_weight_trains_under_fsdp2(tmp_path):
+    from torch.distributed.fsdp import fully_shard
+
+    _, weight, tokens, masks, temperature = case([5, 1, 40, 600])
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(weight.detach().clone())
+
+        def forward(self):
+            return replay_logprobs(self.weight[tokens], self.weight, tokens, masks, temperature).sum()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        model = fully_shard(Model(), mesh=mesh, reshard_after_forward=True)
+        for last in [False, True]:
+            model.set_requires_gradient_sync(last)
+            model().backward()
+        grad = model.weight.grad.full_tensor()
+        with pytest.raises(ValueError, match="sharded"):
+            replay_logprobs(weight[tokens], model.weight, tokens, masks)
+    finally:
+        torch.distributed.destroy_process_group()
+    reference(weight[tokens], weight, tokens, masks, temperature)[0].sum().backward()
+    torch.testing.assert_close(grad, 2 * weight.grad)
+
+
+@pytest.mark.parametrize("row", [[], [3], [3, 4], range(1, 600)], ids=len)
+def test_a_token_outside_its_mask_is_named(row):
+    masks = SamplingMasks.from_lists([[0, 1], row], 1000)
+    with pytest.raises(ValueError, match="token 0 at position 1"):
+        replay_logprobs(torch.ones(2, 4), torch.ones(1000, 4), torch.tensor([0, 0]), masks)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden": torch.ones(2, 5)}, "expected hidden"),
+        ({"weight": torch.ones(9, 4)}, "vocabulary of 10"),
+        ({"tokens": torch.tensor([0])}, "2 integer tokens"),
+        ({"masks": SamplingMasks.from_lists([[0]], 10)}, "one mask for each"),
+        ({"temperature": 0.0}, "positive"),
+        ({"temperature": torch.ones(3)}, "one temperature or 2"),
+    ],
+)
+def test_inputs_that_do_not_fit_are_refused(change, message):
+    masks = SamplingMasks.from_lists([[0, 1], [0, 9]], 10)
+    inputs = {"hidden": torch.ones(2, 4), "weight": torch.ones(10, 4), "tokens": torch.tensor([0, 0]), "masks": masks}
+    with pytest.raises(ValueError, match=message):
+        replay_logprobs(**inputs | change)
+
+
+def test_the_full_head_names_a_token_outside_the_vocabulary():
+    with pytest.raises(ValueError, match="token -100 at position 1"):
+        full_scores(torch.ones(2, 4), torch.ones(10, 4), torch.tensor([0, -100]))
+
+
+# Triton picks its interpreter or its compiler at import, so each of these two runs in a process of its own.
+
+
+def interpret_the_triton_kernels():
+    from prime_rl.trainer.replay import gpu_kernels, sparse
+
+    sparse._kernels = lambda _: gpu_kernels
+    for dtypes in DTYPES[:3]:
+        inputs = case([1, 2, 16, 17, 33, 40], vocab_size=40, width=300, dtypes=dtypes)
+        assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2])
+    assert "prime_rl.trainer.replay.cpu_kernels" not in sys.modules
+
+
+def compile_the_triton_kernels():
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from prime_rl.trainer.replay.gpu_kernels import BLOCKS, dots_kernel, weighted_sums_kernel
+
+    constants = {"WIDTH": 1024, **BLOCKS}
+    for kernel, types in [
+        (dots_kernel, ["*bf16", "*fp32", "*i32", "*i32", "*fp32", "i32"]),
+        (weighted_sums_kernel, ["*fp32", "*i64", "*i32", "*fp32", "*bf16"]),
+    ]:
+        signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+        for arch in [80, 90]:
+            compiled = triton.compile(ASTSource(kernel, signature, constants), target=GPUTarget("cuda", arch, 32))
+            assert f"sm_{arch}" in compiled.asm["ptx"]
+            assert compiled.asm["cubin"]
+
+
+@pytest.mark.parametrize(
+    ("check", "interpret"), [("interpret_the_triton_kernels", "1"), ("compile_the_triton_kernels", "0")]
+)
+def test_the_triton_kernels_hold_without_a_gpu(check, interpret, tmp_path):
+    env = {"TRITON_INTERPRET": interpret, "CUDA_VISIBLE_DEVICES": "", "TRITON_CACHE_DIR": str(tmp_path)}
+    code = f"import runpy; runpy.run_path({__file__!r})[{check!r}]()"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)

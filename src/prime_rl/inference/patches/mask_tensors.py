@@ -95,7 +95,7 @@ def capture(
 def to_scheduler_lists(
     ids: np.ndarray, counts: np.ndarray, num_sampled: np.ndarray | None, rows_per_request: int
 ) -> SamplingMaskLists:
-    """With several rows a request, the scheduler expects only those of sampled tokens, and where each request's begin."""
+    """With several rows a request, the scheduler takes only the rows of sampled tokens, and each request's first."""
     first_rows = None
     if rows_per_request > 1:
         if num_sampled is None:

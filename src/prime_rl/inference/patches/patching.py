@@ -10,8 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 from prime_rl.errors import UserError
-
-SUPPORTED_VLLM = "0.35.0"
+from prime_rl.inference.plugins import SUPPORTED_VLLM
 
 _active: set[str] = set()
 

@@ -64,7 +64,7 @@ def _as_lists(blocks: list[SamplingMasks]) -> list[bytes]:
 
 def _as_base64(blocks: list[SamplingMasks]) -> list[bytes]:
     """`concat(blocks).to_base64()`, quoted. It frees the blocks as it goes, so that the two never coexist in full."""
-    pieces = [SamplingMasks.concat(blocks).to_bytes()][::-1]
+    pieces = SamplingMasks.pieces(blocks)[::-1]
     blocks.clear()
     parts, raw = [b'"'], bytearray()
     while pieces:

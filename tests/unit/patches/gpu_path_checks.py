@@ -1,0 +1,144 @@
+"""vLLM's GPU samplers with the capture patches, on a GPU or under Triton's interpreter. `test_capture.py` runs this."""
+
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own stand-ins for streams, events and pinned memory.
+
+import numpy as np
+import pytest
+import torch
+from vllm import SamplingParams
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.gpu.async_utils import AsyncOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+from vllm.v1.worker.gpu.states import RequestState
+
+from prime_rl.inference.patches import SparseSamplingMaskTensors, apply_shared_vllm_patches, capture_kernel
+from prime_rl.inference.patches.bitset_capture import BitsetSamplingMaskTensors
+from tests.unit.patches.steps import VOCAB_SIZE, by_request, random_step
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+REQUESTS = [
+    SamplingParams(temperature=0),
+    SamplingParams(top_k=8),
+    SamplingParams(),
+    SamplingParams(top_k=400, extra_args={"sampling_mask": "none"}),
+    SamplingParams(top_k=4, temperature=0.7),
+]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The grid of each launch of our kernel."""
+    grids, run = [], capture_kernel.capture_kernel.run
+    spy = lambda *args, grid, **kwargs: grids.append(grid) or run(*args, grid=grid, **kwargs)  # noqa: E731
+    monkeypatch.setattr(capture_kernel.capture_kernel, "run", spy)
+    return grids
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows_per_request", [1, 3])
+@pytest.mark.parametrize(
+    ("tensors", "top_k"),
+    [
+        (SparseSamplingMaskTensors, 1),
+        (SparseSamplingMaskTensors, 512),
+        (BitsetSamplingMaskTensors, 512),
+        (SamplingMaskTensors, 512),
+    ],
+)
+def test_kernels_capture_exactly_the_finite_logits(launches, tensors, top_k, dtype, rows_per_request):
+    step = random_step(top_k + rows_per_request, dtype, rows_per_request, DEVICE)
+    assert step.read(step.capture(tensors, top_k)) == step.expected()
+    assert len(launches) == (tensors is not SamplingMaskTensors)
+
+
+@pytest.fixture(params=["sparse", "bitset"])
+def sampler(request, monkeypatch):
+    monkeypatch.setenv("PRIME_RL_MASK_PATH", request.param)
+    apply_shared_vllm_patches()
+    # vLLM's PyTorch top-k keeps ties, and so makes a row overflow.
+    monkeypatch.setattr(topk_topp_sampler, "HAS_TRITON", False)
+    device = torch.device(DEVICE)
+    states = RequestState(len(REQUESTS), 16, 16, 1, VOCAB_SIZE, device)
+    config = SimpleNamespace(reasoning_config=None)
+    sampler = Sampler(
+        config, len(REQUESTS), VOCAB_SIZE, device, states, "processed_logprobs", return_sampling_mask=True
+    )
+    for slot, params in enumerate(REQUESTS):
+        sampler.add_request(slot, SamplingParams(top_k=300))  # The slot's earlier request must leave no trace.
+        sampler.add_request(slot, params)
+    sampler.apply_staged_writes()
+    return sampler
+
+
+def batch_and_logits(logits_per_request):
+    """The requests in another order than their slots', and logits whose ten best are tied in the last row."""
+    rows = len(REQUESTS) * logits_per_request
+    batch = InputBatch.make_dummy(len(REQUESTS), rows, InputBuffers(len(REQUESTS), rows, torch.device(DEVICE)))
+    slots, cu_num_logits = np.array([1, 0, 3, 2, 4]), np.arange(0, rows + 1, logits_per_request, dtype=np.int32)
+    on_device = lambda array: torch.from_numpy(array).to(DEVICE)  # noqa: E731
+    batch = replace(
+        batch,
+        idx_mapping_np=slots,
+        idx_mapping=on_device(slots),
+        expanded_idx_mapping=on_device(slots.repeat(logits_per_request)),
+        expanded_local_pos=on_device(np.arange(rows, dtype=np.int32) % logits_per_request),
+        logits_indices=on_device(np.arange(rows)),
+        cu_num_logits_np=cu_num_logits,
+        cu_num_logits=on_device(cu_num_logits),
+    )
+    logits = torch.randn(rows, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+    logits[-1, 100:110] = 9
+    return batch, logits.to(DEVICE)
+
+
+def through_async_output(batch, sampled):
+    result = ModelRunnerOutput(req_ids=batch.req_ids)
+    streams = torch.accelerator.current_stream(), torch.Stream(DEVICE)
+    result = AsyncOutput(result, sampled, sampled.num_sampled, *streams, False, None).get_output()
+    return result.sampled_token_ids, by_request(result.sampling_masks, list(map(len, result.sampled_token_ids)))
+
+
+def best(row, k):
+    return (row >= row.topk(k).values[-1]).nonzero().flatten().tolist()
+
+
+def test_each_request_gets_its_own_mask_or_none(sampler, launches):
+    batch, logits = batch_and_logits(1)
+    sampled = sampler(logits.clone(), batch)
+    tokens, masks = through_async_output(batch, sampled)
+
+    assert launches == [(len(REQUESTS),)]
+    assert masks == [[best(logits[0], 8)], [[]], [[]], [[]], [list(range(100, 110))]]
+    assert tokens[0][0] in masks[0][0] and tokens[4][0] in masks[4][0]
+    if isinstance(sampled.sampling_mask_tensors, SparseSamplingMaskTensors):
+        assert sampled.sampling_mask_tensors.token_ids.shape[1] == 8
+
+
+def test_speculative_decoding_in_chunks_gives_a_mask_for_each_accepted_token(sampler, launches, monkeypatch):
+    monkeypatch.setattr(rejection_sampler, "get_max_chunk_logits", lambda vocab_size: 4)
+    config = SimpleNamespace(
+        num_speculative_tokens=1,
+        enable_adaptive_verification=False,
+        rejection_sample_method="standard",
+        fly_entropy_threshold=0.0,
+        fly_entropy_top_k=1,
+    )
+    batch, logits = batch_and_logits(2)
+    logits[8, 7] = 50
+    batch.input_ids[:] = 7  # The last request all but surely accepts this draft, and the first cannot.
+    sampled = rejection_sampler.RejectionSampler(sampler, config, torch.device(DEVICE))(logits.clone(), batch)
+    tokens, masks = through_async_output(batch, sampled)
+
+    assert launches == [(4,), (4,), (2,)]
+    assert masks[0] == [best(logits[0], 8)]
+    assert masks[1:4] == [[[]] * len(row) for row in tokens[1:4]]
+    assert masks[4] == [best(logits[8], 4), list(range(100, 110))]

@@ -1,0 +1,191 @@
+"""Scripted engine steps through vLLM's own output processor, collector and reply generators."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+from vllm import SamplingParams
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest, RenderedGenerateResponse
+from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+from vllm.exceptions import GenerationError, VLLMValidationError
+from vllm.sampling_params import RequestOutputKind as Kind
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
+from vllm.v1.engine.parallel_sampling import ParentRequest
+from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
+
+from prime_rl.inference.patches import monkey_patch_streaming_sampling_mask
+from prime_rl.inference.patches.packed_masks import VOCAB_SIZE_KEY
+from prime_rl.masks import SamplingMasks
+
+VOCAB_SIZE = 20_000
+STEP_SIZES = [1, 1, 3, 1, 2, 1, 1]  # Speculative decoding gives several tokens a step.
+TOKENS = list(range(50, 60))
+WIDTHS = [1, 511, 512, 513, VOCAB_SIZE, 3, 700, 2, VOCAB_SIZE - 1, 9]
+MASKS = [sorted(np.random.default_rng(n).permutation(VOCAB_SIZE)[:n].tolist()) for n in WIDTHS]
+
+
+@pytest.fixture(autouse=True)
+def patched(restore_vllm):
+    monkey_patch_streaming_sampling_mask()
+
+
+class Engine:
+    def __init__(self, kind, form="lists", *, interval=1, tokenizer=None, vocab_size=VOCAB_SIZE, queue=True, **params):
+        extra_args = {"sampling_mask": form, VOCAB_SIZE_KEY: vocab_size}
+        self.params = SamplingParams(top_p=0.9, logprobs=0, output_kind=kind, extra_args=extra_args, **params)
+        self.processor = OutputProcessor(tokenizer, collect_stats=False, stream_interval=interval)
+        self.queue = RequestOutputCollector(kind, "r") if queue else None
+        parent = ParentRequest(self._request("r")) if self.params.n > 1 else None
+        self.ids = [parent.get_child_info(i)[0] for i in range(self.params.n)] if parent else ["r"]
+        for index, request_id in enumerate(self.ids):
+            self.processor.add_request(self._request(request_id), None, parent, index, self.queue)
+
+    def _request(self, request_id):
+        request = EngineCoreRequest(request_id, [10], None, self.params, None, 0.0, None, None, None)
+        request.external_req_id = "r"
+        return request
+
+    def step(self, tokens, masks, finish=None, choice=0):
+        lists = None
+        if masks is not None:
+            offsets = np.cumsum([0, *map(len, masks)])
+            lists = SamplingMaskLists(np.concatenate(masks).astype(np.int32), offsets).slice_request(0, len(masks))
+        column = np.array(tokens)[:, None]
+        logprobs = LogprobsLists(column, -column.astype(np.float32), np.ones(len(tokens), int))
+        output = EngineCoreOutput(
+            self.ids[choice], list(tokens), logprobs, finish_reason=finish, new_sampling_mask=lists
+        )
+        return self.processor.process_outputs([output]).request_outputs
+
+    def run(self, read_every=1, with_masks=True):
+        """What a reader gets who looks after every `read_every` steps. Odd choices get the masks in reverse."""
+        start = 0
+        for number, size in enumerate(STEP_SIZES, 1):
+            rows, start = slice(start, start + size), start + size
+            finish = FinishReason.LENGTH if start == len(TOKENS) else None
+            for choice in range(self.params.n):
+                masks = (MASKS[::-1] if choice % 2 else MASKS)[rows] if with_masks else None
+                self.step(TOKENS[rows], masks, finish, choice)
+            if (finish is not None or number % read_every == 0) and (output := self.queue.get_nowait()):
+                yield output
+
+
+def reply(engine, outputs):
+    """The body that `/inference/v1/generate` sends for these outputs."""
+
+    async def results():
+        for output in outputs:
+            yield output
+
+    async def body():
+        serving = ServingTokens.__new__(ServingTokens)
+        serving.enable_force_include_usage = serving.enable_prompt_tokens_details = serving.enable_log_outputs = False
+        serving.return_tokens_as_token_ids = False
+        request = GenerateRequest(token_ids=[10], sampling_params=engine.params)
+        arguments = request, results(), "r", "model", SimpleNamespace()
+        if engine.params.output_kind == Kind.DELTA:
+            return "".join([part async for part in serving.serve_tokens_stream_generator(*arguments)])
+        response = await serving.serve_tokens_full_generator(*arguments)
+        if isinstance(response, RenderedGenerateResponse):
+            return b"".join(response.parts).decode()
+        return json.dumps(response.model_dump(), separators=(",", ":"))
+
+    return asyncio.run(body())
+
+
+def choices(body):
+    events = [event.removeprefix("data: ") for event in body.split("\n\n")]
+    return [choice for event in events if event.startswith("{") for choice in json.loads(event)["choices"]]
+
+
+def as_lists(mask):
+    return SamplingMasks.from_base64(mask).to_lists() if isinstance(mask, str) else mask
+
+
+@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("interval", [1, 2, 4])
+@pytest.mark.parametrize("read_every", [1, 2, 100])
+def test_outputs_carry_one_mask_a_token_however_they_are_batched_and_merged(kind, interval, read_every):
+    outputs = [result.outputs[0] for result in Engine(kind, interval=interval).run(read_every)]
+    if kind != Kind.DELTA:
+        assert all(output.sampling_mask is None for output in outputs[:-1])
+        outputs = outputs[-1:]
+    assert all("token_ids" not in vars(output.sampling_mask) for output in outputs), "expanded before being read"
+    assert all(len(output.sampling_mask.token_ids) == len(output.token_ids) for output in outputs)
+    assert [token for output in outputs for token in output.token_ids] == TOKENS
+    assert [mask for output in outputs for mask in output.sampling_mask.token_ids] == MASKS
+
+
+@pytest.mark.parametrize(("kind", "read_every"), [(Kind.FINAL_ONLY, 1), (Kind.DELTA, 1), (Kind.DELTA, 100)])
+@pytest.mark.parametrize(("form", "json_type"), [("packed", str), ("lists", list)])
+def test_each_choice_has_its_own_masks_in_the_form_asked_for(kind, read_every, form, json_type):
+    engine = Engine(kind, form, n=3)
+    found = [[], [], []]
+    for choice in choices(reply(engine, engine.run(read_every))):
+        assert isinstance(choice["sampling_mask"], json_type)
+        found[choice["index"]] += as_lists(choice["sampling_mask"])
+    assert found == [MASKS, MASKS[::-1], MASKS]
+
+
+@pytest.mark.parametrize("kind", [Kind.FINAL_ONLY, Kind.DELTA])
+@pytest.mark.parametrize(("form", "vllm_has_masks"), [("lists", True), ("none", False)])
+def test_replies_in_lists_or_without_masks_are_vllms_own_byte_for_byte(monkeypatch, kind, form, vllm_has_masks):
+    monkeypatch.setattr("time.time", lambda: 0.0)
+    ours, stock = Engine(kind, form), Engine(kind, vocab_size=None)
+    assert type(stock.processor.request_states["r"].sampling_mask_chunks) is list
+    assert reply(ours, ours.run(2)) == reply(stock, stock.run(2, with_masks=vllm_has_masks))
+
+
+def test_an_event_with_no_tokens_has_no_masks():
+    engine = Engine(Kind.DELTA, "packed")
+    engine.step(TOKENS[:1], MASKS[:1])
+    first = engine.queue.get_nowait()
+    engine.processor.abort_requests(["r"], internal=True)
+    token, abort = choices(reply(engine, [first, engine.queue.get_nowait()]))
+    assert as_lists(token["sampling_mask"]) == MASKS[:1]
+    assert (abort["finish_reason"], abort["token_ids"], abort["sampling_mask"]) == ("abort", [], None)
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_a_stop_string_inside_a_chunk_ends_tokens_logprobs_and_masks_together(tiny_model, kind):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    engine = Engine(kind, interval=3, tokenizer=tokenizer, stop=[tokenizer.decode(TOKENS[3])])
+    (result,) = engine.run(read_every=100)
+    output = result.outputs[0]
+    assert (list(output.token_ids), len(output.logprobs), output.sampling_mask.token_ids) == (TOKENS[:4], 4, MASKS[:4])
+
+
+@pytest.mark.parametrize("kind", [Kind.FINAL_ONLY, Kind.DELTA])
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize(
+    ("form", "size"),
+    [("packed", SamplingMasks.from_lists(MASKS, VOCAB_SIZE).nbytes), ("lists", 4 * (sum(WIDTHS) + len(WIDTHS)))],
+)
+def test_a_request_may_use_max_mask_bytes_and_not_a_byte_more(monkeypatch, kind, n, form, size):
+    monkeypatch.setenv("PRIME_RL_MAX_MASK_BYTES", str(n * size))
+    assert list(Engine(kind, form, n=n).run())[-1].finished
+    monkeypatch.setenv("PRIME_RL_MAX_MASK_BYTES", str(n * size - 1))
+    with pytest.raises(VLLMValidationError, match=r"request r exceed inference\.max_mask_bytes"):
+        list(Engine(kind, form, n=n).run())
+
+
+def test_the_offline_engine_reports_the_limit_as_the_requests_error(monkeypatch):
+    monkeypatch.setenv("PRIME_RL_MAX_MASK_BYTES", "100")
+    (result,) = Engine(Kind.FINAL_ONLY, queue=False).step(TOKENS, MASKS, FinishReason.LENGTH)
+    output = result.outputs[0]
+    assert (output.finish_reason, output.sampling_mask) == ("error", None)
+    assert "max_mask_bytes" in output.stop_reason
+
+
+@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("lost", [None, [[]]])
+def test_a_token_without_its_mask_fails_the_request(kind, lost):
+    engine = Engine(kind)
+    engine.step(TOKENS[:1], MASKS[:1])
+    engine.step(TOKENS[1:2], lost, FinishReason.LENGTH)
+    with pytest.raises(GenerationError, match=r"sampling masks for . tokens of request r"):
+        engine.queue.get_nowait()

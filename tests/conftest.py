@@ -32,3 +32,9 @@ def tiny_model(tmp_path_factory):
     directory = tmp_path_factory.mktemp("tiny-model")
     save_random_model(RandomModelConfig(), directory)
     return directory
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests share their warm starts with one another, and never with the user's runs."""
+    os.environ["PRIME_RL_CACHE"] = os.environ.get("PRIME_RL_TEST_CACHE") or str(tmp_path_factory.mktemp("cache"))

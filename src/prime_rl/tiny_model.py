@@ -1,5 +1,6 @@
 """A small Qwen3-architecture model with character tokens, made on the spot."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.data.reverse_text import CLOSE_TAG, OPEN_TAG
+from prime_rl.transport.files import publishing
 
 PAD, UNKNOWN, END = "<|pad|>", "<|unknown|>", "<|end|>"
 SPECIAL_TOKENS = [PAD, UNKNOWN, END, "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
@@ -57,3 +59,8 @@ def save_random_model(config: RandomModelConfig, directory: Path, seed: int = 0)
         torch.manual_seed(seed)
         Qwen3ForCausalLM(architecture).save_pretrained(directory)
     tokenizer.save_pretrained(directory)
+
+
+if __name__ == "__main__":
+    with publishing(Path(sys.argv[2])) as scratch:
+        save_random_model(RandomModelConfig.model_validate_json(sys.argv[1]), scratch, int(sys.argv[3]))

@@ -1,9 +1,42 @@
 """The base of every config table."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 
 class Section(BaseModel):
     """A TOML table. An unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        """`true` and `false` switch an optional table, since TOML has no null. They are never numbers."""
+        if isinstance(value, bool) and info.field_name:
+            annotation = cls.model_fields[info.field_name].annotation
+            kinds = get_args(annotation) or (annotation,)
+            if type(None) in kinds and isinstance(kinds[0], type) and issubclass(kinds[0], Section):
+                return {} if value else None
+            if int in kinds or float in kinds:
+                raise ValueError(f"expected a number, not {str(value).lower()}")
+        return value
+
+
+class Settings(Section, BaseSettings):
+    """The top of a command's config."""
+
+    model_config = SettingsConfigDict(extra="forbid", case_sensitive=True)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # files and flags alone decide: a stray SEED in the environment must not

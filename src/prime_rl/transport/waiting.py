@@ -12,7 +12,7 @@ POLL_S = 0.01
 
 @contextmanager
 def waiting(folder: RunFolder, role: str, what: str) -> Iterator[None]:
-    """Note what a process waits for, such as "batch 3 from the orchestrator". The launcher shows it if the run fails."""
+    """Note what a process waits for, such as "batch 3 from the orchestrator". The launcher shows it on a failure."""
     with suppress(OSError):  # the note is a courtesy: a full disk is reported by the write that matters
         folder.logs.mkdir(parents=True, exist_ok=True)
         folder.status(role).write_text(what)

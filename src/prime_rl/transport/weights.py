@@ -1,7 +1,7 @@
 """How the trainer hands over new weights.
 
 A policy version is ready when its broadcast folder exists. With the filesystem, the folder holds `config.json` and
-safetensors. With NCCL it holds only an `NcclBroadcast`, and the tensors follow once the servers have been told to listen.
+safetensors. With NCCL it holds only an `NcclBroadcast`, and the tensors follow once the server is listening.
 """
 
 from collections.abc import Iterable

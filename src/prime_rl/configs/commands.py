@@ -1,0 +1,149 @@
+"""The whole config of each command, and the rules that span its tables."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from prime_rl.configs.base import Section, Settings
+from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
+from prime_rl.configs.inference import InferenceConfig
+from prime_rl.configs.monitors import MonitorsConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
+from prime_rl.configs.trainer import FineTuneConfig, TrainerConfig
+
+FolderName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=128)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+WARM_UP = "warm-up"
+ACTIONS = {"dry_run", "clean", "resume"}  # what to do this time, as opposed to settings of the run
+
+
+class RunConfig(Section):
+    """The run's identity."""
+
+    name: FolderName = Field("run", description="Its folder under `output_dir`. Unset: the last config file's name.")
+
+
+class ResumeConfig(Section):
+    """Go on from a checkpoint."""
+
+    step: int | None = Field(None, ge=1, description="Unset: the newest.")
+
+
+class WarmStartConfig(FineTuneConfig):
+    """Fine-tune the model before RL. The result is cached by these settings."""
+
+    seed: Seed | None = Field(None, description="Unset: the run's seed.")
+
+
+class PairedConfig(Section):
+    """Run several arms one after the other, then compare them."""
+
+    arms: dict[FolderName, dict[str, Any]] = Field(
+        min_length=2, description="A table for each arm, with the keys in which it differs. These win over flags."
+    )
+    seeds: list[Seed] = Field([], description="Run each arm with each. Unset: the run's seed.")
+    warm_up: bool = Field(True, description="First run one step that is not kept, so that no arm meets cold caches.")
+
+    @model_validator(mode="after")
+    def _arms_are_comparable(self) -> Self:
+        if WARM_UP in self.arms:
+            raise ValueError(f"{WARM_UP!r} is taken; give that arm another name")
+        for arm, overrides in self.arms.items():
+            if shared := overrides.keys() & {*ACTIONS, "paired", "slurm", "run", "output_dir", "seed"}:
+                raise ValueError(f"arm {arm!r} sets {min(shared)}, which all arms share")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds has a repeat")
+        return self
+
+
+class CommandConfig(Settings):
+    seq_len: int = Field(2048, ge=2, description="Most tokens in a sequence, prompt included.")
+    seed: Seed = Field(0, description="Seeds the order of prompts and the sampling.")
+    output_dir: Path = Field(Path("outputs"), description="Where run folders go.")
+    dry_run: bool = Field(False, description="Validate, write the resolved config, and stop.")
+    clean: bool = Field(False, description="Delete the run's folder first.")
+    run: RunConfig = RunConfig()
+    model: ModelConfig = ModelConfig()
+    deployment: DeploymentConfig = DeploymentConfig()
+    monitors: MonitorsConfig = MonitorsConfig()
+
+    @property
+    def run_dir(self) -> Path:
+        return (self.output_dir.expanduser() / self.run.name).absolute()
+
+    def as_data(self) -> dict[str, Any]:
+        """The settings as plain data that validates back to them."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=ACTIONS)
+
+
+class SFTConfig(CommandConfig, FineTuneConfig):
+    """Supervised fine-tuning."""
+
+
+class RLConfig(CommandConfig):
+    """RL with sampling replay."""
+
+    max_steps: int = Field(20, ge=1, description="Optimiser steps.")
+    wait_timeout_s: float = Field(3600, gt=0, description="How long a process may wait for a batch or for weights.")
+    resume: ResumeConfig | None = None
+    warm_start: WarmStartConfig | None = None
+    orchestrator: OrchestratorConfig = OrchestratorConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    inference: InferenceConfig = InferenceConfig()
+    weight_broadcast: WeightBroadcastConfig = WeightBroadcastConfig()
+    ckpt: CheckpointConfig | None = None
+    paired: PairedConfig | None = None
+    slurm: SlurmConfig | None = None
+
+    @property
+    def num_servers(self) -> int:
+        """Servers that the launcher starts, on each node that serves."""
+        if self.deployment.num_servers is None:
+            return 0 if self.orchestrator.client.base_url else 1
+        return self.deployment.num_servers
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        sampling, evals = self.orchestrator.train.sampling, self.orchestrator.eval
+        raw = self.inference.logprobs == "raw"
+        stock = self.inference.mask_path == "stock" and sampling.replays
+        nccl = self.weight_broadcast.type == "nccl"
+        contradictions = {
+            "--resume and --clean contradict each other": self.resume and self.clean,
+            "resume.step can't apply to all arms of a paired run": self.paired and self.resume and self.resume.step,
+            "a paired run can't be submitted with [slurm]; call `rl` from a job script of your own": (
+                self.paired and self.slurm
+            ),
+            "orchestrator.train.sampling.max_completion_tokens leaves no room for a prompt; raise seq_len": (
+                sampling.max_completion_tokens >= self.seq_len
+            ),
+            'inference.logprobs = "raw" scores the whole vocabulary; set orchestrator.train.sampling.replay = false': (
+                raw and sampling.replays
+            ),
+            'inference.logprobs = "raw" ignores the temperature; leave orchestrator.train.sampling.temperature at 1': (
+                raw and sampling.temperature != 1
+            ),
+            'inference.mask_path = "stock" needs a bound on masks; set orchestrator.train.sampling.top_k above 0': (
+                stock and sampling.top_k_bound <= 0
+            ),
+            'inference.mask_path = "stock" can\'t serve a greedy or unbounded eval; '
+            "set orchestrator.eval.sampling.temperature and .top_k above 0": (
+                stock and evals and (evals.sampling.temperature == 0 or evals.sampling.top_k_bound <= 0)
+            ),
+            "deployment.num_servers = 0 needs orchestrator.client.base_url": (
+                self.num_servers == 0 and not self.orchestrator.client.base_url
+            ),
+            'weight_broadcast.type = "nccl" needs exactly one server, started by `rl`, on GPUs of its own': nccl
+            and (
+                self.num_servers != 1
+                or self.orchestrator.client.base_url
+                or self.deployment.share_gpus
+                or (self.slurm and self.slurm.num_infer_nodes > 1)
+            ),
+        }
+        for message, found in contradictions.items():
+            if found:
+                raise ValueError(message)
+        return self

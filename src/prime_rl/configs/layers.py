@@ -1,0 +1,126 @@
+"""The files and flags of a command line, each as nested data that remembers where it came from."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_origin
+
+from pydantic import BaseModel
+
+from prime_rl.configs.tree import Key, flatten, is_table, type_at
+from prime_rl.data.text import read_text
+from prime_rl.errors import UserError
+
+_IN_WHEEL = Path(__file__).with_name("shipped")
+SHIPPED_CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs"
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: str  # a file or a flag
+    data: dict[str, Any]
+    text: str | None = None  # of a file
+
+    def place_of(self, key: Key) -> str | None:
+        """Where this layer sets a key, or anything under it."""
+        dotted = ".".join(map(str, key)) + "."
+        if not any(f"{name}.".startswith(dotted) for name in flatten(self.data)):
+            return None
+        lines = (self.text or "").split("\n")
+        for count in range(1, len(lines) + 1):  # tomllib keeps no positions: find the shortest start that has the key
+            try:
+                start = tomllib.loads("\n".join(lines[:count]))
+            except tomllib.TOMLDecodeError:
+                continue
+            if any(f"{name}.".startswith(dotted) for name in flatten(start)):
+                return f"{self.origin}, line {count}"
+        return self.origin
+
+
+def find_config(name: str, directory: Path = Path()) -> Path:
+    """A file, or else a shipped config such as `reverse_text/tiny`."""
+    for path in (directory / Path(name).expanduser(), SHIPPED_CONFIGS / f"{name.removesuffix('.toml')}.toml"):
+        if path.exists():
+            return path
+    shipped = sorted(str(path.relative_to(SHIPPED_CONFIGS).with_suffix("")) for path in SHIPPED_CONFIGS.rglob("*.toml"))
+    raise UserError(f"There is no config file {name}. These come with prime_rl: {', '.join(shipped)}.")
+
+
+def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
+    """A file, after those that its `extends` key names."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself.")
+    text = read_text(path)
+    try:
+        data = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    extends = data.pop("extends", [])
+    bases = extends if isinstance(extends, list) else [extends]
+    if not all(isinstance(base, str) for base in bases):
+        raise UserError(f"{path}: `extends` must be the name of a file, or a list of them.")
+    chain = (*extended_by, path.resolve())
+    below = [layer for base in bases for layer in file_layers(find_config(base, path.parent), chain)]
+    return [*below, Layer(str(path), data, text)]
+
+
+def command_line_layers(model: type[BaseModel], arguments: Sequence[str]) -> list[Layer]:
+    """All files in order, then all flags in order."""
+    files, flags = [], []
+    for option, value in _options(arguments):
+        if option != "@":
+            flags.append(_flag_layer(model, option, value))
+        elif value is None:
+            raise UserError("`@` must be followed by a config file.")
+        else:
+            files += file_layers(find_config(value))
+    return files + flags
+
+
+def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+    rest = list(arguments)
+    while rest:
+        word = rest.pop(0)
+        if word.startswith("@") and word != "@":
+            yield "@", word[1:]
+        elif word.startswith("--") and "=" in word:
+            option, value = word.split("=", 1)
+            yield option, value
+        elif word == "@" or word.startswith("--"):
+            yield word, rest.pop(0) if rest and not rest[0].startswith(("--", "@")) else None
+        else:
+            raise UserError(f"Unexpected argument {word!r}. Give a file as `@ {word}`, and a setting as `--key value`.")
+
+
+def _flag_layer(model: type[BaseModel], flag: str, text: str | None) -> Layer:
+    key = flag.removeprefix("--no-").removeprefix("--").replace("-", "_").split(".")
+    kind = type_at(model, key)
+    value: Any
+    if flag.startswith("--no-"):
+        if text is not None:
+            raise UserError(f"{flag} takes no value, and got {text!r}.")
+        value = False if kind in (bool, Any) else None
+    elif text is None:
+        if kind not in (bool, Any, None) and not is_table(kind):
+            raise UserError(f"{flag} needs a value.")
+        value = {} if is_table(kind) else True
+    else:
+        value = _flag_value(kind, text)
+    for name in reversed(key):
+        value = {name: value}
+    return Layer(flag, value)
+
+
+def _flag_value(kind: Any, text: str) -> Any:
+    if kind in (str, Path) or get_origin(kind) is Literal:
+        return text
+    if text == "None":
+        return None
+    if get_origin(kind) is list and not text.startswith("["):
+        return text.split(",")
+    try:
+        return tomllib.loads("value = " + re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text))["value"]
+    except tomllib.TOMLDecodeError:
+        return text

@@ -1,0 +1,36 @@
+"""From a command line to a validated config."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from prime_rl.configs.commands import CommandConfig
+from prime_rl.configs.layers import Layer, command_line_layers
+from prime_rl.configs.mistakes import explain
+from prime_rl.configs.tree import merge
+from prime_rl.errors import UserError
+
+C = TypeVar("C", bound=CommandConfig)
+
+
+def load_config(model: type[C], arguments: Sequence[str]) -> C:
+    """Later files win over earlier ones, and flags over files."""
+    layers = command_line_layers(model, arguments)
+    files = [Path(layer.origin) for layer in layers if layer.text is not None]
+    named = [Layer("the file's name", {"run": {"name": files[-1].stem.lstrip(".")}})] if files else []
+    return validate(model, named + layers)
+
+
+def validate(model: type[C], layers: Sequence[Layer]) -> C:
+    data: dict[str, Any] = {}
+    for layer in layers:
+        try:
+            data = merge(data, layer.data)
+        except IndexError as error:
+            raise UserError(f"{layer.origin}: {error}") from error
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise UserError(explain(error, model, layers)) from error

@@ -1,0 +1,69 @@
+"""Says where a config went wrong, and what was probably meant."""
+
+import difflib
+from collections.abc import Sequence
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from prime_rl.configs.layers import Layer
+from prime_rl.configs.tree import Key, is_table, tables, type_at
+
+# Keys that Prime Intellect's prime-rl has, by their last part, and the feature behind each.
+MISSING_FEATURES = {
+    "lora": "LoRA",
+    "vlm": "vision-language models",
+    "teacher": "distillation from a teacher",
+    "teacher_model": "distillation from a teacher",
+    "teacher_inference": "distillation from a teacher",
+    "num_teacher_gpus": "distillation from a teacher",
+    "buffer": "difficulty buffers",
+    "filters": "rollout filters",
+    "algo": "a choice of algorithm",
+    "advantage": "a choice of advantage",
+    "kl_tau": "a KL penalty",
+    "prime": "the Prime platform's monitor",
+    "rollout_transport": "a choice of batch transport",
+    "tokenizer": "a tokenizer apart from the model's",
+    "enable_router_replay": "router replay",
+    "trainer.model": "custom model code, expert or context parallelism, compilation or LoRA",
+    "trainer.optim.type": "a choice of optimiser (it is AdamW)",
+    "trainer.loss.type": "a choice of loss",
+}
+
+
+def explain(error: ValidationError, model: type[BaseModel], layers: Sequence[Layer]) -> str:
+    return "\n".join(_explain_one(details, model, layers) for details in error.errors())
+
+
+def _explain_one(details: ErrorDetails, model: type[BaseModel], layers: Sequence[Layer]) -> str:
+    key = [name for name in details["loc"] if name != "[key]"]
+    if details["type"] == "extra_forbidden":
+        problem = _unknown_key(model, key)
+    elif details["type"] == "value_error":
+        problem = details["msg"].removeprefix("Value error, ")
+    elif details["type"] == "missing":
+        problem = "this key is required"
+    elif details["type"] == "model_type":
+        problem = f"this must be a table, and is {details['input']!r:.60}"
+    else:
+        problem = f"{details['msg'].replace('Input should', 'this should', 1)}, and is {details['input']!r:.60}"
+    set_key = key[:-1] if details["type"] == "missing" else key
+    place = next(filter(None, (layer.place_of(set_key) for layer in reversed(layers))), None)
+    return ": ".join(filter(None, (place, ".".join(map(str, key)), problem)))
+
+
+def _unknown_key(model: type[BaseModel], key: Key) -> str:
+    name, dotted = str(key[-1]), ".".join(map(str, key))
+    if feature := MISSING_FEATURES.get(dotted) or MISSING_FEATURES.get(name):
+        return f"this is a prime-rl key for {feature}, which this project does not have"
+    parent = type_at(model, key[:-1])
+    siblings = list(parent.model_fields) if is_table(parent) else []
+    everywhere = [prefix + field for prefix, table, _ in tables(model) for field in table.model_fields]
+    same_name = [other for other in everywhere if other.rpartition(".")[2] == name]
+    nearest = (
+        difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0.8)
+        or sorted(same_name, key=lambda other: -len(set(other.split(".")) & set(key)))
+        or difflib.get_close_matches(name.lower(), siblings, n=1, cutoff=0)
+    )
+    return f"unknown key. The nearest valid one is `{nearest[0]}`" if nearest else "unknown key"

@@ -1,0 +1,76 @@
+"""Walking config models and the nested data that fills them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+Key = Sequence[str | int]
+
+
+def plain_type(annotation: Any) -> Any:
+    """An annotation without its `| None` and its constraints."""
+    if get_origin(annotation) is Annotated:
+        return plain_type(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        kinds = [kind for kind in get_args(annotation) if kind is not NoneType]
+        return plain_type(kinds[0]) if len(kinds) == 1 else Any
+    return annotation
+
+
+def is_table(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)
+
+
+def type_at(kind: Any, key: Key) -> Any:
+    """The type of a key: `Any` inside a free-form table, and None if there is no such key."""
+    for name in key:
+        if is_table(kind) and name in kind.model_fields:
+            kind = plain_type(kind.model_fields[name].annotation)
+        elif get_origin(kind) in (list, dict):
+            kind = plain_type(get_args(kind)[-1])
+        elif kind is not Any:
+            return None
+    return kind
+
+
+def tables(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, type[BaseModel], dict[str, FieldInfo]]]:
+    """Each table's dotted prefix, its model and its own keys. A list of tables has `N` for its index."""
+    keys, children = {}, []
+    for name, field in model.model_fields.items():
+        kind = plain_type(field.annotation)
+        if is_table(kind):
+            children.append((kind, f"{prefix}{name}."))
+        elif get_origin(kind) is list and is_table(get_args(kind)[0]):
+            children.append((get_args(kind)[0], f"{prefix}{name}.N."))
+        else:
+            keys[name] = field
+    yield prefix, model, keys
+    for child in children:
+        yield from tables(*child)
+
+
+def merge(base: Any, overlay: Any) -> Any:
+    """Tables merge, and anything else is replaced. A table with numbers for keys edits those items of a list."""
+    if not isinstance(overlay, Mapping):
+        return base if overlay is True and isinstance(base, Mapping) else overlay
+    if overlay and isinstance(base, list | None) and all(name.isdecimal() for name in overlay):
+        items = list(base or [])
+        for index, value in sorted((int(name), value) for name, value in overlay.items()):
+            if index > len(items):
+                raise IndexError(f"there is no item {index} in a list of {len(items)}")
+            items[index : index + 1] = [merge(items[index] if index < len(items) else None, value)]
+        return items
+    merged = dict(base) if isinstance(base, Mapping) else {}
+    return merged | {name: merge(merged.get(name), value) for name, value in overlay.items()}
+
+
+def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested data as dotted keys."""
+    if isinstance(data, list) and any(isinstance(item, Mapping) for item in data):
+        data = dict(enumerate(data))
+    if not isinstance(data, Mapping) or not data:
+        return {prefix.removesuffix("."): data}
+    return {key: leaf for name, value in data.items() for key, leaf in flatten(value, f"{prefix}{name}.").items()}

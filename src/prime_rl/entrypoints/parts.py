@@ -1,0 +1,123 @@
+"""The `trainer` and `orchestrator` commands, and the way into each process that a launcher starts.
+
+Each role imports its libraries as it starts, so that no process pays for another's.
+"""
+
+import logging
+import sys
+from pathlib import Path
+
+from prime_rl.configs.commands import RLConfig, SFTConfig
+from prime_rl.configs.loading import load_config
+from prime_rl.entrypoints.command import command, plain_errors
+from prime_rl.launcher.launch_record import Launch, launch_path
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.records import read_record
+from prime_rl.transport.reports import write_report
+from prime_rl.transport.run import Run, RunInfo
+
+
+def trainer() -> None:
+    _alone("trainer", "Train on the saved batches of --trainer.batches-from RUN_FOLDER, with no server.")
+
+
+def orchestrator() -> None:
+    _alone("orchestrator", "Make batches from the starting weights, with no trainer.")
+
+
+def _alone(role: str, summary: str) -> None:
+    if sys.argv[1:2] == ["--join"] and len(sys.argv) == 3:
+        join(role, sys.argv[2])
+        return
+    from prime_rl.launcher.rl import run_rl
+
+    summary += f"\n`{role} --join RUN_FOLDER` joins a run that lists it in deployment.remote."
+    command(role, summary, RLConfig, lambda config: run_rl(config, [role]))
+
+
+def join(role: str, path: str, *arguments: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("prime_rl").setLevel(logging.INFO)
+    with plain_errors():
+        folder = RunFolder(Path(path).absolute())
+        if role == "sft":
+            _fine_tune(load_config(SFTConfig, ["@", str(folder.config)]), folder)
+            return
+        config = load_config(RLConfig, ["@", str(folder.config)])
+        if role == "inference":
+            _serve(config, folder, *arguments)
+        else:
+            {"trainer": _train, "orchestrator": _orchestrate, "sources": _check_sources}[role](config, folder)
+
+
+def _run(config: RLConfig, folder: RunFolder) -> Run:
+    launch = read_record(launch_path(folder), Launch)
+    return Run(
+        folder=folder,
+        model=launch.model(config.model),
+        max_steps=config.max_steps,
+        seq_len=config.seq_len,
+        seed=config.seed,
+        id=read_record(folder.marker, RunInfo).prime_rl_run_id,
+        servers=launch.servers,
+        start_step=launch.start_step,
+        data_position=launch.data_position,
+        ckpt=config.ckpt,
+        broadcast=config.weight_broadcast,
+        keep_broadcasts=config.orchestrator.async_level + 2,
+        wait_timeout_s=config.wait_timeout_s,
+        solo=launch.solo,
+    )
+
+
+def _train(config: RLConfig, folder: RunFolder) -> None:
+    from prime_rl.trainer.rl import train
+
+    sender = None
+    if config.weight_broadcast.type == "nccl":
+        from prime_rl.inference.nccl_sender import NcclSender
+
+        sender = NcclSender(config.weight_broadcast, config.deployment.num_infer_gpus or 1)
+    train(config.trainer, _run(config, folder), sender)
+
+
+def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
+    from prime_rl.orchestrator.loop import orchestrate
+
+    orchestrate(config.orchestrator, _run(config, folder))
+
+
+def _check_sources(config: RLConfig, folder: RunFolder) -> None:
+    from prime_rl.orchestrator.sources import check_sources
+
+    check_sources(config.orchestrator)
+
+
+def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
+    from prime_rl.inference.server import serve
+
+    launch = read_record(launch_path(folder), Launch)
+    inference = config.inference.model_copy(update={"host": host, "port": int(port), "vllm": launch.vllm})
+    serve(inference, launch.model(config.model), folder.broadcasts, nccl=config.weight_broadcast.type == "nccl")
+
+
+def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:
+    from prime_rl.data.demonstrations import demonstrations
+
+    conversations = demonstrations(config.data, config.seed)  # a mistake in the data shows before the slow import
+
+    from prime_rl.trainer.sft import fine_tune
+
+    fine_tune(
+        config,
+        read_record(launch_path(folder), Launch).model(config.model),
+        conversations,
+        folder.weights,
+        seq_len=config.seq_len,
+        seed=config.seed,
+        on_step=lambda step, metrics: write_report(folder, step, "trainer", metrics),
+    )
+
+
+if __name__ == "__main__":
+    join(*sys.argv[1:])

@@ -1,0 +1,17 @@
+"""The `rl` command."""
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.entrypoints.command import command
+from prime_rl.launcher.paired import run_pair
+from prime_rl.launcher.rl import run_rl
+
+
+def main() -> None:
+    summary = "Train with RL: starts the inference server, the orchestrator and the trainer, and watches them."
+    command(
+        "rl", summary, RLConfig, lambda config: run_pair(config, config.paired) if config.paired else run_rl(config)
+    )
+
+
+if __name__ == "__main__":
+    main()

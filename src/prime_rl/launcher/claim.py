@@ -1,0 +1,89 @@
+"""Taking hold of a run folder without harming anything in it."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from prime_rl.configs.commands import CommandConfig
+from prime_rl.errors import UserError
+from prime_rl.transport.files import PARTIAL_SUFFIX, remove, write_atomically
+from prime_rl.transport.folder import RunFolder, steps_in
+from prime_rl.transport.records import read_record, write_record
+from prime_rl.transport.run import RunInfo
+
+LOCK_FILE = ".lock"
+
+
+@contextmanager
+def claim(
+    config: CommandConfig, *, resume: bool = False, arm: str | None = None
+) -> Iterator[tuple[RunFolder, RunInfo]]:
+    """Lock the run's folder, and make it new unless this is a resume or a dry run."""
+    folder = RunFolder(config.run_dir)
+    _refuse_foreign(folder)
+    with _locked(folder):
+        if _is_used(folder) and not (resume or config.clean or config.dry_run):
+            again = "--resume to go on, " if hasattr(config, "resume") else ""
+            raise UserError(f"{folder.path} already holds a run. Add {again}--clean to delete it, or --run.name NAME.")
+        if not (folder.marker.exists() and (resume or config.dry_run)):
+            _refuse_busy_arms(folder)
+            # The marker is replaced first and never removed, so that a kill half way leaves the folder ours.
+            write_record(folder.marker, RunInfo(prime_rl_run_id=uuid.uuid4().hex[:12], arm=arm))
+            for entry in list(folder.path.iterdir()):
+                if entry.name not in (LOCK_FILE, folder.marker.name):
+                    remove(entry)
+        yield folder, read_record(folder.marker, RunInfo)
+
+
+def save_config(config: CommandConfig, folder: RunFolder) -> None:
+    """A dry run never replaces the config that a run was made with."""
+    path = folder.config.with_name("dry_run.toml") if config.dry_run and _is_used(folder) else folder.config
+    write_atomically(path, tomli_w.dumps(config.as_data()).encode())
+    if config.dry_run:
+        print(f"The config is valid. Resolved: {path}")
+
+
+def _is_used(folder: RunFolder) -> bool:
+    """Whether there is anything to lose. A start that failed before its first batch leaves nothing."""
+    ours = {LOCK_FILE, folder.marker.name, folder.metrics.name, "configs", "logs", "wandb"}
+    empty = {path.name for path in (folder.batches, folder.reports, folder.broadcasts) if not steps_in(path)}
+    entries = {entry.name for entry in folder.path.iterdir() if not entry.name.endswith(PARTIAL_SUFFIX)}
+    return bool(entries - ours - empty) or (folder.metrics.exists() and folder.metrics.stat().st_size > 0)
+
+
+def _refuse_foreign(folder: RunFolder) -> None:
+    if folder.path.is_file():
+        raise UserError(f"{folder.path} is a file, not a run folder. Choose another --run.name.")
+    if any(entry.name != LOCK_FILE and not entry.name.endswith(PARTIAL_SUFFIX) for entry in folder.path.glob("*")):
+        try:
+            read_record(folder.marker, RunInfo)
+        except UserError as error:
+            why = f" ({error})" if folder.marker.exists() else ""
+            raise UserError(
+                f"{folder.path} is not one of our run folders{why}, so it stays as it is. Choose another --run.name."
+            ) from error
+
+
+def _refuse_busy_arms(folder: RunFolder) -> None:
+    for marker in folder.path.glob(f"*/{folder.marker.name}"):
+        with _locked(RunFolder(marker.parent)):
+            pass
+
+
+@contextmanager
+def _locked(folder: RunFolder) -> Iterator[None]:
+    lock = FileLock(folder.path / LOCK_FILE)
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(f"Another launcher is using {folder.path}. Stop it, or choose another --run.name.") from error
+    except OSError as error:
+        raise UserError(f"Can't use {folder.path}: {error.strerror}. Choose another --output-dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,32 @@
+"""What the launcher worked out for its processes, beyond the config."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.launcher.machine import fastest_cpu_dtype
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.records import Record
+
+
+class Launch(Record, frozen=True, kw_only=True):
+    model_dir: str
+    dtype: Literal["bfloat16", "float32"]
+    servers: list[str] = []
+    vllm: dict[str, Any] = {}
+    start_step: int = 0
+    data_position: dict[str, int] = {}
+    solo: bool = False
+
+    def model(self, config: ModelConfig) -> ModelConfig:
+        return ModelConfig(name=self.model_dir, dtype=self.dtype, trust_remote_code=config.trust_remote_code)
+
+
+def launch_path(folder: RunFolder) -> Path:
+    return folder.config.with_name("launch.json")
+
+
+def resolve_dtype(config: ModelConfig, *, on_cpu: bool) -> Literal["bfloat16", "float32"]:
+    if config.dtype != "auto":
+        return config.dtype
+    return fastest_cpu_dtype() if on_cpu else "bfloat16"

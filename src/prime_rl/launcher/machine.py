@@ -1,0 +1,69 @@
+"""What this machine has, and whether it is enough."""
+
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from prime_rl.errors import UserError
+
+GIB = 2**30
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that we may use, as `CUDA_VISIBLE_DEVICES` names them. Asking torch would take seconds."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not present:
+        return present
+    return [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def fastest_cpu_dtype() -> Literal["bfloat16", "float32"]:
+    """Without instructions for it, bfloat16 is emulated and several times slower than float32."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
+
+
+def available_memory() -> int:
+    """Bytes, within the container's limit if there is one."""
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available
+
+
+def require_memory(*, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0) -> None:
+    """A lower bound, from the numbers of parameters that are trained and served in this machine's memory."""
+    needed = 16 * trained + 2 * served + kv_cache_bytes + GIB  # weights, gradients and two moments, all float32
+    if needed > (available := available_memory()):
+        raise UserError(
+            f"This run needs at least {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. "
+            "Use a smaller model or a smaller `inference.kv_cache_bytes`, or stop other programs."
+        )
+
+
+def usable_port(host: str, port: int | None) -> int:
+    """`port` if it is free, or any free port for None."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port or 0), family=family) as probe:
+            return probe.getsockname()[1]
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise UserError(
+            f"Can't listen on {host} port {port or '(any)'}: {reason}. "
+            "Change `inference.host` or `inference.port`, or leave the port unset."
+        ) from error

@@ -1,0 +1,81 @@
+"""Getting the starting weights into a local folder."""
+
+import hashlib
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+
+from prime_rl.configs.shared import ModelConfig, RandomModelConfig
+from prime_rl.errors import UserError
+
+HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+def cache_entry(kind: str, settings: Any) -> Path:
+    """The place in the cache for whatever these settings make."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "prime_rl"
+    directory = Path(os.environ.get("PRIME_RL_CACHE") or default).absolute() / kind
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory / hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def local_model(config: ModelConfig, seed: int) -> Path:
+    if config.random is not None:
+        return _random_model(config.random, seed)
+    path = Path(config.name).expanduser()
+    if not path.exists() and not config.name.startswith(("/", ".", "~")):
+        path = _download(config)
+    if not _is_whole(path):
+        raise UserError(f"{path} is not a model folder with config.json and safetensors weights. Check `model.name`.")
+    return path.absolute()
+
+
+def parameter_count(directory: Path) -> int:
+    count = 0
+    for path in directory.glob("*.safetensors"):
+        try:
+            with safe_open(path, "numpy") as file:
+                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}). Delete it and fetch the model again.") from error
+    return count
+
+
+def _is_whole(directory: Path) -> bool:
+    index = directory / "model.safetensors.index.json"
+    shards = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    return all((directory / name).is_file() for name in {"config.json", *shards})
+
+
+def _download(config: ModelConfig) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache  # slow to import
+
+    try:
+        cached = try_to_load_from_cache(config.name, "tokenizer.json")
+        if isinstance(cached, str) and _is_whole(Path(cached).parent) and not config.trust_remote_code:
+            return Path(cached).parent
+        patterns = [*HUB_FILES, "*.py"] if config.trust_remote_code else HUB_FILES
+        return Path(snapshot_download(config.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise UserError(
+            f"Can't fetch the model {config.name} ({cause}). Check `model.name`, your network and `hf auth login`."
+        ) from error
+
+
+def _random_model(config: RandomModelConfig, seed: int) -> Path:
+    directory = cache_entry("models", [config.model_dump(), seed])
+    with FileLock(directory.with_suffix(".lock")):
+        if not directory.exists():  # in a process of its own, so that the launcher never holds torch
+            command = [sys.executable, "-m", "prime_rl.tiny_model", config.model_dump_json(), str(directory), str(seed)]
+            made = subprocess.run(command, capture_output=True, text=True)
+            if made.returncode:
+                raise UserError(f"Can't make the random model:\n{made.stderr[-2000:]}")
+    return directory

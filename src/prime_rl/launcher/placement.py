@@ -1,0 +1,52 @@
+"""Which devices, and with SLURM which nodes, each process gets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prime_rl.configs.deployment import DeploymentConfig
+from prime_rl.errors import UserError
+
+SHARED_GPU_FRACTION = 0.3  # the server's, when the trainer needs the rest
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Empty lists mean the CPU."""
+
+    train_gpus: list[str]
+    server_gpus: list[list[str]]  # for each server of a node
+    shared: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return not self.train_gpus and not any(self.server_gpus)
+
+    def vllm_options(self, tensor_parallel: int) -> dict[str, Any]:
+        if not any(self.server_gpus):
+            return {}
+        options: dict[str, Any] = {
+            "tensor_parallel_size": tensor_parallel,
+            "data_parallel_size": len(self.server_gpus[0]) // tensor_parallel,
+        }
+        return options | ({"gpu_memory_utilization": SHARED_GPU_FRACTION} if self.shared else {})
+
+
+def place(
+    config: DeploymentConfig, gpus: list[str], *, num_servers: int, trains: bool, apart: bool = False
+) -> Placement:
+    """Split `gpus`. With `apart`, servers and trainer are on different nodes that each have such GPUs."""
+    default = 1 if gpus else 0
+    train = (default if config.num_train_gpus is None else config.num_train_gpus) if trains else 0
+    infer = (default * num_servers if config.num_infer_gpus is None else config.num_infer_gpus) if num_servers else 0
+    shared = config.share_gpus
+    if shared is None:
+        shared = len(gpus) == 1 and config.num_train_gpus is None and config.num_infer_gpus is None
+    needed = max(train, infer) if shared or apart else train + infer
+    if needed > len(gpus):
+        fix = "Lower them, or set `deployment.share_gpus`." if gpus else "Set both to 0 to use the CPU."
+        raise UserError(
+            f"`deployment.num_train_gpus` and `num_infer_gpus` need {needed} GPU(s), and there are {len(gpus)}. {fix}"
+        )
+    each = infer // max(num_servers, 1)
+    servers = [gpus[index * each : (index + 1) * each] for index in range(num_servers)]
+    return Placement(gpus[needed - train : needed], servers, shared and not apart and min(train, infer) > 0)

@@ -1,0 +1,89 @@
+"""From a config to the processes that will run it, refusing early whatever can't work on this machine."""
+
+import os
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.errors import UserError
+from prime_rl.launcher.children import Process
+from prime_rl.launcher.machine import GIB, require_memory, usable_port, visible_gpus
+from prime_rl.launcher.models import local_model, parameter_count
+from prime_rl.launcher.placement import Placement, place
+from prime_rl.launcher.processes import ServerAddress, part_process, server_process, trainer_process
+from prime_rl.launcher.slurm import Nodes, allocated_nodes
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.wire import TOKEN_VARIABLE
+
+FIRST_REMOTE_PORT = 8000
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Path  # before any warm start
+    on_cpu: bool
+    server_urls: list[str]
+    vllm: dict[str, Any]
+    processes: list[Process]
+
+
+def plan(config: RLConfig, folder: RunFolder, roles: Collection[str]) -> Plan:
+    """`roles` holds "trainer", "orchestrator" or both. The servers come with the orchestrator."""
+    nodes = allocated_nodes(config.slurm)
+    local = {role for role in roles if role not in config.deployment.remote}
+    num_servers = config.num_servers if "orchestrator" in roles else 0
+    placement = place(
+        config.deployment, visible_gpus(), num_servers=num_servers, trains="trainer" in local, apart=bool(nodes.infer)
+    )
+    if config.weight_broadcast.type == "nccl" and (placement.shared or not any(placement.server_gpus)):
+        raise UserError('weight_broadcast.type = "nccl" needs GPUs of their own for both sides. Use "filesystem".')
+    if "orchestrator" in roles:
+        _settle_token(config)
+    addresses = _addresses(config, num_servers, nodes)
+
+    model = local_model(config.model, config.seed)
+    parameters = parameter_count(model)
+    cpu_servers = sum(not gpus for gpus in placement.server_gpus)
+    require_memory(
+        trained=parameters if "trainer" in local and not placement.train_gpus else 0,
+        served=parameters * cpu_servers,
+        kv_cache_bytes=(config.inference.kv_cache_bytes or GIB) * cpu_servers,
+    )
+
+    processes = [
+        server_process(index, address, folder, config.deployment, placement.server_gpus[index % num_servers])
+        for index, address in enumerate(addresses)
+    ]
+    if "orchestrator" in local:
+        processes.append(part_process("orchestrator", folder))
+    if "trainer" in local:
+        processes.append(trainer_process("trainer", folder, config.deployment, placement.train_gpus, nodes.train))
+    urls = [address.url for address in addresses] + config.orchestrator.client.base_url
+    return Plan(model, placement.on_cpu, urls, vllm_options(config, placement), processes)
+
+
+def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:
+    """What the rest of the config implies for vLLM. `inference.vllm` has the last word."""
+    options: dict[str, Any] = {"max_model_len": config.seq_len, "seed": config.seed}
+    if not config.orchestrator.train.sampling.replays:
+        options["return_sampling_mask"] = False
+    return options | placement.vllm_options(config.deployment.tensor_parallel) | config.inference.vllm
+
+
+def _settle_token(config: RLConfig) -> None:
+    """The processes inherit the token, so that it is never written down."""
+    if not os.environ.get(TOKEN_VARIABLE):
+        if config.orchestrator.client.base_url or "orchestrator" in config.deployment.remote:
+            raise UserError(f"Set {TOKEN_VARIABLE} to the same secret here and wherever the other processes start.")
+        os.environ[TOKEN_VARIABLE] = secrets.token_urlsafe(32)
+
+
+def _addresses(config: RLConfig, num_servers: int, nodes: Nodes) -> list[ServerAddress]:
+    host, first = config.inference.host, config.inference.port
+    if nodes.infer:
+        first = first or FIRST_REMOTE_PORT
+        return [ServerAddress("0.0.0.0", first + index, node) for node in nodes.infer for index in range(num_servers)]
+    return [ServerAddress(host, usable_port(host, first and first + index)) for index in range(num_servers)]

@@ -1,0 +1,87 @@
+"""The command and environment of each process."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prime_rl.configs.deployment import DeploymentConfig
+from prime_rl.launcher.children import Process
+from prime_rl.launcher.machine import core_count, usable_port
+from prime_rl.transport.folder import RunFolder
+
+LOOPBACK = "127.0.0.1"
+PART_MODULE = "prime_rl.entrypoints.parts"
+# Unless the user has set them.
+ENVIRONMENT = {
+    "PYTHONUNBUFFERED": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy's own pool would only compete with torch's
+    "GOMP_SPINCOUNT": "10000",  # idle threads soon sleep, and leave the cores to the other processes
+}
+
+
+@dataclass(frozen=True)
+class ServerAddress:
+    bind: str
+    port: int
+    node: str | None = None  # a SLURM node other than ours
+
+    @property
+    def url(self) -> str:
+        host = self.node or (LOOPBACK if self.bind in ("0.0.0.0", "::") else self.bind)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+def environment(gpus: Sequence[str], threads: int) -> dict[str, str]:
+    defaults = {name: value for name, value in ENVIRONMENT.items() if name not in os.environ}
+    return defaults | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}
+
+
+def _threads(config: DeploymentConfig, siblings: int) -> int:
+    return config.cpu_threads or max(1, core_count() // siblings)
+
+
+def _on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> list[str]:
+    if not nodes:
+        return command
+    srun = ["srun", "--overlap", "--kill-on-bad-exit", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
+    # srun sets CUDA_VISIBLE_DEVICES to all of the job's GPUs on the node.
+    return [*srun, f"--nodelist={','.join(nodes)}", "env", f"CUDA_VISIBLE_DEVICES={','.join(gpus)}", *command]
+
+
+def part_process(role: str, folder: RunFolder) -> Process:
+    """The orchestrator, or the check of its sources."""
+    return Process(role, [sys.executable, "-m", PART_MODULE, role, str(folder.path)], environment([], 1))
+
+
+def server_process(
+    index: int, address: ServerAddress, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str]
+) -> Process:
+    command = [sys.executable, "-m", PART_MODULE, "inference", str(folder.path), address.bind, str(address.port)]
+    return Process(
+        f"inference_{index}" if index else "inference",
+        _on_nodes([address.node] if address.node else [], gpus, command),
+        environment(gpus, _threads(config, max(config.num_servers or 1, len(gpus)))),
+    )
+
+
+def trainer_process(
+    role: str, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str], nodes: Sequence[str] = ()
+) -> Process:
+    """`role` is "trainer" or "sft". The first of `nodes`, if any, is the one that we are on."""
+    ranks = len(gpus) or config.num_cpu_ranks
+    env = environment(gpus, _threads(config, ranks))
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    if len(nodes) > 1:
+        meeting = f"{nodes[0]}:{usable_port('0.0.0.0', None)}"
+        torchrun += [f"--nnodes={len(nodes)}", "--rdzv-backend=c10d", f"--rdzv-endpoint={meeting}"]
+    elif ranks > 1:
+        torchrun += [f"--master-addr={LOOPBACK}", f"--master-port={usable_port(LOOPBACK, None)}"]
+        env |= {"GLOO_SOCKET_IFNAME": "lo"}
+    else:
+        torchrun = []
+    command = [sys.executable, *torchrun, "-m", PART_MODULE, role, str(folder.path)]
+    return Process("trainer", _on_nodes(nodes, gpus, command), env)

@@ -1,0 +1,68 @@
+"""Bringing a run folder back to a checkpoint."""
+
+import time
+import tomllib
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.tree import flatten
+from prime_rl.data.text import read_text
+from prime_rl.errors import UserError
+from prime_rl.transport.checkpoints import CheckpointInfo, verify_checkpoint
+from prime_rl.transport.files import PARTIAL_SUFFIX, remove
+from prime_rl.transport.folder import RunFolder, steps_in
+
+FIXED_KEYS = ("model.name", "model.random")  # the stored weights would not fit, or would be another model's
+
+
+def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
+    """A line for each setting that differs from the run's last launch. One that can't work is refused."""
+    if not folder.config.exists():
+        return []
+    before, now = flatten(tomllib.loads(read_text(folder.config))), flatten(config.as_data())
+    changes = []
+    for key in sorted(before.keys() | now.keys()):
+        if before.get(key) != now.get(key):
+            change = f"{key} was {before.get(key, 'unset')}, and is now {now.get(key, 'unset')}"
+            if key.startswith(FIXED_KEYS) and steps_in(folder.checkpoints):
+                raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
+            changes.append(f"Changed: {change}.")
+    return changes
+
+
+def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:
+    """The checkpoint to go on from, checked whole, or None if the run has to start again."""
+    steps = steps_in(folder.checkpoints)
+    wanted = config.resume.step if config.resume else None
+    if wanted is not None and wanted not in steps:
+        raise UserError(f"{folder.path} has no checkpoint of step {wanted}. It has: {steps or 'none'}.")
+    if not steps:
+        if folder.weights.exists():
+            raise UserError(
+                f"{folder.path} has final weights and no checkpoint, so it can't go on. "
+                f"Start a new run with --model.name {folder.weights}, and add [ckpt]."
+            )
+        return None
+    step = wanted or steps[-1]
+    if step > config.max_steps:
+        raise UserError(f"The checkpoint is of step {step}, past max_steps = {config.max_steps}. Raise max_steps.")
+    try:
+        return verify_checkpoint(folder.checkpoint(step))
+    except UserError as error:
+        earlier = [other for other in steps if other < step]
+        hint = f" To go on from the one before, add --resume.step {earlier[-1]}." if earlier else ""
+        raise UserError(f"{error}{hint}") from error
+
+
+def rewind(folder: RunFolder, step: int) -> None:
+    """Forget what came after `step`. Later checkpoints are set aside, not deleted."""
+    for later in (other for other in steps_in(folder.checkpoints) if other > step):
+        aside = folder.checkpoints / f"set_aside_{time.strftime('%Y%m%d_%H%M%S')}"
+        aside.mkdir(exist_ok=True)
+        folder.checkpoint(later).rename(aside / folder.checkpoint(later).name)
+    for directory in (folder.batches, folder.reports):
+        for later in (other for other in steps_in(directory) if other > step or step == 0):
+            for path in list(directory.glob(f"step_{later}.*")):
+                remove(path)
+    remove(folder.broadcasts)
+    for path in [*folder.path.glob(f".*{PARTIAL_SUFFIX}"), *folder.path.glob(f"*/.*{PARTIAL_SUFFIX}")]:
+        remove(path)

@@ -1,0 +1,141 @@
+"""One RL run: prepare its folder, start its processes, and watch them to the end."""
+
+import time
+from collections.abc import Collection
+from functools import partial
+
+import msgspec
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.errors import UserError
+from prime_rl.launcher import slurm
+from prime_rl.launcher.children import POLL_S, Process, supervising
+from prime_rl.launcher.claim import claim, save_config
+from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
+from prime_rl.launcher.plan import plan
+from prime_rl.launcher.processes import part_process
+from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind
+from prime_rl.launcher.sft import warm_start
+from prime_rl.monitors.monitor import Monitor
+from prime_rl.transport.checkpoints import CheckpointInfo
+from prime_rl.transport.folder import RunFolder, steps_in
+from prime_rl.transport.records import write_record
+from prime_rl.transport.reports import Part
+from prime_rl.transport.run import RunInfo
+
+BOTH: tuple[Part, ...] = ("orchestrator", "trainer")
+say = partial(print, flush=True)
+
+
+def run_rl(config: RLConfig, roles: Collection[str] = BOTH, arm: str | None = None) -> None:
+    require_inputs(config, roles)
+    with claim(config, resume=config.resume is not None, arm=arm) as (folder, info):
+        if config.dry_run:
+            save_config(config, folder)
+            if config.slurm:
+                say(f"Job script: {slurm.write_script(config, folder)}")
+            return
+        if config.resume and config.resume.step is None and info.finished_step == config.max_steps:
+            say(f"{folder.path} has finished its {config.max_steps} steps. To train on, raise --max-steps.")
+            return
+        checkpoint = _checkpoint_to_resume(config, folder) if config.resume else None
+        if config.slurm is None or slurm.in_job():
+            _launch(config, folder, info, roles, checkpoint)
+            return
+        _go_back(config, folder, info, checkpoint)
+        script = slurm.write_script(config, folder)
+    say(f"Submitted job {slurm.submit(script, folder)}. Its output goes to {folder.logs}.")  # the job needs the lock
+
+
+def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
+    origin = config.trainer.batches_from
+    if "orchestrator" in roles and not config.orchestrator.train.source:
+        raise UserError(
+            "There is nothing to train on. Add an [[orchestrator.train.source]], or try @ reverse_text/tiny."
+        )
+    if "orchestrator" in roles and origin:
+        raise UserError("`trainer.batches_from` is for the `trainer` command. Here the orchestrator makes the batches.")
+    if "orchestrator" not in roles:
+        if origin is None or not steps_in(RunFolder(origin).batches):
+            raise UserError("The trainer alone needs saved batches. Set --trainer.batches-from to a run that has some.")
+        if origin.resolve() == config.run_dir.resolve():
+            raise UserError(f"The batches come from {origin}, so this run needs another folder. Set --run.name.")
+    if config.slurm and len(roles) == 1:
+        raise UserError("[slurm] submits whole runs. Add --no-slurm to run one process here.")
+
+
+def _checkpoint_to_resume(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:
+    for change in changed_settings(config, folder):
+        say(change)
+    checkpoint = choose_checkpoint(config, folder)
+    if checkpoint:
+        say(f"Resuming after step {checkpoint.step}.")
+    elif folder.config.exists():
+        say("There is no checkpoint: starting from step 1.")
+    return checkpoint
+
+
+def _go_back(config: RLConfig, folder: RunFolder, info: RunInfo, checkpoint: CheckpointInfo | None) -> None:
+    write_record(folder.marker, msgspec.structs.replace(info, finished_step=None))
+    launch_path(folder).unlink(missing_ok=True)
+    rewind(folder, checkpoint.step if checkpoint else 0)
+    save_config(config, folder)
+
+
+def _launch(
+    config: RLConfig, folder: RunFolder, info: RunInfo, roles: Collection[str], checkpoint: CheckpointInfo | None
+) -> None:
+    planned = plan(config, folder, roles)
+    _go_back(config, folder, info, checkpoint)
+    # A mistake in the sources should show in seconds, not once a long warm start is over.
+    checks = [part_process("sources", folder)] if "orchestrator" in roles else []
+    launch = Launch(
+        model_dir=str(warm_start(config, planned.model, say, checks)),
+        dtype=resolve_dtype(config.model, on_cpu=planned.on_cpu),
+        servers=planned.server_urls,
+        vllm=planned.vllm,
+        start_step=checkpoint.step if checkpoint else 0,
+        data_position=checkpoint.data_position if checkpoint else {},
+        solo=len(roles) == 1,
+    )
+    write_record(launch_path(folder), launch)
+    monitor = Monitor(
+        config.monitors,
+        folder,
+        run_id=info.prime_rl_run_id,
+        settings=config.as_data(),
+        max_steps=config.max_steps,
+        start_step=launch.start_step,
+        parts=partial(_parts, config, folder, roles, launch.start_step),
+        arm=info.arm,
+    )
+    with monitor:
+        _watch(config, folder, planned.processes, monitor, launch.start_step)
+    write_record(folder.marker, msgspec.structs.replace(info, finished_step=config.max_steps))
+    say(f"Finished. The run is in {folder.path}")
+
+
+def _watch(config: RLConfig, folder: RunFolder, processes: list[Process], monitor: Monitor, start_step: int) -> None:
+    with supervising(folder, config.deployment.max_server_restarts) as children:
+        for process in processes:
+            children.start(process)
+        for role in config.deployment.remote:
+            monitor.say(f"On its host, start: {role} --join {folder.path}")
+        monitor.phase("Starting")
+        while True:
+            step = monitor.poll()
+            for news in children.check(servers_have_worked=step > start_step):
+                monitor.say(news)
+            if children.done and (step == config.max_steps or not config.deployment.remote):
+                return
+            time.sleep(POLL_S)
+
+
+def _parts(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step: int, step: int) -> list[Part]:
+    """The reports that a step has, or will have."""
+    parts: list[Part] = [role for role in BOTH if role in roles and step > 0]
+    evals = config.orchestrator.eval
+    due = "orchestrator" in roles and evals is not None and evals.due(step, config.max_steps)
+    if (due and step >= start_step) or folder.report(step, "eval").exists():
+        parts.append("eval")
+    return parts if step > start_step else [p for p in parts if p == "eval" or folder.report(step, p).exists()]

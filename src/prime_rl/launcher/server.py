@@ -1,0 +1,31 @@
+"""A server with no run around it."""
+
+import os
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.inference.server import serve
+from prime_rl.launcher.launch_record import Launch, resolve_dtype
+from prime_rl.launcher.machine import visible_gpus
+from prime_rl.launcher.models import local_model
+from prime_rl.launcher.placement import place
+from prime_rl.launcher.plan import vllm_options
+from prime_rl.launcher.rl import say
+from prime_rl.launcher.sft import warm_start
+
+
+def run_server(config: RLConfig) -> None:
+    if config.dry_run:
+        say("The config is valid.")
+        return
+    placement = place(config.deployment, visible_gpus(), num_servers=1, trains=False)
+    model = warm_start(config, local_model(config.model, config.seed), say)
+    launch = Launch(model_dir=str(model), dtype=resolve_dtype(config.model, on_cpu=placement.on_cpu))
+    options = vllm_options(config, placement)
+    if "return_sampling_mask" not in config.inference.vllm:  # its clients decide whether they want masks
+        options.pop("return_sampling_mask", None)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.server_gpus[0])
+    serve(
+        config.inference.model_copy(update={"vllm": options}),
+        launch.model(config.model),
+        config.output_dir.expanduser(),
+    )

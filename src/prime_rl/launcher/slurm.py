@@ -1,0 +1,74 @@
+"""Running as a SLURM job. The job only starts the launcher again, which places its processes with `srun`."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.deployment import SlurmConfig
+from prime_rl.errors import UserError
+from prime_rl.transport.files import write_atomically
+from prime_rl.transport.folder import RunFolder
+
+IN_JOB_VARIABLE = "PRIME_RL_SLURM_JOB"
+
+
+@dataclass(frozen=True)
+class Nodes:
+    train: list[str] = field(default_factory=list)
+    infer: list[str] = field(default_factory=list)
+
+
+def in_job() -> bool:
+    return os.environ.get(IN_JOB_VARIABLE) == "1"
+
+
+def allocated_nodes(config: SlurmConfig | None) -> Nodes:
+    if config is None or not in_job():
+        return Nodes()
+    names = subprocess.check_output(["scontrol", "show", "hostnames"], text=True).split()
+    return Nodes(names[: config.num_train_nodes], names[config.num_train_nodes :])
+
+
+def write_script(config: RLConfig, folder: RunFolder) -> Path:
+    """Paths are quoted and options are single words, so nothing in a config is ever run as shell code."""
+    slurm, deployment = config.slurm or SlurmConfig(), config.deployment
+    train, infer = (1 if count is None else count for count in (deployment.num_train_gpus, deployment.num_infer_gpus))
+    options = {
+        "job-name": "prime-rl",
+        "nodes": slurm.num_train_nodes + slurm.num_infer_nodes,
+        "ntasks-per-node": 1,
+        "gpus-per-node": max(train, infer) if slurm.num_infer_nodes or deployment.share_gpus else train + infer,
+        "output": "slurm-%j.log",  # in the folder that sbatch is called from
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+    } | {name.replace("_", "-"): value for name, value in slurm.options.items()}
+    command = [sys.executable, "-m", "prime_rl.entrypoints.rl", "@", str(folder.config), "--resume"]
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH --{name}={value}" for name, value in options.items() if value or name in slurm.options),
+        "#SBATCH --exclusive",
+        "set -euo pipefail",
+        f"cd {shlex.quote(os.getcwd())}",
+        f"export {IN_JOB_VARIABLE}=1",
+        "# --resume starts a new run too, and lets a requeued job go on from its last checkpoint.",
+        f"exec {shlex.join(command)}",
+    ]
+    script = folder.config.with_name("job.sbatch")
+    write_atomically(script, "\n".join([*lines, ""]).encode())
+    return script
+
+
+def submit(script: Path, folder: RunFolder) -> str:
+    if shutil.which("sbatch") is None:
+        raise UserError(f"[slurm] is set, and there is no `sbatch` here. Submit {script} from a login node.")
+    folder.logs.mkdir(exist_ok=True)
+    result = subprocess.run(["sbatch", "--parsable", str(script)], cwd=folder.logs, capture_output=True, text=True)
+    if result.returncode:
+        raise UserError(f"sbatch refused {script}: {result.stderr.strip()}")
+    return result.stdout.strip()

@@ -1,0 +1,42 @@
+"""What the commands answer before any long work."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.integration.runs import BIN, SHORT, run
+
+
+@pytest.mark.parametrize("command", ["rl", "sft", "inference", "orchestrator", "trainer"])
+def test_help_lists_the_keys(command):
+    assert "--model.name" in subprocess.check_output([BIN / command, "--help"], text=True)
+
+
+def test_a_dry_run_writes_the_config_and_imports_nothing_slow(tmp_path):
+    code = "import sys; from prime_rl.entrypoints.rl import main; main(); print(*sys.modules)"
+    arguments = ["@", "reverse_text/qwen3", "--dry-run", "--slurm", "--output-dir", tmp_path]
+    modules = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).split()
+    assert "prime_rl.launcher.rl" in modules
+    assert not {"torch", "vllm", "transformers", "verifiers", "wandb"} & set(modules)
+    assert "top_k = 512" in (tmp_path / "qwen3/configs/resolved.toml").read_text()
+    assert "#SBATCH --gpus-per-node=2" in (tmp_path / "qwen3/configs/job.sbatch").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--max-step 3", "`max_steps`"),
+        ("--deployment.num-train-gpus 999", "GPU(s)"),
+        ("--no-model.random --model.name ./nowhere", "model.name"),
+        ("--no-model.random --model.name nobody/nothing", "Can't fetch the model nobody/nothing"),
+        ("--inference.port {port}", "Address already in use"),
+    ],
+)
+def test_a_run_that_cannot_start_says_why_in_one_line(tmp_path, arguments, message):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        words = arguments.format(port=taken.getsockname()[1]).split()
+        refused = run("rl", [*SHORT, *words], tmp_path, succeeds=False, env={"HF_HUB_OFFLINE": "1"})
+    (line,) = refused.output.splitlines()
+    assert message in line

@@ -1,12 +1,26 @@
 """Settings of the orchestrator."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from prime_rl.configs.base import Section
 
 DEFAULT_TOP_K = 512
+# vLLM's sampling keys that change the logits, or the choice among them, in ways that the trainer doesn't repeat.
+UNREPLAYABLE_KEYS = (
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "min_tokens",
+    "bad_words",
+    "allowed_token_ids",
+    "structured_outputs",
+    "response_format",
+    "thinking_token_budget",
+    "extra_body",
+)
 
 
 class SamplingConfig(Section):
@@ -23,6 +37,11 @@ class SamplingConfig(Section):
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.min_p > 0 or (self.top_k or 0) > 0
+
+    @property
+    def replays(self) -> bool:
+        """Whether each token's mask is wanted."""
+        return False
 
     @property
     def top_k_bound(self) -> int:
@@ -44,6 +63,16 @@ class TrainSamplingConfig(SamplingConfig):
     def replays(self) -> bool:
         return self.truncates if self.replay is None else self.replay
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_can_be_replayed(cls, table: Any) -> Any:
+        if isinstance(table, dict) and (keys := [key for key in UNREPLAYABLE_KEYS if key in table]):
+            raise ValueError(
+                f"{' and '.join(keys)} can't be replayed: the trainer would score another distribution than the one "
+                "that was sampled. Training takes temperature, top_p, top_k and min_p"
+            )
+        return table
+
     @model_validator(mode="after")
     def _something_to_replay(self) -> Self:
         if self.replay and not self.truncates:
@@ -54,16 +83,34 @@ class TrainSamplingConfig(SamplingConfig):
 class SourceConfig(Section):
     """An environment to draw rollouts from."""
 
-    name: str = Field(description="Its name in metrics.")
+    name: str = Field(min_length=1, description="Its name in metrics.")
     ratio: float = Field(1.0, gt=0, description="Its weight among the sources.")
     env: dict[str, Any] = Field(description="verifiers' settings: `taskset.id`, `agent.harness.id` and so on.")
+
+    @field_validator("env")
+    @classmethod
+    def _names_a_taskset(cls, env: dict[str, Any]) -> dict[str, Any]:
+        taskset = env.get("taskset")
+        if not isinstance(taskset, dict) or not isinstance(taskset.get("id"), str) or not taskset["id"]:
+            raise ValueError('needs a taskset, such as env.taskset.id = "reverse-text"')
+        return env
+
+
+def _distinct_names(sources: list[SourceConfig]) -> list[SourceConfig]:
+    names = [source.name for source in sources]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two sources are named {repeated[0]!r}; give each a name of its own")
+    return sources
+
+
+Sources = Annotated[list[SourceConfig], AfterValidator(_distinct_names)]
 
 
 class TrainConfig(Section):
     """Training rollouts."""
 
     sampling: TrainSamplingConfig = TrainSamplingConfig()
-    source: list[SourceConfig] = Field([], description="One table for each environment.")
+    source: Sources = Field([], description="One table for each environment.")
 
 
 class EvalConfig(Section):
@@ -72,7 +119,7 @@ class EvalConfig(Section):
     interval: int | None = Field(None, ge=1, description="Steps between evals.")
     num_examples: int = Field(128, ge=1, description="Prompts from each source.")
     sampling: SamplingConfig = SamplingConfig()
-    source: list[SourceConfig] = Field([], description="Unset: the held-out part of each training source.")
+    source: Sources = Field([], description="Unset: the held-out part of each training source.")
 
     def due(self, step: int, max_steps: int) -> bool:
         return step in (0, max_steps) or (self.interval is not None and step % self.interval == 0)
@@ -84,12 +131,30 @@ class ClientConfig(Section):
     base_url: list[str] = Field([], description="Servers started elsewhere, such as `http://10.0.0.2:8000`.")
     stream: bool = Field(False, description="Take rollouts from the token stream.")
     timeout_s: float = Field(300, gt=0, description="How long a server may make no progress.")
+    stall_timeout_s: float = Field(
+        60, gt=0, description="With `stream`: a request that pauses this long between tokens is sent again."
+    )
+
+    @field_validator("base_url", mode="before")
+    @classmethod
+    def _http_urls(cls, value: Any) -> Any:
+        urls = [value] if isinstance(value, str) else value
+        for url in urls if isinstance(urls, list) else ():
+            if not str(url).startswith(("http://", "https://")):
+                raise ValueError(f"{url!r} must begin with http:// or https://")
+        return urls
 
 
 class ConcurrencyConfig(Section):
     """Load on the servers."""
 
     max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
+    spare_groups: int = Field(
+        0,
+        ge=0,
+        description="Extra groups to keep under way, so that a step needn't wait for its slowest. "
+        "Those go into later steps, so timing then decides what a batch holds.",
+    )
 
 
 class RendererConfig(Section):
@@ -105,6 +170,15 @@ class OrchestratorConfig(Section):
     group_size: int = Field(8, ge=2, description="Rollouts of one prompt.")
     async_level: int = Field(1, ge=0, description="Steps that rollouts may run ahead of training. 0: no overlap.")
     max_off_policy_steps: int = Field(8, ge=0, description="Rollouts older than this many steps are dropped.")
+    max_top_ups: int = Field(
+        9, ge=0, description="Further `batch_size` rollouts to try while no group has signal, before the run stops."
+    )
+    env_timeout_s: float = Field(
+        600, gt=0, description="A rollout is dropped if its environment takes this long before or after a model call."
+    )
+    max_failed_fraction: float = Field(
+        0.5, ge=0, le=1, description="The run stops if over this share of a step's rollouts fail or time out."
+    )
     train: TrainConfig = TrainConfig()
     eval: EvalConfig | None = None
     client: ClientConfig = ClientConfig()

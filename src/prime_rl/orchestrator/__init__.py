@@ -1,0 +1,1 @@
+"""Rollouts through verifiers, advantages, batches and evals."""

@@ -1,0 +1,155 @@
+"""One request to vLLM's token route, and the checks on its reply."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from prime_rl.configs.orchestrator import SamplingConfig
+from prime_rl.errors import UserError
+from prime_rl.masks import SamplingMasks
+
+GENERATE_ROUTE = "/inference/v1/generate"
+MISSING_LOGPROB = -9999.0  # what vLLM sends in place of one
+
+
+class RequestFailed(Exception):
+    """The server refused one request, or gave up on it."""
+
+
+class RequestInterrupted(RequestFailed):
+    """The request ended before its answer did. Sending it again may work."""
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    prompt_ids: list[int]
+    stop_token_ids: list[int]
+    max_tokens: int
+    sampling: SamplingConfig
+    seed: int
+
+    def body(self, cache_salt: str, stream: bool) -> bytes:
+        # Every knob is given, so that nothing is left to the model's generation_config.json.
+        sampling_params = {
+            "temperature": self.sampling.temperature,
+            "top_p": self.sampling.top_p,
+            "top_k": self.sampling.top_k_bound,
+            "min_p": self.sampling.min_p,
+            "max_tokens": self.max_tokens,
+            "stop_token_ids": self.stop_token_ids,
+            "seed": self.seed,
+            "logprobs": 0,
+            "detokenize": False,
+            "extra_args": {"sampling_mask": "packed" if self.sampling.replays else "none"},
+        }
+        body = {"request_id": self.name, "token_ids": self.prompt_ids, "sampling_params": sampling_params}
+        return msgspec.json.encode({**body, "cache_salt": cache_salt, "stream": stream})
+
+
+@dataclass(frozen=True, eq=False)
+class Completion:
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    masks: SamplingMasks | None  # None exactly when replay is off
+    cut_short: bool
+    policy_version: int  # served when the request was sent, so no token is older
+
+
+class _Logprob(msgspec.Struct, gc=False):
+    logprob: float
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Logprob] | None = None
+
+
+class Chunk(msgspec.Struct):
+    """A whole answer, or a streamed piece of one."""
+
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    sampling_mask: str | list[list[int]] | None = None  # lists come from a server with `mask_path = "stock"`
+    finish_reason: str | None = None
+
+
+class _Reply(msgspec.Struct):
+    choices: list[Chunk] = []
+    error: dict[str, Any] | None = None
+
+
+_decoder = msgspec.json.Decoder(_Reply)
+
+
+def parse_reply(content: bytes) -> list[Chunk]:
+    try:
+        reply = _decoder.decode(content)
+    except msgspec.DecodeError as error:
+        raise RequestFailed(f"its reply can't be read ({error}): {content[:200]!r}") from error
+    if reply.error is not None:
+        raise RequestFailed(reply.error.get("message", reply.error))
+    return reply.choices
+
+
+async def server_sent_events(blocks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """The data of each event. A line of wide masks can be far longer than aiohttp's `readline` allows."""
+    line = bytearray()
+    async for block in blocks:
+        *ends, rest = block.split(b"\n")
+        for end in ends:
+            line += end
+            if line.startswith(b"data: {"):
+                yield bytes(line[6:])
+            line.clear()
+        line += rest
+
+
+def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, policy_version: int) -> Completion:
+    """Raises UserError, naming the request, unless each token has its logprob and, with replay, lies in its mask."""
+    reason = chunks[-1].finish_reason if chunks else None
+    if reason not in ("stop", "length"):
+        raise RequestInterrupted(f"it ended half way (finish reason: {reason})")
+    chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.sampling_mask]
+    token_ids = np.array([token for chunk in chunks for token in chunk.token_ids or ()], np.int32)
+    try:
+        if not len(token_ids):
+            raise ValueError("it has no tokens")
+        logprobs = _logprobs(chunks)
+        masks = _masks(chunks, token_ids, vocab_size) if request.sampling.replays else None
+    except ValueError as error:
+        raise UserError(f"The reply to request {request.name} can't be trained on: {error}.") from error
+    return Completion(token_ids, logprobs, masks, reason == "length", policy_version)
+
+
+def _logprobs(chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+    values: list[float] = []
+    for chunk in chunks:
+        content = (chunk.logprobs and chunk.logprobs.content) or []
+        _check_count("logprobs", len(content), chunk)
+        values.extend(entry.logprob for entry in content)
+    if min(values) <= MISSING_LOGPROB:
+        raise ValueError(f"token {values.index(min(values))} has no logprob")
+    return np.array(values, np.float32)
+
+
+def _masks(chunks: Sequence[Chunk], token_ids: NDArray[np.int32], vocab_size: int) -> SamplingMasks:
+    parts = []
+    for chunk in chunks:
+        sent = chunk.sampling_mask or []
+        part = SamplingMasks.from_base64(sent) if isinstance(sent, str) else SamplingMasks.from_lists(sent, vocab_size)
+        _check_count("masks", len(part), chunk)
+        parts.append(part)
+    masks = SamplingMasks.concat(parts)
+    outside = np.flatnonzero(~masks.contains(token_ids))
+    if len(outside):
+        raise ValueError(f"token {outside[0]} (id {token_ids[outside[0]]}) is not in its mask")
+    return masks
+
+
+def _check_count(what: str, count: int, chunk: Chunk) -> None:
+    if count != len(chunk.token_ids or ()):
+        raise ValueError(f"it has {count} {what} for {len(chunk.token_ids or ())} tokens")

@@ -1,0 +1,142 @@
+"""One inference server, as the orchestrator sees it."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from prime_rl.configs.orchestrator import ClientConfig
+from prime_rl.errors import UserError
+from prime_rl.orchestrator.generation import (
+    GENERATE_ROUTE,
+    Chunk,
+    Completion,
+    Request,
+    RequestFailed,
+    RequestInterrupted,
+    join_chunks,
+    parse_reply,
+    server_sent_events,
+)
+from prime_rl.orchestrator.hangs import patience
+from prime_rl.transport.wire import (
+    MIN_VERSION_HEADER,
+    STATUS_ROUTE,
+    TOKEN_VARIABLE,
+    WEIGHTS_ROUTE,
+    ServerStatus,
+    WeightUpdate,
+)
+
+KEEPALIVE_S = 2  # under uvicorn's 5 s, so that no request goes out on a connection that is being closed
+
+
+class ServerLost(Exception):
+    """The server can't be reached, or is not the process that it was."""
+
+
+class Server:
+    def __init__(self, url: str, config: ClientConfig) -> None:
+        self.url, self._config = url.rstrip("/").removesuffix("/v1"), config
+        self.vocab_size = 0
+        self.policy_version = 0
+        self.updating = False
+        self.requests = 0  # under way
+        self.heard = 0  # replies and chunks so far: a sign of life
+        token = os.environ.get(TOKEN_VARIABLE)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
+            timeout=aiohttp.ClientTimeout(),
+            headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})},
+        )
+
+    async def close(self) -> None:
+        """Requests under way end with ServerLost."""
+        await self._session.close()
+
+    async def status(self) -> ServerStatus:
+        code, content = await self._call("GET", STATUS_ROUTE)
+        try:
+            status = msgspec.json.decode(content, type=ServerStatus)
+        except msgspec.DecodeError as error:
+            if code >= 500:
+                raise ServerLost(f"it answers {code}") from error
+            raise UserError(f"{self.url} has no {STATUS_ROUTE} ({code}). Start it with `inference`.") from error
+        self.vocab_size, self.policy_version = status.vocab_size, status.policy_version
+        return status
+
+    async def check_health(self) -> None:
+        code, _ = await self._call("GET", "/health")
+        if code != 200:
+            raise ServerLost(f"its health check answers {code}")
+
+    async def metrics(self) -> str:
+        code, content = await self._call("GET", "/metrics")
+        return content.decode() if code == 200 else ""
+
+    async def load_weights(self, version: int, path: Path) -> None:
+        self.updating = True
+        try:
+            update = msgspec.json.encode(WeightUpdate(version, str(path.absolute())))
+            code, content = await self._call("POST", WEIGHTS_ROUTE, update)
+        finally:
+            self.updating = False
+        if code != 200:
+            await self.check_health()
+            raise UserError(f"The server at {self.url} can't load {path}: {content.decode(errors='replace')}")
+        self.policy_version = version
+
+    async def generate(self, request: Request, run_id: str) -> Completion:
+        version, stream = self.policy_version, self._config.stream
+        # The salt keeps what was cached under other weights from being used, and lets a group share its prompt.
+        body = request.body(cache_salt=f"{run_id}:{version}", stream=stream)
+        self.requests += 1
+        try:
+            async with self._open("POST", GENERATE_ROUTE, body, {MIN_VERSION_HEADER: str(version)}) as response:
+                if response.status == 409:
+                    raise ServerLost("it has started again, with older weights")
+                chunks = await self._stream(response) if stream and response.ok else parse_reply(await response.read())
+                if not response.ok:
+                    raise RequestFailed(f"the server answers {response.status}")
+            self.heard += 1
+            return join_chunks(request, chunks, self.vocab_size, version)
+        except RequestFailed:
+            await self.check_health()  # a dying engine fails every request, and those are worth doing again
+            raise
+        finally:
+            self.requests -= 1
+
+    async def _stream(self, response: aiohttp.ClientResponse) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        limit_s = self._config.stall_timeout_s
+        try:
+            # Before its first token a request may only be queued.
+            async with patience(limit_s, excused=lambda: not chunks or self.updating) as restart_clock:
+                async for event in server_sent_events(response.content.iter_any()):
+                    chunks += parse_reply(event)
+                    self.heard += 1
+                    restart_clock()
+        except TimeoutError:
+            raise RequestInterrupted(f"its stream stalled for {limit_s:g} s") from None
+        return chunks
+
+    async def _call(self, method: str, route: str, body: bytes | None = None) -> tuple[int, bytes]:
+        async with self._open(method, route, body) as response:
+            return response.status, await response.read()
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, route: str, body: bytes | None, headers: dict[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise ServerLost("it was given up")
+        try:
+            async with self._session.request(method, self.url + route, data=body, headers=headers) as response:
+                if response.status in (401, 403):
+                    raise UserError(f"The server at {self.url} wants its token. Set {TOKEN_VARIABLE} to it.")
+                yield response
+        except aiohttp.ClientError as error:
+            raise ServerLost(str(error) or type(error).__name__) from error

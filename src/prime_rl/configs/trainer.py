@@ -17,6 +17,9 @@ class OptimConfig(Section):
     betas1: float = Field(0.9, ge=0, lt=1, description="Decay of the first moment.")
     betas2: float = Field(0.999, ge=0, lt=1, description="Decay of the second moment.")
     max_norm: float = Field(1.0, gt=0, description="The gradient's norm is clipped to this.")
+    max_skipped_steps: int = Field(
+        3, ge=0, description="A step whose loss or gradient is not finite is skipped. More in a row stop the run."
+    )
 
 
 class SchedulerConfig(Section):
@@ -30,7 +33,7 @@ class LossConfig(Section):
     """`-advantage * ratio` per token, over the token count of the whole batch."""
 
     max_prob_gap: float = Field(0.3, gt=0, le=1, description="Drop tokens whose two probabilities differ by more.")
-    max_ratio: float = Field(8.0, gt=1, description="Cap on the importance ratio.")
+    max_ratio: float = Field(8.0, gt=1, description="Cap on the importance ratio that weights a token's gradient.")
 
 
 class OptimizationConfig(Section):
@@ -38,7 +41,7 @@ class OptimizationConfig(Section):
 
     optim: OptimConfig = OptimConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
-    micro_batch_tokens: int = Field(2048, ge=1, description="Tokens packed into one forward pass.")
+    micro_batch_tokens: int = Field(2048, ge=1, description="Tokens in one forward pass. A shared prefix counts once.")
     activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
 
 
@@ -46,6 +49,9 @@ class TrainerConfig(OptimizationConfig):
     """The RL trainer."""
 
     loss: LossConfig = LossConfig()
+    full_vocab_tokens: int = Field(
+        128, ge=0, description="With replay: tokens a step on which to measure kept mass and full-vocabulary entropy."
+    )
     keep_batches: int = Field(100, ge=1, description="Trained batches to keep in `rollouts/`.")
     batches_from: Path | None = Field(None, description="For the `trainer` command: a run folder to take batches from.")
 

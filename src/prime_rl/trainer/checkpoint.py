@@ -1,0 +1,71 @@
+"""Save and load all that the next step depends on. The files are safetensors, and fit any number of ranks."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from prime_rl.errors import UserError
+from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.transport.checkpoints import prune_checkpoints, seal_checkpoint, verify_checkpoint
+from prime_rl.transport.files import partial_path, publishing
+from prime_rl.transport.run import Run
+
+FILE_BYTES = 1 << 27  # the writer builds each file in memory
+
+
+def save_checkpoint(optimizer: Optimizer, run: Run, step: int, data_position: dict[str, int]) -> None:
+    ranks, directory, state = optimizer.policy.ranks, run.folder.checkpoint(step), _state(optimizer)
+    sizes = accumulate(tensor.numel() * tensor.element_size() // ranks.world_size for tensor in state.values())
+    files = {name: size // FILE_BYTES + 1 for name, size in zip(state, sizes, strict=True)}
+    with ExitStack() as publication:
+        with ranks.together():
+            if ranks.first:
+                publication.enter_context(publishing(directory, durable=True))
+        with _explaining("write", directory):
+            writer = dcp.HuggingFaceStorageWriter(str(partial_path(directory)), files, save_distributed=True)
+            dcp.save(state, storage_writer=writer, no_dist=ranks.world_size == 1)
+        with ranks.together():
+            if ranks.first:
+                with publication:
+                    seal_checkpoint(partial_path(directory), step, run.id, data_position)
+                if run.ckpt:
+                    prune_checkpoints(run.folder, run.ckpt)
+
+
+def load_checkpoint(optimizer: Optimizer, directory: Path) -> dict[str, int]:
+    """Restore the weights, the optimiser and the random state, and return the place in the data."""
+    ranks, state = optimizer.policy.ranks, _state(optimizer)
+    with ranks.together():
+        info = verify_checkpoint(directory)
+    with _explaining("load", directory):
+        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(directory)), no_dist=ranks.world_size == 1)
+    torch.set_rng_state(state["random_state"])
+    optimizer.skipped_steps = int(state["skipped_steps"])
+    optimizer.policy.refresh()
+    return info.data_position
+
+
+def _state(optimizer: Optimizer) -> dict[str, Tensor]:
+    """The live tensors, so that loading fills them in place. The learning rate follows from the step."""
+    state = {"random_state": torch.get_rng_state(), "skipped_steps": torch.tensor(optimizer.skipped_steps)}
+    for name, master in optimizer.policy.masters.items():
+        state[f"model.{name}"] = master.detach()
+        state |= {f"optimizer.{name}.{key}": value for key, value in optimizer.adamw.state[master].items()}
+    return state
+
+
+@contextmanager
+def _explaining(verb: str, directory: Path) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            yield
+    except dcp.CheckpointException as error:  # raised on all ranks
+        cause, _ = next(iter(error.failures.values()))
+        raise UserError(f"Can't {verb} the checkpoint {directory}: {cause}") from error

@@ -1,0 +1,79 @@
+"""Weights for others to load: broadcasts for the servers, and the finished model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer.policy import Policy
+from prime_rl.transport.files import publishing
+from prime_rl.transport.weights import WeightSender
+
+
+def load_tokenizer(source: ModelConfig) -> PreTrainedTokenizerBase:
+    try:
+        return AutoTokenizer.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Can't load the tokenizer of {source.name}: {error}") from error
+
+
+def broadcast(policy: Policy, destination: Path, send: WeightSender | None = None) -> None:
+    """Publish the weights in the compute dtype: as files, or through `send`."""
+    device = policy.ranks.device if send else torch.device("cpu")
+    tensors = _gather(policy, dict(policy.model.named_parameters()), policy.dtype, device)
+    with policy.ranks.together():
+        if not policy.ranks.first:
+            return
+        stored = revert_weight_conversion(policy.model, tensors)  # the names and layout of the model's own files
+        if send:
+            send(destination, stored.items())
+            return
+        config = copy.deepcopy(policy.model.config)
+        config.dtype = policy.dtype
+        with _publishing(destination) as scratch:
+            config.save_pretrained(scratch)
+            contiguous = {name: tensor.contiguous() for name, tensor in stored.items()}
+            save_file(contiguous, scratch / "model.safetensors", {"format": "pt"})
+
+
+def save_model(policy: Policy, tokenizer: PreTrainedTokenizerBase, destination: Path) -> None:
+    """Write the float32 masters and the tokenizer, as transformers saves them."""
+    tensors = _gather(policy, policy.masters, torch.float32, torch.device("cpu"))
+    with policy.ranks.together():
+        if policy.ranks.first:
+            with _publishing(destination, durable=True) as scratch:
+                policy.model.save_pretrained(scratch, state_dict=tensors)
+                policy.model.config.dtype = torch.float32  # the line above wrote the compute dtype
+                policy.model.config.save_pretrained(scratch)
+                tokenizer.save_pretrained(scratch)
+
+
+@torch.no_grad()
+def _gather(policy: Policy, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """On rank 0, the whole weights and the buffers that are saved with them."""
+    saved = policy.model.state_dict().keys()
+    tensors = {name: buffer.to(device) for name, buffer in policy.model.named_buffers() if name in saved}
+    for name, weight in weights.items():
+        weight = weight.detach().to(dtype)
+        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+        if policy.ranks.first:
+            tensors[name] = whole.to(device)
+    return tensors
+
+
+@contextmanager
+def _publishing(destination: Path, *, durable: bool = False) -> Iterator[Path]:
+    try:
+        with publishing(destination, durable=durable) as scratch:
+            yield scratch
+    except SafetensorError as error:  # how it reports a full disk
+        raise UserError(f"Can't write {destination}: {error}") from error

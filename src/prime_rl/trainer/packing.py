@@ -1,0 +1,86 @@
+"""Pack sequences as prefix trees, so that what they begin with in common is computed once.
+
+A causal model's state at a token depends only on the tokens before it. Sequences that share a system message, a
+prompt or the start of an answer can therefore share those tokens, with the same values and the same gradient.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """The input of one forward pass: the nodes of a prefix tree, depth first."""
+
+    token_ids: Indices
+    positions: Indices
+    members: list[int]  # the sequences in it, by their place in the batch
+    paths: list[Indices]  # for each member, the node of each of its tokens
+
+    def nodes(self, chosen: Sequence[NDArray[np.bool_]]) -> Indices:
+        """The nodes of the tokens flagged in `chosen`, which has an entry for each sequence of the batch."""
+        parts = [path[chosen[member]] for member, path in zip(self.members, self.paths, strict=True)]
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+
+# Ranks take their passes together, so one with nothing left to do runs this.
+IDLE = Pack(np.zeros(1, np.int64), np.zeros(1, np.int64), [], [])
+
+
+def pack_sequences(sequences: Sequence[np.ndarray], max_tokens: int, rank: int = 0, world_size: int = 1) -> list[Pack]:
+    """One rank's packs. Every rank gets as many, of about the same size.
+
+    A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer.
+    """
+    order = [index for index, sequence in enumerate(sequences) if len(sequence)]
+    order.sort(key=lambda index: sequences[index].astype(">u4").tobytes())
+    lengths = [len(sequences[index]) for index in order]
+    shared = [0, *(_common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order))]
+
+    rounds = max(1, -(-len(_cut(lengths, shared, max_tokens)) // world_size))
+    count = rounds * world_size
+    even_size = bisect_left(range(max_tokens), True, key=lambda size: len(_cut(lengths, shared, size)) <= count)
+    cuts = _cut(lengths, shared, even_size)
+    cuts.sort(key=lambda cut: -lengths[cut[0]] - sum(lengths[i] - shared[i] for i in cut[1:]))
+    packs = [_tree(sequences, [order[i] for i in cut], [shared[i] for i in cut]) for cut in cuts[rank::world_size]]
+    return packs + [IDLE] * (rounds - len(packs))
+
+
+def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _cut(lengths: list[int], shared: list[int], max_tokens: int) -> list[list[int]]:
+    cuts: list[list[int]] = []
+    size = 0
+    for index, length in enumerate(lengths):
+        added = length - shared[index]
+        if cuts and (added == 0 or size + added <= max_tokens):
+            cuts[-1].append(index)
+            size += added
+        else:
+            cuts.append([index])
+            size = length
+    return cuts
+
+
+def _tree(sequences: Sequence[np.ndarray], members: list[int], shared: list[int]) -> Pack:
+    token_ids, positions, paths = [], [], []
+    path, size = np.empty(0, np.int64), 0
+    for member, common in zip(members, [0, *shared[1:]], strict=True):
+        own = sequences[member][common:]
+        path = np.concatenate([path[:common], np.arange(size, size + len(own))])
+        size += len(own)
+        token_ids.append(own)
+        positions.append(np.arange(common, len(path)))
+        paths.append(path)
+    return Pack(np.concatenate(token_ids).astype(np.int64), np.concatenate(positions), members, paths)

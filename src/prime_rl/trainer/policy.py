@@ -1,0 +1,116 @@
+"""A transformers model, set up for training from the outside: precision, sharding and recomputation."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
+from transformers.utils.logging import disable_progress_bar
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.trainer import OptimizationConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer.packing import Indices, Pack, pack_sequences
+from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
+from prime_rl.trainer.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Logits:
+    """`scale * hidden @ weight.T`, not yet multiplied out."""
+
+    hidden: Tensor
+    weight: Tensor
+    scale: float
+
+
+class Policy(nn.Module):
+    """The model computes in `dtype`. The optimiser updates `masters`, which are float32 and collect the gradient."""
+
+    def __init__(self, source: ModelConfig, config: OptimizationConfig, seq_len: int, ranks: Ranks) -> None:
+        super().__init__()
+        self.source, self.ranks = source, ranks
+        self.dtype: torch.dtype = getattr(torch, source.dtype)
+        self.model = _load(source).eval()  # no dropout: the trainer must score what the server sampled
+        self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
+        self.logit_scale = logit_scale(self.model)
+        self.pack_tokens = config.micro_batch_tokens
+        if reason := switch_to_tree_attention(self.model, seq_len):
+            logger.warning("%s takes one sequence a pass, which is slower: %s.", type(self.model).__name__, reason)
+            self.pack_tokens = 0
+        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if config.activation_checkpointing:
+            if not layers:
+                raise UserError(f"{type(self.model).__name__} does not support `activation_checkpointing`.")
+            for layer in layers:
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self.masters = self._shard(layers) if ranks.world_size > 1 else self._keep_whole()
+
+    def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
+        return pack_sequences(sequences, self.pack_tokens, self.ranks.rank, self.ranks.world_size)
+
+    def forward(self, pack: Pack, nodes: Indices, loss_of: Callable[[Logits], Tensor]) -> Tensor:
+        """The loss of the logits at `nodes`. It is taken in here because only in here is a sharded head whole."""
+        hidden = hidden_states(self.model, pack, self.dtype, self.ranks.device)
+        hidden = hidden.index_select(0, torch.from_numpy(nodes).to(hidden.device)).to(self.dtype)
+        nothing = hidden[:0].sum().float()  # the backward pass must reach every layer on every rank
+        if not len(nodes):
+            return nothing
+        head = self.model.get_output_embeddings()
+        weight = head.weight
+        if head.bias is not None:  # one more column of the product
+            hidden, weight = functional.pad(hidden, (0, 1), value=1.0), torch.cat([weight, head.bias[:, None]], dim=1)
+        return nothing + loss_of(Logits(hidden, weight, self.logit_scale))
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Cast the masters to `dtype`, once for all the passes of a step. FSDP does its own casting."""
+        if self.ranks.world_size == 1 and self.dtype != torch.float32:
+            torch._foreach_copy_(list(self.model.parameters()), list(self.masters.values()))
+
+    def _keep_whole(self) -> dict[str, Tensor]:
+        self.model.to(self.ranks.device)
+        masters = {}
+        for name, parameter in self.model.named_parameters():
+            masters[name] = master = parameter.detach()
+            parameter.data = master.to(self.dtype)
+            parameter.grad_dtype = torch.float32
+            parameter.grad = master.grad = torch.zeros_like(master)
+        # Its gradient is then a few rows added to the one above, not another vocabulary-sized tensor.
+        self.model.get_input_embeddings().sparse = True
+        return masters
+
+    def _shard(self, layers: list[nn.Module]) -> dict[str, Tensor]:
+        from torch.distributed.device_mesh import init_device_mesh  # slow imports that one rank can do without
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        mesh = init_device_mesh(self.ranks.device.type, (self.ranks.world_size,))
+        precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in (*layers, self):  # the root holds the embedding and the head, so they can be tied
+            sharded = fully_shard(module, mesh=mesh, mp_policy=precision)
+            # The loss is already divided by the tokens of all ranks, so gradients add up.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+            sharded.set_reduce_scatter_unused_params(True)
+        return dict(self.model.named_parameters())
+
+
+def _load(source: ModelConfig) -> PreTrainedModel:
+    disable_progress_bar()
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            source.name, dtype=torch.float32, trust_remote_code=source.trust_remote_code, output_loading_info=True
+        )
+    except Exception as error:  # each file format and architecture raises its own kind
+        raise UserError(f"Can't load {source.name} as a causal language model: {error}") from error
+    if missing := sorted(found["missing_keys"]):
+        raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    return model

@@ -1,0 +1,90 @@
+"""Find out, by running a model, whether the trainer's two shortcuts give what the model itself would."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from prime_rl.errors import UserError
+from prime_rl.trainer.attention import cut_into_blocks, tree_attention
+from prime_rl.trainer.packing import Pack, pack_sequences
+
+TREE_ATTENTION = "prime_rl_tree"
+SEQUENCES = [np.array([11, 12, 13, 14]), np.array([11, 12, 15, 16, 17]), np.array([18, 19, 13])]
+LARGE_LOGIT = 100.0  # past any soft cap
+TOLERANCE = 1e-3  # of the largest value, in float32
+
+
+def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What the head reads, [nodes, width]. Without tree attention the pack must be a single sequence."""
+    inputs: dict[str, object] = {"input_ids": torch.from_numpy(pack.token_ids).to(device)[None]}
+    if model.config._attn_implementation == TREE_ATTENTION:
+        inputs["position_ids"] = torch.from_numpy(pack.positions).to(device)[None]
+        inputs["blocks"] = cut_into_blocks(pack, device, dtype)
+    return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
+
+
+@torch.no_grad()
+def logit_scale(model: PreTrainedModel) -> float:
+    """The `s` for which the logits are `s * (hidden @ weight.T + bias)`. Any other head is refused."""
+    head, name = model.get_output_embeddings(), type(model).__name__
+    hidden = _alone(model, SEQUENCES[0]) if model.base_model is not model else None
+    if hidden is None or not isinstance(head, nn.Linear) or head.in_features != hidden.shape[1]:
+        raise UserError(f"{name} can't be trained: its head is not one linear layer over the last hidden state.")
+    product = head(hidden).double()
+    if not product.isfinite().all():
+        raise UserError(f"{name} can't be trained: its starting weights give logits that are not finite.")
+    gain = LARGE_LOGIT / product.abs().max().item()
+    with head.register_forward_hook(lambda _module, _inputs, output: output * gain):
+        logits = model(input_ids=torch.from_numpy(SEQUENCES[0])[None], use_cache=False).logits[0].double() / gain
+    if logits.shape == product.shape:
+        scale = float(f"{(logits * product).sum() / product.square().sum():.6g}")
+        if scale > 0 and _close(logits, scale * product):
+            return scale
+    settings = model.config.get_text_config().to_dict()
+    caps = [key for key, value in settings.items() if value and "logit" in key and "cap" in key and "attn" not in key]
+    cause = f"puts a soft cap on the logits (`{caps[0]}`)" if caps else "does more than a product, a bias and a scale"
+    raise UserError(f"{name} can't be trained: its head {cause}, which the replay head does not reproduce.")
+
+
+@torch.no_grad()
+def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None:
+    """Switch if that changes no result. If it would, leave the model as it is and give the reason."""
+    if reason := _obstacle_in_config(model, seq_len):
+        return reason
+    expected = torch.cat([_alone(model, sequence) for sequence in SEQUENCES])
+    (pack,) = pack_sequences(SEQUENCES, sum(map(len, SEQUENCES)))
+    own_attention = model.config._attn_implementation
+    AttentionInterface.register(TREE_ATTENTION, tree_attention)
+    model.set_attn_implementation(TREE_ATTENTION)
+    try:
+        packed = hidden_states(model, pack, torch.float32, torch.device("cpu"))
+        if _close(packed[np.concatenate(pack.paths)], expected):
+            return None
+        reason = "packing changes its outputs"
+    except NotImplementedError as error:
+        reason = str(error)
+    model.set_attn_implementation(own_attention)
+    return reason
+
+
+def _obstacle_in_config(model: PreTrainedModel, seq_len: int) -> str | None:
+    """What a few short sequences would not show."""
+    config = model.config.get_text_config()
+    if not model.is_backend_compatible():
+        return "its layers do not take an attention function from outside"
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if (window := getattr(config, "sliding_window", None)) and window < seq_len:
+        return f"its sliding window of {window} tokens is shorter than seq_len"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
+        return "its rotary embedding depends on the longest sequence"
+    return None
+
+
+def _alone(model: PreTrainedModel, sequence: np.ndarray) -> Tensor:
+    return model.base_model(input_ids=torch.from_numpy(sequence)[None], use_cache=False)[0][0]
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).abs().max() <= TOLERANCE * expected.abs().max())

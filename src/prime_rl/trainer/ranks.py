@@ -1,0 +1,68 @@
+"""The trainer's processes: one, or as many as torchrun started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import Tensor, distributed
+
+from prime_rl.errors import UserError
+
+COLLECTIVE_TIMEOUT_S = 1800  # the others wait while rank 0 writes a model
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.world_size > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def max(self, value: int) -> int:
+        if self.world_size == 1:
+            return value
+        tensor = torch.tensor(value, device=self.device)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        return int(tensor)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier, at which a `UserError` on any rank becomes one on all. The body must not hold a collective."""
+        try:
+            yield
+        except UserError:
+            self.max(self.rank)
+            raise
+        if (failed := self.max(-1)) >= 0:
+            raise UserError(f"Trainer rank {failed} failed, and its message says why.")
+
+
+@contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
+    if ours:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S))
+    try:
+        if distributed.is_initialized():
+            yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+        else:
+            yield Ranks(device)
+    finally:
+        if ours:
+            distributed.destroy_process_group()

@@ -1,0 +1,133 @@
+"""The RL trainer's loop."""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
+from prime_rl.trainer.export import broadcast, load_tokenizer, save_model
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.metrics import performance
+from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.ranks import Ranks, join_ranks
+from prime_rl.trainer.stopping import Stopped, StopRequest, deferring_signals
+from prime_rl.trainer.tokens import check_batch
+from prime_rl.transport.batch import Batch, read_batch
+from prime_rl.transport.files import remove
+from prime_rl.transport.folder import RunFolder, steps_in
+from prime_rl.transport.reports import write_report
+from prime_rl.transport.run import Run
+from prime_rl.transport.waiting import wait_until
+from prime_rl.transport.weights import WeightSender
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: TrainerConfig, run: Run, send_weights: WeightSender | None = None) -> None:
+    """Train to `run.max_steps`. A signal or a `UserError` ends it early, with a checkpoint of the last whole step."""
+    torch.manual_seed(run.seed)
+    with join_ranks() as ranks:
+        tokenizer = load_tokenizer(run.model)
+        trainer = Trainer(config, run, ranks, send_weights)
+        with deferring_signals(ranks) as stop:
+            try:
+                if run.start_step:
+                    trainer.resume()
+                for step in range(run.start_step + 1, run.max_steps + 1):
+                    trainer.take_step(step, stop)
+                    if run.ckpt and step % (run.ckpt.interval or run.max_steps) == 0:
+                        trainer.checkpoint()
+            except (Stopped, UserError):
+                trainer.checkpoint_if_possible()
+                raise
+            trainer.checkpoint()
+        save_model(trainer.policy, tokenizer, run.folder.weights)
+
+
+class Trainer:
+    def __init__(self, config: TrainerConfig, run: Run, ranks: Ranks, send_weights: WeightSender | None = None) -> None:
+        self.config, self.run, self.ranks = config, run, ranks
+        self.send_weights = send_weights if run.broadcast.type == "nccl" else None
+        if run.broadcast.type == "nccl" and send_weights is None and ranks.first:
+            raise UserError('`weight_broadcast.type = "nccl"` needs a server to send to. Use "filesystem".')
+        self.policy = Policy(run.model, config, run.seq_len, ranks)
+        self.optimizer = Optimizer(self.policy, config, run.max_steps)
+        self.done = self.checkpointed = run.start_step
+        self.data_position = run.data_position
+        self.alone = run.solo or config.batches_from is not None
+
+    def resume(self) -> None:
+        self.data_position = load_checkpoint(self.optimizer, self.run.folder.checkpoint(self.done))
+        broadcast(self.policy, self.run.folder.broadcast(self.done), self.send_weights)
+
+    def take_step(self, step: int, stop: StopRequest) -> None:
+        started = time.perf_counter()
+        batch = self._receive(step, stop)
+        received = time.perf_counter()
+        metrics = forward_backward(self.policy, batch, self.config, after_pass=stop.check)
+        computed = time.perf_counter()
+        metrics |= self.optimizer.step(step, metrics["loss/mean"])
+        self.done, self.data_position = step, batch.data_position
+        updated = time.perf_counter()
+        try:
+            broadcast(self.policy, self.run.folder.broadcast(step), self.send_weights)
+        finally:  # the step will be checkpointed even if that failed, so it needs its report
+            finished = time.perf_counter()
+            metrics["time/wait_for_batch"] = received - started
+            metrics["time/forward_backward"] = computed - received
+            metrics["time/broadcast_weights"] = finished - updated
+            tokens = sum(len(rollout.token_ids) for rollout in batch.rollouts)
+            self._report_and_prune(step, metrics | performance(tokens, finished - started, self.ranks.device))
+
+    def checkpoint(self) -> None:
+        if self.run.ckpt and self.checkpointed < self.done:
+            self.checkpointed = self.done  # a save that fails is not tried again on the way out
+            save_checkpoint(self.optimizer, self.run, self.done, self.data_position)
+            logger.info("Saved the checkpoint of step %d.", self.done)
+
+    def checkpoint_if_possible(self) -> None:
+        try:
+            self.checkpoint()
+        except UserError as error:  # it must not hide why the run stopped
+            logger.error("%s", error)
+
+    def _receive(self, step: int, stop: StopRequest) -> Batch:
+        """Every rank reads the whole batch, and packs its own share of it."""
+        origin = RunFolder(self.config.batches_from) if self.config.batches_from else self.run.folder
+        path, what = origin.batch(step), f"batch {step} from the orchestrator"
+        with self.ranks.together():
+            if self.alone and not path.exists():
+                steps = steps_in(origin.batches)
+                held = f"only batches {steps[0]} to {steps[-1]}" if steps else "no batches"
+                raise UserError(f"The trainer needs batch {step}, and {origin.batches} has {held}.")
+            wait_until(
+                lambda: bool(stop.signal) or path.exists(), self.run.folder, "trainer", what, self.run.wait_timeout_s
+            )
+        stop.check()
+        with self.ranks.together():
+            batch = read_batch(path)
+            if batch.step != step:
+                raise UserError(f"{path} holds the batch of step {batch.step}.")
+            check_batch(batch, self.policy.vocab_size, self.run.seq_len)
+        return batch
+
+    def _report_and_prune(self, step: int, metrics: dict[str, float]) -> None:
+        folder = self.run.folder
+        with self.ranks.together():
+            if self.ranks.first:
+                write_report(folder, step, "trainer", metrics)
+                _prune(folder.broadcasts, folder.broadcast, step - self.run.keep_broadcasts)
+                if not self.alone:
+                    _prune(folder.batches, folder.batch, step - self.config.keep_batches)
+
+
+def _prune(directory: Path, path_of: Callable[[int], Path], last_step: int) -> None:
+    for step in steps_in(directory):
+        if step <= last_step:
+            remove(path_of(step))

@@ -1,0 +1,74 @@
+"""Supervised fine-tuning."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.trainer import FineTuneConfig
+from prime_rl.trainer.conversations import Conversation, Example, Examples
+from prime_rl.trainer.export import load_tokenizer, save_model
+from prime_rl.trainer.metrics import performance
+from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.trainer.policy import Logits, Policy
+from prime_rl.trainer.ranks import join_ranks
+from prime_rl.trainer.replay import full_scores
+
+logger = logging.getLogger(__name__)
+
+
+def fine_tune(
+    config: FineTuneConfig,
+    model: ModelConfig,
+    conversations: Iterator[Conversation],
+    output: Path,
+    *,
+    seq_len: int,
+    seed: int,
+    on_step: Callable[[int, dict[str, float]], None],
+) -> None:
+    """Train on the assistant's tokens and write the model to `output`.
+
+    Under torchrun, every rank must be given the same conversations, and only rank 0 calls `on_step`.
+    """
+    torch.manual_seed(seed)
+    with join_ranks() as ranks:
+        tokenizer = load_tokenizer(model)
+        examples = Examples(conversations, tokenizer, seq_len)
+        policy = Policy(model, config, seq_len, ranks)
+        optimizer = Optimizer(policy, config, config.max_steps)
+        for step in range(1, config.max_steps + 1):
+            started = time.perf_counter()
+            batch = examples.take(config.batch_size)
+            loss = _forward_backward(policy, batch)
+            metrics = {"loss/mean": loss, **optimizer.step(step, loss), "data/too_long": examples.too_long}
+            tokens = sum(len(example.token_ids) for example in batch)
+            if ranks.first:
+                on_step(step, metrics | performance(tokens, time.perf_counter() - started, ranks.device))
+        if examples.too_long:
+            logger.warning("Left out %d conversations longer than seq_len = %d.", examples.too_long, seq_len)
+        save_model(policy, tokenizer, output)
+
+
+def _forward_backward(policy: Policy, batch: list[Example]) -> float:
+    """Add the gradient of the mean cross-entropy over the batch's answer tokens, and return that mean."""
+    predicts = [np.arange(1, len(example.token_ids)) >= example.prompt_length for example in batch]
+    token_count = sum(len(example.answer) for example in batch)
+
+    def loss_of(members: list[int], logits: Logits) -> Tensor:
+        tokens = torch.from_numpy(np.concatenate([batch[member].answer for member in members]))
+        logprobs, _ = full_scores(logits.hidden, logits.weight, tokens.to(logits.hidden.device), 1 / logits.scale)
+        return -logprobs.sum() / token_count
+
+    total = torch.zeros((), device=policy.ranks.device)
+    for pack in policy.pack([example.token_ids[:-1] for example in batch]):
+        loss = policy(pack, pack.nodes(predicts), partial(loss_of, pack.members))
+        loss.backward()
+        total += loss.detach()
+    return policy.ranks.sum(total).item()

@@ -1,0 +1,78 @@
+"""Mask capture for one decode step on each mask path: the bytes sent to the host, and the host's time."""
+
+import sys
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from benchlib import QWEN3_VOCAB_SIZE, TOP_K, TOP_P, interleave, parser, report, smollm2_logits, verdict
+from vllm.v1.worker.cpu.sampler import CPUSamplingMaskTensors
+from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
+
+from prime_rl.inference.patches import SparseSamplingMaskTensors
+from prime_rl.inference.patches.bitset_capture import BitsetSamplingMaskTensors
+
+ROWS = 384
+
+
+def processed_logits(keep_ties: bool) -> torch.Tensor:
+    """Top-k and top-p. vLLM's GPU sampler trims ties at the k-th logit; its PyTorch one keeps them."""
+    logits = smollm2_logits(ROWS, QWEN3_VOCAB_SIZE)
+    values, ids = logits.topk(TOP_K)
+    if keep_ties:  # With top-k alone, so that nearly every row overflows.
+        return logits.masked_fill_(logits < values[:, -1:], -torch.inf)
+    probabilities = values.softmax(-1)
+    values[probabilities.cumsum(-1) - probabilities >= TOP_P] = -torch.inf
+    return logits.fill_(-torch.inf).scatter_(1, ids, values)
+
+
+def bytes_to_host(captured) -> int:
+    """What a GPU would send: all that `to_cpu_nonblocking` moves, and the bitsets that are fetched afterwards."""
+    if isinstance(captured, CPUSamplingMaskTensors):
+        captured = SamplingMaskTensors(*captured)
+    on_device = type(captured)(*(field.to("meta") if torch.is_tensor(field) else field for field in captured))
+    sent = []
+    with patch.object(torch.Tensor, "to", lambda tensor, *_, **__: sent.append(tensor.nbytes)):
+        on_device.to_cpu_nonblocking()
+    if isinstance(captured, SparseSamplingMaskTensors):
+        sent.append(captured.overflow_bitsets[captured.counts > captured.token_ids.shape[1]].nbytes)
+    return sum(sent)
+
+
+def measure(title: str, logits: torch.Tensor, device: str, rounds: int) -> tuple[dict[str, int], dict[str, float]]:
+    stock = SamplingMaskTensors if device == "cuda" else CPUSamplingMaskTensors
+    paths = {"sparse": SparseSamplingMaskTensors, "stock": stock, "bitset": BitsetSamplingMaskTensors}
+    first_rows = torch.arange(ROWS + 1, dtype=torch.int32, device=device)
+    step = logits.to(device), first_rows, torch.ones_like(first_rows[1:]), TOP_K
+    captures = {name: partial(tensors.from_logits, *step) for name, tensors in paths.items()}
+    sizes = {name: bytes_to_host(capture()) for name, capture in captures.items()}
+    on_host = {name: capture().to_cpu_nonblocking() for name, capture in captures.items()}
+    if device == "cuda":
+        torch.cuda.synchronize()
+    expected = logits.isfinite().nonzero()[:, 1].numpy()
+    if not all(np.array_equal(masks.tolists().token_ids, expected) for masks in on_host.values()):
+        sys.exit("The mask paths disagree.")
+
+    arms = {f"{name}: from_logits": capture for name, capture in captures.items()}
+    arms |= {f"{name}: tolists": masks.tolists for name, masks in on_host.items()}
+    timings = interleave(arms, rounds, device)
+    overflowing = int((on_host["sparse"].counts > TOP_K).sum())
+    report(f"{ROWS} x {QWEN3_VOCAB_SIZE:,}, {title}: {overflowing} rows overflow", timings, device)
+    print("To the host:", ", ".join(f"{name} {size / 2**20:.3f} MiB" for name, size in sizes.items()))
+    return sizes, {name: timings[f"{name}: tolists"].median for name in paths}
+
+
+def main() -> None:
+    args = parser(__doc__).parse_args()
+    sizes, seconds = measure(f"top_k {TOP_K}, top_p {TOP_P}", processed_logits(False), args.device, args.rounds)
+    verdict("Bytes to the host, sparse against 1 MiB", sizes["sparse"] / 2**20, at_most=0.76)
+    for other in ("stock", "bitset"):
+        verdict(f"Bytes to the host, {other} against sparse", sizes[other] / sizes["sparse"], at_least=9)
+    verdict("tolists, bitset against sparse", seconds["bitset"] / seconds["sparse"], at_least=176)
+    verdict("tolists, stock against sparse", seconds["stock"] / seconds["sparse"], at_least=1)
+    measure(f"the worst case, top_k {TOP_K} alone with ties kept", processed_logits(True), args.device, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,7 @@ from typing import Any
 
 from prime_rl.configs.orchestrator import TrainSamplingConfig
 from prime_rl.monitors.metrics import Row
-from prime_rl.monitors.settings import flatten, train_sampling
+from prime_rl.monitors.settings import train_sampling
 
 MAX_TOP_K_BOUND_FRACTION = 0.1
 MAX_SINGLETON_FRACTION = 0.98
@@ -19,7 +19,7 @@ KEPT_MASS_AT = "replay/kept_mass/staleness_"
 class MaskHealth:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._sampling = train_sampling(settings) or TrainSamplingConfig()
-        self._raw_logprobs = flatten(settings).get("inference.logprobs") == "raw"
+        self._raw_logprobs = settings.get("inference", {}).get("logprobs") == "raw"
         self._fresh_mass = 1.0
         self._checks = [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
 
@@ -66,8 +66,6 @@ class MaskHealth:
 
     def _remedy(self) -> str:
         sampling = self._sampling
-        if self._raw_logprobs and (sampling.replays or sampling.temperature != 1):
-            return 'The server reports logprobs that it did not draw from. Set `inference.logprobs = "processed"`.'
         if sampling.truncates and not sampling.replays and not self._raw_logprobs:
             return f"The sampler truncates and the trainer does not. Set `{SAMPLING}.replay = true`."
         return (

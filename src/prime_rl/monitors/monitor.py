@@ -8,7 +8,7 @@ from prime_rl.configs.monitors import MonitorsConfig
 from prime_rl.errors import UserError
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import MaskHealth
-from prime_rl.monitors.metrics import Row, append_row, read_rows, write_rows
+from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, read_rows, write_rows
 from prime_rl.monitors.settings import hide_secrets
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.transport.folder import RunFolder
@@ -44,7 +44,7 @@ class Monitor:
     ) -> None:
         self._config, self._folder, self._parts = config, folder, parts
         self._run_id, self._settings, self._arm = run_id, settings, arm
-        self._max_steps, self._step = max_steps, start_step
+        self._max_steps, self._start_step, self._step = max_steps, start_step, start_step
         self._samples: list[Sample] = []
         self._health = MaskHealth(settings)
         self._display = Display(max_steps, start_step)
@@ -62,6 +62,9 @@ class Monitor:
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         try:
+            if isinstance(error, KeyboardInterrupt):  # it may have come between writing a line and counting it
+                self._step = max([self._step, *(int(row["step"]) for row in read_rows(self._folder.metrics)[-1:])])
+            self._release_held_step()
             self.poll()
         except UserError:
             if kind is None:  # otherwise the error under way is the cause, and must not be hidden
@@ -75,7 +78,9 @@ class Monitor:
 
     def poll(self) -> int:
         """Log, in order, each step whose reports are all in. Returns the last step logged."""
-        while self._step < self._max_steps and self._is_complete(step := self._step + 1):
+        if self._step < self._start_step and self._folder.report(self._start_step, "eval").exists():
+            self._release_held_step()
+        while self._start_step <= self._step < self._max_steps and self._is_complete(step := self._step + 1):
             reports = {key: report for key in self._expected(step) if (report := read_report(self._folder, *key))}
             row = join(step, reports)
             append_row(self._folder.metrics, row)
@@ -104,8 +109,20 @@ class Monitor:
     def _rewind(self) -> None:
         """Leave each step up to the starting one in `metrics.jsonl` once, and no later step."""
         logged = {row["step"]: row for row in read_rows(self._folder.metrics, skip_damaged=True)}
+        # The orchestrator repeats an eval of the starting step that was cut short, so that step's line waits for it.
+        start = self._start_step
+        has_eval = EVAL_REWARD in logged.get(start, {}) or self._folder.report(start, "eval").exists()
+        if start and "eval" in self._parts(start) and not has_eval:
+            self._step = start - 1
         rows = (logged.get(step) or self._recover(step) for step in range(1, self._step + 1))
         write_rows(self._folder.metrics, filter(None, rows))
+
+    def _release_held_step(self) -> None:
+        if self._step < self._start_step:
+            if row := self._recover(self._start_step):
+                append_row(self._folder.metrics, row)
+                self._display.step(row)
+            self._step = self._start_step
 
     def _recover(self, step: int) -> Row | None:
         """The row of a step that will not run again, from whichever of its reports are left."""

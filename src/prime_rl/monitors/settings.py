@@ -23,18 +23,6 @@ def hide_secrets(value: Any) -> Any:
     return URL_LOGIN.sub(f"{HIDDEN}@", value) if isinstance(value, str) else value
 
 
-def flatten(value: Any, key: str = "") -> dict[str, Any]:
-    """Every setting that has a value, by its dotted key. An empty table counts, since it can turn a feature on."""
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict) or not value:
-        return {key: value} if key and value is not None else {}
-    flat = {}
-    for name, item in value.items():
-        flat.update(flatten(item, f"{key}.{name}" if key else str(name)))
-    return flat
-
-
 def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
     """How a run's rollouts were drawn. None for a run that has none, or whose settings this version can't read."""
     try:

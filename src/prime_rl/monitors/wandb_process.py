@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 
 from prime_rl.configs.monitors import WandbConfig
 
@@ -31,6 +32,13 @@ class WandbJob(msgspec.Struct, frozen=True, kw_only=True):
     offline: bool
     config: dict[str, Any]
     start_step: int
+
+
+def kill_descendants(pid: int) -> None:
+    """W&B's service process is in a session of its own, where no signal to a group reaches it."""
+    for child in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 class WandbProcess:
@@ -114,6 +122,8 @@ class WandbProcess:
         except subprocess.TimeoutExpired:
             self._reason = f"it did not finish within {timeout_s} s"
         finally:
+            if self._process.poll() is None:
+                kill_descendants(self._process.pid)
             self._process.kill()
             self._process.wait()
         self.poll()

@@ -12,9 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
-import psutil
 
-from prime_rl.monitors.wandb_process import ABORT_TIMEOUT_S, FAILURE_PREFIX, FINISH_TIMEOUT_S, WandbJob
+from prime_rl.monitors.wandb_process import (
+    ABORT_TIMEOUT_S,
+    FAILURE_PREFIX,
+    FINISH_TIMEOUT_S,
+    WandbJob,
+    kill_descendants,
+)
 
 if TYPE_CHECKING:
     import wandb
@@ -26,10 +31,8 @@ def tell(text: str) -> None:
 
 
 def leave(code: int) -> NoReturn:
-    """Exit now. W&B's own exit hooks wait without limit, and its service process is in a session of its own."""
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+    """Exit now. W&B's own exit hooks wait without limit."""
+    kill_descendants(os.getpid())
     os._exit(code)
 
 

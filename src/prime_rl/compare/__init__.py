@@ -1,0 +1,1 @@
+"""Tables and reports that set runs side by side."""

@@ -1,0 +1,110 @@
+"""The report's charts, as SVG. They hold numbers only: titles and legends are in the HTML around them."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from prime_rl.compare.comparison import ArmSummary, mask_shares, size_range
+from prime_rl.compare.runs import Arm
+from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, MISMATCH_KL
+
+COLORS = ("#2f6fed", "#e8710a", "#12a37f", "#c44fd0", "#d9a400", "#e5484d", "#20a8c9", "#7d8597")
+GREY = "#858c9b"  # legible on light and dark pages
+MAX_POINTS = 400
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "prime_rl",
+    "font.size": 9,
+    "axes.formatter.useoffset": False,
+    "axes.labelcolor": GREY,
+    "axes.edgecolor": GREY,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": GREY,
+    "grid.alpha": 0.2,
+    "grid.linewidth": 0.6,
+    **{f"axes.spines.{side}": False for side in ("left", "top", "right")},
+    **{f"{axis}tick.color": GREY for axis in "xy"},
+    **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
+}
+
+
+def color(index: int) -> str:
+    return COLORS[index % len(COLORS)]
+
+
+@contextmanager
+def drawing(svg: io.StringIO, width: float) -> Iterator[Axes]:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(width, 2.35))
+        yield figure.add_axes((0.52 / width, 0.17, 1 - 0.62 / width, 0.79))
+        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(svg, format="svg", transparent=True, metadata=unsigned)
+
+
+def inline(svg: io.StringIO) -> str:
+    text = svg.getvalue()
+    return text[text.index("<svg") :]
+
+
+def series(arm: Arm, metric: str) -> np.ndarray:
+    """Rows of step, mean, lowest and highest over an arm's runs. A long run's steps are pooled in windows."""
+    values = defaultdict(list)
+    for row in (row for run in arm.counted for row in run.rows):
+        if metric in row:
+            values[row["step"]].append(row[metric])
+        if metric == EVAL_REWARD and INITIAL_EVAL_REWARD in row:
+            values[0].append(row[INITIAL_EVAL_REWARD])
+    points = np.array([(step, sum(each) / len(each), min(each), max(each)) for step, each in sorted(values.items())])
+    if len(points) > MAX_POINTS:
+        points = np.array([window.mean(axis=0) for window in np.array_split(points, MAX_POINTS)])
+    return points.reshape(-1, 4)
+
+
+def curves(arms: Sequence[Arm], metric: str) -> str | None:
+    """Each arm's mean over its seeds, in a band from the lowest to the highest."""
+    lines = {index: points for index, arm in enumerate(arms) if len(points := series(arm, metric))}
+    if not lines:
+        return None
+    with drawing(svg := io.StringIO(), width=3.9) as axes:
+        for index, points in lines.items():
+            steps, mean, low, high = points.T
+            axes.fill_between(steps, low, high, color=color(index), alpha=0.14, linewidth=0)
+            marker = "o" if len(steps) < 8 else ""
+            axes.plot(steps, mean, color=color(index), linewidth=1.6, marker=marker, markersize=3.5, zorder=99 - index)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        means = np.concatenate([points[:, 1] for points in lines.values()])
+        if metric == MISMATCH_KL and means.min() > 0 and means.max() > 100 * means.min():
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:.0e}")
+        axes.set_xlabel("step")
+    return inline(svg)
+
+
+def histogram(arms: Sequence[ArmSummary]) -> str | None:
+    bounds, shares = mask_shares(arms)
+    if not shares:
+        return None
+    with drawing(svg := io.StringIO(), width=12.4) as axes:
+        width = 0.7 / len(shares)
+        for position, (index, heights) in enumerate(shares.items()):
+            centres = np.arange(len(bounds)) + (position - (len(shares) - 1) / 2) * width
+            bars = axes.bar(centres, heights, width * 0.92, color=color(index))
+            if len(bounds) * len(shares) <= 36:
+                labels = ["" if not share else f"{share:.0%}" if share >= 0.01 else "<1%" for share in heights]
+                axes.bar_label(bars, labels, padding=2, color=GREY, fontsize=8)
+        axes.set_xticks(range(len(bounds)), [size_range(b) if b <= 1024 else f"≤{b // 1024}K" for b in bounds])
+        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        axes.margins(y=0.12)
+        axes.set_xlabel("ids in the mask")
+    return inline(svg)

@@ -1,0 +1,162 @@
+"""A comparison as data. `comparison.json` holds it, and every table is drawn from it."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import msgspec
+
+from prime_rl.compare.measures import MEASURES
+from prime_rl.compare.runs import Arm, StoredRun, rollout_report
+from prime_rl.monitors.settings import train_sampling
+from prime_rl.transport.records import Record
+
+COMPARISON_FILE, REPORT_FILE = "comparison.json", "report.html"
+MAX_HISTOGRAM_STEPS = 200  # of each run, evenly spaced
+
+
+class Figure(msgspec.Struct, frozen=True):
+    mean: float
+    spread: float | None  # the sample standard deviation, given two runs or more
+    values: list[float]
+    difference: float | None = None  # from the first arm
+    within_spread: bool | None = None  # whether it is at most the sum of the two spreads, if both have one
+
+
+class RunSummary(msgspec.Struct, frozen=True):
+    path: str
+    id: str
+    arm: str | None
+    seed: int | None
+    steps: int
+    max_steps: int | None
+    counted: bool
+
+
+class ArmSummary(msgspec.Struct, frozen=True):
+    name: str
+    runs: list[RunSummary]
+    settings: dict[str, Any]  # those in which the arms differ; None is unset
+    figures: dict[str, Figure]
+    mask_histogram: dict[int, int]
+
+
+class Comparison(Record, frozen=True, kw_only=True):
+    arms: list[ArmSummary]
+    notes: list[str]
+
+
+def compare(arms: Sequence[Arm]) -> Comparison:
+    experiments = [arm.counted[0].experiment for arm in arms]
+    keys = sorted({key for experiment in experiments for key in experiment})
+    differing = [key for key in keys if any(other.get(key) != experiments[0].get(key) for other in experiments)]
+    summaries: list[ArmSummary] = []
+    for arm, experiment in zip(arms, experiments, strict=True):
+        summary = ArmSummary(
+            name=arm.name,
+            runs=[summarize_run(run, arm) for run in arm.runs],
+            settings={key: experiment.get(key) for key in differing},
+            figures=figures(arm, summaries[0].figures if summaries else {}),
+            mask_histogram=mask_histogram(arm),
+        )
+        summaries.append(summary)
+    return Comparison(arms=summaries, notes=[*progress_notes(arms), *support_notes(arms), *spread_notes(summaries)])
+
+
+def summarize_run(run: StoredRun, arm: Arm) -> RunSummary:
+    return RunSummary(
+        path=str(run.folder.path),
+        id=run.info.prime_rl_run_id,
+        arm=run.info.arm,
+        seed=run.settings.get("seed"),
+        steps=run.steps,
+        max_steps=run.settings.get("max_steps"),
+        counted=run.steps == arm.steps,
+    )
+
+
+def figures(arm: Arm, baseline: dict[str, Figure]) -> dict[str, Figure]:
+    found = {}
+    for measure in MEASURES:
+        values = [value for run in arm.counted if (value := measure.summarize(run.rows)) is not None]
+        if values:
+            found[measure.key] = figure(values, baseline.get(measure.key))
+    return found
+
+
+def figure(values: list[float], baseline: Figure | None) -> Figure:
+    mean, spread = fmean(values), stdev(values) if len(values) > 1 else None
+    if baseline is None:
+        return Figure(mean, spread, values)
+    difference = mean - baseline.mean
+    within = None if spread is None or baseline.spread is None else abs(difference) <= spread + baseline.spread
+    return Figure(mean, spread, values, difference, within)
+
+
+def mask_histogram(arm: Arm) -> dict[int, int]:
+    total: Counter[int] = Counter()
+    for run in arm.counted:
+        for row in run.rows[:: math.ceil(len(run.rows) / MAX_HISTOGRAM_STEPS) or 1]:
+            if report := rollout_report(run.folder, int(row["step"])):
+                total.update(report.mask_histogram)
+    return {size: count for size, count in sorted(total.items()) if count}
+
+
+def size_range(bound: int) -> str:
+    """The sizes that a bin of the histogram holds."""
+    return str(bound) if bound <= 2 else f"{bound // 2 + 1}-{bound}"
+
+
+def mask_shares(arms: Sequence[ArmSummary]) -> tuple[list[int], dict[int, list[float]]]:
+    """The bounds of the bins, and by the index of each arm that has masks, its share of them in each."""
+    largest = max((size for arm in arms for size in arm.mask_histogram), default=0)
+    bounds = [2**power for power in range(largest.bit_length())]
+    totals = [sum(arm.mask_histogram.values()) for arm in arms]
+    return bounds, {
+        index: [arms[index].mask_histogram.get(bound, 0) / total for bound in bounds]
+        for index, total in enumerate(totals)
+        if total
+    }
+
+
+def progress_notes(arms: Sequence[Arm]) -> Iterator[str]:
+    for arm in arms:
+        for run in arm.runs:
+            name, planned = run.folder.path.name, run.settings.get("max_steps", 0)
+            left_out = f" It is left out of the figures of {arm.name}." if run.steps < arm.steps else ""
+            if not run.steps:
+                yield f"{name} has no steps yet.{left_out}"
+            elif run.steps < planned:
+                yield f"{name} is unfinished: {run.steps} of {planned} steps.{left_out}"
+            elif left_out:
+                yield f"{name} has only {run.steps} steps.{left_out}"
+        first, *others = (run.experiment for run in arm.counted)
+        if mixed := sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
+            yield f"The runs of {arm.name} differ in more than their seed: {', '.join(mixed)}."
+    if len({arm.steps for arm in arms if arm.steps}) > 1:
+        yield "The arms have run different numbers of steps, so their figures are not like for like."
+
+
+def support_notes(arms: Sequence[Arm]) -> Iterator[str]:
+    supports: dict[str, list[str]] = {}
+    for arm in arms:
+        if sampling := train_sampling(arm.counted[0].settings):
+            bounds = {"top_p": sampling.top_p % 1, "top_k": max(sampling.top_k_bound, 0), "min_p": sampling.min_p}
+            masks = f"the masks of {', '.join(f'{name} {value:g}' for name, value in bounds.items() if value)}"
+            supports.setdefault(masks if sampling.replays else "the whole vocabulary", []).append(arm.name)
+    if len(supports) > 1:
+        listed = "; ".join(f"{support} ({', '.join(names)})" for support, names in supports.items())
+        yield f"The entropies are over different supports: {listed}. Compare the whole-vocabulary entropy instead."
+
+
+def spread_notes(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    first, *others = arms
+    if any(figure.spread is not None for arm in arms for figure in arm.figures.values()):
+        marked = f" ≈ marks a difference from {first.name} that is within the spread." if others else ""
+        yield f"± is the standard deviation over seeds.{marked}"
+    alone = [arm.name for arm in arms if arm.figures and sum(run.counted for run in arm.runs) == 1]
+    if others and alone:
+        who = "Each arm has one run" if len(alone) == len(arms) else f"There is only one run of {', '.join(alone)}"
+        yield f"{who}, so a difference can't be told from the spread over seeds."

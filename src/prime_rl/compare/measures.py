@@ -1,0 +1,97 @@
+"""The rows of a comparison: each turns one run's metrics into one number."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from statistics import fmean
+
+from prime_rl.monitors import metrics
+from prime_rl.monitors.metrics import Row
+
+Summary = Callable[[Sequence[Row]], float | None]
+
+
+@dataclass(frozen=True)
+class Measure:
+    key: str  # its name in JSON
+    label: str
+    summarize: Summary
+    format: str = ".3f"  # or "time", for seconds
+
+
+def mean(metric: str, steps: slice = slice(None), weight: Sequence[str] = ()) -> Summary:
+    """Over the rows in `steps` that have the metric, each weighing the product of the metrics in `weight`."""
+
+    def summarize(rows: Sequence[Row]) -> float | None:
+        having = [row for row in rows[steps] if metric in row]
+        weights = [prod(row.get(factor, 1) for factor in weight) for row in having]
+        return fmean([row[metric] for row in having], weights) if sum(weights) else None
+
+    return summarize
+
+
+def latest(metric: str) -> Summary:
+    return lambda rows: next((row[metric] for row in reversed(rows) if metric in row), None)
+
+
+def loop_time(rows: Sequence[Row]) -> float | None:
+    """The trainer's wait for batch 1 holds start-up and the first eval. Only the time to collect that batch counts."""
+    times = [row["time/step"] for row in rows if "time/step" in row]
+    if not times:
+        return None
+    first = rows[0]
+    return sum(times) - max(0, first.get("time/wait_for_batch", 0) - first.get("time/collect", float("inf")))
+
+
+def supervised_loss(rows: Sequence[Row]) -> float | None:
+    """An RL loss says nothing about progress."""
+    return None if any(metrics.RATIO in row for row in rows) else mean("loss/mean", LAST_THREE)(rows)
+
+
+FIRST, FROM_SECOND, LAST_THREE = slice(1), slice(1, None), slice(-3, None)
+REQUESTS = ["inference/requests"]
+TOKENS = [*REQUESTS, "inference/agg/request_generation_tokens"]
+
+SECTIONS = {
+    "Learning": [
+        Measure("first_reward", "Reward, step 1", mean(metrics.REWARD, FIRST)),
+        Measure("reward", "Reward, last 3 steps", mean(metrics.REWARD, LAST_THREE)),
+        Measure("initial_eval_reward", "Held-out reward, before", latest(metrics.INITIAL_EVAL_REWARD)),
+        Measure("eval_reward", "Held-out reward, latest", latest(metrics.EVAL_REWARD)),
+        Measure("loss", "Loss, last 3 steps", supervised_loss),
+        Measure("entropy", "Entropy, last 3 steps", mean(metrics.ENTROPY, LAST_THREE)),
+        Measure("full_vocab_entropy", "Whole-vocabulary entropy", mean(metrics.FULL_ENTROPY, LAST_THREE)),
+    ],
+    "Trainer against sampler": [
+        Measure("first_ratio", "Ratio, step 1", mean(metrics.RATIO, FIRST), ".4f"),
+        Measure("ratio", "Ratio, all steps", mean(metrics.RATIO), ".4f"),
+        Measure("first_mismatch_kl", "Mismatch KL, step 1", mean(metrics.MISMATCH_KL, FIRST), ".1e"),
+        Measure("mismatch_kl", "Mismatch KL, all steps", mean(metrics.MISMATCH_KL), ".1e"),
+        Measure("mask_size", "Mask size", mean(metrics.MASK_SIZE), ".1f"),
+        Measure("kept_mass", "Kept mass", mean(metrics.KEPT_MASS)),
+    ],
+    "Time": [
+        Measure("loop_time_s", "Whole loop", loop_time, "time"),
+        Measure("request_time_s", "Inference per request", mean("inference/request_time", weight=REQUESTS), "time"),
+        Measure(
+            "decode_time_per_token_s",
+            "Decode per token",
+            mean("inference/decode_time_per_token", weight=TOKENS),
+            "time",
+        ),
+        Measure("model_call_s", "Model call, from step 2", mean("time/model_call", FROM_SECOND), "time"),
+    ],
+}
+MEASURES = [measure for section in SECTIONS.values() for measure in section]
+
+CURVES = {
+    metrics.REWARD: "Reward",
+    metrics.EVAL_REWARD: "Held-out reward",
+    metrics.RATIO: "Importance ratio",
+    metrics.MISMATCH_KL: "Mismatch KL",
+    metrics.ENTROPY: "Entropy",
+    metrics.FULL_ENTROPY: "Whole-vocabulary entropy",
+    metrics.KEPT_MASS: "Kept mass",
+    "time/model_call": "Model call, seconds",
+    "loss/mean": "Loss",
+}

@@ -1,0 +1,46 @@
+"""Compare runs, and put the result wherever it is read."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from rich.console import Console
+
+from prime_rl.compare.comparison import COMPARISON_FILE, REPORT_FILE, compare
+from prime_rl.compare.report import render_report
+from prime_rl.compare.runs import find_runs, group_arms
+from prime_rl.compare.table import markdown, print_table
+from prime_rl.configs.monitors import WandbConfig
+from prime_rl.monitors.console import encodable, say
+from prime_rl.monitors.wandb_process import WandbProcess
+from prime_rl.transport.files import write_atomically
+
+Style = Literal["table", "json", "markdown"]
+
+
+def publish(runs: Sequence[Path], output: Path, wandb: WandbConfig, style: Style = "table") -> None:
+    """Print the table, write `report.html` and `comparison.json` into `output`, and log them to W&B."""
+    arms = group_arms(find_runs(runs))
+    comparison = compare(arms)
+    as_json = json.dumps(msgspec.to_builtins(comparison), indent=2)
+    stdout = Console()
+    if style == "table":
+        print_table(comparison, stdout)
+    else:
+        print(encodable(stdout, markdown(comparison)) if style == "markdown" else as_json)
+
+    homes = {run.folder.path.parent for arm in arms for run in arm.runs}
+    is_pair = len(homes) == 1 and all(arm.runs[0].info.arm for arm in arms)
+    title = homes.pop().name if is_pair else " vs ".join(arm.name for arm in arms)
+    write_atomically(output / COMPARISON_FILE, f"{as_json}\n".encode())
+    write_atomically(output / REPORT_FILE, render_report(title, comparison, arms).encode())
+    tell = partial(say, Console(stderr=style != "table"))  # JSON and Markdown have stdout to themselves
+    tell(f"Report: {output / REPORT_FILE}")
+
+    process = WandbProcess("prime_rl.compare.wandb_summary", tell, lambda text: tell(f"Warning: {text}", "yellow"))
+    process.start(wandb, output, uuid.uuid4().hex[:12], f"{wandb.name or title}-comparison", {"arm": "comparison"})
+    process.finish(success=True)

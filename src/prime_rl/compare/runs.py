@@ -1,0 +1,139 @@
+"""Finding stored runs, and grouping those that repeat one experiment into arms."""
+
+import json
+import os
+import tomllib
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prime_rl.configs.tree import flatten
+from prime_rl.data.text import read_text
+from prime_rl.errors import UserError
+from prime_rl.monitors.metrics import Row, read_rows
+from prime_rl.monitors.settings import hide_secrets, train_sampling
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.records import read_record
+from prime_rl.transport.reports import Report, Sample, read_report
+from prime_rl.transport.run import RunInfo
+
+# Keys and tables that say which repeat a run is and where it went, not what it did.
+LABELS = ("seed", "warm_start.seed", "run", "output_dir", "monitors", "paired", "inference.port")
+MAX_STEPS_WITHOUT_SAMPLES = 100
+MAX_DEPTH = 2  # an output folder, a pair in it, and the pair's runs
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    info: RunInfo
+    settings: dict[str, Any]
+    rows: list[Row]
+
+    @property
+    def steps(self) -> int:
+        return int(self.rows[-1]["step"]) if self.rows else 0
+
+    @property
+    def experiment(self) -> dict[str, Any]:
+        """Its settings by dotted key, without its seed and names."""
+        labels = tuple(f"{label}." for label in LABELS)
+        flat = flatten(self.settings) if self.settings else {}
+        if sampling := train_sampling(self.settings):
+            flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
+        return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    runs: list[StoredRun]
+
+    @property
+    def steps(self) -> int:
+        return max(run.steps for run in self.runs)
+
+    @property
+    def counted(self) -> list[StoredRun]:
+        """The runs that got furthest. Averaging in one that stopped early would pass for spread."""
+        return [run for run in self.runs if run.steps == self.steps]
+
+
+def read_settings(folder: RunFolder) -> dict[str, Any]:
+    """Empty for a run that stopped before it saved them."""
+    try:
+        return hide_secrets(tomllib.loads(read_text(folder.config))) if folder.config.exists() else {}
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{folder.config} is damaged: {error}") from error
+
+
+def read_run(path: Path) -> StoredRun:
+    folder = RunFolder(path)
+    rows = {row["step"]: row for row in read_rows(folder.metrics)}
+    info = read_record(folder.marker, RunInfo)
+    return StoredRun(folder, info, read_settings(folder), [rows[step] for step in sorted(rows)])
+
+
+def rollout_report(folder: RunFolder, step: int) -> Report | None:
+    """Reports hold only the histogram and the samples, so a comparison goes on without one that is lost."""
+    with suppress(UserError):
+        return read_report(folder, step, "orchestrator")
+    return None
+
+
+def latest_samples(folder: RunFolder, last_step: int) -> tuple[int, list[Sample]]:
+    """The newest step that kept samples, and those samples."""
+    for step in range(last_step, max(last_step - MAX_STEPS_WITHOUT_SAMPLES, 0), -1):
+        if (report := rollout_report(folder, step)) and report.samples:
+            return step, report.samples
+    return last_step, []
+
+
+def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
+    folder = RunFolder(path)
+    is_ours = os.path.isfile(folder.marker)
+    settings = read_settings(folder) if is_ours else {}
+    if is_ours and folder.metrics.exists():
+        return [read_run(path)]
+    children = sorted(child for child in path.glob("[!.]*") if child.is_dir()) if depth else []
+    runs = [run for child in children for run in runs_beneath(child, depth - 1)]
+    order = {arm: index for index, arm in enumerate(settings.get("paired", {}).get("arms", {}))}
+    runs.sort(key=lambda run: order.get(run.info.arm, len(order)))
+    return runs or ([read_run(path)] if is_ours and not order else [])
+
+
+def find_runs(paths: Sequence[Path]) -> list[StoredRun]:
+    """The runs at or beneath some folders, each once, in the order given."""
+    runs: dict[Path, StoredRun] = {}
+    for path in paths:
+        if not path.is_dir():
+            raise UserError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
+        if not (found := runs_beneath(path.resolve())):
+            raise UserError(f"{path} holds no runs. A run's folder has a run.json and a metrics.jsonl.")
+        runs.update({run.folder.path: run for run in found})
+    return list(runs.values())
+
+
+def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
+    """Group by arm within a pair. Other runs are grouped if they differ only in seed and names."""
+    groups: dict[object, list[StoredRun]] = {}
+    for run in runs:
+        path = run.folder.path
+        by_settings = json.dumps(run.experiment, sort_keys=True, default=str) if run.settings else path
+        groups.setdefault((path.parent, run.info.arm) if run.info.arm else by_settings, []).append(run)
+
+    def name(group: list[StoredRun]) -> str:
+        first = group[0]
+        return first.info.arm or first.folder.path.name + (f" and {len(group) - 1} more" if group[1:] else "")
+
+    # Names that clash take on the folders above them until they differ.
+    paths = [group[0].folder.path.parent / name(group) for group in groups.values()]
+    depths = [1] * len(paths)
+    for _ in range(max(len(path.parts) for path in paths)):
+        names = [str(Path(*path.parts[-depth:])) for path, depth in zip(paths, depths, strict=True)]
+        uses = Counter(names)
+        depths = [depth + (uses[name] > 1) for name, depth in zip(names, depths, strict=True)]
+    return [Arm(name, group) for name, group in zip(names, groups.values(), strict=True)]

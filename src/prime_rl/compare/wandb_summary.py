@@ -1,0 +1,87 @@
+"""The process that logs a written comparison as a W&B run and, with a login, saves a workspace for its arms."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from prime_rl.compare.comparison import COMPARISON_FILE, REPORT_FILE, Comparison, mask_shares, size_range
+from prime_rl.compare.measures import CURVES
+from prime_rl.compare.runs import latest_samples
+from prime_rl.compare.table import sections
+from prime_rl.monitors.wandb_process import WandbJob
+from prime_rl.monitors.wandb_session import Parent, run_session, tell
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.records import read_record
+
+if TYPE_CHECKING:
+    import wandb
+    from wandb_workspaces.workspaces import Workspace
+
+TABLE, HISTOGRAM, SAMPLES, REPORT = (f"comparison/{name}" for name in ("table", "mask_sizes", "samples", "report"))
+
+
+def panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
+    import wandb
+
+    names = [arm.name for arm in comparison.arms]
+    lines = [[label, *map(str, cells)] for part in sections(comparison).values() for label, cells in part.items()]
+    samples = []
+    for arm in comparison.arms:
+        run = next(run for run in arm.runs if run.counted)
+        step, kept = latest_samples(RunFolder(Path(run.path)), run.steps)
+        for sample in kept:
+            sizes = " ".join(str(token.mask_size) for token in sample.tokens if token.mask_size)
+            samples.append([arm.name, step, sample.source, sample.prompt, sample.answer, sample.reward, sizes])
+    logged = {
+        TABLE: wandb.Table(columns=[".", *names], data=lines),  # no folder, and so no arm, has that name
+        SAMPLES: wandb.Table(columns=["arm", "step", "source", "prompt", "answer", "reward", "masks"], data=samples),
+        REPORT: wandb.Html((directory / REPORT_FILE).read_text("utf-8"), inject=False, data_is_not_path=True),
+    }
+    bounds, shares = mask_shares(comparison.arms)
+    bins = [
+        [f"{size_range(bound)} ids: {names[index]}", names[index], bound, share[position]]
+        for position, bound in enumerate(bounds)
+        for index, share in shares.items()
+    ]
+    if not bins:
+        return logged
+    histogram = wandb.Table(columns=["bin", "arm", "max_size", "share"], data=bins)
+    return {**logged, HISTOGRAM: wandb.plot.bar(histogram, "bin", "share", title="Mask sizes")}
+
+
+def workspace(comparison: Comparison, entity: str, job: WandbJob) -> "Workspace":
+    import wandb_workspaces.reports.v2 as reports
+    import wandb_workspaces.workspaces as workspaces
+
+    runs = [run for arm in comparison.arms for run in arm.runs]
+    by_arm = all(run.arm for run in runs) and len({run.arm for run in runs}) == len(comparison.arms)
+    curves = [reports.LinePlot(title=title, x="step", y=[metric]) for metric, title in CURVES.items()]
+    tables = [reports.WeavePanelSummaryTable(table_name=name) for name in (TABLE, SAMPLES)]
+    return workspaces.Workspace(
+        entity=entity,
+        project=job.project,
+        name=re.sub(r"[^\w .-]", "", job.name),  # W&B refuses emoji here
+        sections=[
+            workspaces.Section(name="Arms", panels=curves, is_open=True),
+            workspaces.Section(name="Comparison", panels=[*tables, reports.MediaBrowser(media_keys=[REPORT])]),
+        ],
+        settings=workspaces.WorkspaceSettings(x_axis="step", max_runs=len(runs) + 1),
+        runset_settings=workspaces.RunsetSettings(
+            filters=workspaces.And(workspaces.Metric("ID").isin([job.id, *(run.id for run in runs)])),
+            groupby=[workspaces.Config("arm")] if by_arm else [],
+        ),
+    )
+
+
+def log_comparison(run: "wandb.Run", job: WandbJob, parent: Parent) -> None:
+    comparison = read_record(Path(job.directory) / COMPARISON_FILE, Comparison)
+    run.log(panels(comparison, Path(job.directory)))
+    if not run.offline:
+        try:
+            tell(f"W&B workspace: {workspace(comparison, run.entity, job).save().url}")
+        except Exception as error:  # the tables are still worth uploading
+            tell(f"Warning: the W&B workspace was not saved: {error}")
+
+
+if __name__ == "__main__":
+    run_session("compare", log_comparison)

@@ -1,0 +1,48 @@
+"""`compare`: set runs side by side."""
+
+import argparse
+from pathlib import Path
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="compare",
+        description="Compare runs, finished or not: print a table, and write report.html and comparison.json. "
+        "Differences are from the first.",
+    )
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's folder, or a folder of runs")
+    styles = parser.add_mutually_exclusive_group()
+    styles.add_argument("--json", dest="style", action="store_const", const="json", help="print JSON")
+    styles.add_argument("--markdown", dest="style", action="store_const", const="markdown", help="print Markdown")
+    parser.add_argument(
+        "--output-dir",
+        metavar="DIR",
+        type=Path,
+        help="where the files go (default: RUN if there is one, and outputs/comparison if there are several)",
+    )
+    parser.add_argument("--wandb", action="store_true", help="also log to the W&B project of the first run")
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Imported here so that --help answers at once.
+    from prime_rl.compare.publish import publish
+    from prime_rl.compare.runs import find_runs
+    from prime_rl.configs.monitors import WandbConfig
+
+    wandb = WandbConfig(mode="disabled")
+    if arguments.wandb:
+        stored = find_runs(arguments.runs[:1])[0].settings.get("monitors", {}).get("wandb", {})
+        mode = "offline" if stored.get("mode") == "offline" else "auto"
+        place = {key: stored[key] for key in ("project", "entity", "group") if key in stored}
+        wandb = WandbConfig.model_validate({**place, "mode": mode})
+    default = arguments.runs[0] if len(arguments.runs) == 1 else Path("outputs/comparison")
+    publish(arguments.runs, arguments.output_dir or default, wandb, arguments.style or "table")
+
+
+def main() -> None:
+    arguments = parser().parse_args()
+    from prime_rl.entrypoints.command import plain_errors
+
+    with plain_errors():
+        run(arguments)

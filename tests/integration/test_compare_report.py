@@ -1,0 +1,130 @@
+"""A published comparison: its report in a real browser, and its offline W&B run."""
+
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from prime_rl.compare.comparison import Comparison
+from prime_rl.compare.publish import publish
+from prime_rl.compare.wandb_summary import workspace
+from prime_rl.configs.monitors import WandbConfig
+from prime_rl.monitors.metrics import MISMATCH_KL, REWARD
+from prime_rl.monitors.wandb_process import WandbJob
+from prime_rl.transport.records import read_record
+from prime_rl.transport.reports import Sample, SampleToken
+from tests import wandb_log
+from tests.stored_runs import sampling, store_run
+
+HOSTILE = """</style></bdi>"'><script>document.title='x'</script><img/src=x><b/id=injected>{{7*7}}&amp;<!--"""
+TOKENS = [
+    SampleToken("a", 1, ["a"]),
+    SampleToken(" cat", 40, [" cat", " dog", "\n"]),
+    SampleToken(HOSTILE, 2, [HOSTILE, "\u202e"]),
+    *[SampleToken("word", 2, ["word", "other"])] * 60,
+]
+ARMS = ["replay", "<i id=injected>off"]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    pair = tmp_path_factory.mktemp("pair")
+    runs = []
+    for index, arm in enumerate(ARMS):
+        for seed in (0, 1):
+            rows = [{REWARD: (step + seed - index) / 10, MISMATCH_KL: 1e-3} for step in (1, 2, 3)]
+            replay = {"histogram": {1: 6, 2: 3, 64: 1}, "samples": [Sample(HOSTILE, HOSTILE, "a cat", 0.5, TOKENS)]}
+            off = {"overrides": sampling(replay=False), "samples": [Sample("words", "p", HOSTILE, 0)]}
+            extra = {"inference": {"vllm": {HOSTILE: HOSTILE}}, **off} if index else replay
+            runs.append(store_run(pair / f"{index}-{seed}", rows, arm=arm, seed=seed, **extra))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WANDB_DATA_DIR", str(tmp_path_factory.mktemp("wandb-data")))
+        publish(runs, pair, WandbConfig(mode="offline", group="the-pair"))
+    return pair
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser, pair):
+    # Without the page's own policy, so that the escaping is tested by itself.
+    page = browser.new_page(offline=True, bypass_csp=True)
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(url := (pair / "report.html").as_uri())
+    assert fetched == [url]
+    yield page
+    page.close()
+
+
+def test_the_report_overlays_the_arms_and_shows_the_table_and_the_histogram(page):
+    assert page.locator("nav .arm").all_inner_texts() == ARMS
+    colors = page.locator("nav .arm").evaluate_all(
+        "all => all.map(e => getComputedStyle(e, ':before').backgroundColor)"
+    )
+    reward = page.locator("#curves figure", has_text=REWARD)
+    strokes = reward.locator("svg path").evaluate_all("all => all.map(path => getComputedStyle(path).stroke)")
+    assert len(set(colors)) == 2 and set(colors) <= set(strokes)
+    cells = page.locator("tr", has_text="Reward, last 3 steps").locator("td").all_inner_texts()
+    assert [cell.strip() for cell in cells] == ["0.250 ± 0.071", "0.150 ± 0.071 ≈"]
+    assert {"60%", "30%", "10%", "33-64"} <= set(page.locator("#mask-sizes svg text").all_text_contents())
+
+
+@pytest.mark.parametrize("width", [1280, 390])
+def test_a_token_shows_its_mask_size_and_on_hover_its_candidates(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.locator(".token .size").all_inner_texts() == [str(token.mask_size) for token in TOKENS]
+    assert page.locator(".candidates:visible").count() == 0
+    token = page.locator(".token").nth(1)
+    token.hover()
+    shown = page.locator(".candidates:visible")
+    assert shown.locator("bdi").all_inner_texts() == ["·cat", "·dog", "↵"]
+    assert "and 37 more" in shown.inner_text()
+    box, under = shown.bounding_box(), token.bounding_box()
+    assert box["x"] >= 0 and box["x"] + box["width"] <= width
+    assert 0 <= box["y"] - (under["y"] + under["height"]) < 12
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_model_text_stays_text(page, pair):
+    assert page.locator("script, img, #injected").count() == 0
+    assert page.title() == pair.name
+    assert page.locator(".prompt").first.inner_text() == page.locator(".answer").last.inner_text() == HOSTILE
+    page.locator(".token").nth(2).hover()
+    assert page.locator(".candidates:visible bdi").all_inner_texts() == [HOSTILE, r"\u202e"]
+
+
+def test_wandb_gets_the_table_the_histogram_the_samples_and_the_report(pair):
+    (row,) = wandb_log.history(pair)
+
+    def logged(name):
+        return (wandb_log.log_file(pair).parent / "files" / row[f"comparison/{name}.path"]).read_text()
+
+    table, bins, samples = (json.loads(logged(name)) for name in ("table", "mask_sizes_table", "samples"))
+    assert table["columns"][1:] == ARMS
+    assert ["Reward, last 3 steps", "0.250 ± 0.071", "0.150 ± 0.071 ≈"] in table["data"]
+    assert {size: share for *_, size, share in bins["data"] if share} == {1: 0.6, 2: 0.3, 64: 0.1}
+    assert [(arm, answer) for arm, _, _, _, answer, *_ in samples["data"]] == [(ARMS[0], "a cat"), (ARMS[1], HOSTILE)]
+    assert logged("report") == (pair / "report.html").read_text()
+    assert wandb_log.run_record(pair).run_group == "the-pair"
+
+
+@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
+def test_the_workspace_holds_just_these_runs_grouped_by_arm(pair):
+    comparison = read_record(pair / "comparison.json", Comparison)
+    place = {"project": "tests", "entity": None, "group": None, "offline": True, "config": {}, "start_step": 0}
+    job = WandbJob(directory=str(pair), id="summary1", name="pair \N{ROCKET}", **place)
+    view = workspace(comparison, "team", job)._to_model().spec.model_dump(by_alias=True, exclude_none=True)
+    (runs,) = view["section"]["runSets"]
+    ids = ["summary1", *(run.id for arm in comparison.arms for run in arm.runs)]
+    assert json.dumps(ids) in json.dumps(runs["filters"])
+    assert runs["grouping"] == [{"section": "config", "name": "arm.value"}]
+    arms = next(part for part in view["section"]["panelBankConfig"]["sections"] if part["name"] == "Arms")
+    assert ("step", [REWARD]) in [(panel["config"]["xAxis"], panel["config"]["metrics"]) for panel in arms["panels"]]

@@ -1,0 +1,174 @@
+"""The real W&B client: offline, and against a service on loopback that refuses it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import pytest
+
+from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
+from prime_rl.monitors.monitor import Monitor
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.reports import write_report
+from tests import wandb_log
+
+
+@pytest.fixture(autouse=True)
+def requests(monkeypatch, tmp_path):
+    """A user who is not logged in. Whatever W&B sends, anywhere, comes to a local server that refuses and lists it."""
+    seen = []
+
+    class Refuse(BaseHTTPRequestHandler):
+        def refuse(self):
+            seen.append(self.path)
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_error(401)
+
+        do_GET = do_POST = do_CONNECT = refuse
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Refuse) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name in ("WANDB_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("NETRC", str(tmp_path / ".netrc"))
+        yield seen
+        server.shutdown()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return RunFolder(tmp_path / "my run")
+
+
+def monitor(folder, start_step=0, settings=None):
+    return Monitor(
+        MonitorsConfig(wandb=WandbConfig(project="tests", group="pair")),
+        folder,
+        run_id="abc123",
+        settings=settings or {},
+        max_steps=3,
+        start_step=start_step,
+        parts=lambda step: ["trainer"] if step else [],
+        arm="replay",
+    )
+
+
+def report(folder, *steps, loss=0.1):
+    for step in steps:
+        write_report(folder, step, "trainer", {"loss/mean": loss / step})
+
+
+def rows(folder):
+    return [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+def helpers(pid, folder):
+    """Our W&B process and W&B's own service, once the run is open."""
+    wait_for(lambda: list(folder.path.glob("wandb/*/*.wandb")))
+    (ours,) = (child for child in psutil.Process(pid).children() if "wandb_metrics" in " ".join(child.cmdline()))
+    return {"ours": ours, "service": ours.children()[0]}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_without_a_login_the_offline_run_holds_the_metrics_and_nothing_private(folder, requests, capsys, monkeypatch):
+    monkeypatch.setenv("PRIME_RL_TOKEN", "hush-token")
+    monkeypatch.setenv("SOMETHING_ELSE", "hush-env")
+    with monitor(folder, settings={"seed": 3, "inference": {"vllm": {"hf_token": "hush-key"}}}):
+        report(folder, 1, 2)
+    assert wandb_log.history(folder.path) == rows(folder) != []
+    assert f"wandb sync '{wandb_log.log_file(folder.path).resolve().parent}'" in capsys.readouterr().out
+
+    run = wandb_log.run_record(folder.path)
+    assert (run.run_id, run.project, run.run_group, run.display_name) == ("abc123", "tests", "pair", "my run-replay")
+    assert wandb_log.values(run.config.update).items() >= {"seed": 3, "arm": "replay"}.items()
+    axes = {(record.metric.glob_name, record.metric.step_metric) for record in wandb_log.records(folder.path)}
+    assert ("*", "step") in axes
+    assert not [path for path in folder.path.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
+
+    folder.report(2, "trainer").unlink()
+    with monitor(folder, start_step=1):
+        report(folder, 2, 3, loss=0.6)
+    assert [row["loss/mean"] for row in rows(folder)] == [0.1, 0.6 / 2, 0.6 / 3]
+    assert wandb_log.history(folder.path) == rows(folder)
+    assert wandb_log.run_record(folder.path).run_id == "abc123"
+    assert requests == []
+
+
+def test_a_refused_login_costs_one_warning(folder, requests, capfd, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    with monitor(folder):
+        report(folder, 1, 2, 3)
+    out, err = capfd.readouterr()
+    assert requests
+    assert (out.count("Warning: W&B"), out.count("W&B"), err) == (1, 1, "")
+    assert len(rows(folder)) == 3
+
+
+@pytest.mark.parametrize("victim", ["ours", "service"])
+def test_a_crash_mid_run_costs_one_warning(folder, capfd, victim):
+    with monitor(folder) as watching:
+        report(folder, 1)
+        watching.poll()
+        processes = helpers(os.getpid(), folder)
+        processes[victim].kill()
+        report(folder, 2, 3)
+    out, err = capfd.readouterr()
+    assert (out.count("Warning: W&B"), out.count("W&B"), err) == (1, 1, "")
+    assert len(rows(folder)) == 3
+    wait_for(lambda: all(map(is_gone, processes.values())))
+
+
+def test_a_hang_does_not_hold_up_the_run(folder, capfd, monkeypatch):
+    monkeypatch.setattr("prime_rl.monitors.wandb_process.FINISH_TIMEOUT_S", 0.2)
+    with monitor(folder) as watching:
+        processes = helpers(os.getpid(), folder)
+        processes["service"].send_signal(signal.SIGSTOP)
+        report(folder, 1, 2, 3)
+        assert watching.poll() == 3
+    assert capfd.readouterr().out.count("Warning: W&B") == 1
+    wait_for(lambda: all(map(is_gone, processes.values())))
+
+
+LAUNCHER = """
+import pathlib, sys
+from prime_rl.configs.monitors import MonitorsConfig
+from prime_rl.monitors.monitor import Monitor, RunFolder
+folder = RunFolder(pathlib.Path(sys.argv[1]))
+with Monitor(MonitorsConfig(), folder, run_id="a", settings={}, max_steps=3, start_step=1, parts=lambda _: ["trainer"]):
+    sys.stdin.read()
+"""
+
+
+def test_a_killed_launcher_leaves_no_process_and_a_whole_offline_run(folder):
+    report(folder, 1)
+    with subprocess.Popen([sys.executable, "-c", LAUNCHER, folder.path], stdin=subprocess.PIPE) as launcher:
+        processes = helpers(launcher.pid, folder)
+        launcher.kill()
+    wait_for(lambda: all(map(is_gone, processes.values())))
+    assert wandb_log.history(folder.path) == [{"step": 1, "loss/mean": 0.1}]

@@ -1,0 +1,59 @@
+import re
+
+import pytest
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.tree import type_at
+from prime_rl.monitors.health import MaskHealth
+from prime_rl.monitors.settings import hide_secrets
+from tests.stored_runs import sampling, settings
+
+STALE = "replay/kept_mass/staleness_"
+HEALTHY = {
+    "replay/top_k_bound_fraction": 0.01,
+    "replay/singleton_fraction": 0.9,
+    "replay/on_policy/ratio": 1.002,
+    "replay/on_policy/mismatch_kl": 0.0014,
+    f"{STALE}0": 0.96,
+    f"{STALE}1": 0.95,
+}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fault", "setting"),
+    [
+        ({}, {"replay/top_k_bound_fraction": 0.3}, "sampling.top_k"),
+        ({}, {"replay/singleton_fraction": 0.995}, "sampling.top_p"),
+        (sampling(top_k=1), {"replay/singleton_fraction": 1}, "sampling.top_k"),
+        (sampling(top_p=1, min_p=0.9), {"replay/singleton_fraction": 1}, "sampling.min_p"),
+        (sampling(replay=False), {"replay/on_policy/ratio": 0.946}, "sampling.replay = true"),
+        ({}, {"replay/on_policy/ratio": 1.05}, "model.dtype"),
+        (sampling(replay=False) | {"inference": {"logprobs": "raw"}}, {"replay/on_policy/ratio": 0.9}, "model.dtype"),
+        ({}, {"replay/on_policy/mismatch_kl": 0.05}, "model.dtype"),
+        ({}, {f"{STALE}3": 0.7}, "max_off_policy_steps"),
+    ],
+)
+def test_each_fault_is_warned_of_once_with_a_real_setting(overrides, fault, setting):
+    health = MaskHealth(settings(overrides))
+    assert health.warnings(HEALTHY) == []
+    (warning,) = health.warnings(HEALTHY | fault)
+    assert setting in warning
+    assert all(type_at(RLConfig, key.split(".")) for key in re.findall(r"`([a-z_.]+)[ `]", warning))
+    assert health.warnings(HEALTHY | fault) == []
+
+
+def test_top_k_may_decide_when_it_is_the_only_truncation():
+    assert MaskHealth(settings(sampling(top_p=1, top_k=20))).warnings({"replay/top_k_bound_fraction": 1}) == []
+
+
+def test_stale_masks_are_held_to_what_top_p_promises():
+    health = MaskHealth(settings(sampling(top_p=0.6)))
+    assert health.warnings({f"{STALE}0": 0.9}) == health.warnings({f"{STALE}1": 0.65}) == []
+    assert len(health.warnings({f"{STALE}1": 0.4})) == 1
+
+
+def test_secrets_are_hidden_and_other_settings_are_not():
+    plain = {"max_completion_tokens": 8, "tokenizer": "a/b", "api_key_var": "MY_KEY", "url": "http://127.0.0.1:1/v1"}
+    assert hide_secrets(plain) == plain
+    secret = {"hf_token": "s3", "a": [{"api-key": ["s3"], "headers": {"Authorization": "s3"}}, "http://u:s3@127.0.0.1"]}
+    assert "s3" not in str(hide_secrets(secret))

@@ -51,16 +51,19 @@ class Optimizer:
             self.policy.refresh()
             self.skipped_in_a_row = 0
         else:
-            logger.warning("Step %d is skipped: its loss is %g and its gradient's norm is %g.", step, loss, norm)
-            self.skipped_steps += 1
-            self.skipped_in_a_row += 1
+            self._skip(step, loss, norm)
         self.adamw.zero_grad(set_to_none=False)
+        return {"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped_steps": self.skipped_steps}
+
+    def _skip(self, step: int, loss: float, norm: float) -> None:
+        self.skipped_in_a_row += 1
         if self.skipped_in_a_row > self.config.optim.max_skipped_steps:
             raise UserError(
                 f"The loss or gradient was not finite in {self.skipped_in_a_row} steps in a row, up to step {step}. "
-                'Try a lower `optim.lr`, or `model.dtype = "float32"`. The limit is `optim.max_skipped_steps`.'
+                "Try a lower `optim.lr`. The limit is `optim.max_skipped_steps`."
             )
-        return {"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped_steps": self.skipped_steps}
+        self.skipped_steps += 1
+        logger.warning("Step %d is skipped: its loss is %g and its gradient's norm is %g.", step, loss, norm)
 
 
 def _squared_norm(gradients: list[Tensor]) -> Tensor:

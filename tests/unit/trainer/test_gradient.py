@@ -1,0 +1,123 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from prime_rl.configs.shared import RandomModelConfig
+from prime_rl.configs.trainer import LossConfig, TrainerConfig
+from prime_rl.errors import UserError
+from prime_rl.masks import SamplingMasks
+from prime_rl.tiny_model import save_random_model
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.loss import token_losses
+from prime_rl.trainer.tokens import check_batch
+from prime_rl.transport.batch import Batch, Rollout
+from tests.trainer_cases import SEQ_LEN, assert_trains_as_plain, make_batch, make_policy, plain_model
+
+CONFIG = TrainerConfig()
+
+
+def changed(batch, **changes):
+    return replace(batch, rollouts=[replace(rollout, **changes) for rollout in batch.rollouts])
+
+
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize(("micro_batch_tokens", "recompute"), [(2048, False), (24, True), (1, False)])
+def test_loss_and_gradient_are_the_plain_ones_however_the_batch_is_packed(
+    tiny_model, replay, micro_batch_tokens, recompute
+):
+    config = TrainerConfig(
+        micro_batch_tokens=micro_batch_tokens, activation_checkpointing=recompute, loss={"max_ratio": 1.5}
+    )
+    batch = make_batch(plain_model(tiny_model), replay=replay, noise=0.5)
+    metrics = assert_trains_as_plain(tiny_model, replace(batch, rollouts=batch.rollouts + batch.rollouts[:1]), config)
+    assert 0 < metrics["is_masked/mean"] < 1
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_bfloat16_differs_only_by_rounding(tiny_model, replay):
+    batch = make_batch(plain_model(tiny_model), replay=replay)
+    config = TrainerConfig(micro_batch_tokens=24, loss={"max_prob_gap": 1})
+    assert_trains_as_plain(tiny_model, batch, config, dtype="bfloat16", tolerance=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.02)])
+def test_a_gpu_gives_the_plain_gradient(tiny_model, replay, dtype, tolerance):
+    batch, config = make_batch(plain_model(tiny_model), replay=replay), TrainerConfig(loss={"max_prob_gap": 1})
+    assert_trains_as_plain(tiny_model, batch, config, dtype=dtype, tolerance=tolerance, device="cuda")
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_the_vocabulary_of_qwen3(tmp_path, replay):
+    save_random_model(RandomModelConfig(num_layers=1, hidden_size=64, vocab_size=128), tmp_path)
+    model = plain_model(tmp_path)
+    model.resize_token_embeddings(151_936, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    assert_trains_as_plain(tmp_path, make_batch(model, replay=replay, groups=1, top_k=512), CONFIG)
+
+
+def test_the_loss_drops_far_tokens_and_caps_the_ratio():
+    logprobs = torch.tensor([0.5, 0.9, 0.1, 0.2, 0.2]).log().requires_grad_()
+    sampler = torch.tensor([0.4, 0.5, 0.5, 1e-4, 1e-44]).log()
+    losses, dropped = token_losses(logprobs, sampler, torch.tensor([2.0, 1, 1, -1, 1]), LossConfig(max_ratio=8))
+    losses.sum().backward()
+    assert dropped.tolist() == [False, True, True, False, False]
+    assert losses.tolist() == logprobs.grad.tolist() == pytest.approx([-2.5, 0, 0, 8, -8])
+
+
+def test_with_the_same_weights_the_ratio_is_one_with_replay_and_the_kept_mass_without(tiny_model):
+    batch, policy = make_batch(plain_model(tiny_model)), make_policy(tiny_model, CONFIG)
+    on, off = (forward_backward(policy, each, CONFIG) for each in (batch, changed(batch, masks=None)))
+    assert on["replay/ratio/mean"] == on["replay/on_policy/ratio"] == pytest.approx(1, abs=1e-5)
+    assert on["mismatch_kl/all/mean"] < 1e-9 and on["replay/abs_log_ratio/p99"] < 1e-4
+    assert off["replay/ratio/mean"] == pytest.approx(on["replay/kept_mass/mean"], rel=1e-4)
+    assert off["replay/ratio/mean"] < 0.5 and "replay/kept_mass/mean" not in off
+    assert off["entropy/all/mean"] == pytest.approx(on["entropy/full_vocab/mean"], rel=1e-5)
+    assert 0 < on["entropy/all/mean"] < np.log(6)
+
+
+def test_a_wrong_temperature_shows_in_the_mismatch(tiny_model):
+    batch = changed(make_batch(plain_model(tiny_model)), temperature=0.4)
+    assert forward_backward(make_policy(tiny_model, CONFIG), batch, CONFIG)["mismatch_kl/all/mean"] > 0.002
+
+
+def test_stale_tokens_are_reported_apart(tiny_model):
+    model, policy = plain_model(tiny_model), make_policy(tiny_model, CONFIG)
+    fresh, stale = make_batch(model, 5), changed(make_batch(model, 5, noise=1.0, top_k=40), policy_version=2)
+    both = replace(fresh, rollouts=fresh.rollouts + stale.rollouts)
+    fresh, stale, both = (forward_backward(policy, batch, CONFIG) for batch in (fresh, stale, both))
+    assert both["replay/on_policy/mismatch_kl"] < 1e-9 < 0.1 < both["mismatch_kl/all/mean"]
+    assert both["replay/kept_mass/staleness_0"] == pytest.approx(fresh["replay/kept_mass/mean"], rel=1e-4)
+    assert both["replay/kept_mass/staleness_2"] == pytest.approx(stale["replay/kept_mass/mean"], rel=1e-4)
+    assert "replay/on_policy/ratio" not in stale
+
+
+def rollout_of(ids=(5, 6), mask=(6, 7), vocab_size=128, temperature=1.0):
+    masks = None if mask is None else SamplingMasks.from_lists([mask], vocab_size)
+    sampled = np.arange(len(ids)) == 1
+    return Rollout(np.int32(ids), sampled, np.float32([0]), masks, temperature, 1.0, 0.0, 0, 0, "test")
+
+
+def test_single_id_masks_give_no_gradient(tiny_model):
+    policy = make_policy(tiny_model, CONFIG)
+    assert forward_backward(policy, Batch(1, [rollout_of(mask=[6])]), CONFIG)["replay/ratio/mean"] == 1
+    assert not any(master.grad.any() for master in policy.masters.values())
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"mask": None}, "has no masks"),
+        ({"mask": [7]}, "not in its mask"),
+        ({"vocab_size": 100}, "vocabulary of 100"),
+        ({"ids": [128, 6]}, "outside the model's vocabulary"),
+        ({"ids": [6] * (SEQ_LEN + 1)}, "seq_len"),
+        ({"temperature": 0.0}, "temperature 0"),
+    ],
+)
+def test_a_rollout_that_cannot_be_replayed_is_named(fault, message):
+    with pytest.raises(UserError, match=f"batch 3: rollout 1 .*{message}"):
+        check_batch(Batch(3, [rollout_of(), rollout_of(**fault)]), 128, SEQ_LEN)

@@ -1,0 +1,236 @@
+import os
+import resource
+import signal
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoTokenizer
+
+from prime_rl.configs.shared import CheckpointConfig, WeightBroadcastConfig
+from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer import gradient
+from prime_rl.trainer.rl import train
+from prime_rl.transport.batch import Batch, write_batch
+from prime_rl.transport.checkpoints import verify_checkpoint
+from prime_rl.transport.folder import steps_in
+from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
+
+CONFIG = TrainerConfig(optim={"lr": 1e-4}, scheduler={"type": "cosine", "warmup_steps": 1}, micro_batch_tokens=32)
+
+
+@pytest.fixture(scope="module")
+def batches(tiny_model):
+    model = plain_model(tiny_model)
+    return [make_batch(model, step) for step in range(1, 5)]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tiny_model, batches, tmp_path_factory):
+    run = make_run(tmp_path_factory.mktemp("unbroken"), tiny_model, batches, dtype="bfloat16")
+    train(CONFIG, run)
+    return run
+
+
+def weights_in(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(weights_in(first), weights_in(second), rtol=0, atol=0)
+
+
+def poisoned(batch):
+    return replace(batch, rollouts=[replace(batch.rollouts[0], advantage=float("nan")), *batch.rollouts[1:]])
+
+
+@contextmanager
+def files_limited_to(size):
+    """A write past `size` bytes fails, as on a full disk."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
+def test_steps_equal_plain_adamw_with_clipping(tiny_model, batches, tmp_path):
+    config = TrainerConfig(optim={"lr": 1e-4, "max_norm": 0.5, "weight_decay": 1.0}, micro_batch_tokens=32)
+    run = make_run(tmp_path, tiny_model, batches[:2])
+    train(config, run)
+    model = plain_model(tiny_model)
+    adamw = torch.optim.AdamW(model.parameters(), lr=1e-4, weight_decay=1.0)
+    for batch in batches[:2]:
+        adamw.zero_grad()
+        plain_loss(model, batch, config.loss).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()
+        adamw.step()
+        assert norm > 0.5 and metrics_of(run, batch.step)["optim/grad_norm"] == pytest.approx(norm, rel=1e-4)
+    torch.testing.assert_close(plain_model(run.folder.weights).state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+
+
+def test_the_last_broadcast_is_the_final_model_in_the_compute_dtype(unbroken, tiny_model):
+    final, last = weights_in(unbroken.folder.weights), unbroken.folder.broadcast(4)
+    assert {path.name for path in last.iterdir()} == {"config.json", "model.safetensors"}
+    assert final.keys() == weights_in(tiny_model).keys()
+    torch.testing.assert_close(weights_in(last), {name: w.bfloat16() for name, w in final.items()}, rtol=0, atol=0)
+    assert any((weight.bfloat16().float() != weight).any() for weight in final.values())
+    assert AutoConfig.from_pretrained(last).dtype == torch.bfloat16
+    assert AutoConfig.from_pretrained(unbroken.folder.weights).dtype == torch.float32
+    assert AutoTokenizer.from_pretrained(unbroken.folder.weights).chat_template
+
+
+def test_each_step_is_reported(unbroken, batches):
+    assert [metrics_of(unbroken, step)["optim/lr"] for step in range(1, 5)] == pytest.approx(
+        [1e-4, 1e-4, 7.5e-5, 2.5e-5]
+    )
+    metrics = metrics_of(unbroken, 1)
+    assert metrics["perf/tokens"] == sum(len(rollout.token_ids) for rollout in batches[0].rollouts)
+    assert {f"time/{name}" for name in ("step", "wait_for_batch", "forward_backward", "broadcast_weights")} < {*metrics}
+
+
+def test_old_broadcasts_batches_and_checkpoints_are_pruned(tiny_model, batches, tmp_path):
+    ckpt = CheckpointConfig(interval=1, keep_last=1, keep_interval=3)
+    run = make_run(tmp_path, tiny_model, batches, keep_broadcasts=2, ckpt=ckpt)
+    train(TrainerConfig(keep_batches=3), run)
+    assert steps_in(run.folder.broadcasts) == steps_in(run.folder.checkpoints) == [3, 4]
+    assert steps_in(run.folder.batches) == [2, 3, 4]
+
+
+def test_alone_it_repeats_another_run_and_keeps_its_batches(unbroken, tiny_model, tmp_path):
+    config = CONFIG.model_copy(update={"batches_from": unbroken.folder.path, "keep_batches": 1})
+    run = make_run(tmp_path, tiny_model, dtype="bfloat16", max_steps=4, solo=True)
+    train(config, run)
+    assert_identical(run.folder.weights, unbroken.folder.weights)
+    assert steps_in(unbroken.folder.batches) == [1, 2, 3, 4]
+    with pytest.raises(UserError, match=r"needs batch 5.*only batches 1 to 4"):
+        train(config, replace(run, max_steps=5))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_abandons_the_step_and_a_resume_reaches_the_same_weights(
+    number, unbroken, tiny_model, batches, tmp_path, monkeypatch
+):
+    run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", ckpt=CheckpointConfig())
+    token_losses, handler = gradient.token_losses, signal.getsignal(number)
+
+    def signal_in_step_three(*arguments):
+        if run.folder.broadcast(2).exists():
+            os.kill(os.getpid(), number)
+        return token_losses(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
+        patch.setattr(gradient, "token_losses", signal_in_step_three)
+        train(CONFIG, run)
+    assert stopped.value.code == 128 + number and signal.getsignal(number) == handler
+    assert steps_in(run.folder.checkpoints) == steps_in(run.folder.reports)[-1:] == [2]
+    info = verify_checkpoint(run.folder.checkpoint(2))
+    assert (info.run_id, info.data_position) == ("abc", {"test": 20})
+    assert all(name.endswith(".safetensors") for name in info.checksums)
+
+    (run.folder.broadcast(2) / "model.safetensors").unlink()
+    train(CONFIG, replace(run, start_step=2))
+    assert_identical(run.folder.broadcast(2), unbroken.folder.broadcast(2))
+    assert_identical(run.folder.weights, unbroken.folder.weights)
+
+
+def test_a_signal_ends_the_wait_for_a_batch(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches[:1], max_steps=2, ckpt=CheckpointConfig())
+    over = threading.Event()
+
+    def signal_when_waiting():
+        while not over.wait(0.01):
+            if run.folder.report(1, "trainer").exists() and run.folder.status("trainer").exists():
+                return os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=signal_when_waiting).start()
+    try:
+        with pytest.raises(SystemExit):
+            train(CONFIG, run)
+    finally:
+        over.set()
+    assert steps_in(run.folder.checkpoints) == [1]
+
+
+def test_resuming_a_finished_run_only_publishes_its_weights(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path / "run", tiny_model, batches[:1], ckpt=CheckpointConfig())
+    train(CONFIG, run)
+    run.folder.weights.rename(tmp_path / "before")
+    train(CONFIG, replace(run, start_step=1))
+    assert_identical(run.folder.weights, tmp_path / "before")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path, batch: path.unlink(), r"waited 0\.05 s for batch 2"),
+        (lambda path, batch: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
+        (lambda path, batch: write_batch(path, replace(batch, step=7)), "holds the batch of step 7"),
+        (lambda path, batch: write_batch(path, Batch(2, [])), "no sampled tokens"),
+    ],
+)
+def test_a_missing_or_bad_batch_stops_the_run_with_a_checkpoint(spoil, message, tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches, ckpt=CheckpointConfig(), wait_timeout_s=0.05)
+    spoil(run.folder.batch(2), batches[1])
+    with pytest.raises(UserError, match=message):
+        train(CONFIG, run)
+    assert steps_in(run.folder.checkpoints) == [1]
+
+
+def test_a_step_that_is_not_finite_is_skipped_and_counted_across_a_resume(tiny_model, batches, tmp_path):
+    mixed = [poisoned(batches[0]), batches[1], poisoned(batches[2]), batches[3]]
+    run = make_run(tmp_path, tiny_model, mixed, ckpt=CheckpointConfig(interval=1), keep_broadcasts=4)
+    config = TrainerConfig(optim={"lr": 1e-4, "max_skipped_steps": 1})
+    for start_step in (0, 1):
+        train(config, replace(run, start_step=start_step))
+        assert [metrics_of(run, step)["optim/skipped_steps"] for step in range(1, 5)] == [1, 1, 2, 2]
+        assert_identical(run.folder.broadcast(1), tiny_model)
+        assert_identical(run.folder.broadcast(3), run.folder.broadcast(2))
+        assert all(weight.isfinite().all() for weight in weights_in(run.folder.weights).values())
+
+
+def test_gradients_that_are_not_finite_stop_the_run_when_they_go_on(tiny_model, batches, tmp_path, monkeypatch):
+    token_losses = gradient.token_losses
+
+    def with_infinite_gradient(logprobs, *arguments):
+        logprobs.register_hook(lambda grad: grad * torch.inf)
+        return token_losses(logprobs, *arguments)
+
+    monkeypatch.setattr(gradient, "token_losses", with_infinite_gradient)
+    run = make_run(tmp_path, tiny_model, batches)
+    with pytest.raises(UserError, match="not finite in 3 steps in a row"):
+        train(TrainerConfig(optim={"max_skipped_steps": 2}), run)
+    assert_identical(run.folder.broadcast(2), tiny_model)
+
+
+@pytest.mark.parametrize(("limit", "failing"), [(1 << 20, "broadcasts/step_1"), (4 << 20, "checkpoints/step_2")])
+def test_a_full_disk_is_named_and_leaves_the_previous_checkpoint(limit, failing, tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches[:2], ckpt=CheckpointConfig(keep_last=1))
+    train(CONFIG, replace(run, max_steps=1))
+    with files_limited_to(limit), pytest.raises(UserError, match=f"Can't write .*{failing}.*File too large"):
+        train(CONFIG, replace(run, start_step=1))
+    assert [path.name for path in run.folder.checkpoints.iterdir()] == ["step_1"]
+    assert verify_checkpoint(run.folder.checkpoint(1)).step == 1
+
+
+def test_a_damaged_checkpoint_is_refused(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches[:2], ckpt=CheckpointConfig())
+    train(CONFIG, replace(run, max_steps=1))
+    with next(run.folder.checkpoint(1).glob("*.safetensors")).open("r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"damage")
+    with pytest.raises(UserError, match="is damaged"):
+        train(CONFIG, replace(run, start_step=1))
+
+
+def test_with_nccl_the_weights_go_to_the_sender(unbroken, tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", broadcast=WeightBroadcastConfig(type="nccl"))
+    sent = {}
+    train(CONFIG, run, lambda destination, tensors: sent.update({destination: {n: t.clone() for n, t in tensors}}))
+    torch.testing.assert_close(sent[run.folder.broadcast(3)], weights_in(unbroken.folder.broadcast(3)), rtol=0, atol=0)
+    assert len(sent) == 4 and not run.folder.broadcasts.exists()

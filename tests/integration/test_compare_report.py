@@ -6,13 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from prime_rl.compare.comparison import Comparison
 from prime_rl.compare.publish import publish
-from prime_rl.compare.wandb_summary import workspace
 from prime_rl.configs.monitors import WandbConfig
 from prime_rl.monitors.metrics import MISMATCH_KL, REWARD
-from prime_rl.monitors.wandb_process import WandbJob
-from prime_rl.transport.records import read_record
 from prime_rl.transport.reports import Sample, SampleToken
 from tests import wandb_log
 from tests.stored_runs import sampling, store_run
@@ -114,17 +110,3 @@ def test_wandb_gets_the_table_the_histogram_the_samples_and_the_report(pair):
     assert [(arm, answer) for arm, _, _, _, answer, *_ in samples["data"]] == [(ARMS[0], "a cat"), (ARMS[1], HOSTILE)]
     assert logged("report") == (pair / "report.html").read_text()
     assert wandb_log.run_record(pair).run_group == "the-pair"
-
-
-@pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
-def test_the_workspace_holds_just_these_runs_grouped_by_arm(pair):
-    comparison = read_record(pair / "comparison.json", Comparison)
-    place = {"project": "tests", "entity": None, "group": None, "offline": True, "config": {}, "start_step": 0}
-    job = WandbJob(directory=str(pair), id="summary1", name="pair \N{ROCKET}", **place)
-    view = workspace(comparison, "team", job)._to_model().spec.model_dump(by_alias=True, exclude_none=True)
-    (runs,) = view["section"]["runSets"]
-    ids = ["summary1", *(run.id for arm in comparison.arms for run in arm.runs)]
-    assert json.dumps(ids) in json.dumps(runs["filters"])
-    assert runs["grouping"] == [{"section": "config", "name": "arm.value"}]
-    arms = next(part for part in view["section"]["panelBankConfig"]["sections"] if part["name"] == "Arms")
-    assert ("step", [REWARD]) in [(panel["config"]["xAxis"], panel["config"]["metrics"]) for panel in arms["panels"]]

@@ -1,4 +1,4 @@
-"""The real W&B client: offline, and against a service on loopback that refuses it."""
+"""The real W&B client: offline, and against a stand-in for its service."""
 
 import json
 import os
@@ -7,43 +7,32 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
 
+from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.transport.folder import RunFolder
 from prime_rl.transport.reports import write_report
 from tests import wandb_log
+from tests.stored_runs import store_run
+from tests.wandb_service import Service
 
 
 @pytest.fixture(autouse=True)
-def requests(monkeypatch, tmp_path):
-    """A user who is not logged in. Whatever W&B sends, anywhere, comes to a local server that refuses and lists it."""
-    seen = []
-
-    class Refuse(BaseHTTPRequestHandler):
-        def refuse(self):
-            seen.append(self.path)
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_error(401)
-
-        do_GET = do_POST = do_CONNECT = refuse
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Refuse) as server:
+def service(monkeypatch, tmp_path):
+    """A user who is not logged in. Whatever W&B sends, to any host, comes to the stand-in."""
+    with Service() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
             monkeypatch.delenv(name)
         for name in ("WANDB_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"):
-            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setenv(name, server.url)
         monkeypatch.setenv("HOME", str(tmp_path))
         monkeypatch.setenv("NETRC", str(tmp_path / ".netrc"))
-        yield seen
+        yield server
         server.shutdown()
 
 
@@ -96,7 +85,7 @@ def is_gone(process):
         return True
 
 
-def test_without_a_login_the_offline_run_holds_the_metrics_and_nothing_private(folder, requests, capsys, monkeypatch):
+def test_without_a_login_the_offline_run_holds_the_metrics_and_nothing_private(folder, service, capsys, monkeypatch):
     monkeypatch.setenv("PRIME_RL_TOKEN", "hush-token")
     monkeypatch.setenv("SOMETHING_ELSE", "hush-env")
     with monitor(folder, settings={"seed": 3, "inference": {"vllm": {"hf_token": "hush-key"}}}):
@@ -117,15 +106,42 @@ def test_without_a_login_the_offline_run_holds_the_metrics_and_nothing_private(f
     assert [row["loss/mean"] for row in rows(folder)] == [0.1, 0.6 / 2, 0.6 / 3]
     assert wandb_log.history(folder.path) == rows(folder)
     assert wandb_log.run_record(folder.path).run_id == "abc123"
-    assert requests == []
+    assert service.requests == []
 
 
-def test_a_refused_login_costs_one_warning(folder, requests, capfd, monkeypatch):
+def test_with_a_login_a_resumed_run_sends_the_steps_that_the_service_lacks(folder, service, capsys, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    with monitor(folder):
+        report(folder, 1)
+    report(folder, 2)
+    with monitor(folder, start_step=2):
+        report(folder, 3)
+    sent = [{key: value for key, value in json.loads(line).items() if key[0] != "_"} for line in service.history]
+    assert sent == rows(folder) and len(sent) == 3
+    assert capsys.readouterr().out.count(f"W&B: {service.url}/team/tests/runs/abc123") == 2
+
+
+def test_with_a_login_a_comparison_saves_a_workspace_of_its_runs_grouped_by_arm(tmp_path, service, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    runs = [store_run(tmp_path / arm, [{"loss/mean": 1}], arm=arm) for arm in ("on", "off")]
+    publish(runs, tmp_path, WandbConfig(project="tests", name="pair\N{ROCKET}"))
+    (view,) = service.views
+    assert (view["entityName"], view["projectName"], view["displayName"]) == ("team", "tests", "pair-comparison")
+    spec = json.loads(view["spec"])["section"]
+    (shown,) = spec["runSets"]
+    assert all(json.loads((run / "run.json").read_text())["prime_rl_run_id"] in str(shown["filters"]) for run in runs)
+    assert shown["grouping"] == [{"section": "config", "name": "arm.value"}]
+    plots = [panel["config"] for panel in spec["panelBankConfig"]["sections"][0]["panels"]]
+    assert ("step", ["loss/mean"]) in [(plot["xAxis"], plot["metrics"]) for plot in plots]
+
+
+def test_a_refused_login_costs_one_warning(folder, service, capfd, monkeypatch):
+    service.refuses = True
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     with monitor(folder):
         report(folder, 1, 2, 3)
     out, err = capfd.readouterr()
-    assert requests
+    assert service.requests
     assert (out.count("Warning: W&B"), out.count("W&B"), err) == (1, 1, "")
     assert len(rows(folder)) == 3
 

@@ -35,12 +35,12 @@ def latest(metric: str) -> Summary:
 
 
 def loop_time(rows: Sequence[Row]) -> float | None:
-    """The trainer's wait for batch 1 holds start-up and the first eval. Only the time to collect that batch counts."""
+    """The trainer's wait for batch 1 depends on which process started first. Collecting that batch stands for it."""
     times = [row["time/step"] for row in rows if "time/step" in row]
     if not times:
         return None
-    first = rows[0]
-    return sum(times) - max(0, first.get("time/wait_for_batch", 0) - first.get("time/collect", float("inf")))
+    wait = rows[0].get("time/wait_for_batch", 0)
+    return sum(times) - wait + rows[0].get("time/collect", wait)
 
 
 def supervised_loss(rows: Sequence[Row]) -> float | None:

@@ -1,5 +1,6 @@
 """Joins what the processes report about each step, and sends it to the console, `metrics.jsonl` and W&B."""
 
+import re
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
@@ -23,7 +24,7 @@ def join(step: int, reports: Reports) -> Row:
     metrics = {}
     for (reported_step, _), report in reports.items():
         for name, value in report.metrics.items():
-            metrics[name.replace("eval/", "eval/initial/", 1) if reported_step == 0 else name] = value
+            metrics[re.sub(r"\beval\b", "eval/initial", name, count=1) if reported_step == 0 else name] = value
     return {"step": step, **{name: metrics[name] for name in sorted(metrics) if name != "step"}}
 
 

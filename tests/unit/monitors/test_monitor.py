@@ -53,7 +53,7 @@ def test_steps_are_logged_in_order_once_all_their_parts_are_in(folder):
         write_report(folder, 2, "eval", {"eval/reward/mean": 0.75})
         write_report(folder, 4, "trainer", {"loss/mean": 0})
         assert watching.poll() == watching.poll() == 3
-    initial = {"eval/initial/reward/mean": 0.25, "eval/initial/a/reward/mean": 0.5, "time/eval": 9}
+    initial = {"eval/initial/reward/mean": 0.25, "eval/initial/a/reward/mean": 0.5, "time/eval/initial": 9}
     assert logged(folder) == [row(1, **initial), row(2, **{"eval/reward/mean": 0.75}), row(3)]
 
 

@@ -4,6 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -18,7 +19,7 @@ from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, MISMATCH
 COLORS = ("#2f6fed", "#e8710a", "#12a37f", "#c44fd0", "#d9a400", "#e5484d", "#20a8c9", "#7d8597")
 GREY = "#858c9b"  # legible on light and dark pages
 MAX_POINTS = 400
-STYLE = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "prime_rl",
     "font.size": 9,

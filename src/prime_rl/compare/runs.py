@@ -100,9 +100,10 @@ def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
         return [read_run(path)]
     children = sorted(child for child in path.glob("[!.]*") if child.is_dir()) if depth else []
     runs = [run for child in children for run in runs_beneath(child, depth - 1)]
-    order = {arm: index for index, arm in enumerate(settings.get("paired", {}).get("arms", {}))}
-    runs.sort(key=lambda run: order.get(run.info.arm, len(order)))
-    return runs or ([read_run(path)] if is_ours and not order else [])
+    if order := {arm: index for index, arm in enumerate(settings.get("paired", {}).get("arms", {}))}:
+        arms = [run for run in runs if run.info.arm]  # a pair's warm-up run is no arm
+        return sorted(arms, key=lambda run: order.get(run.info.arm, len(order)))
+    return runs or ([read_run(path)] if is_ours else [])
 
 
 def find_runs(paths: Sequence[Path]) -> list[StoredRun]:

@@ -94,8 +94,8 @@ def test_arms_keep_their_pairs_order_and_two_pairs_do_not_mix(tmp_path):
         pair = RunFolder(store_run(tmp_path / name, []))
         pair.metrics.unlink()
         pair.config.write_text(tomli_w.dumps({"paired": {"arms": {"on": {}, "off": {}}}}))
-        for arm in ("on", "off"):
-            store_run(pair.path / arm, rewards(1), arm=arm)
+        for arm in ("on", "off", None):
+            store_run(pair.path / (arm or "warm-up"), rewards(1), arm=arm)
     assert [arm.name for arm in compared(tmp_path / "mild").arms] == ["on", "off"]
     assert [arm.name for arm in compared(tmp_path).arms] == ["harsh/on", "harsh/off", "mild/on", "mild/off"]
 

@@ -98,7 +98,7 @@ def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
 
     launch = read_record(launch_path(folder), Launch)
     inference = config.inference.model_copy(update={"host": host, "port": int(port), "vllm": launch.vllm})
-    serve(inference, launch.model(config.model), folder.broadcasts, nccl=config.weight_broadcast.type == "nccl")
+    serve(inference, launch.model(config.model), folder.broadcasts)
 
 
 def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:

@@ -70,6 +70,8 @@ def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:
     options: dict[str, Any] = {"max_model_len": config.seq_len, "seed": config.seed}
     if not config.orchestrator.train.sampling.replays:
         options["return_sampling_mask"] = False
+    if config.weight_broadcast.type == "nccl":
+        options["weight_transfer_config"] = {"backend": "nccl"}
     return options | placement.vllm_options(config.deployment.tensor_parallel) | config.inference.vllm
 
 

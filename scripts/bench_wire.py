@@ -1,10 +1,13 @@
 """Masks inside a reply's JSON: packed, against vLLM's nested lists. This is host work on any device.
 
 Each arm goes from the server's arrays of ids and counts to JSON text, and back to the arrays that a client uses.
-The JSON library is Python's own, as in vLLM's generate route and in httpx.
+As in vLLM's generate route, a reply is its pydantic model, dumped by Python's json. A third arm leaves the model
+out, to show what the lists cost by themselves.
 """
 
 import json
+import os
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 
@@ -14,24 +17,28 @@ import numpy as np
 from prime_rl.inference.sampler import sample
 from prime_rl.masks import SamplingMasks
 
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateTokensChoice
 
-def as_lists(masks: SamplingMasks) -> str:
-    return json.dumps({"sampling_mask": masks.to_lists()}, separators=(",", ":"))
+LISTS, BARE_LISTS, PACKED = "vLLM's nested lists", "nested lists with no reply model", "packed"
+dumps = partial(json.dumps, separators=(",", ":"))
 
-
-def as_packed(masks: SamplingMasks) -> str:
-    return json.dumps({"sampling_mask": masks.to_base64()}, separators=(",", ":"))
-
-
-def lists_round_trip(replies: list[SamplingMasks]) -> list[tuple[np.ndarray, np.ndarray]]:
-    decoded = (json.loads(as_lists(masks))["sampling_mask"] for masks in replies)
-    return [
-        (np.fromiter(chain.from_iterable(rows), np.int32), np.fromiter(map(len, rows), np.int32)) for rows in decoded
-    ]
+ENCODERS: dict[str, Callable[[SamplingMasks], str]] = {
+    LISTS: lambda masks: dumps(GenerateTokensChoice(index=0, sampling_mask=masks.to_lists()).model_dump()),
+    BARE_LISTS: lambda masks: dumps({"sampling_mask": masks.to_lists()}),
+    PACKED: lambda masks: dumps(GenerateTokensChoice(index=0).model_dump() | {"sampling_mask": masks.to_base64()}),
+}
 
 
-def packed_round_trip(replies: list[SamplingMasks]) -> list[tuple[np.ndarray, np.ndarray]]:
-    return [SamplingMasks.from_base64(json.loads(as_packed(masks))["sampling_mask"]).to_ids() for masks in replies]
+def decode(text: str) -> tuple[np.ndarray, np.ndarray]:
+    mask = json.loads(text)["sampling_mask"]
+    if isinstance(mask, str):
+        return SamplingMasks.from_base64(mask).to_ids()
+    return np.fromiter(chain.from_iterable(mask), np.int32), np.fromiter(map(len, mask), np.int32)
+
+
+def round_trip(arm: str, replies: list[SamplingMasks]) -> list[tuple[np.ndarray, np.ndarray]]:
+    return [decode(ENCODERS[arm](masks)) for masks in replies]
 
 
 def main() -> None:
@@ -40,18 +47,17 @@ def main() -> None:
     args = parser.parse_args()
     masks = sample(benchlib.smollm2_logits(2048), top_k=benchlib.TOP_K, top_p=benchlib.TOP_P).masks
     print(f"{len(masks)} masks of SmolLM2: median {np.median(masks.counts):.0f} ids, mean {masks.counts.mean():.1f}")
+    for encode in ENCODERS.values():
+        assert SamplingMasks.from_ids(*decode(encode(masks)), masks.vocab_size) == masks
 
     for tokens in args.reply_tokens:
         replies = [masks[start : start + tokens] for start in range(0, len(masks), tokens)]
-        for plain, packed in zip(lists_round_trip(replies), packed_round_trip(replies), strict=True):
-            assert all(map(np.array_equal, plain, packed))
-        arms = {"nested lists": partial(lists_round_trip, replies), "packed": partial(packed_round_trip, replies)}
-        timings = benchlib.interleave(arms, args.rounds)
+        timings = benchlib.interleave({arm: partial(round_trip, arm, replies) for arm in ENCODERS}, args.rounds)
         benchlib.report(f"Encoding and decoding them in replies of {tokens} tokens", timings)
-        lists, packed = (sum(len(encode(reply)) for reply in replies) / len(masks) for encode in (as_lists, as_packed))
+        lists, packed = (sum(map(len, map(ENCODERS[arm], replies))) / len(masks) for arm in (LISTS, PACKED))
         print(f"Bytes a token: {lists:.1f} as nested lists, {packed:.1f} packed")
         benchlib.verdict("Smaller", lists / packed, at_least=2.5)
-        benchlib.verdict("Faster", timings["nested lists"].median / timings["packed"].median, at_least=10)
+        benchlib.verdict("Faster", timings[LISTS].median / timings[PACKED].median, at_least=10)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def test_a_row_does_not_depend_on_its_neighbours_or_on_threads():
         "top_k": torch.tensor(rng.choice([0, 4, 512, 3000], 48)),
         "top_p": rng.choice([0.5, 0.95, 1], 48),
         "min_p": rng.choice([0, 0.01], 48).tolist(),
-        "seeds": [-1, (1 << 64) - 2, *range(46)],
+        "seeds": [-1, (1 << 64) - 2, *np.arange(46)],
     }
     together = sample(logits, **settings)
     for i in range(48):

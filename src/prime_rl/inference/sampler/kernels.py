@@ -9,7 +9,10 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from prime_rl.jit import bits_from_float, exp, float_from_bits, kernel, to_float
 
@@ -22,6 +25,7 @@ _LARGEST = np.finfo(np.float32).max
 _MIN_BLOCKS = 2048
 _BLOCKS_PER_KEPT_ID = 4  # then about 15% more candidates than top_k reach the floor
 _SCAN = 64
+_FLOAT32_TERMS = 2048  # spread over the vector lanes, this many add up with little rounding
 
 
 @kernel
@@ -110,8 +114,11 @@ def _block_maxima(row: np.ndarray, maxima: np.ndarray, blocks: int) -> np.float3
 @kernel
 def _total_weight(row: np.ndarray, peak: np.float32, scale: np.float32) -> float:
     total = 0.0
-    for i in range(len(row)):
-        total += exp((to_float(row[i]) - peak) * scale)
+    for first in range(0, len(row), _FLOAT32_TERMS):
+        part = np.float32(0)
+        for j in range(min(_FLOAT32_TERMS, len(row) - first)):
+            part += exp((to_float(row[np.uint64(first + j)]) - peak) * scale)
+        total += part
     return total
 
 
@@ -120,15 +127,36 @@ def _collect(row: np.ndarray, floor: np.float32, ids: np.ndarray, values: np.nda
     """Write out the ids and values that are at least `floor`, and return how many there are."""
     size = 0
     for first in range(0, len(row), _SCAN):
-        hits = np.uint64(0)
-        for j in range(min(_SCAN, len(row) - first)):
-            hits |= np.uint64(to_float(row[np.uint64(first + j)]) >= floor) << np.uint64(j)
+        if first + _SCAN <= len(row):
+            hits = _scan(row, first, floor)
+        else:
+            hits = np.uint64(0)
+            for j in range(len(row) - first):
+                hits |= np.uint64(to_float(row[first + j]) >= floor) << np.uint64(j)
         while hits:
             token = first + np.int64(trailing_zeros(hits))
             ids[size], values[size] = token, to_float(row[token])
             size += 1
             hits &= hits - np.uint64(1)
     return size
+
+
+@intrinsic
+def _scan(_context: Any, row: Any, _first: Any, _floor: Any) -> Any:
+    """Bit `j` says whether `row[first + j] >= floor`. LLVM does not find this compare-to-bits form by itself."""
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        floats, words = ir.VectorType(ir.FloatType(), _SCAN), ir.VectorType(ir.IntType(32), _SCAN)
+        stored = ir.VectorType(context.get_data_type(row.dtype), _SCAN)
+        address = builder.gep(context.make_array(row)(context, builder, args[0]).data, [args[1]])
+        values = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
+        if row.dtype == types.uint16:
+            values = builder.bitcast(builder.shl(builder.zext(values, words), words([16] * _SCAN)), floats)
+        floor = builder.insert_element(floats(None), args[2], ir.IntType(32)(0))
+        floors = builder.shuffle_vector(floor, floor, words(None))
+        return builder.bitcast(builder.fcmp_ordered(">=", values, floors), ir.IntType(_SCAN))
+
+    return types.uint64(row, types.int64, types.float32), generate
 
 
 @kernel

@@ -1,5 +1,6 @@
 """`sample`: checks the settings, and shares the rows out among threads."""
 
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,6 +71,7 @@ def sample(
     return Samples(torch.from_numpy(tokens), torch.from_numpy(logprobs), masks)
 
 
+_low_64_bits = np.frompyfunc(lambda seed: operator.index(seed) % (1 << 64), 1, 1)
 _RANGES = {
     "temperature": ("finite and at least 0", lambda value: (value >= 0) & (value < np.inf)),
     "top_p": ("above 0 and at most 1", lambda value: (value > 0) & (value <= 1)),
@@ -84,7 +86,7 @@ def _settings(rows: int, **given: PerRow) -> np.ndarray:
             value = (value.double() if value.is_floating_point() else value).numpy(force=True)
         elif name == "seeds" and not isinstance(value, np.ndarray):
             # Python's integers may be negative or need all 64 bits, and NumPy would round such a mix to floats.
-            value = np.asarray(np.asarray(value, object) & (1 << 64) - 1, np.uint64)
+            value = np.asarray(_low_64_bits(np.asarray(value, object)), np.uint64)
         array = np.asarray(value)
         if array.shape not in [(), (1,), (rows,)]:
             raise ValueError(f"{name} must be a scalar or have one value for each of {rows} rows, got {array.shape}")

@@ -1,5 +1,6 @@
 """The dense head: all the logits, one tile at a time, computed again for the backward pass instead of stored."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,7 +92,7 @@ class _RunningSoftmax:
         """Take in a tile, and overwrite it."""
         peak = torch.maximum(self.peak[rows], logits.amax(dim=1))
         shift = self.peak[rows] - peak
-        weights = _exp(logits.sub_(peak[:, None]).clone())
+        weights = _exp(logits.sub_(peak[:, None]))
         carried = shift.exp() * (self.moment[rows] + shift * self.total[rows])
         self.moment[rows] = carried + logits.mul_(weights).sum(dim=1)
         self.total[rows] = shift.exp() * self.total[rows] + weights.sum(dim=1)
@@ -102,7 +103,8 @@ class _RunningSoftmax:
 
 
 def _exp(logits: Tensor) -> Tensor:
-    return logits.exp_()
+    """On some CPUs torch's exp is several times slower than its exp2, and far slower where it underflows."""
+    return (logits * math.log2(math.e)).exp2_()
 
 
 def _product_dtype(hidden: Tensor, weight: Tensor, *, replay: bool) -> torch.dtype:

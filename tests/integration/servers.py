@@ -9,8 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -55,6 +56,24 @@ class Server:
         response = self.post(prompt, **sampling)
         assert response.status_code == 200, response.text
         return response.json()["choices"][0]
+
+    def begin(self, prompt, *, stream, **sampling):
+        """Send a request and read nothing. Closing the connection that this returns hangs up."""
+        body = json.dumps({"token_ids": prompt, "sampling_params": sampling, "stream": stream})
+        connection = HTTPConnection(self.url.removeprefix("http://"))
+        connection.request("POST", GENERATE_ROUTE, body, {"Content-Type": "application/json"})
+        return closing(connection)
+
+    def metric(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        (value,) = [float(line.split()[-1]) for line in lines if line.startswith(name + "{")]
+        return value
+
+    def wait_for_metric(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} never became {value}"
+            time.sleep(0.01)
 
     def update_weights(self, version, path):
         return self.http.post(WEIGHTS_ROUTE, json={"version": version, "path": str(path)})

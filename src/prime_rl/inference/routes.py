@@ -16,7 +16,7 @@ from prime_rl.inference.access import SizeLimit, TokenGuard, is_loopback, refusa
 from prime_rl.inference.patches import active_patches
 from prime_rl.inference.plugins import require_supported_vllm
 from prime_rl.inference.refusals import refuse_unservable
-from prime_rl.inference.weights import NO_VERSION, ServedPolicy
+from prime_rl.inference.weights import NO_VERSION, LoadError, ServedPolicy
 from prime_rl.transport.wire import (
     MIN_VERSION_HEADER,
     STATUS_ROUTE,
@@ -73,6 +73,8 @@ async def update_weights(request: Request) -> Response:
         await request.app.state.policy.update(msgspec.json.decode(await request.body(), type=WeightUpdate))
     except (msgspec.DecodeError, UserError) as error:
         return refusal(400, str(error))
+    except LoadError as error:
+        return refusal(500, str(error))
     return await status(request)
 
 

@@ -1,9 +1,11 @@
 """Start vLLM's own HTTP server with our plugins switched on: on the GPUs if there are any, else on the CPU."""
 
 import difflib
+import gc
 import json
 import os
 import socket
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,22 +28,24 @@ def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path) -> Non
     _require_free_port(config.host, config.port or DEFAULT_PORT)
     os.environ.update(_defaults(config) | dict(os.environ) | _switches(config, weights_dir))
 
-    # torch and vLLM read the environment as they are imported.
-    import torch
+    gc.disable()  # imports make millions of objects and no garbage, yet looking for it takes seconds
+    import torch  # torch and vLLM read the environment as they are imported
 
     on_cpu = os.environ.get("PRIME_RL_CPU") == "1" or torch.cuda.device_count() == 0
     if on_cpu:
         os.environ.update(PRIME_RL_CPU="1", CUDA_VISIBLE_DEVICES="-1", TORCHDYNAMO_DISABLE="1")
-        if "OMP_NUM_THREADS" not in os.environ:
-            os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+        os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+        sys.modules["flashinfer"] = None  # type: ignore[assignment]  # GPU kernels, optional and slow to import
     else:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    options = vllm_options(config, model, on_cpu=on_cpu)
+    arguments = parse_options(vllm_options(config, model, on_cpu=on_cpu))
 
     import uvloop
     from vllm.entrypoints.launchers.api_server.entry import run_server
 
-    uvloop.run(run_server(parse_options(options)))
+    gc.freeze()
+    gc.enable()
+    uvloop.run(run_server(arguments))
 
 
 def _defaults(config: InferenceConfig) -> dict[str, str]:
@@ -50,6 +54,7 @@ def _defaults(config: InferenceConfig) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "VLLM_DISABLE_LOG_LOGO": "1",
+        "OPENBLAS_NUM_THREADS": "1",
         # Longer than a training step: closing an idle connection races with the client's next request on it.
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
         # Idle threads wait out the gap between two layers, then sleep and leave the cores to the trainer.

@@ -26,6 +26,10 @@ NO_VERSION = -1
 Shapes = dict[str, tuple[int, ...]]
 
 
+class LoadError(Exception):
+    """The engine failed on weights that had passed every check. Nothing is sampled until an update succeeds."""
+
+
 class ServedPolicy:
     """The policy version that an engine serves, and the only way to change it."""
 
@@ -104,10 +108,10 @@ class ServedPolicy:
             await engine.update_weight_version(str(version))
             self.version = version
             logger.info("Serving policy version %d", version)
-        except BaseException:
+        except Exception as error:
             self.version = NO_VERSION
             await engine.pause_generation(mode="abort")
-            raise
+            raise LoadError(f"Loading policy version {version} failed half way: {error}") from error
         finally:
             await engine.resume_generation()
 

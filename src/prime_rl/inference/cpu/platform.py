@@ -42,6 +42,8 @@ class PortableCpuPlatform(CpuPlatform):
 
         # vLLM inspects a model's class in a new interpreter to keep CUDA out of this one. Here there is no CUDA.
         registry._run_in_subprocess = lambda inspect: inspect()
+        # By default Llama runs as transformers' own modules, which our fused layers don't reach.
+        registry.ModelRegistry.register_model("LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM")
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

@@ -1,6 +1,9 @@
 """vLLM's CPU worker, with our kernels in place of its compiled ones."""
 
+import gc
+import multiprocessing
 import os
+import threading
 from typing import Any
 
 import torch
@@ -19,4 +22,13 @@ class PortableCpuWorker(CPUWorker):
         layers.install()
         if os.environ.get("PRIME_RL_PATCHES") == "1" and os.environ.get("PRIME_RL_MASK_PATH", "sparse") == "sparse":
             standalone_model_runner.CPUSampler = SparseSampler
+        if parent := multiprocessing.parent_process():
+            threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
         super().__init__(*args, **kwargs)
+        gc.freeze()  # vLLM is about to collect garbage several times over
+
+
+def _exit_after(parent: multiprocessing.process.BaseProcess) -> None:
+    """A forked engine shares the server's listening socket, and would keep the port if the server were killed."""
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,256 @@
+"""Weight updates and access, on a server of this file's own.
+
+It is cramped on purpose, and its model's generation_config.json asks for sampling that nobody wants.
+"""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from prime_rl.configs.shared import RandomModelConfig, WeightBroadcastConfig
+from prime_rl.tiny_model import save_random_model
+from prime_rl.transport.wire import MIN_VERSION_HEADER, STATUS_ROUTE, WEIGHTS_ROUTE
+from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
+from tests.integration.servers import GENERATE_ROUTE, free_port, start_server
+
+PROMPT = list(range(20, 70))
+SAMPLING = {"max_tokens": 8, "ignore_eos": True, "logprobs": 0, "seed": 0}
+MAX_REQUEST_BYTES = 50_000
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def policies(tmp_path_factory):
+    """Two models that differ in every tensor."""
+    folders = [tmp_path_factory.mktemp("policies") / "a"]
+    folders.append(folders[0].with_name("b"))
+    for seed, folder in enumerate(folders):
+        save_random_model(RandomModelConfig(), folder, seed)
+        tensors = load_file(folder / "model.safetensors")
+        for tensor in tensors.values():
+            tensor.mul_(torch.empty_like(tensor).uniform_(1, 2, generator=torch.Generator().manual_seed(seed)))
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    unwanted = {"do_sample": True, "top_k": 20, "temperature": 0.6, "repetition_penalty": 1.5, "max_new_tokens": 3}
+    (folders[0] / "generation_config.json").write_text(json.dumps(unwanted))
+    return folders
+
+
+@pytest.fixture(scope="module")
+def cramped_server(policies):
+    with start_server(
+        policies[0],
+        dtype="float32",
+        weights_dir=policies[0].parent,
+        max_request_bytes=MAX_REQUEST_BYTES,
+        vllm={"max_model_len": 1024, "num_gpu_blocks_override": 66, "max_num_batched_tokens": 32, "max_num_seqs": 16},
+    ) as server:
+        yield server
+
+
+@pytest.fixture
+def server(cramped_server, policies):
+    assert cramped_server.update_weights(1, policies[0]).is_success
+    return cramped_server
+
+
+def assert_serves(server, folder):
+    assert_sampled_from(load_model(folder), PROMPT, server.generate(PROMPT, top_k=8, **SAMPLING), top_k=8)
+
+
+def test_the_models_generation_config_does_not_change_sampling(server, policies):
+    model = load_model(policies[0])
+    assert_sampled_from(model, PROMPT, server.generate(PROMPT, **SAMPLING))
+
+    # Unlike the token route, the OpenAI routes fill in a model's defaults if vLLM is allowed to.
+    body = {"prompt": PROMPT, "return_token_ids": True, **SAMPLING}
+    (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
+    expected = logits_of(model, PROMPT, choice["token_ids"]).log_softmax(-1)[range(8), choice["token_ids"]]
+    torch.testing.assert_close(torch.tensor(choice["logprobs"]["token_logprobs"]), expected)
+
+
+def test_chunked_and_preempted_requests_have_one_right_mask_a_token(server, policies):
+    prompts, before = [[i, *PROMPT] * 2 for i in range(10, 22)], server.metric("vllm:num_preemptions_total")
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        choices = list(pool.map(lambda p: server.generate(p, top_k=4, **{**SAMPLING, "max_tokens": 100}), prompts))
+    assert server.metric("vllm:num_preemptions_total") > before
+    model = load_model(policies[0])
+    for prompt, choice in zip(prompts, choices, strict=True):
+        assert_sampled_from(model, prompt, choice, top_k=4)
+
+
+def test_an_update_serves_the_given_weights_and_nothing_cached_under_the_old(server, policies):
+    assert_serves(server, policies[0])
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    assert_serves(server, policies[0])
+    assert server.metric("vllm:prefix_cache_hits_total") > hits
+
+    assert server.update_weights(2, policies[1]).json()["policy_version"] == server.status().policy_version == 2
+    assert_serves(server, policies[1])
+
+
+def test_a_request_in_flight_goes_on_under_the_new_weights(server, policies):
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.generate, PROMPT, **{**SAMPLING, "max_tokens": 900})
+        server.wait_for_metric("vllm:num_requests_running", 1)
+        assert server.update_weights(2, policies[1]).is_success
+    choice = reply.result()
+    tokens = choice["token_ids"]
+    assert [span["version"] for span in choice["weight_versions"]] == ["1", "2"]
+    for span, folder in zip(choice["weight_versions"], policies, strict=True):
+        expected = logits_of(load_model(folder), PROMPT, tokens).log_softmax(-1)[range(900), tokens]
+        part = slice(span["start"], span["end"])
+        torch.testing.assert_close(served_logprobs(choice)[part], expected[part], atol=1e-4, rtol=0)
+
+
+def test_repeating_an_update_keeps_the_prefix_cache(server, policies):
+    assert_serves(server, policies[0])
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    assert server.update_weights(1, policies[0]).is_success
+    assert_serves(server, policies[0])
+    assert server.metric("vllm:prefix_cache_hits_total") > hits
+
+
+@pytest.mark.parametrize(("header", "status"), [("0", 200), ("1", 200), ("2", 409), ("newest", 400)])
+def test_a_request_is_not_served_by_weights_older_than_it_asks_for(server, header, status):
+    assert server.post(PROMPT, max_tokens=1, headers={MIN_VERSION_HEADER: header}).status_code == status
+
+
+def edited(**changes):
+    def edit(file):
+        tensors = load_file(file) | changes
+        save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, file)
+
+    return edit
+
+
+def as_pickle(file):
+    torch.save(load_file(file), file.with_name("pytorch_model.bin"))
+    file.unlink()
+
+
+def linked_from_outside(file):
+    outside = file.parents[2] / "outside.safetensors"
+    file.symlink_to(file.replace(outside))
+
+
+def announced_by_nccl(file):
+    from prime_rl.inference.nccl_sender import NcclSender
+
+    NcclSender(WeightBroadcastConfig(), 1).announce(file.parent, list(load_file(file).items()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda file: file.write_bytes(file.read_bytes()[:-100]), "Can't read"),
+        (lambda file: shutil.rmtree(file.parent), "no safetensors"),
+        (as_pickle, "no safetensors"),
+        (linked_from_outside, "outside"),
+        (edited(**{NORM: None}), f"{NORM} is absent"),
+        (edited(**{NORM: torch.ones(64)}), f"{NORM} is (64,)"),
+        (edited(extra=torch.ones(1)), "extra is (1,)"),
+        (edited(**{NORM: torch.full([128], torch.nan)}), "NaN"),
+        (announced_by_nccl, "weight_broadcast.type"),
+    ],
+)
+def test_a_bad_update_is_refused_and_the_old_weights_serve_on(server, policies, tmp_path, damage, complaint):
+    folder = shutil.copytree(policies[1], server.weights_dir / tmp_path.name)
+    damage(folder / "model.safetensors")
+    response = server.update_weights(2, folder)
+    assert response.status_code == 400
+    assert complaint in response.json()["error"]["message"]
+    assert server.status().policy_version == 1
+    assert_serves(server, policies[0])
+
+
+def test_a_load_that_fails_half_way_blocks_sampling_until_the_next_update(server, policies, tmp_path):
+    folder = shutil.copytree(policies[1], server.weights_dir / tmp_path.name)
+    (folder / "model.safetensors.index.json").write_text("{")  # only the engine reads this
+    assert server.update_weights(2, folder).status_code == 500
+    assert server.post(PROMPT, max_tokens=1).status_code == 409
+    assert server.update_weights(2, policies[1]).is_success
+    assert_serves(server, policies[1])
+
+
+def test_weights_load_only_from_under_the_servers_folder(server, tiny_model):
+    for path in (tiny_model, server.weights_dir / ".." / tiny_model.name, "some/hub-id"):
+        assert "outside" in server.update_weights(2, path).json()["error"]["message"]
+    assert server.http.post(WEIGHTS_ROUTE, json={"version": "two"}).status_code == 400
+    assert server.status().policy_version == 1
+
+
+def test_on_loopback_only_the_weight_route_needs_the_token(server, policies):
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        for headers in ({}, {"Authorization": "Bearer wrong"}):
+            response = stranger.post(WEIGHTS_ROUTE, json={"version": 2, "path": str(policies[1])}, headers=headers)
+            assert response.status_code == 401
+        assert stranger.get(STATUS_ROUTE).json()["policy_version"] == 1
+
+
+def test_the_routes_of_vllms_dev_mode_are_closed(server):
+    assert {server.http.post(route).status_code for route in ("/collective_rpc", "/pause", "/update_weights")} == {404}
+
+
+def test_the_token_is_in_no_log_or_argument_and_all_sockets_are_on_loopback(server):
+    api = psutil.Process(server.process.pid)
+    processes = [api, *api.children(recursive=True)]
+    assert server.token not in server.log.read_text() + str([process.cmdline() for process in processes])
+    addresses = {end.ip for p in processes for link in p.net_connections() for end in (link.laddr, link.raddr) if end}
+    assert addresses == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("declares_length", [True, False])
+def test_an_oversized_request_is_refused_by_the_settings_name(server, declares_length):
+    body = json.dumps({"token_ids": [20] * MAX_REQUEST_BYTES, "sampling_params": {}}).encode()
+    content = body if declares_length else iter([body])
+    response = server.http.post(GENERATE_ROUTE, content=content, headers={"Content-Type": "application/json"})
+    assert response.status_code == 413
+    assert "inference.max_request_bytes" in response.text
+    assert server.generate(PROMPT, max_tokens=1)["token_ids"]
+
+
+def test_raw_logprobs_are_over_the_whole_vocabulary_while_the_draw_is_truncated(policies):
+    with start_server(policies[0], dtype="float32", logprobs="raw") as server:
+        assert server.status().logprobs == "raw"
+        choice = server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING)
+
+        engines = psutil.Process(server.process.pid).children()
+        server.process.kill()
+        assert not psutil.wait_procs(engines, timeout=30)[1], "an engine outlived its server"
+    logits, tokens = logits_of(load_model(policies[0]), PROMPT, choice["token_ids"]), choice["token_ids"]
+    torch.testing.assert_close(served_logprobs(choice), logits.log_softmax(-1)[range(8), tokens])
+    assert all(token in top for token, top in zip(tokens, logits.topk(2).indices, strict=True))
+
+
+@pytest.mark.gpu
+def test_weights_sent_by_nccl_are_served(policies):
+    from prime_rl.inference.nccl_sender import NcclSender
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each side")
+    vllm = {"weight_transfer_config": {"backend": "nccl"}, "enforce_eager": True, "gpu_memory_utilization": 0.3}
+    sender = NcclSender(WeightBroadcastConfig(type="nccl", port=free_port()), num_infer_gpus=1)
+
+    def send(destination, source):
+        with torch.cuda.device(1):
+            sender(destination, load_file(source / "model.safetensors", device="cuda:1").items())
+
+    with start_server(policies[0], vllm=vllm) as server, ThreadPoolExecutor(1) as pool:
+        for version, source in enumerate(reversed(policies), 1):
+            destination = Path(server.weights_dir, f"step_{version}")
+            sent = pool.submit(send, destination, source)
+            while not (destination.exists() or sent.done()):
+                server.status()
+            assert server.update_weights(version, destination).is_success
+            sent.result()
+            choice = server.generate(PROMPT, **SAMPLING)
+            expected = logits_of(load_model(source), PROMPT, choice["token_ids"]).log_softmax(-1)
+            got = served_logprobs(choice)
+            torch.testing.assert_close(got, expected[range(8), choice["token_ids"]], atol=0.05, rtol=0)

@@ -1,0 +1,96 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.rl import train
+from prime_rl.transport.batch import read_batch, write_batch
+from prime_rl.transport.checkpoints import verify_checkpoint
+from tests.integration.two_ranks import CONFIG, GRADIENT_CASES, fine_tuning_losses, run_of
+from tests.trainer_cases import (
+    assert_same_gradients,
+    make_batch,
+    make_policy,
+    make_run,
+    metrics_of,
+    plain_loss,
+    plain_model,
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    """What two gloo ranks left behind. `one` is the same run on one rank."""
+    folder, model = tmp_path_factory.mktemp("ranks"), plain_model(tiny_model)
+    write_batch(folder / "replay.batch", make_batch(model, noise=0.1))
+    write_batch(folder / "full.batch", make_batch(model, replay=False))
+    write_batch(folder / "single.batch", make_batch(model, groups=1, group_size=1))
+    batches = [make_batch(model, step) for step in (1, 2, 3)]
+    for name in ("one", "run", "failed", "signalled"):
+        make_run(folder / name, tiny_model, batches)
+    train(CONFIG, run_of(folder / "one", tiny_model))
+    shutil.copytree(folder / "one", folder / "from_one", ignore=shutil.ignore_patterns("weights"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*torchrun, f"--master-port={port}", "-m", "tests.integration.two_ranks", tiny_model, folder]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as process:
+        try:
+            assert process.wait(timeout=240) == 0
+        finally:
+            process.terminate()
+    return folder
+
+
+def results_of(folder, rank):
+    return json.loads((folder / f"results.{rank}.json").read_text())
+
+
+def assert_same_model(first, second):
+    """To a tenth of one update."""
+    torch.testing.assert_close(*(load_file(path / "model.safetensors") for path in (first, second)), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES)
+def test_two_ranks_give_the_loss_gradient_and_metrics_of_one(case, folder, tiny_model):
+    name, dtype, _ = GRADIENT_CASES[case]
+    batch, model = read_batch(folder / f"{name}.batch"), plain_model(tiny_model)
+    tolerance = 1e-4 if dtype == "float32" else 0.02
+    plain_loss(model, batch, CONFIG.loss).backward()
+    assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), model, tolerance)
+    alone = forward_backward(make_policy(tiny_model, CONFIG, dtype), batch, CONFIG)
+    assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=tolerance)
+
+
+def test_two_ranks_publish_the_weights_of_one(folder, tiny_model):
+    one, two = (run_of(folder / name, tiny_model) for name in ("one", "run"))
+    assert_same_model(two.folder.weights, one.folder.weights)
+    assert_same_model(two.folder.broadcast(2), one.folder.broadcast(2))
+    assert metrics_of(two, 3)["optim/grad_norm"] == pytest.approx(metrics_of(one, 3)["optim/grad_norm"], rel=1e-4)
+
+
+def test_a_checkpoint_of_two_ranks_resumes_on_one_and_the_reverse(folder, tiny_model, tmp_path):
+    shutil.copytree(folder / "run", tmp_path / "run", ignore=shutil.ignore_patterns("weights"))
+    train(CONFIG, run_of(tmp_path / "run", tiny_model, start_step=2))
+    assert_same_model(tmp_path / "run/weights", folder / "run/weights")
+    assert_same_model(folder / "from_one/weights", folder / "one/weights")
+
+
+def test_two_ranks_fine_tune_as_one(folder, tiny_model, tmp_path):
+    assert results_of(folder, 0)["sft"] == pytest.approx(fine_tuning_losses(tiny_model, tmp_path / "sft"), rel=1e-5)
+    assert results_of(folder, 1)["sft"] == []
+    assert_same_model(folder / "sft", tmp_path / "sft")
+
+
+@pytest.mark.parametrize("name", ["failed", "signalled"])
+def test_an_error_or_a_signal_on_one_rank_stops_both_with_a_checkpoint(name, folder):
+    assert verify_checkpoint(folder / name / "checkpoints/step_1").step == 1

@@ -1,0 +1,82 @@
+"""What each rank runs for test_trainer_ranks.py: `torchrun -m tests.integration.two_ranks MODEL FOLDER`."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+
+import pytest
+from safetensors.torch import save_file
+
+from prime_rl.configs.shared import CheckpointConfig, ModelConfig
+from prime_rl.configs.trainer import FineTuneConfig, TrainerConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.ranks import join_ranks
+from prime_rl.trainer.rl import train
+from prime_rl.trainer.sft import fine_tune
+from prime_rl.transport.batch import read_batch
+from tests.trainer_cases import SEQ_LEN, chat, make_run
+
+CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
+# A name, and its batch, dtype and activation checkpointing.
+GRADIENT_CASES = {
+    "replay": ("replay", "float32", False),
+    "no replay": ("full", "float32", False),
+    "recomputed": ("replay", "float32", True),
+    "bfloat16": ("replay", "bfloat16", True),
+    "an idle rank": ("single", "float32", False),
+}
+
+
+def run_of(path, model, **settings):
+    return make_run(path, model, max_steps=3, ckpt=CheckpointConfig(interval=2), **settings)
+
+
+def fine_tuning_losses(model, output):
+    losses = []
+    fine_tune(
+        FineTuneConfig(max_steps=2, batch_size=3, optim={"lr": 1e-4}),
+        ModelConfig(name=str(model), dtype="float32"),
+        cycle([chat("abc", "cba"), chat("hello", "olleh")]),
+        output,
+        seq_len=SEQ_LEN,
+        seed=0,
+        on_step=lambda _, row: losses.append(row["loss/mean"]),
+    )
+    return losses
+
+
+def main(model, folder):
+    with join_ranks() as ranks:
+        results = {}
+        for case, (batch, dtype, recompute) in GRADIENT_CASES.items():
+            config = CONFIG.model_copy(update={"activation_checkpointing": recompute})
+            policy = Policy(ModelConfig(name=str(model), dtype=dtype), config, SEQ_LEN, ranks)
+            assert all(2 * master.to_local().numel() == master.numel() for master in policy.masters.values())
+            results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), config)
+            gradients = {name: master.grad.full_tensor() for name, master in policy.masters.items()}
+            save_file(gradients, folder / f"{case}.{ranks.rank}.safetensors")
+
+        train(CONFIG, run_of(folder / "run", model))
+        train(CONFIG, run_of(folder / "from_one", model, start_step=2))
+        results["sft"] = fine_tuning_losses(model, folder / "sft")
+
+        def failing_sender(destination, tensors):
+            raise UserError("the sender failed")
+
+        nccl = {"broadcast": run_of(folder, model).broadcast.model_copy(update={"type": "nccl"})}
+        with pytest.raises(UserError, match="the sender failed" if ranks.first else "rank 0 failed"):
+            train(CONFIG, run_of(folder / "failed", model, **nccl), failing_sender)
+        with pytest.raises(SystemExit):
+            run = replace(run_of(folder / "signalled", model), **nccl)
+            train(CONFIG, run, lambda destination, tensors: os.kill(os.getpid(), signal.SIGTERM))
+        (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

@@ -118,7 +118,7 @@ def _total_weight(row: np.ndarray, peak: np.float32, scale: np.float32) -> float
         part = np.float32(0)
         for j in range(min(_FLOAT32_TERMS, len(row) - first)):
             part += exp((to_float(row[np.uint64(first + j)]) - peak) * scale)
-        total += part
+        total += np.float64(part)
     return total
 
 
@@ -173,7 +173,7 @@ def _keep_heaviest(
     cutoff = _cutoff(values, weights, size, floor, peak, target)
     kept_weight = 0.0
     for i in range(size):
-        kept_weight += weights[i] if values[i] > cutoff else np.float32(0)
+        kept_weight += np.float64(weights[i] if values[i] > cutoff else np.float32(0))
     kept = 0
     for i in range(size):
         keep = values[i] > cutoff
@@ -205,7 +205,7 @@ def _weight_from(values: np.ndarray, weights: np.ndarray, size: int, floor: np.f
     total = 0.0
     for i in range(size):
         weight = weights[i]
-        total += weight if values[i] >= floor else np.float32(0)
+        total += np.float64(weight if values[i] >= floor else np.float32(0))
     return total
 
 

@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from prime_rl.compare.comparison import ArmSummary, mask_shares, size_range
 from prime_rl.compare.runs import Arm
-from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, MISMATCH_KL
+from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD
 
 COLORS = ("#2f6fed", "#e8710a", "#12a37f", "#c44fd0", "#d9a400", "#e5484d", "#20a8c9", "#7d8597")
 GREY = "#858c9b"  # legible on light and dark pages
@@ -24,6 +24,7 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "prime_rl",
     "font.size": 9,
     "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 5),
     "axes.labelcolor": GREY,
     "axes.edgecolor": GREY,
     "axes.linewidth": 0.6,
@@ -47,7 +48,7 @@ def color(index: int) -> str:
 def drawing(svg: io.StringIO, width: float) -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(width, 2.35))
-        yield figure.add_axes((0.52 / width, 0.17, 1 - 0.62 / width, 0.79))
+        yield figure.add_axes((0.52 / width, 0.17, 1 - 0.62 / width, 0.76))
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(svg, format="svg", transparent=True, metadata=unsigned)
 
@@ -84,10 +85,6 @@ def curves(arms: Sequence[Arm], metric: str) -> str | None:
             axes.plot(steps, mean, color=color(index), linewidth=1.6, marker=marker, markersize=3.5, zorder=99 - index)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        means = np.concatenate([points[:, 1] for points in lines.values()])
-        if metric == MISMATCH_KL and means.min() > 0 and means.max() > 100 * means.min():
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:.0e}")
         axes.set_xlabel("step")
     return inline(svg)
 

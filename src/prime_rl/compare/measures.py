@@ -90,7 +90,7 @@ CURVES = {
     metrics.RATIO: "Importance ratio",
     metrics.MISMATCH_KL: "Mismatch KL",
     metrics.ENTROPY: "Entropy",
-    metrics.FULL_ENTROPY: "Whole-vocabulary entropy",
+    metrics.FULL_ENTROPY: "Whole-vocab entropy",
     metrics.KEPT_MASS: "Kept mass",
     "time/model_call": "Model call, seconds",
     "loss/mean": "Loss",

@@ -103,7 +103,8 @@ def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
     if order := {arm: index for index, arm in enumerate(settings.get("paired", {}).get("arms", {}))}:
         arms = [run for run in runs if run.info.arm]  # a pair's warm-up run is no arm
         return sorted(arms, key=lambda run: order.get(run.info.arm, len(order)))
-    return runs or ([read_run(path)] if is_ours else [])
+    # A dry run leaves a folder with no metrics, which counts only if it was asked for by name.
+    return runs or ([read_run(path)] if is_ours and depth == MAX_DEPTH else [])
 
 
 def find_runs(paths: Sequence[Path]) -> list[StoredRun]:

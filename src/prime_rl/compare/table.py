@@ -11,11 +11,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from prime_rl.compare.comparison import ArmSummary, Comparison, Figure
+from prime_rl.compare.comparison import COMPARISON_FILE, ArmSummary, Comparison, Figure
 from prime_rl.compare.measures import SECTIONS, Measure
 from prime_rl.monitors.console import encodable, printable, say
 
 MISSING = "-"
+MAX_SETTINGS_SHOWN = 16
 UNLIMITED_WIDTH = 10_000
 
 
@@ -70,11 +71,13 @@ def sections(comparison: Comparison) -> dict[str, Lines]:
     """The table's parts by title, without the lines that no arm has."""
     arms = comparison.arms
     seeds, steps = zip(*map(run_cells, arms), strict=True)
+    keys = list(arms[0].settings)
+    settings = {printable(key): [setting_cell(arm.settings[key]) for arm in arms] for key in keys[:MAX_SETTINGS_SHOWN]}
+    if more := len(keys[MAX_SETTINGS_SHOWN:]):
+        settings[f"and {more} more, in {COMPARISON_FILE}"] = [Cell("") for _ in arms]
     table = {
         "Runs": {"Seeds": list(seeds), "Steps": list(steps)},
-        "Settings that differ": {
-            printable(key): [setting_cell(arm.settings[key]) for arm in arms] for key in arms[0].settings
-        },
+        "Settings that differ": settings,
     }
     for title, measures in SECTIONS.items():
         table[title] = {

@@ -89,6 +89,15 @@ def test_runs_outside_a_pair_are_grouped_by_their_settings(tmp_path):
     ]
 
 
+def test_a_flood_of_differing_settings_is_cut_in_the_table_and_whole_in_the_data(tmp_path):
+    store_run(tmp_path / "a", rewards(1), inference={"vllm": {f"key{n}": 0 for n in range(20)}})
+    store_run(tmp_path / "b", rewards(1), inference={"vllm": {f"key{n}": 1 for n in range(20)}})
+    (store_run(tmp_path / "dry-run", []) / "metrics.jsonl").unlink()
+    comparison = compared(tmp_path)
+    assert [len(arm.settings) for arm in comparison.arms] == [20, 20]
+    assert list(sections(comparison)["Settings that differ"])[16:] == ["and 4 more, in comparison.json"]
+
+
 def test_arms_keep_their_pairs_order_and_two_pairs_do_not_mix(tmp_path):
     for name in ("mild", "harsh"):
         pair = RunFolder(store_run(tmp_path / name, []))

@@ -1,5 +1,9 @@
 """The `in-process` harness: one model call a turn, with no tools and no child process."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+
 import aiohttp
 import verifiers.v1 as vf
 from verifiers.v1.dialects.chat import message_to_wire
@@ -7,6 +11,18 @@ from verifiers.v1.dialects.chat import message_to_wire
 __all__ = ["InProcessHarness"]
 
 NO_TIMEOUT = aiohttp.ClientTimeout()  # the orchestrator decides how long a model call may take
+_connections: ContextVar[aiohttp.BaseConnector | None] = ContextVar("connections", default=None)
+
+
+@asynccontextmanager
+async def shared_connections() -> AsyncIterator[None]:
+    """Within this, rollouts reuse connections. verifiers makes a harness for each, so it can't keep them itself."""
+    async with aiohttp.TCPConnector(limit=0) as connector:
+        token = _connections.set(connector)
+        try:
+            yield
+        finally:
+            _connections.reset(token)
 
 
 class InProcessHarness(vf.Harness[vf.HarnessConfig]):
@@ -38,6 +54,7 @@ class InProcessHarness(vf.Harness[vf.HarnessConfig]):
             json={"model": ctx.model, "messages": messages},
             headers={"Authorization": f"Bearer {secret}"},
             timeout=NO_TIMEOUT,
+            connector=_connections.get(),
         ) as response:
             body = await response.read()
         return vf.ProgramResult(exit_code=int(not response.ok), stdout="", stderr="" if response.ok else body.decode())

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from prime_rl.configs.orchestrator import OrchestratorConfig, SamplingConfig
 from prime_rl.errors import UserError
@@ -40,7 +41,7 @@ class Harvest:
 class Group:
     draw: Draw
     episodes: list[Episode]
-    playing: asyncio.Future[list[list[Attempt]]]
+    playing: asyncio.Task[list[Attempt]]
 
 
 class Player:
@@ -57,12 +58,12 @@ class Player:
     def start(self, draw: Draw, size: int) -> None:
         affinity = Affinity()
         episodes = [Episode(self._policy, self._sampling, draw, member, affinity) for member in range(size)]
-        self.groups.append(Group(draw, episodes, asyncio.gather(*map(self._play, episodes))))
+        self.groups.append(Group(draw, episodes, asyncio.create_task(self._play_all(episodes))))
 
     async def gather(self, count: int) -> None:
         """Move the first `count` groups that finish into the harvest."""
         finished: asyncio.Queue[object] = asyncio.Queue()
-        watched = [self._failure, *(group.playing for group in self.groups)]
+        watched: list[asyncio.Future[Any]] = [self._failure, *(group.playing for group in self.groups)]
         for future in watched:
             future.add_done_callback(finished.put_nowait)
         try:
@@ -76,7 +77,7 @@ class Player:
         taken = set([group for group in self.groups if group.playing.done()][:count])
         for group in self.groups:
             if group in taken:
-                self.harvest.groups[group.draw.number] = [a for attempts in group.playing.result() for a in attempts]
+                self.harvest.groups[group.draw.number] = group.playing.result()
         self.groups = [group for group in self.groups if group not in taken]
 
     def take_harvest(self, title: str) -> Harvest:
@@ -92,6 +93,11 @@ class Player:
         for group in groups:
             group.playing.cancel()
         await asyncio.gather(*(group.playing for group in groups), return_exceptions=True)
+
+    async def _play_all(self, episodes: list[Episode]) -> list[Attempt]:
+        async with asyncio.TaskGroup() as group:
+            plays = [group.create_task(self._play(episode)) for episode in episodes]
+        return [attempt for play in plays for attempt in play.result()]
 
     async def _play(self, episode: Episode) -> list[Attempt]:
         try:

@@ -22,6 +22,7 @@ async def patience(limit_s: float, excused: Callable[[], bool]) -> AsyncIterator
     It counts ticks, not seconds, so that one rollout that blocks the event loop doesn't time out all the others.
     """
     loop, idle = asyncio.get_running_loop(), 0
+    timer: asyncio.TimerHandle
 
     def restart() -> None:
         nonlocal idle

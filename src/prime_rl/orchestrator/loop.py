@@ -1,14 +1,13 @@
 """The orchestrator's loop: serve weights, collect rollouts, send a batch."""
 
 import asyncio
-import gc
 import logging
-import resource
 import time
 from contextlib import AsyncExitStack
 from functools import partial
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.envs.in_process import shared_connections
 from prime_rl.errors import UserError
 from prime_rl.orchestrator import summary
 from prime_rl.orchestrator.batching import make_rollouts
@@ -16,8 +15,9 @@ from prime_rl.orchestrator.collector import Collector, Harvest
 from prime_rl.orchestrator.compatibility import check_server
 from prime_rl.orchestrator.episode import Policy, interrupt_episode, serving
 from prime_rl.orchestrator.evals import Evaluator
-from prime_rl.orchestrator.hangs import DaemonThreads, interrupt_blocking_code
+from prime_rl.orchestrator.hangs import interrupt_blocking_code
 from prime_rl.orchestrator.pool import ServerPool
+from prime_rl.orchestrator.process import run_to_the_end
 from prime_rl.orchestrator.rendering import Renderer
 from prime_rl.orchestrator.sources import load_sources
 from prime_rl.orchestrator.tasks import TaskStream
@@ -62,16 +62,13 @@ async def _report(
 
 
 async def _orchestrate(config: OrchestratorConfig, run: Run) -> None:
-    asyncio.get_running_loop().set_default_executor(DaemonThreads())
     sources, eval_sources = load_sources(config)
     renderer = Renderer(config.renderer, run.model)
     pool = ServerPool(config.client, run, partial(check_server, config=config, token_count=len(renderer.tokenizer)))
     policy = Policy(pool, renderer, run.seq_len, config.env_timeout_s)
     evals = Evaluator(config, run, policy, eval_sources or sources)
     collector = Collector(config, policy, TaskStream(sources, evals.held_out, run.seed, run.data_position))
-    gc.freeze()  # the libraries and the tasks are here to stay, and walking them would cost more than the rollouts do
-
-    async with asyncio.TaskGroup() as background, AsyncExitStack() as stack:
+    async with asyncio.TaskGroup() as background, shared_connections(), AsyncExitStack() as stack:
         for watcher in (pool.keep_watch(), interrupt_blocking_code(config.env_timeout_s, interrupt_episode)):
             stack.callback(background.create_task(watcher).cancel)
         for source in (*sources, *eval_sources):
@@ -84,16 +81,4 @@ def orchestrate(config: OrchestratorConfig, run: Run) -> None:
     """Write the run's batches, and keep its servers' weights current. Call it on the main thread."""
     if not run.servers:
         raise UserError("There is no server. Add `[inference]`, or set `orchestrator.client.base_url`.")
-    for chatty in ("verifiers", "aiohttp.access"):  # several lines for each rollout
-        logging.getLogger(chatty).setLevel(logging.WARNING)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a rollout under way holds three sockets
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    try:
-        asyncio.run(_orchestrate(config, run))
-    except ExceptionGroup as group:
-        error: Exception = group
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        raise error from error.__cause__
-    finally:
-        gc.unfreeze()
+    run_to_the_end(_orchestrate(config, run))

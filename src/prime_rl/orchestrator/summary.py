@@ -95,9 +95,9 @@ def _sample(attempt: Attempt, tokenizer: Any, texts: _TokenTexts) -> Sample:
 def _sample_tokens(ids: Sequence[int], masks: SamplingMasks | None, texts: _TokenTexts) -> list[SampleToken]:
     if masks is None:
         return [SampleToken(texts[token]) for token in ids]
-    return [
-        SampleToken(
-            texts[token], int(masks.counts[row]), [texts[i] for i in masks.row(row)[:SAMPLE_CANDIDATES].tolist()]
-        )
-        for row, token in enumerate(ids)
-    ]
+    tokens = []
+    for row, token in enumerate(ids):
+        mask = masks.row(row)
+        candidates = [token, *mask[mask != token][: SAMPLE_CANDIDATES - 1].tolist()]
+        tokens.append(SampleToken(texts[token], len(mask), [texts[candidate] for candidate in candidates]))
+    return tokens

@@ -1,0 +1,180 @@
+"""Weights, resumes and losses, on two real servers of this module's own. The last tests kill them."""
+
+import json
+import os
+import re
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from prime_rl.configs.shared import RandomModelConfig
+from prime_rl.errors import UserError
+from prime_rl.tiny_model import save_random_model
+from prime_rl.transport.batch import read_batch
+from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.reports import read_report
+from tests.integration.orchestrating import (
+    Reference,
+    Unfinished,
+    metrics,
+    play,
+    probe,
+    prompt_of,
+    proxy,
+    rollouts,
+    settings,
+)
+from tests.integration.servers import GENERATE_ROUTE, start_server
+
+VERSIONS = range(1, 6)
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    """A folder with unrelated weights for each policy version, so that a logprob shows which of them gave it."""
+    root = tmp_path_factory.mktemp("runs")
+    for version in VERSIONS:
+        save_random_model(RandomModelConfig(), root / f"version_{version}", seed=version)
+    return root
+
+
+@pytest.fixture(scope="module")
+def start(tiny_model, weights):
+    with ExitStack() as stack:
+        options = {"dtype": "float32", "weights_dir": weights, "token": "of-the-run"}
+        yield lambda **config: stack.enter_context(start_server(tiny_model, **options, **config))
+
+
+@pytest.fixture(scope="module")
+def servers(start):
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(lambda _: start(), range(2)))
+
+
+@pytest.fixture
+def folder(weights, request):
+    """A run folder in which the trainer has already published every version."""
+    folder = RunFolder(weights / request.node.name)
+    folder.broadcasts.mkdir(parents=True)
+    for version in VERSIONS:
+        folder.broadcast(version).symlink_to(weights / f"version_{version}")
+    return folder
+
+
+def assert_sampled_from(folder, step, version):
+    reference = Reference(folder.broadcast(version))
+    for rollout in rollouts(folder, step):
+        assert rollout.policy_version == version
+        reference.assert_replays(rollout)
+
+
+def test_both_servers_follow_the_trainer_and_each_group_stays_on_one(servers, folder):
+    # One prompt all along: what it left in the prefix cache under older weights would spoil the logprobs.
+    config = settings(probe("the same prompt, long enough to fill several blocks of the cache"))
+    with proxy(servers[0]) as one, proxy(servers[1]) as other:
+        play(servers[0], folder.path, config, solo=False, max_steps=5, servers=[one.url, other.url])
+    for step in (3, 4, 5):
+        assert_sampled_from(folder, step, version=step - 2)
+    assert [metrics(folder, step)["train/staleness/max"] for step in VERSIONS] == [0, 1, 1, 1, 1]
+    assert [server.status().policy_version for server in servers] == [5, 5]
+    groups = [{sent["request_id"].split("-")[1] for sent in between.requests} for between in (one, other)]
+    assert all(groups) and not groups[0] & groups[1]
+    assert len({sent["cache_salt"] for sent in one.requests + other.requests}) == 4
+
+
+def test_a_resumed_run_has_its_weights_first_and_goes_on_in_the_data(servers, folder, tiny_server, tmp_path):
+    unbroken = play(tiny_server, tmp_path, settings(), max_steps=3)
+    position = read_batch(unbroken.batch(2)).data_position
+    play(servers[0], folder.path, settings(), solo=False, max_steps=3, start_step=2, data_position=position)
+    assert not folder.batch(2).exists()
+    assert_sampled_from(folder, step=3, version=2)
+    assert list(map(prompt_of, rollouts(folder, 3))) == list(map(prompt_of, rollouts(unbroken, 3)))
+
+
+def test_each_eval_runs_on_the_weights_of_its_own_step(servers, folder):
+    served = {}
+
+    def note(route, request, reply):
+        if route == GENERATE_ROUTE and request["sampling_params"]["temperature"] == 0:
+            spans = json.loads(reply)["choices"][0]["weight_versions"]
+            served.setdefault(request["cache_salt"][-1], set()).update(span["version"] for span in spans)
+
+    config = settings(
+        eval={"interval": 2, "num_examples": 2, "sampling": {"temperature": 0, "max_completion_tokens": 3}}
+    )
+    with proxy(servers[0], note) as between:
+        play(servers[0], folder.path, config, solo=False, start_step=2, max_steps=5, servers=[between.url])
+    assert served == {"2": {"2"}, "4": {"4"}, "5": {"5"}}
+    assert [step for step in range(6) if read_report(folder, step, "eval")] == [2, 4, 5]
+
+
+def test_a_straggler_goes_into_a_later_step_or_is_cancelled_when_stale(servers, folder):
+    def hang(route, request, reply):
+        return Unfinished(b": wait\n\n") if request.get("request_id", "").startswith("probe-0-") else None
+
+    config = settings(async_level=0, max_off_policy_steps=1, concurrency={"spare_groups": 2}, client={"stream": True})
+    with proxy(servers[0], hang) as between:
+        play(servers[0], folder.path, config, solo=False, start_step=1, max_steps=5, servers=[between.url])
+        assert between.abandoned >= 4
+    batches = [read_batch(folder.batch(step)) for step in (2, 3, 4, 5)]
+    assert [metrics(folder, step)["train/dropped/stale"] for step in (2, 3, 4)] == [0, 0, 4]
+    assert {batch.staleness(rollout) for batch in batches for rollout in batch.rollouts} == {0, 1}
+    assert all(rollout.group != 0 for batch in batches for rollout in batch.rollouts)
+
+
+def test_a_frozen_server_ends_the_run_with_who_waits_for_what(servers, folder):
+    engine = psutil.Process(servers[0].process.pid).children(recursive=True)
+
+    def freeze(route, request, reply):
+        if route == GENERATE_ROUTE:
+            for process in engine:
+                process.suspend()
+
+    try:
+        with proxy(servers[0], freeze) as between, pytest.raises(UserError) as failure:
+            config = settings(client={"timeout_s": 2}, concurrency={"max_inflight": 1})
+            play(servers[0], folder.path, config, start_step=1, max_steps=2, servers=[between.url])
+    finally:
+        for process in engine:
+            process.resume()
+    assert f"orchestrator waited 2 s for the server at {between.url} to get on with 1 requests" in str(failure.value)
+
+
+def kill_at_work(server):
+    for _ in range(2000):
+        if re.search(r"num_requests_running\{.*\} [1-9]", server.http.get("/metrics").text):
+            break
+        time.sleep(0.02)
+    os.killpg(server.process.pid, signal.SIGKILL)
+
+
+LONG = {"top_p": 0.9, "max_completion_tokens": 80}
+
+
+def test_the_run_goes_on_when_one_of_two_servers_dies(servers, folder):
+    with ThreadPoolExecutor() as threads:
+        threads.submit(kill_at_work, servers[1])
+        urls = [server.url for server in servers]
+        play(servers[0], folder.path, settings(sampling=LONG), start_step=1, max_steps=4, servers=urls)
+    assert [len(rollouts(folder, step)) for step in (2, 3, 4)] == [8, 8, 8]
+    assert sum(metrics(folder, step)["inference/retries/server_lost"] for step in (2, 3, 4)) > 0
+    assert metrics(folder, 4)["inference/servers"] == 1
+
+
+def test_a_restarted_server_gets_the_current_weights_and_its_rollouts_are_redone(servers, start, folder):
+    def restart():
+        kill_at_work(servers[0])
+        start(port=servers[0].http.base_url.port)
+
+    with ThreadPoolExecutor() as threads:
+        restarted = threads.submit(restart)
+        play(servers[0], folder.path, settings(sampling=LONG), start_step=3, max_steps=5)
+        restarted.result()
+    for step in (4, 5):
+        assert len(rollouts(folder, step)) == 8
+        assert_sampled_from(folder, step, version=3)
+    assert sum(metrics(folder, step)["inference/retries/server_lost"] for step in (4, 5)) > 0

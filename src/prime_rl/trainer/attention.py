@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from prime_rl.trainer.packing import Pack
 
-BLOCK_TOKENS = {"cpu": 64, "cuda": 512}  # larger blocks waste products on hidden pairs; smaller ones cost more calls
+BLOCK_TOKENS = {"cpu": 48, "cuda": 512}  # larger blocks waste products on hidden pairs; smaller ones cost more calls
 LONG_BRANCH_TOKENS = 512  # from here a branch is a block by itself, and needs no table of who sees whom
 
 
@@ -32,7 +32,8 @@ class Blocks:
 def cut_into_blocks(pack: Pack, device: torch.device, dtype: torch.dtype) -> Blocks:
     paths = pack.paths or [np.arange(len(pack.token_ids))]
     subtree_end = np.empty(len(pack.token_ids), np.int64)
-    starts, ancestors, size, after_long = [], [], 0, True
+    starts: list[int] = []
+    ancestors, size, after_long = [], 0, True
     for path in paths:
         added = int(path[-1]) + 1 - size
         long = added >= LONG_BRANCH_TOKENS
@@ -82,6 +83,10 @@ def tree_attention(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    if query.is_cpu and query.dtype != torch.float32 and query.shape[1] < LONG_BRANCH_TOKENS:
+        # On small blocks, the CPU's float32 kernel is faster than its bfloat16 one.
+        bias = None if bias is None else bias.float()
+        return _attend(query.float(), key.float(), value.float(), bias, scale).to(query.dtype)
     ancestors = key.shape[1] - query.shape[1] if bias is None else 0
     if ancestors:  # `is_causal` pairs the first query with the first key
         query = functional.pad(query, (0, 0, 0, 0, ancestors, 0))

@@ -1,6 +1,7 @@
 """A transformers model, set up for training from the outside: precision, sharding and recomputation."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,10 @@ from prime_rl.trainer.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
+# A CPU compiles its bfloat16 products anew for each size of pack, and two caches each keep 1,024 of them, which is
+# most of a GiB. One pass needs a few dozen. The variables are read at the first such product.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+
 
 @dataclass(frozen=True)
 class Logits:
@@ -37,7 +42,9 @@ class Policy(nn.Module):
 
     def __init__(self, source: ModelConfig, config: OptimizationConfig, seq_len: int, ranks: Ranks) -> None:
         super().__init__()
-        self.source, self.ranks = source, ranks
+        for variable, capacity in KERNEL_CACHES.items():
+            os.environ.setdefault(variable, capacity)
+        self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
         self.model = _load(source).eval()  # no dropout: the trainer must score what the server sampled
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]

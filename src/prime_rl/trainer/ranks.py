@@ -58,11 +58,16 @@ def join_ranks() -> Iterator[Ranks]:
     if ours:
         backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S))
+    joined = distributed.is_initialized()
+    leave = distributed.destroy_process_group if ours else lambda: None
     try:
-        if distributed.is_initialized():
-            yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
-        else:
-            yield Ranks(device)
-    finally:
-        if ours:
-            distributed.destroy_process_group()
+        yield Ranks(device, distributed.get_rank(), distributed.get_world_size()) if joined else Ranks(device)
+    except (UserError, SystemExit):  # after any other error the others are in a collective, and leaving would block
+        leave()
+        raise
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The trainer ran out of GPU memory. Lower `micro_batch_tokens`, set `activation_checkpointing = true`, "
+            "or give it more GPUs."
+        ) from error
+    leave()

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,13 +53,48 @@ def test_a_gpu_gives_the_plain_gradient(tiny_model, replay, dtype, tolerance):
     assert_trains_as_plain(tiny_model, batch, config, dtype=dtype, tolerance=tolerance, device="cuda")
 
 
-@pytest.mark.parametrize("replay", [True, False])
-def test_the_vocabulary_of_qwen3(tmp_path, replay):
-    save_random_model(RandomModelConfig(num_layers=1, hidden_size=64, vocab_size=128), tmp_path)
-    model = plain_model(tmp_path)
+@pytest.fixture(scope="module")
+def qwen3_vocabulary(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("qwen3")
+    save_random_model(RandomModelConfig(num_layers=1, hidden_size=64), folder)
+    model = plain_model(folder)
     model.resize_token_embeddings(151_936, mean_resizing=False)
-    model.save_pretrained(tmp_path)
-    assert_trains_as_plain(tmp_path, make_batch(model, replay=replay, groups=1, top_k=512), CONFIG)
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_the_vocabulary_of_qwen3(qwen3_vocabulary, replay):
+    batch = make_batch(plain_model(qwen3_vocabulary), replay=replay, groups=1, top_k=512)
+    assert_trains_as_plain(qwen3_vocabulary, batch, CONFIG)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_only_replay_makes_nothing_as_large_as_the_tied_embedding(qwen3_vocabulary, replay):
+    batch = make_batch(plain_model(qwen3_vocabulary), replay=replay, groups=1)
+    policy = make_policy(qwen3_vocabulary, CONFIG, "bfloat16")
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        forward_backward(policy, batch, CONFIG)
+    largest = max(event.nbytes() for event in profile.kineto_results.events())
+    assert (largest < policy.model.lm_head.weight.nbytes / 10) == replay
+
+
+GROWTH = """
+import sys, numpy, psutil
+from prime_rl.configs.trainer import TrainerConfig
+from tests.trainer_cases import Batch, forward_backward, make_batch, make_policy, plain_model
+policy = make_policy(sys.argv[1], TrainerConfig(), "bfloat16")
+rollouts, sizes = make_batch(plain_model(sys.argv[1]), group_size=32).rollouts, []
+for count in range(64, 4, -1):
+    forward_backward(policy, Batch(1, rollouts[:count]), TrainerConfig())
+    sizes.append(psutil.Process().memory_info().rss)
+print((sizes[-1] - sizes[8]) >> 20)
+"""
+
+
+def test_memory_stays_flat_while_the_size_of_packs_changes(tiny_model):
+    grown_mib = subprocess.check_output([sys.executable, "-c", GROWTH, tiny_model], cwd=Path(__file__).parents[3])
+    assert int(grown_mib) < 60
 
 
 def test_the_loss_drops_far_tokens_and_caps_the_ratio():

@@ -26,7 +26,7 @@ class Command:
 
     def __init__(self, command, arguments, output_dir, name="run", env=None, **popen):
         self.folder = Path(output_dir) / name
-        self._console = Path(output_dir) / f"{name}.console"
+        self._console = Path(output_dir) / f"{name}-{time.monotonic_ns()}.console"
         words = [BIN / command, *arguments, "--output-dir", output_dir, "--run.name", name]
         with self._console.open("w") as console:
             self.process = subprocess.Popen(

@@ -3,8 +3,11 @@
 Each role imports its libraries as it starts, so that no process pays for another's.
 """
 
+import gc
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from prime_rl.configs.commands import RLConfig, SFTConfig
@@ -50,6 +53,15 @@ def join(role: str, path: str, *arguments: str) -> None:
             {"trainer": _train, "orchestrator": _orchestrate, "sources": _check_sources}[role](config, folder)
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make millions of objects that never die. Searching them for garbage would double the time."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+
+
 def _run(config: RLConfig, folder: RunFolder) -> Run:
     launch = read_record(launch_path(folder), Launch)
     return Run(
@@ -71,7 +83,8 @@ def _run(config: RLConfig, folder: RunFolder) -> Run:
 
 
 def _train(config: RLConfig, folder: RunFolder) -> None:
-    from prime_rl.trainer.rl import train
+    with _importing():
+        from prime_rl.trainer.rl import train
 
     sender = None
     if config.weight_broadcast.type == "nccl":
@@ -82,13 +95,15 @@ def _train(config: RLConfig, folder: RunFolder) -> None:
 
 
 def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
-    from prime_rl.orchestrator.loop import orchestrate
+    with _importing():
+        from prime_rl.orchestrator.loop import orchestrate
 
     orchestrate(config.orchestrator, _run(config, folder))
 
 
 def _check_sources(config: RLConfig, folder: RunFolder) -> None:
-    from prime_rl.orchestrator.sources import check_sources
+    with _importing():
+        from prime_rl.orchestrator.sources import check_sources
 
     check_sources(config.orchestrator)
 
@@ -106,7 +121,8 @@ def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:
 
     conversations = demonstrations(config.data, config.seed)  # a mistake in the data shows before the slow import
 
-    from prime_rl.trainer.sft import fine_tune
+    with _importing():
+        from prime_rl.trainer.sft import fine_tune
 
     fine_tune(
         config,

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Install outside the checkout, from a built wheel or (with `git`) from the local git URL, and train there.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+if [ "${1:-wheel}" = git ]; then
+    package="git+file://$checkout"
+else
+    uv build --quiet --wheel --out-dir dist "$checkout"
+    package=$(echo dist/*.whl)
+fi
+uv venv --quiet --python "$checkout/.venv/bin/python" venv
+uv pip install --quiet --python venv "$package"
+
+venv/bin/python - <<'PYTHON'
+from importlib.metadata import requires, version
+
+pins = dict(line.split("==") for line in requires("prime-rl") if "==" in line)
+assert pins.keys() == {"vllm", "verifiers", "renderers"}, pins
+assert all(version(name) == pinned for name, pinned in pins.items()), pins
+PYTHON
+
+PRIME_RL_CACHE=cache WANDB_MODE=offline timeout 600 venv/bin/rl @ reverse_text/tiny --warm-start.max-steps 150 --max-steps 2
+test "$(wc -l < outputs/tiny/metrics.jsonl)" = 2
+test -f outputs/tiny/weights/model.safetensors
+venv/bin/compare outputs/tiny

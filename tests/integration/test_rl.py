@@ -1,0 +1,143 @@
+"""Whole runs of the `rl` command on the tiny model."""
+
+import dataclasses
+import json
+import re
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from prime_rl.transport.batch import read_batch, write_batch
+from prime_rl.transport.folder import RunFolder, steps_in
+from tests.integration.runs import SHORT, read_metrics, run
+from tests.wandb_log import history
+
+REWARD, RATIO, KL = "train/agg/all/agent/reward/mean", "replay/ratio/mean", "mismatch_kl/all/mean"
+ALWAYS = {
+    *(REWARD, RATIO, KL, "entropy/all/mean", "is_masked/mean", "loss/mean", "optim/lr", "optim/grad_norm"),
+    *("time/step", "time/wait_for_batch", "time/forward_backward", "time/broadcast_weights", "time/model_call"),
+    *("perf/throughput", "perf/peak_memory", "replay/ratio/max", "replay/abs_log_ratio/p99"),
+    *("inference/request_time", "inference/decode_time_per_token"),
+}
+WITH_REPLAY = {
+    *(f"replay/mask_size/{name}" for name in ("mean", "p50", "p99", "max")),
+    *("replay/singleton_fraction", "replay/wide_fraction", "replay/bytes_per_token", "replay/kept_mass/mean"),
+}
+PAIR = """
+[paired]
+warm_up = false
+arms.on = {}
+arms.off.orchestrator.train.sampling.replay = false
+"""
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Replay on and off, as a paired run."""
+    output = tmp_path_factory.mktemp("my runs é")
+    (output / "pair.toml").write_text(PAIR)
+    return run("rl", [*SHORT, "@", output / "pair.toml"], output).folder
+
+
+def first_batch(folder):
+    return read_batch(RunFolder(folder).batch(1))
+
+
+def test_with_replay_the_trainer_scores_what_was_sampled(pair):
+    first = read_metrics(pair / "on")[0]
+    assert first[RATIO] == pytest.approx(1, abs=0.005)
+    assert first[KL] <= 0.002
+    assert first["replay/abs_log_ratio/p99"] < 1e-3
+
+
+def test_without_replay_the_ratio_falls_to_the_kept_mass(pair):
+    kept_mass = read_metrics(pair / "on")[0]["replay/kept_mass/mean"]
+    assert 0.95 < kept_mass < 0.99
+    assert read_metrics(pair / "off")[0][RATIO] == pytest.approx(kept_mass, abs=0.005)
+
+
+def test_replay_changes_nothing_but_the_masks_in_the_first_batch(pair):
+    on, off = first_batch(pair / "on").rollouts, first_batch(pair / "off").rollouts
+    assert [rollout.token_ids.tolist() for rollout in on] == [rollout.token_ids.tolist() for rollout in off]
+    assert all(rollout.masks.contains(rollout.token_ids[rollout.sampled]).all() for rollout in on)
+    assert {rollout.masks for rollout in off} == {None}
+
+
+@pytest.mark.parametrize(("arm", "names"), [("on", ALWAYS | WITH_REPLAY), ("off", ALWAYS)])
+def test_each_step_has_one_line_with_every_metric(pair, arm, names):
+    lines = read_metrics(pair / arm)
+    assert [line["step"] for line in lines] == [1, 2, 3]
+    assert all(names <= line.keys() for line in lines)
+    assert "eval/initial/reward/mean" in lines[0] and "eval/reward/mean" in lines[-1]
+
+
+def test_the_offline_wandb_file_holds_what_metrics_jsonl_holds(pair):
+    lines, logged = read_metrics(pair / "on"), history(pair / "on")
+    assert [{name: row[name] for name in line} for line, row in zip(lines, logged, strict=True)] == lines
+
+
+def test_the_pairs_table_agrees_with_the_arms_own_metrics(pair):
+    arms = {arm["name"]: arm["figures"] for arm in json.loads((pair / "comparison.json").read_text())["arms"]}
+    assert arms.keys() == {"on", "off"}
+    for name, figures in arms.items():
+        lines = read_metrics(pair / name)
+        assert figures["reward"]["mean"] == pytest.approx(statistics.mean(line[REWARD] for line in lines))
+        assert figures["first_ratio"]["mean"] == pytest.approx(lines[0][RATIO])
+        assert figures["eval_reward"]["mean"] == pytest.approx(lines[-1]["eval/reward/mean"])
+        assert figures["model_call_s"]["mean"] == pytest.approx(
+            statistics.mean(x["time/model_call"] for x in lines[1:])
+        )
+    assert (pair / "report.html").exists()
+
+
+def test_resuming_a_pair_leaves_its_finished_arms_alone(pair):
+    before = [(pair / arm / "metrics.jsonl").stat().st_mtime_ns for arm in ("on", "off")]
+    run("rl", [*SHORT, "@", pair.parent / "pair.toml", "--resume"], pair.parent)
+    assert [(pair / arm / "metrics.jsonl").stat().st_mtime_ns for arm in ("on", "off")] == before
+
+
+def test_the_last_broadcast_is_the_final_model_and_differs_from_the_start(pair):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = RunFolder(pair / "on")
+    start = Path(json.loads((folder.path / "configs/launch.json").read_text())["model_dir"])
+    final = AutoModelForCausalLM.from_pretrained(folder.weights).state_dict()
+    before, served = (load_file(path / "model.safetensors") for path in (start, folder.broadcast(3)))
+    assert all(torch.equal(final[name], served[name]) and not torch.equal(final[name], before[name]) for name in before)
+    assert AutoTokenizer.from_pretrained(folder.weights).chat_template
+    assert steps_in(folder.checkpoints) == [3]
+
+
+def test_a_trainer_at_the_wrong_temperature_trips_the_kl_check_and_not_the_ratio(pair, tmp_path):
+    batch = first_batch(pair / "on")
+    wrong = [dataclasses.replace(rollout, temperature=0.7) for rollout in batch.rollouts]
+    write_batch(RunFolder(tmp_path / "wrong").batch(1), dataclasses.replace(batch, rollouts=wrong))
+    alone = run("trainer", [*SHORT, "--trainer.batches-from", tmp_path / "wrong", "--max-steps", 1], tmp_path)
+    (line,) = alone.metrics
+    assert line[KL] > 0.002
+    assert line[RATIO] == pytest.approx(1, abs=0.05)
+    assert re.search("mismatch KL", alone.output, re.IGNORECASE)
+
+
+def test_the_reference_config_runs_on_qwen3s_architecture_and_vocabulary(tmp_path):
+    """Qwen3-0.6B's own weights, tokenizer and dataset are swapped for local ones, and its GPUs for the CPU."""
+    (tmp_path / "data").mkdir()
+    words = ["ab", "ba", "aa", "bb", "a", "b"]
+    rows = [json.dumps({"prompt": f"{first} {second}"}) for first in words for second in words]
+    (tmp_path / "data/train.jsonl").write_text("\n".join(rows))
+    flags = f"""
+        --model.random.vocab-size 151936 --model.random.num-layers 2 --model.random.hidden-size 64
+        --deployment.num-train-gpus 0 --deployment.num-infer-gpus 0 --orchestrator.renderer.name default
+        --warm-start.data.prompts.dataset {tmp_path / "data"} --warm-start.max-steps 30 --warm-start.batch-size 4
+        --warm-start.optim.lr 1e-2 --orchestrator.train.source.0.env.taskset.prompts.dataset {tmp_path / "data"}
+        --max-steps 2 --orchestrator.batch-size 32 --orchestrator.train.sampling.max-completion-tokens 10
+        --no-orchestrator.eval --inference.kv-cache-bytes 67108864
+    """
+    first, _ = run("rl", ["@", "reverse_text/qwen3", *flags.split()], tmp_path).metrics
+    assert {rollout.masks.vocab_size for rollout in first_batch(tmp_path / "run").rollouts} == {151_936}
+    assert 1 < first["replay/mask_size/max"] <= 512
+    assert first[RATIO] == pytest.approx(1, abs=0.005)
+    assert first[KL] <= 0.002

@@ -66,7 +66,7 @@ def measure(title: str, logits: torch.Tensor, device: str, rounds: int) -> tuple
 def main() -> None:
     args = parser(__doc__).parse_args()
     sizes, seconds = measure(f"top_k {TOP_K}, top_p {TOP_P}", processed_logits(False), args.device, args.rounds)
-    verdict("Bytes to the host, sparse against 1 MiB", sizes["sparse"] / 2**20, at_most=0.76)
+    verdict("Bytes to the host, sparse against 0.76 MiB", sizes["sparse"] / (0.76 * 2**20), at_most=1)
     for other in ("stock", "bitset"):
         verdict(f"Bytes to the host, {other} against sparse", sizes[other] / sizes["sparse"], at_least=9)
     verdict("tolists, bitset against sparse", seconds["bitset"] / seconds["sparse"], at_least=176)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.rl import train
@@ -30,6 +31,9 @@ from tests.trainer_cases import (
 def folder(tiny_model, tmp_path_factory):
     """What two gloo ranks left behind. `one` is the same run on one rank."""
     folder, model = tmp_path_factory.mktemp("ranks"), plain_model(tiny_model)
+    model.save_pretrained(folder / "tied")
+    untied = AutoConfig.from_pretrained(tiny_model, tie_word_embeddings=False)
+    AutoModelForCausalLM.from_config(untied).save_pretrained(folder / "untied")
     write_batch(folder / "replay.batch", make_batch(model, noise=0.1))
     write_batch(folder / "full.batch", make_batch(model, replay=False))
     write_batch(folder / "single.batch", make_batch(model, groups=1, group_size=1))
@@ -61,13 +65,13 @@ def assert_same_model(first, second):
 
 
 @pytest.mark.parametrize("case", GRADIENT_CASES)
-def test_two_ranks_give_the_loss_gradient_and_metrics_of_one(case, folder, tiny_model):
-    name, dtype, _ = GRADIENT_CASES[case]
-    batch, model = read_batch(folder / f"{name}.batch"), plain_model(tiny_model)
+def test_two_ranks_give_the_loss_gradient_and_metrics_of_one(case, folder):
+    source, name, dtype, _ = GRADIENT_CASES[case]
+    batch, model = read_batch(folder / f"{name}.batch"), plain_model(folder / source)
     tolerance = 1e-4 if dtype == "float32" else 0.02
     plain_loss(model, batch, CONFIG.loss).backward()
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), model, tolerance)
-    alone = forward_backward(make_policy(tiny_model, CONFIG, dtype), batch, CONFIG)
+    alone = forward_backward(make_policy(folder / source, CONFIG, dtype), batch, CONFIG)
     assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=tolerance)
 
 

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import sys
-from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
 import pytest
 from safetensors.torch import save_file
 
-from prime_rl.configs.shared import CheckpointConfig, ModelConfig
+from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
 from prime_rl.configs.trainer import FineTuneConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.trainer.gradient import forward_backward
@@ -23,13 +22,14 @@ from prime_rl.transport.batch import read_batch
 from tests.trainer_cases import SEQ_LEN, chat, make_run
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
-# A name, and its batch, dtype and activation checkpointing.
+# A name, and its model, batch, dtype and activation checkpointing.
 GRADIENT_CASES = {
-    "replay": ("replay", "float32", False),
-    "no replay": ("full", "float32", False),
-    "recomputed": ("replay", "float32", True),
-    "bfloat16": ("replay", "bfloat16", True),
-    "an idle rank": ("single", "float32", False),
+    "replay": ("tied", "replay", "float32", False),
+    "no replay": ("tied", "full", "float32", False),
+    "recomputed": ("tied", "replay", "float32", True),
+    "bfloat16": ("tied", "replay", "bfloat16", True),
+    "an idle rank": ("tied", "single", "float32", False),
+    "an idle rank and an untied head": ("untied", "single", "float32", False),
 }
 
 
@@ -54,9 +54,9 @@ def fine_tuning_losses(model, output):
 def main(model, folder):
     with join_ranks() as ranks:
         results = {}
-        for case, (batch, dtype, recompute) in GRADIENT_CASES.items():
+        for case, (name, batch, dtype, recompute) in GRADIENT_CASES.items():
             config = CONFIG.model_copy(update={"activation_checkpointing": recompute})
-            policy = Policy(ModelConfig(name=str(model), dtype=dtype), config, SEQ_LEN, ranks)
+            policy = Policy(ModelConfig(name=str(folder / name), dtype=dtype), config, SEQ_LEN, ranks)
             assert all(2 * master.to_local().numel() == master.numel() for master in policy.masters.values())
             results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), config)
             gradients = {name: master.grad.full_tensor() for name, master in policy.masters.items()}
@@ -69,11 +69,11 @@ def main(model, folder):
         def failing_sender(destination, tensors):
             raise UserError("the sender failed")
 
-        nccl = {"broadcast": run_of(folder, model).broadcast.model_copy(update={"type": "nccl"})}
+        nccl = {"broadcast": WeightBroadcastConfig(type="nccl")}
         with pytest.raises(UserError, match="the sender failed" if ranks.first else "rank 0 failed"):
             train(CONFIG, run_of(folder / "failed", model, **nccl), failing_sender)
         with pytest.raises(SystemExit):
-            run = replace(run_of(folder / "signalled", model), **nccl)
+            run = run_of(folder / "signalled", model, **nccl)
             train(CONFIG, run, lambda destination, tensors: os.kill(os.getpid(), signal.SIGTERM))
         (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
 

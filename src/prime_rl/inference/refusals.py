@@ -4,6 +4,7 @@ vLLM admits these, then raises inside the engine, which ends the server and ever
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
@@ -14,9 +15,16 @@ MAX_COUNT = 2**30  # lengths are summed in int32
 MAX_SHIFT = 1e4  # logits stay finite
 
 
-def refuse_unservable(params: SamplingParams) -> None:
-    for name, reason in _problems(params):
-        raise VLLMValidationError(f"{name} {reason}.", parameter=name)
+def refuse_on_arrival(input_processor: Any) -> None:
+    """Add our checks to those that vLLM's input processor runs on each request, whichever route it came by."""
+    vllm_checks = input_processor.validate_logits_processors_params
+
+    def checks(params: SamplingParams) -> None:
+        for name, reason in _problems(params):
+            raise VLLMValidationError(f"{name} {reason}.", parameter=name)
+        vllm_checks(params)
+
+    input_processor.validate_logits_processors_params = checks
 
 
 def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:

@@ -15,7 +15,7 @@ from prime_rl.errors import UserError
 from prime_rl.inference.access import SizeLimit, TokenGuard, is_loopback, refusal, require_token_for
 from prime_rl.inference.patches import active_patches
 from prime_rl.inference.plugins import require_supported_vllm
-from prime_rl.inference.refusals import refuse_unservable
+from prime_rl.inference.refusals import refuse_on_arrival
 from prime_rl.inference.weights import NO_VERSION, LoadError, ServedPolicy
 from prime_rl.transport.wire import (
     MIN_VERSION_HEADER,
@@ -50,9 +50,7 @@ class Routes:
         state.policy = ServedPolicy(engine_client, Path(weights_dir))
         await engine_client.update_weight_version("0")
 
-        processor = engine_client.input_processor
-        validate = processor.validate_logits_processors_params
-        processor.validate_logits_processors_params = lambda params: (refuse_unservable(params), validate(params))
+        refuse_on_arrival(engine_client.input_processor)
 
 
 async def status(request: Request) -> Response:

@@ -135,7 +135,7 @@ def _starting_files(vllm_config: Any) -> list[Path]:
 
 
 def _read_shapes(files: list[Path]) -> Shapes:
-    shapes = {}
+    shapes: Shapes = {}
     for file in files:
         with safe_open(file, "pt") as tensors:
             shapes |= {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}

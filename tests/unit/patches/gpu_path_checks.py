@@ -91,6 +91,7 @@ def batch_and_logits(logits_per_request):
         idx_mapping=on_device(slots),
         expanded_idx_mapping=on_device(slots.repeat(logits_per_request)),
         expanded_local_pos=on_device(np.arange(rows, dtype=np.int32) % logits_per_request),
+        positions=on_device(np.arange(rows)),
         logits_indices=on_device(np.arange(rows)),
         cu_num_logits_np=cu_num_logits,
         cu_num_logits=on_device(cu_num_logits),

@@ -33,6 +33,15 @@ def test_joined_chunks_keep_their_masks_in_order(tensors, rows_per_request):
     assert whole.read(joined) == [masks for step in steps for masks in step.expected()]
 
 
+@pytest.mark.parametrize("path", MASK_PATHS)
+def test_tokens_discarded_after_capture_do_not_shift_the_other_masks(path):
+    """Speculative decoding captures first, and then discards the tokens of unfinished prefills."""
+    step = random_step(0, rows_per_request=3)
+    captured = step.capture(MASK_PATHS[path], 512)
+    step.num_sampled[::2] = 0
+    assert step.read(captured) == step.expected()
+
+
 def test_chunks_of_different_widths_are_not_joined():
     with pytest.raises(ValueError, match="width"):
         SparseSamplingMaskTensors.cat([random_step(0).capture(SparseSamplingMaskTensors, k) for k in (8, 16)])

@@ -156,7 +156,7 @@ class PagedAttention(AttentionImpl):
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.scale, self.window = scale, sliding_window
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         layer: torch.nn.Module,
         query: torch.Tensor,
@@ -175,7 +175,7 @@ class PagedAttention(AttentionImpl):
 
 class StepPlanner(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # abstract in vLLM, though it has a body
-        super().__init__(*args, **kwargs)  # type: ignore[safe-super]
+        super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False

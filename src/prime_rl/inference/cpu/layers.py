@@ -36,7 +36,8 @@ def _rms_norm(x: Any, weight: Any, epsilon: float, out: Any) -> None:
 
 
 def rms_norm(layer: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-    if x.shape[-1] % LANES or layer.variance_size_override or layer.weight.shape != x.shape[-1:]:
+    plain = type(layer).forward_native is RMSNorm.forward_native and not layer.variance_size_override
+    if not plain or x.shape[-1] % LANES or layer.weight.shape != x.shape[-1:]:
         return layer.forward_native(x, residual)
     if residual is not None:
         x = x + residual
@@ -80,16 +81,14 @@ def rotate(
 ) -> Any:
     """Rotary embedding, in place where the inputs are contiguous, as with vLLM's own kernels."""
     whole_heads = layer.is_neox_style and layer.rotary_dim == layer.head_size and layer.head_size % (2 * LANES) == 0
-    if key is None or positions.ndim != 1 or not whole_heads or type(layer).forward_native is not _plain_rotation:
+    plain = type(layer).forward_native is RotaryEmbedding.forward_native
+    if key is None or positions.ndim != 1 or not (whole_heads and plain):
         return layer.forward_native(positions, query, key)
     query, key = query.contiguous(), key.contiguous()
     at, cos_sin = positions.numpy(), as_array(layer.cos_sin_cache)
     _rotate(as_array(query).reshape(len(at), -1), at, cos_sin)
     _rotate(as_array(key).reshape(len(at), -1), at, cos_sin)
     return query, key
-
-
-_plain_rotation = RotaryEmbedding.forward_native
 
 
 def pack_linear(layer: Any, remove_weight: bool) -> None:
@@ -107,7 +106,7 @@ def pack_linear(layer: Any, remove_weight: bool) -> None:
 
 
 def install() -> None:
-    RMSNorm.forward_cpu = rms_norm  # type: ignore[method-assign,assignment]
-    SiluAndMul.forward_cpu = silu_and_mul  # type: ignore[method-assign,assignment]
-    RotaryEmbedding.forward_cpu = rotate  # type: ignore[method-assign,assignment]
+    RMSNorm.forward_cpu = rms_norm
+    SiluAndMul.forward_cpu = silu_and_mul
+    RotaryEmbedding.forward_cpu = rotate
     utils.dispatch_cpu_unquantized_gemm = vocab_parallel_embedding.dispatch_cpu_unquantized_gemm = pack_linear

@@ -7,6 +7,8 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
+from prime_rl.errors import UserError
+
 BLOCK_SIZE = 16
 # A grammar or a list of words can rule out every token, and the engine has no way to fail one request for that.
 UNSUPPORTED_PARAMS = ("structured_outputs", "bad_words", "logprob_token_ids")
@@ -50,10 +52,12 @@ class PortableCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
+        if (model := vllm_config.model_config) and (model.is_moe or model.is_hybrid or model.quantization):
+            raise UserError("Mixture-of-experts, linear-attention, Mamba and quantised models need a GPU to serve.")
         if vllm_config.compilation_config.mode not in (None, CompilationMode.NONE):
-            raise ValueError("Nothing is compiled on the CPU: pass --enforce-eager.")
+            raise UserError("Nothing is compiled on the CPU: pass --enforce-eager.")
         if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
-            raise ValueError(f"On the CPU, block_size must be {BLOCK_SIZE}.")
+            raise UserError(f"On the CPU, block_size must be {BLOCK_SIZE}.")
         parallel.worker_cls = "prime_rl.inference.cpu.worker.PortableCpuWorker"
         vllm_config.kernel_config.enable_jit_warmup = False
         super().check_and_update_config(vllm_config)
@@ -63,8 +67,6 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        if vllm_config.model_config.is_hybrid:
-            raise NotImplementedError("The CPU does not support models with linear attention or Mamba layers.")
         vllm_config.cache_config.block_size = BLOCK_SIZE
 
     @classmethod

@@ -42,6 +42,7 @@ class SparseSampler(CPUSampler):
             raise NotImplementedError(f"The sparse sampler does not support logprobs_mode={self.logprobs_mode}.")
         self.wants_mask = np.zeros(max_num_reqs, bool)
         self.shifts_logits = np.zeros(max_num_reqs, bool)
+        self.top_k = np.zeros(max_num_reqs, np.int64)  # vLLM's copy can't tell no bound from a wide one
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
         self.sampling_states.add_request(req_idx, sampling_params)
@@ -49,15 +50,16 @@ class SparseSampler(CPUSampler):
         shifts = [processor.add_request(req_idx, sampling_params) for processor in processors]
         self.shifts_logits[req_idx] = any(shifts)
         self.wants_mask[req_idx] = wants_mask(sampling_params)
+        self.top_k[req_idx] = min(sampling_params.top_k, self.sampling_states.vocab_size)
 
     def __call__(self, raw_logits: torch.Tensor, batch: InputBatch) -> SamplerOutput:
         idx, states, seq_lens = batch.idx_mapping_np, self.sampling_states, batch.seq_lens.numpy()
         logits = self._shift(raw_logits, batch) if self.shifts_logits[idx].any() else raw_logits
-        temperature, top_k, wanted = states.temperature_np[idx], states.top_k_np[idx], self.wants_mask[idx]
+        temperature, wanted = states.temperature_np[idx], self.wants_mask[idx]
         drawn = sample(
             logits,
             temperature=temperature,
-            top_k=np.where(wanted | (top_k < states.vocab_size), top_k, 0),  # vLLM stores no bound as the vocabulary
+            top_k=self.top_k[idx],
             top_p=np.maximum(states.top_p_np[idx], SMALLEST_TOP_P),
             min_p=states.min_p_np[idx],
             seeds=token_seeds(states.seeds_np[idx], seq_lens - 1),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from vllm.v1.outputs import SamplingMaskLists
 
-from prime_rl.inference.patches.mask_tensors import capture, to_scheduler_lists
+from prime_rl.inference.patches.mask_tensors import capture, sampled_rows, scheduler_lists
 from prime_rl.inference.patches.sampler_hook import capture_patch, refuse_beside
 
 
@@ -49,10 +49,12 @@ class BitsetSamplingMaskTensors(NamedTuple):
         )
 
     def tolists(self, num_sampled_tokens: np.ndarray | None = None) -> SamplingMaskLists:
-        bits = np.unpackbits(self.packed_mask.cpu().numpy(), axis=1, count=self.vocab_size, bitorder="little")
-        _, ids = bits.nonzero()
-        counts = self.counts.cpu().numpy()
-        return to_scheduler_lists(ids.astype(np.int32), counts, num_sampled_tokens, self.rows_per_request)
+        counts, bitsets = self.counts.cpu().numpy(), self.packed_mask.cpu().numpy()
+        rows, first_rows = sampled_rows(len(counts), self.rows_per_request, num_sampled_tokens)
+        if len(rows) < len(counts):
+            counts, bitsets = counts[rows], bitsets[rows]
+        _, ids = np.unpackbits(bitsets, axis=1, count=self.vocab_size, bitorder="little").nonzero()
+        return scheduler_lists(ids, counts, first_rows)
 
 
 PATCH = capture_patch("bitset_capture", "_prime_rl_uses_bitset_sampling_masks", BitsetSamplingMaskTensors)

@@ -28,7 +28,7 @@ class PackedSamplingMask(SamplingMask):
 
     def extend(self, other: "PackedSamplingMask") -> None:
         self.blocks += other.blocks
-        vars(self).pop("token_ids", None)
+        self.__dict__.pop("token_ids", None)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SamplingMask) and self.token_ids == other.token_ids

@@ -62,6 +62,9 @@ class SparseSamplingMaskTensors(NamedTuple):
     def tolists(self, num_sampled_tokens: np.ndarray | None = None) -> SamplingMaskLists:
         """Call it once the copy has finished, on any thread."""
         counts, token_ids = self.counts.cpu().numpy(), self.token_ids.cpu().numpy()
+        rows, first_rows = sampled_rows(len(counts), self.rows_per_request, num_sampled_tokens)
+        if len(rows) < len(counts):
+            counts, token_ids = counts[rows], token_ids[rows]
         width = token_ids.shape[1]
         overflowing = (counts > width).nonzero()[0]
         listed = np.where(counts > width, 0, counts)
@@ -69,10 +72,10 @@ class SparseSamplingMaskTensors(NamedTuple):
         if len(overflowing):
             first, *runs = np.split(ids, listed.cumsum()[overflowing])
             parts = [first]
-            for bitset, run in zip(_fetch(self.overflow_bitsets, overflowing.tolist()), runs, strict=True):
+            for bitset, run in zip(_fetch(self.overflow_bitsets, rows[overflowing].tolist()), runs, strict=True):
                 parts += [np.unpackbits(bitset, bitorder="little").view(np.bool_).nonzero()[0], run]
             ids = np.concatenate(parts, dtype=np.int32)
-        return to_scheduler_lists(ids, counts, num_sampled_tokens, self.rows_per_request)
+        return scheduler_lists(ids, counts, first_rows)
 
 
 def capture(
@@ -92,19 +95,24 @@ def capture(
     return ids, counts, bitsets
 
 
-def to_scheduler_lists(
-    ids: np.ndarray, counts: np.ndarray, num_sampled: np.ndarray | None, rows_per_request: int
-) -> SamplingMaskLists:
-    """With several rows a request, the scheduler takes only the rows of sampled tokens, and each request's first."""
-    first_rows = None
-    if rows_per_request > 1:
-        if num_sampled is None:
-            raise ValueError("masks with several rows a request need num_sampled_tokens")
-        counts = counts.reshape(-1, rows_per_request)[np.arange(rows_per_request) < num_sampled[:, None]]
-        first_rows = [0, *num_sampled.cumsum().tolist()]
+def sampled_rows(
+    rows: int, rows_per_request: int, num_sampled: np.ndarray | None
+) -> tuple[np.ndarray, list[int] | None]:
+    """The rows that the scheduler takes and, if a request has several, where each request's begin among them.
+
+    `num_sampled` can be less than it was at capture: vLLM discards the tokens of unfinished prefills afterwards.
+    """
+    if rows_per_request == 1:
+        return np.arange(rows), None
+    if num_sampled is None:
+        raise ValueError("masks with several rows a request need num_sampled_tokens")
+    return np.flatnonzero(np.arange(rows_per_request) < num_sampled[:, None]), [0, *num_sampled.cumsum().tolist()]
+
+
+def scheduler_lists(ids: np.ndarray, counts: np.ndarray, first_rows: list[int] | None) -> SamplingMaskLists:
     offsets = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=offsets[1:])
-    return SamplingMaskLists(ids, offsets, first_rows)
+    return SamplingMaskLists(ids.astype(np.int32, copy=False), offsets, first_rows)
 
 
 def _fill_on_cpu(

@@ -1,0 +1,123 @@
+"""A trainer step on SmolLM2 in bfloat16: with replay against the same batch without, and how its cost grows.
+
+The rollouts are the model's own answers to Reverse Text prompts. A step is the forward and backward passes, the
+metrics and the update. Memory is the peak of the tensors that a step allocates, beyond weights, gradients and AdamW.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import benchlib
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prime_rl.configs.data import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.trainer import OptimConfig, TrainerConfig
+from prime_rl.data.prompts import load_prompts
+from prime_rl.data.reverse_text import prompt_messages
+from prime_rl.inference.sampler import sample
+from prime_rl.masks import SamplingMasks
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.ranks import Ranks
+from prime_rl.transport.batch import Batch, Rollout
+
+GROUPS, GROUP_SIZE, TOKENS = 10, 6, 24
+CONFIG = TrainerConfig(optim=OptimConfig(lr=1e-9))  # so that every turn sees the same policy
+
+
+@torch.no_grad()
+def sample_rollouts() -> list[Rollout]:
+    tokenizer = AutoTokenizer.from_pretrained(benchlib.MODEL)
+    model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=torch.bfloat16)
+    texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=400)), "train")
+    chats = [prompt_messages(text, REVERSE_TEXT_INSTRUCTION) for text in texts]
+    encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    prompts = torch.tensor([ids for ids in encoded if len(ids) == len(encoded[0])][:GROUPS])  # no padding needed
+    prompts = prompts.repeat_interleave(GROUP_SIZE, dim=0)
+
+    torch.manual_seed(0)
+    steps, output = [], model(prompts, logits_to_keep=1)
+    for step in range(TOKENS):
+        seeds = torch.arange(len(prompts)) + step * len(prompts)
+        steps.append(sample(output.logits[:, -1], top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, seeds=seeds))
+        output = model(steps[-1].tokens[:, None], cache=output.cache)
+    token_ids = torch.cat([prompts, *(step.tokens[:, None] for step in steps)], dim=1).int().numpy()
+    logprobs = torch.stack([step.logprobs for step in steps], dim=1).numpy()
+    sampled = np.arange(token_ids.shape[1]) >= prompts.shape[1]
+    rollouts = []
+    for row, advantage in enumerate(torch.randn(len(prompts)).tolist()):
+        masks = SamplingMasks.concat([step.masks[row : row + 1] for step in steps])
+        rollouts.append(
+            Rollout(token_ids[row], sampled, logprobs[row], masks, 1.0, advantage, 0, 0, row // GROUP_SIZE, "")
+        )
+    return rollouts
+
+
+def joined(rollouts: list[Rollout]) -> Rollout:
+    """The first one's prompt, then all their completions."""
+    first = rollouts[0]
+    token_ids = np.concatenate([first.token_ids[:-TOKENS], *(rollout.token_ids[-TOKENS:] for rollout in rollouts)])
+    return replace(
+        first,
+        token_ids=token_ids,
+        sampled=np.arange(len(token_ids)) >= len(first.token_ids) - TOKENS,
+        logprobs=np.concatenate([rollout.logprobs for rollout in rollouts]),
+        masks=SamplingMasks.concat([rollout.masks for rollout in rollouts]),
+    )
+
+
+def peak_mib(work: Callable[[], object], device: str) -> float:
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))) / 2**20
+
+
+def main() -> None:
+    options = benchlib.parser(__doc__, rounds=3).parse_args()
+    rollouts = sample_rollouts()
+    policy = Policy(
+        ModelConfig(name=benchlib.MODEL, dtype="bfloat16"), CONFIG, 2048, Ranks(torch.device(options.device))
+    )
+    optimizer = Optimizer(policy, CONFIG, max_steps=1)
+
+    def step(rollouts: list[Rollout]) -> None:
+        optimizer.step(1, forward_backward(policy, Batch(1, rollouts), CONFIG)["loss/mean"])
+
+    batches = {
+        "replay": rollouts,
+        "no replay": [replace(rollout, masks=None) for rollout in rollouts],
+        "replay, a tenth of the rollouts": rollouts[:GROUP_SIZE],
+        "replay, those ten times as long": [joined(rollouts[row::GROUP_SIZE]) for row in range(GROUP_SIZE)],
+    }
+    arms = {name: partial(step, batch) for name, batch in batches.items()}
+    timings = benchlib.interleave(arms, options.rounds, options.device)
+    memory = {name: peak_mib(arm, options.device) for name, arm in arms.items()}
+
+    print(f"\nA trainer step on SmolLM2\n{benchlib.hardware(options.device)}\n")
+    print("| Arm | Tokens | Computed | Median (least to most) | Memory |\n|---|---|---|---|---|")
+    for name, batch in batches.items():
+        tokens = sum(len(rollout.token_ids) for rollout in batch)
+        computed = sum(len(pack.token_ids) for pack in policy.pack([rollout.token_ids[:-1] for rollout in batch]))
+        print(f"| {name} | {tokens} | {computed} | {timings[name]} | {memory[name]:.0f} MiB |")
+    print()
+    replay, full, small, long = batches
+    for what, costs in {"Time": {name: timing.median for name, timing in timings.items()}, "Memory": memory}.items():
+        benchlib.verdict(f"{what} without replay, against with", costs[full] / costs[replay], at_least=1)
+        benchlib.verdict(f"{what} at ten times the batch", costs[replay] / costs[small], at_most=10)
+        benchlib.verdict(f"{what} at ten times the completion length", costs[long] / costs[small], at_most=10)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,144 @@
+"""A whole RL step on SmolLM2, in trained completion tokens a second: `rl` against TRL's GRPOTrainer.
+
+Both get the same cores, model, prompts, reward, sampling, batch and length limit, and compute in bfloat16. TRL runs
+with no reference model, dropout or gradient checkpointing, and generates with transformers. Start-up and the first
+step are left out of both. So is our last step, during which no rollouts are made.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from itertools import pairwise
+from pathlib import Path
+
+import benchlib
+import tomli_w
+
+from prime_rl.configs.data import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
+from prime_rl.data.prompts import load_prompts
+from prime_rl.data.reverse_text import prompt_messages
+from prime_rl.transport.batch import read_batch
+from prime_rl.transport.folder import RunFolder
+
+GROUP_SIZE, LR = 8, 1e-6
+Step = tuple[int, float]  # completion tokens, seconds
+
+
+def our_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
+    (scratch / "prompts.txt").write_text("\n".join(texts))
+    prompts = {"path": str(scratch / "prompts.txt"), "eval_fraction": 0.0}
+    taskset = {"id": str(Path(__file__).resolve().with_name("untagged_taskset.py")), "prompts": prompts}
+    sampling = {"top_p": benchlib.TOP_P, "top_k": benchlib.TOP_K, "max_completion_tokens": options.tokens}
+    train = {"sampling": sampling, "source": [{"name": "reverse-text", "env": {"taskset": taskset}}]}
+    config = {
+        "max_steps": options.steps + 2,
+        "seq_len": 96 + options.tokens,
+        "model": {"name": benchlib.MODEL, "dtype": "bfloat16"},
+        "orchestrator": {"batch_size": options.batch_size, "group_size": GROUP_SIZE, "train": train},
+        "trainer": {"optim": {"lr": LR}},
+    }
+    (scratch / "rl.toml").write_text(tomli_w.dumps(config))
+    command = [Path(sys.executable).with_name("rl"), "@", scratch / "rl.toml", "--output-dir", scratch]
+    result = subprocess.run([*command, "--run.name", "rl", "--clean"], capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stdout + result.stderr)
+    folder = RunFolder(scratch / "rl")
+    rows = [json.loads(line) for line in folder.metrics.read_text().splitlines()][1:-1]
+    for name in ("time/collect", "time/wait_for_batch", "time/forward_backward", "time/broadcast_weights"):
+        print(f"prime_rl {name}: {statistics.median(row[name] for row in rows):.2f} s")
+    batches = [read_batch(folder.batch(row["step"])) for row in rows]
+    tokens = [sum(len(rollout.logprobs) for rollout in batch.rollouts) for batch in batches]
+    return list(zip(tokens, [row["time/step"] for row in rows], strict=True))
+
+
+def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
+    from datasets import Dataset
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+    from untagged_taskset import untagged_score
+
+    tokens, ends = [], []
+
+    def reward(completions: list, completion_ids: list, text: list[str], **_: object) -> list[float]:
+        tokens.append(sum(map(len, completion_ids)))
+        return [untagged_score(each, reply[0]["content"]) for each, reply in zip(text, completions, strict=True)]
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: object, **__: object) -> None:
+            ends.append(time.perf_counter())
+
+    config = GRPOConfig(
+        output_dir=str(scratch / "trl"),
+        max_steps=options.trl_steps + 1,
+        per_device_train_batch_size=options.trl_micro_batch,
+        gradient_accumulation_steps=options.batch_size // options.trl_micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=options.tokens,
+        temperature=1.0,
+        top_p=benchlib.TOP_P,
+        top_k=benchlib.TOP_K,
+        learning_rate=LR,
+        beta=0.0,
+        disable_dropout=True,
+        gradient_checkpointing=False,
+        model_init_kwargs={"dtype": options.trl_weights},
+        bf16=options.trl_weights == "float32",
+        use_cpu=options.device == "cpu",
+        report_to="none",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    rows = [{"prompt": prompt_messages(text, REVERSE_TEXT_INSTRUCTION), "text": text} for text in texts]
+    trainer = GRPOTrainer(benchlib.MODEL, reward, config, train_dataset=Dataset.from_list(rows), callbacks=[Clock()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return list(zip(tokens[1:], [end - start for start, end in pairwise(ends)], strict=True))
+
+
+def main() -> None:
+    parser = benchlib.parser(__doc__, rounds=1)
+    parser.add_argument("--arms", nargs="+", default=["prime_rl", "TRL"], choices=["prime_rl", "TRL"])
+    parser.add_argument("--batch-size", type=int, default=64, help="rollouts a step")
+    parser.add_argument("--tokens", type=int, default=48, help="most tokens in a completion")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps of ours in a round")
+    parser.add_argument("--trl-steps", type=int, default=3, help="timed steps of TRL in a round")
+    parser.add_argument("--trl-micro-batch", type=int, default=16, help="rollouts in one of TRL's passes")
+    parser.add_argument(
+        "--trl-weights",
+        default="bfloat16",
+        choices=["bfloat16", "float32"],
+        help="float32, under autocast, matches our master weights; bfloat16 spares TRL that cost",
+    )
+    options = parser.parse_args()
+    os.environ.update(WANDB_MODE="offline", HF_HUB_DISABLE_TELEMETRY="1")
+    if options.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=128), eval_fraction=0), "train")
+
+    steps: dict[str, list[Step]] = {name: [] for name in options.arms}
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.arms * options.rounds:
+            steps[name] += {"prime_rl": our_steps, "TRL": trl_steps}[name](options, texts, Path(scratch))
+
+    print(f"\nAn RL step of {options.batch_size} rollouts on SmolLM2\n{benchlib.hardware(options.device)}\n")
+    print("| Arm | Trained tokens a second (least to most) | Median step | Mean completion |\n|---|---|---|---|")
+    overall = {}
+    for name, timed in steps.items():
+        tokens, seconds = zip(*timed, strict=True)
+        rates = [count / duration for count, duration in timed]
+        overall[name] = sum(tokens) / sum(seconds)  # not a median: overlapping steps lend each other time
+        print(
+            f"| {name} | {overall[name]:.0f} ({min(rates):.0f} to {max(rates):.0f}) "
+            f"| {statistics.median(seconds):.1f} s | {statistics.mean(tokens) / options.batch_size:.1f} tokens |"
+        )
+    if len(overall) == 2:
+        benchlib.verdict("\nprime_rl against TRL", overall["prime_rl"] / overall["TRL"], at_least=3)
+
+
+if __name__ == "__main__":
+    main()

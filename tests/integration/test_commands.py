@@ -1,4 +1,4 @@
-"""What the commands answer before any long work."""
+"""The commands one by one, and what they answer before any long work."""
 
 import socket
 import subprocess
@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from tests.integration.runs import BIN, SHORT, run
+from prime_rl.transport.folder import RunFolder, steps_in
+from tests.integration.runs import BIN, SHORT, run, running
+from tests.integration.servers import free_port
 
 
 @pytest.mark.parametrize("command", ["rl", "sft", "inference", "orchestrator", "trainer"])
@@ -40,3 +42,20 @@ def test_a_run_that_cannot_start_says_why_in_one_line(tmp_path, arguments, messa
         refused = run("rl", [*SHORT, *words], tmp_path, succeeds=False, env={"HF_HUB_OFFLINE": "1"})
     (line,) = refused.output.splitlines()
     assert message in line
+
+
+def test_the_orchestrator_runs_alone_on_a_server_started_elsewhere(tmp_path):
+    port, env = free_port(), {"PRIME_RL_TOKEN": "of-both"}
+    with running("inference", [*SHORT, "--inference.port", port], tmp_path, env=env):
+        arguments = [*SHORT, "--orchestrator.client.base-url", f"http://127.0.0.1:{port}"]
+        alone = run("orchestrator", arguments, tmp_path, env=env)
+    assert [line["step"] for line in alone.metrics] == steps_in(RunFolder(alone.folder).batches) == [1, 2, 3]
+    assert "eval/initial/reward/mean" in alone.metrics[0]
+
+
+def test_sft_learns_on_two_ranks_under_torchrun(tmp_path):
+    flags = "--model.random --data.prompts.generate --max-steps 8 --batch-size 8 --optim.lr 2e-3"
+    tuned = run("sft", [*flags.split(), "--deployment.num-cpu-ranks", 2], tmp_path)
+    losses = [line["loss/mean"] for line in tuned.metrics]
+    assert len(losses) == 8 and losses[-1] < losses[0] - 0.5
+    assert (tuned.folder / "weights/model.safetensors").exists()

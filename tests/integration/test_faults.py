@@ -2,13 +2,15 @@
 
 import json
 import signal
+import subprocess
+import time
 
 import psutil
 
-from prime_rl.launcher.machine import usable_port
 from prime_rl.transport.batch import read_batch
 from prime_rl.transport.folder import RunFolder, steps_in
-from tests.integration.runs import SHORT, run, running, survivors
+from prime_rl.transport.ports import usable_port
+from tests.integration.runs import BIN, SHORT, run, running, survivors
 
 ENDLESS = [*SHORT, "--max-steps", "10000", "--no-orchestrator.eval", "--trainer.optim.lr", "1e-4"]
 ON_POLICY = ["--orchestrator.async-level", "0"]  # so that every step's KL shows whether the server has its weights
@@ -18,6 +20,20 @@ def addresses(processes):
     """Every address that the processes listen on or talk to."""
     connections = [connection for process in processes for connection in process.net_connections("inet")]
     return {end.ip for connection in connections for end in (connection.laddr, connection.raddr) if end}
+
+
+def freeze_during_a_checkpoint(launch):
+    """Returns the half-written folder."""
+    trainer, folder = launch.part("trainer"), RunFolder(launch.folder)
+    while launch.process.poll() is None:
+        for partial in folder.checkpoints.glob(".step_*.partial"):
+            trainer.suspend()
+            launch.wait_for(lambda: trainer.status() == psutil.STATUS_STOPPED)
+            if partial.exists() and int(partial.name.split(".")[1][5:]) > steps_in(folder.checkpoints)[-1]:
+                return partial
+            trainer.resume()
+        time.sleep(0.002)
+    raise AssertionError(launch.output)
 
 
 def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
@@ -42,9 +58,10 @@ def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
     with running("rl", [*arguments, "--resume", "--ckpt.interval", 2, "--ckpt.keep-last", 2], tmp_path) as second:
         second.wait_for_step(saved + 5)
         processes = second.descendants()
+        partial = freeze_during_a_checkpoint(second)
         second.process.kill()
         assert not survivors(processes, timeout_s=15)
-    assert "Changed: ckpt.interval" in second.output
+    assert "Changed: ckpt.interval" in second.output and partial.exists()
 
     last = steps_in(folder.checkpoints)[-1] + 2
     lines = run("rl", [*arguments, "--resume", "--max-steps", last], tmp_path).metrics
@@ -95,3 +112,39 @@ def test_a_dead_trainer_ends_the_run(tmp_path):
         assert started.process.wait(15) == 1
     assert "The trainer process was ended by signal 9" in started.output
     assert not survivors(processes, timeout_s=0)
+
+
+def test_a_server_that_keeps_dying_is_restarted_only_so_often(tmp_path):
+    with running("rl", [*ENDLESS, "--deployment.max-server-restarts", 1], tmp_path) as started:
+        started.wait_for(lambda: started.part("inference"))
+        started.part("inference").kill()
+        started.wait_for(lambda: "0 restarts are left" in started.output and started.part("inference"))
+        started.part("inference").kill()
+        assert started.process.wait(15) == 1
+    assert "`deployment.max_server_restarts` is used up" in started.output
+
+
+def test_a_frozen_fine_tuning_does_not_hang_its_launcher(tmp_path):
+    arguments = ["--model.random", "--data.prompts.generate", "--wait-timeout-s", 1]
+    with running("sft", arguments, tmp_path) as started:
+        started.wait_for(lambda: started.part("sft"))
+        frozen = started.part("sft")
+        frozen.suspend()
+        assert started.process.wait(2 + 15) == 1
+    assert "with trainer still running" in started.output
+    assert not survivors([frozen], timeout_s=0)
+
+
+def test_ctrl_c_makes_a_trainer_that_joined_by_itself_save_and_stop(tmp_path):
+    with running("rl", [*ENDLESS, "--deployment.remote", "trainer"], tmp_path) as started:
+        started.wait_for(lambda: "trainer --join" in started.output)
+        with subprocess.Popen([BIN / "trainer", "--join", started.folder]) as trainer:
+            try:
+                started.wait_for_step(2)
+                started.process.send_signal(signal.SIGINT)
+                assert (started.process.wait(15), trainer.wait(15)) == (128 + signal.SIGINT, 128 + signal.SIGTERM)
+            finally:
+                trainer.kill()
+    folder = RunFolder(started.folder)
+    (saved,) = steps_in(folder.checkpoints)
+    assert folder.report(saved, "trainer").exists() and not folder.report(saved + 1, "trainer").exists()

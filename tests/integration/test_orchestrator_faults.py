@@ -7,7 +7,7 @@ import pytest
 
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.transport.wire import STATUS_ROUTE
+from prime_rl.transport.wire import MISSING_MASK, STATUS_ROUTE
 from tests.integration.orchestrating import Unfinished, metrics, play, probe, proxy, rollouts, settings
 from tests.integration.servers import GENERATE_ROUTE, free_port
 
@@ -40,6 +40,16 @@ def masks_of(choice):
 )
 def test_a_reply_with_bad_masks_is_named_and_nothing_is_trained(tiny_server, tmp_path, change, complaint):
     with proxy(tiny_server, spoil(change)) as between, pytest.raises(UserError, match=f"{VICTIM} .*{complaint}"):
+        play(tiny_server, tmp_path, settings(), servers=[between.url])
+    assert not list(tmp_path.glob("rollouts/*"))
+
+
+def test_a_mask_that_the_server_itself_misses_stops_the_run(tiny_server, tmp_path):
+    def tamper(route, request, reply):
+        if request.get("request_id") == VICTIM:
+            return json.dumps({"error": {"message": f"{MISSING_MASK}: request {VICTIM}", "code": 500}}).encode()
+
+    with proxy(tiny_server, tamper) as between, pytest.raises(UserError, match=VICTIM):
         play(tiny_server, tmp_path, settings(), servers=[between.url])
     assert not list(tmp_path.glob("rollouts/*"))
 

@@ -202,7 +202,7 @@ def test_the_environment_in_the_docs_runs(tiny_server, tmp_path):
 
 
 def test_masks_of_most_of_the_vocabulary_stay_packed_from_stream_to_batch(smollm2_server, tmp_path):
-    sampling = {"temperature": 5, "top_p": 0.99, "top_k": -1, "max_completion_tokens": 4}
+    sampling = {"temperature": 2, "top_p": 0.9999, "top_k": -1, "max_completion_tokens": 4}
     folder = play(smollm2_server, tmp_path, settings(sampling=sampling, batch_size=4, client={"stream": True}))
     masks = SamplingMasks.concat(rollout.masks for rollout in rollouts(folder))
     assert masks.counts.min() > masks.vocab_size / 2

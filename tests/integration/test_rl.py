@@ -3,16 +3,21 @@
 import dataclasses
 import json
 import re
+import resource
 import statistics
+from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from prime_rl.transport.batch import read_batch, write_batch
+from prime_rl.transport.checkpoints import verify_checkpoint
 from prime_rl.transport.folder import RunFolder, steps_in
-from tests.integration.runs import SHORT, read_metrics, run
+from tests.integration import servers
+from tests.integration.runs import BIN, SHORT, read_metrics, run, running
 from tests.wandb_log import history
 
 REWARD, RATIO, KL = "train/agg/all/agent/reward/mean", "replay/ratio/mean", "mismatch_kl/all/mean"
@@ -36,10 +41,15 @@ arms.off.orchestrator.train.sampling.replay = false
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Replay on and off, as a paired run."""
+    """Replay on and off, as a paired run that is interrupted in its second arm and resumed."""
     output = tmp_path_factory.mktemp("my runs é")
     (output / "pair.toml").write_text(PAIR)
-    return run("rl", [*SHORT, "@", output / "pair.toml"], output).folder
+    arguments = [*SHORT, "@", output / "pair.toml"]
+    with running("rl", arguments, output) as first:
+        first.wait_for((first.folder / "off/logs/trainer.log").exists)
+        first.process.terminate()
+        assert first.process.wait(15) != 0
+    return run("rl", [*arguments, "--resume"], output).folder
 
 
 def first_batch(folder):
@@ -94,9 +104,8 @@ def test_the_pairs_table_agrees_with_the_arms_own_metrics(pair):
 
 
 def test_resuming_a_pair_leaves_its_finished_arms_alone(pair):
-    before = [(pair / arm / "metrics.jsonl").stat().st_mtime_ns for arm in ("on", "off")]
-    run("rl", [*SHORT, "@", pair.parent / "pair.toml", "--resume"], pair.parent)
-    assert [(pair / arm / "metrics.jsonl").stat().st_mtime_ns for arm in ("on", "off")] == before
+    assert len(list(pair.glob("on/wandb/offline-run-*"))) == 1
+    assert (pair / "on/logs/orchestrator.log").read_text().count("Step 1:") == 1
 
 
 def test_the_last_broadcast_is_the_final_model_and_differs_from_the_start(pair):
@@ -109,6 +118,45 @@ def test_the_last_broadcast_is_the_final_model_and_differs_from_the_start(pair):
     assert all(torch.equal(final[name], served[name]) and not torch.equal(final[name], before[name]) for name in before)
     assert AutoTokenizer.from_pretrained(folder.weights).chat_template
     assert steps_in(folder.checkpoints) == [3]
+
+
+def test_plain_vllm_serve_answers_with_the_final_weights(pair, tmp_path):
+    """With no GPU it needs our CPU platform, and nothing else of ours."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    weights, port, chat = pair / "on/weights", servers.free_port(), [{"role": "user", "content": "red door"}]
+    options = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 128"
+    command = [BIN / "vllm", "serve", weights, *options.split(), "--kv-cache-memory-bytes", "4194304"]
+    with servers.running(command, url := f"http://127.0.0.1:{port}", tmp_path / "log", {"PRIME_RL_CPU": "1"}):
+        request = {"messages": chat, "temperature": 0, "max_tokens": 8}
+        reply = httpx.post(f"{url}/v1/chat/completions", json=request, timeout=120, trust_env=False).json()
+    tokenizer = AutoTokenizer.from_pretrained(weights)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    tokens = AutoModelForCausalLM.from_pretrained(weights).generate(prompt, max_new_tokens=8)[0, prompt.shape[1] :]
+    assert reply["choices"][0]["message"]["content"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_a_nan_a_damaged_batch_and_a_full_disk_each_leave_the_checkpoint_whole(pair, tmp_path):
+    origin, folder = RunFolder(tmp_path / "batches"), RunFolder(tmp_path / "run")
+    first, second, third = (read_batch(RunFolder(pair / "on").batch(step)) for step in (1, 2, 3))
+    second.rollouts[0] = dataclasses.replace(second.rollouts[0], advantage=float("nan"))
+    write_batch(origin.batch(1), first)
+    write_batch(origin.batch(2), second)
+    origin.batch(3).write_bytes(origin.batch(1).read_bytes()[:-9])
+    arguments = [*SHORT, "--trainer.batches-from", origin.path]
+
+    stopped = run("trainer", arguments, tmp_path, succeeds=False)
+    assert "step_3.batch: it is damaged" in stopped.output and "A step was skipped" in stopped.output
+    assert [line["optim/skipped_steps"] for line in stopped.metrics] == [0, 1]
+    broadcasts = [folder.broadcast(step) / "model.safetensors" for step in (1, 2)]
+    torch.testing.assert_close(*map(load_file, broadcasts), rtol=0, atol=0)
+
+    write_batch(origin.batch(3), third)
+    room = 2 * broadcasts[0].stat().st_size  # for a broadcast, and not for a checkpoint
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
+    full = run("trainer", [*arguments, "--resume"], tmp_path, succeeds=False, preexec_fn=limit)
+    assert "Can't write the checkpoint" in full.output and "Traceback" not in full.output
+    assert steps_in(folder.checkpoints) == [verify_checkpoint(folder.checkpoint(2)).step]
 
 
 def test_a_trainer_at_the_wrong_temperature_trips_the_kl_check_and_not_the_ratio(pair, tmp_path):

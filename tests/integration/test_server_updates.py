@@ -14,7 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from prime_rl.configs.shared import RandomModelConfig, WeightBroadcastConfig
+from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.tiny_model import save_random_model
 from prime_rl.transport.wire import MIN_VERSION_HEADER, STATUS_ROUTE, WEIGHTS_ROUTE
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
@@ -143,7 +143,7 @@ def linked_from_outside(file):
 def announced_by_nccl(file):
     from prime_rl.inference.nccl_sender import NcclSender
 
-    NcclSender(WeightBroadcastConfig(), 1).announce(file.parent, list(load_file(file).items()))
+    NcclSender("127.0.0.1", 1, 1)(file.parent, load_file(file).items(), wait=Path.exists)
 
 
 @pytest.mark.parametrize(
@@ -236,11 +236,16 @@ def test_weights_sent_by_nccl_are_served(policies):
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each side")
     vllm = {"weight_transfer_config": {"backend": "nccl"}, "enforce_eager": True, "gpu_memory_utilization": 0.3}
-    sender = NcclSender(WeightBroadcastConfig(type="nccl", port=free_port()), num_infer_gpus=1)
+    sender = NcclSender("127.0.0.1", free_port(), num_infer_gpus=1)
+
+    def wait(path):
+        while not path.exists():
+            server.status()
+        return True
 
     def send(destination, source):
         with torch.cuda.device(1):
-            sender(destination, load_file(source / "model.safetensors", device="cuda:1").items())
+            sender(destination, load_file(source / "model.safetensors", device="cuda:1").items(), wait)
 
     with start_server(policies[0], vllm=vllm) as server, ThreadPoolExecutor(1) as pool:
         for version, source in enumerate(reversed(policies), 1):

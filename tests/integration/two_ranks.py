@@ -66,7 +66,7 @@ def main(model, folder):
         train(CONFIG, run_of(folder / "from_one", model, start_step=2))
         results["sft"] = fine_tuning_losses(model, folder / "sft")
 
-        def failing_sender(destination, tensors):
+        def failing_sender(destination, tensors, wait):
             raise UserError("the sender failed")
 
         nccl = {"broadcast": WeightBroadcastConfig(type="nccl")}
@@ -74,7 +74,7 @@ def main(model, folder):
             train(CONFIG, run_of(folder / "failed", model, **nccl), failing_sender)
         with pytest.raises(SystemExit):
             run = run_of(folder / "signalled", model, **nccl)
-            train(CONFIG, run, lambda destination, tensors: os.kill(os.getpid(), signal.SIGTERM))
+            train(CONFIG, run, lambda destination, tensors, wait: os.kill(os.getpid(), signal.SIGTERM))
         (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
 
 

@@ -57,13 +57,21 @@ def workspace(comparison: Comparison, entity: str, job: WandbJob) -> "Workspace"
     by_arm = all(run.arm for run in runs) and len({run.arm for run in runs}) == len(comparison.arms)
     curves = [reports.LinePlot(title=title, x="step", y=[metric]) for metric, title in CURVES.items()]
     tables = [reports.WeavePanelSummaryTable(table_name=name) for name in (TABLE, SAMPLES)]
+    histogram = reports.CustomChart(
+        query={"summaryTable": {"tableKey": f"{HISTOGRAM}_table"}},  # where `wandb.plot.bar` puts its data
+        chart_name="wandb/bar/v0",
+        chart_fields={"label": "bin", "value": "share"},
+        chart_strings={"title": "Mask sizes"},
+    )
     return workspaces.Workspace(
         entity=entity,
         project=job.project,
         name=re.sub(r"[^\w .-]", "", job.name),  # W&B refuses emoji here
         sections=[
             workspaces.Section(name="Arms", panels=curves, is_open=True),
-            workspaces.Section(name="Comparison", panels=[*tables, reports.MediaBrowser(media_keys=[REPORT])]),
+            workspaces.Section(
+                name="Comparison", panels=[*tables, histogram, reports.MediaBrowser(media_keys=[REPORT])]
+            ),
         ],
         settings=workspaces.WorkspaceSettings(x_axis="step", max_runs=len(runs) + 1),
         runset_settings=workspaces.RunsetSettings(

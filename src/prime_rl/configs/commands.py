@@ -6,12 +6,14 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from prime_rl.configs.base import Section, Settings
+from prime_rl.configs.data import PromptsConfig
 from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.monitors import MonitorsConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
 from prime_rl.configs.trainer import FineTuneConfig, TrainerConfig
+from prime_rl.configs.tree import flatten
 
 FolderName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=128)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -34,7 +36,7 @@ class ResumeConfig(Section):
 class WarmStartConfig(FineTuneConfig):
     """Fine-tune the model before RL. The result is cached by these settings."""
 
-    seed: Seed | None = Field(None, description="Unset: the run's seed.")
+    seed: Seed | None = Field(None, description="It also seeds a random model. Unset: the run's seed.")
 
 
 class PairedConfig(Section):
@@ -62,6 +64,9 @@ class CommandConfig(Settings):
     seq_len: int = Field(2048, ge=2, description="Most tokens in a sequence, prompt included.")
     seed: Seed = Field(0, description="Seeds the order of prompts and the sampling.")
     output_dir: Path = Field(Path("outputs"), description="Where run folders go.")
+    wait_timeout_s: float = Field(
+        3600, gt=0, description="How long a process may wait for another. The launcher waits twice that for a step."
+    )
     dry_run: bool = Field(False, description="Validate, write the resolved config, and stop.")
     clean: bool = Field(False, description="Delete the run's folder first.")
     run: RunConfig = RunConfig()
@@ -86,7 +91,6 @@ class RLConfig(CommandConfig):
     """RL with sampling replay."""
 
     max_steps: int = Field(20, ge=1, description="Optimiser steps.")
-    wait_timeout_s: float = Field(3600, gt=0, description="How long a process may wait for a batch or for weights.")
     resume: ResumeConfig | None = None
     warm_start: WarmStartConfig | None = None
     orchestrator: OrchestratorConfig = OrchestratorConfig()
@@ -103,6 +107,22 @@ class RLConfig(CommandConfig):
         if self.deployment.num_servers is None:
             return 0 if self.orchestrator.client.base_url else 1
         return self.deployment.num_servers
+
+    @property
+    def starting_seed(self) -> int:
+        """The seed of the starting weights: of a random model, and of the warm start."""
+        return self.seed if self.warm_start is None or self.warm_start.seed is None else self.warm_start.seed
+
+    def _warm_start_sees_eval_prompts(self) -> bool:
+        if not self.warm_start or self.warm_start.data.conversations or not self.orchestrator.eval:
+            return False
+        for source in self.orchestrator.eval.source or self.orchestrator.train.source:
+            taskset = flatten(source.env["taskset"])
+            held_out = taskset.get("prompts.eval_fraction", PromptsConfig().eval_fraction)
+            is_ours = taskset["id"] == "reverse-text" and isinstance(held_out, int | float)
+            if is_ours and held_out > self.warm_start.data.prompts.eval_fraction:
+                return True
+        return False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -131,6 +151,14 @@ class RLConfig(CommandConfig):
             'inference.mask_path = "stock" can\'t serve a greedy or unbounded eval; '
             "set orchestrator.eval.sampling.temperature and .top_k above 0": (
                 stock and evals and (evals.sampling.temperature == 0 or evals.sampling.top_k_bound <= 0)
+            ),
+            "the warm start would train on eval prompts; "
+            "raise warm_start.data.prompts.eval_fraction to that of the source": self._warm_start_sees_eval_prompts(),
+            'an orchestrator on another host can\'t reach a server on loopback; set inference.host = "0.0.0.0"': (
+                "orchestrator" in self.deployment.remote
+                and self.num_servers
+                and self.inference.host == InferenceConfig().host
+                and not (self.slurm and self.slurm.num_infer_nodes)
             ),
             "deployment.num_servers = 0 needs orchestrator.client.base_url": (
                 self.num_servers == 0 and not self.orchestrator.client.base_url

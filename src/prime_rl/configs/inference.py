@@ -6,6 +6,12 @@ from pydantic import Field, field_validator
 
 from prime_rl.configs.base import Section
 
+DEFAULT_PORT = 8000
+DEFAULT_MAX_MASK_BYTES = 256 * 2**20
+CPU_KV_CACHE_BYTES = 2**30
+# vLLM would size its cache by the fall in the GPU's free memory as it starts, and count the trainer's as its own.
+SHARED_GPU_KV_CACHE_BYTES = 4 * 2**30
+
 _UNREPLAYABLE = "the trainer could not replay what it samples"
 REFUSED_VLLM_KEYS = {
     "host": "set inference.host",
@@ -41,9 +47,13 @@ class InferenceConfig(Section):
     logprobs: Literal["processed", "raw"] = Field(
         "processed", description="Report the logprob that a token was drawn from, or the model's own."
     )
-    max_mask_bytes: int = Field(256 * 2**20, ge=1, description="A request whose packed masks pass this fails.")
+    max_mask_bytes: int = Field(
+        DEFAULT_MAX_MASK_BYTES, ge=1, description="A request whose packed masks pass this fails."
+    )
     max_request_bytes: int = Field(32 * 2**20, ge=1024, description="A larger request body is refused.")
-    kv_cache_bytes: int | None = Field(None, ge=1, description="Unset: 1 GiB on a CPU, and vLLM's share of a GPU.")
+    kv_cache_bytes: int | None = Field(
+        None, ge=1, description="Unset: 1 GiB on a CPU, 4 GiB on a GPU that the trainer shares, else all that is free."
+    )
     vllm: dict[str, Any] = Field({}, description="Further vLLM arguments, such as `max_num_seqs`.")
 
     @field_validator("vllm")

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from prime_rl.configs.base import Section
 
 DEFAULT_TOP_K = 512
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # vLLM raises a lower one without telling us, and refuses a higher
 # vLLM's sampling keys that change the logits, or the choice among them, in ways that the trainer doesn't repeat.
 UNREPLAYABLE_KEYS = (
     "repetition_penalty",
@@ -26,7 +27,7 @@ UNREPLAYABLE_KEYS = (
 class SamplingConfig(Section):
     """How tokens are drawn. The model's own `generation_config.json` has no say."""
 
-    temperature: float = Field(1.0, ge=0, description="0 is greedy, for evals only.")
+    temperature: float = Field(1.0, ge=0, le=MAX_TEMPERATURE, description="At most 2. 0 is greedy, for evals only.")
     top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens that hold this much mass.")
     top_k: int | None = Field(
         None, ge=-1, description="Keep at most this many tokens. Unset under truncation: 512. 0 or -1: no bound."
@@ -54,7 +55,12 @@ class SamplingConfig(Section):
 class TrainSamplingConfig(SamplingConfig):
     """How training rollouts are drawn. The model's own `generation_config.json` has no say."""
 
-    temperature: float = Field(1.0, gt=0, description="Divides the logits, in the sampler and the trainer alike.")
+    temperature: float = Field(
+        1.0,
+        ge=MIN_TEMPERATURE,
+        le=MAX_TEMPERATURE,
+        description="From 0.01 to 2. Divides the logits, in the sampler and the trainer alike.",
+    )
     replay: bool | None = Field(
         None, description="Normalise over each token's mask in the trainer. Unset: on exactly when sampling truncates."
     )
@@ -153,7 +159,8 @@ class ConcurrencyConfig(Section):
         0,
         ge=0,
         description="Extra groups to keep under way, so that a step needn't wait for its slowest. "
-        "Those go into later steps, so timing then decides what a batch holds.",
+        "Those go into later steps, so timing then decides what a batch holds, "
+        "and a resume may repeat the groups that had overtaken them.",
     )
 
 

@@ -49,5 +49,7 @@ class WeightBroadcastConfig(Section):
     type: Literal["filesystem", "nccl"] = Field(
         "filesystem", description="`nccl` needs GPUs of their own for each side."
     )
-    host: str = Field("127.0.0.1", description="With `nccl`: the trainer's address, as the servers see it.")
+    host: str | None = Field(
+        None, description="With `nccl`: the trainer's address. Unset: loopback, or its host name if it runs elsewhere."
+    )
     port: int = Field(29501, ge=1, le=65535, description="With `nccl`: the trainer's port.")

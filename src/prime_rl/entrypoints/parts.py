@@ -5,6 +5,7 @@ Each role imports its libraries as it starts, so that no process pays for anothe
 
 import gc
 import logging
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from prime_rl.configs.loading import load_config
 from prime_rl.entrypoints.command import command, plain_errors
 from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.ports import LOOPBACK
 from prime_rl.transport.records import read_record
 from prime_rl.transport.reports import write_report
 from prime_rl.transport.run import Run, RunInfo
@@ -90,7 +92,9 @@ def _train(config: RLConfig, folder: RunFolder) -> None:
     if config.weight_broadcast.type == "nccl":
         from prime_rl.inference.nccl_sender import NcclSender
 
-        sender = NcclSender(config.weight_broadcast, config.deployment.num_infer_gpus or 1)
+        apart = "trainer" in config.deployment.remote or (config.slurm and config.slurm.num_infer_nodes)
+        host = config.weight_broadcast.host or (socket.gethostname() if apart else LOOPBACK)
+        sender = NcclSender(host, config.weight_broadcast.port, config.deployment.num_infer_gpus or 1)
     train(config.trainer, _run(config, folder), sender)
 
 

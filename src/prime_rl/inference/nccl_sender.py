@@ -1,6 +1,6 @@
 """The trainer's side of a weight update by NCCL, in the format of vLLM's weight-transfer engine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,11 @@ import torch
 from vllm.distributed.weight_transfer import nccl_common, packed_tensor
 from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-from prime_rl.configs.shared import WeightBroadcastConfig
 from prime_rl.transport.files import publishing
 from prime_rl.transport.records import write_record
-from prime_rl.transport.weights import NCCL_FILE, NcclBroadcast
+from prime_rl.transport.weights import LISTENING_FILE, NCCL_FILE, NcclBroadcast
+
+BUFFER_BYTES = 128 * 2**20  # the server sets no memory aside for its two, and vLLM's default is 1 GiB each
 
 
 class NcclSender:
@@ -21,13 +22,19 @@ class NcclSender:
     the broadcast folder. Each call blocks until the server has received the tensors.
     """
 
-    def __init__(self, config: WeightBroadcastConfig, num_infer_gpus: int) -> None:
-        self._rendezvous = NCCLTrainerInitInfo(config.host, config.port, world_size=1 + num_infer_gpus, rank=0)
+    def __init__(self, host: str, port: int, num_infer_gpus: int) -> None:
+        self._rendezvous = NCCLTrainerInitInfo(
+            host, port, world_size=1 + num_infer_gpus, rank=0, packed_buffer_size_bytes=BUFFER_BYTES
+        )
         self._group: Any = None
 
-    def __call__(self, destination: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def __call__(
+        self, destination: Path, tensors: Iterable[tuple[str, torch.Tensor]], wait: Callable[[Path], bool]
+    ) -> None:
         tensors = list(tensors)  # the server has to know every shape before the first byte
-        self.announce(destination, tensors)
+        self._announce(destination, tensors)
+        if not wait(destination / LISTENING_FILE):
+            return
         if self._group is None:
             self._group = nccl_common.trainer_init(self._rendezvous)
         packed_tensor.packed_nccl_broadcast_producer(
@@ -42,7 +49,7 @@ class NcclSender:
         # A server that asks for this version later gets an error, not a wait for tensors that will never come.
         (destination / NCCL_FILE).unlink()
 
-    def announce(self, destination: Path, tensors: list[tuple[str, torch.Tensor]]) -> None:
+    def _announce(self, destination: Path, tensors: list[tuple[str, torch.Tensor]]) -> None:
         broadcast = NcclBroadcast(
             init_info=nccl_common.build_worker_init_payload(
                 self._rendezvous,

@@ -4,20 +4,18 @@ import difflib
 import gc
 import json
 import os
-import socket
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from prime_rl.configs.inference import InferenceConfig
+from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, InferenceConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.access import is_loopback, require_token_for
 from prime_rl.inference.plugins import require_supported_vllm
+from prime_rl.transport.ports import usable_port
 
-DEFAULT_PORT = 8000
-CPU_KV_CACHE_BYTES = 2**30
 PLUGINS = ("prime_rl_cpu", "prime_rl_patches", "prime_rl_routes")
 
 
@@ -25,7 +23,7 @@ def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path) -> Non
     """Serve `model` until a signal comes. Updates load from under `weights_dir`."""
     require_supported_vllm()
     require_token_for(config.host)
-    _require_free_port(config.host, config.port or DEFAULT_PORT)
+    usable_port(config.host, config.port or DEFAULT_PORT)
     os.environ.update(_defaults(config) | dict(os.environ) | _switches(config, weights_dir))
 
     gc.disable()  # imports make millions of objects and no garbage, yet looking for it takes seconds
@@ -137,12 +135,3 @@ def parse_options(options: dict[str, Any]) -> Namespace:
     arguments = parser.parse_args(words)
     validate_parsed_serve_args(arguments)
     return arguments
-
-
-def _require_free_port(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        raise UserError(
-            f"Can't listen on {host}:{port}: {error.strerror}. Choose another inference.host or inference.port."
-        ) from error

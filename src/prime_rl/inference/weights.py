@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader.weight_utils import (
 
 from prime_rl.errors import UserError
 from prime_rl.transport.records import read_record
-from prime_rl.transport.weights import NCCL_FILE, NcclBroadcast
+from prime_rl.transport.weights import LISTENING_FILE, NCCL_FILE, NcclBroadcast
 from prime_rl.transport.wire import WeightUpdate
 
 logger = logging.getLogger(__name__)
@@ -104,6 +104,7 @@ class ServedPolicy:
             if broadcast is None:
                 await engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
             else:
+                (folder / LISTENING_FILE).touch()
                 await self._receive(broadcast)
             await engine.update_weight_version(str(version))
             self.version = version

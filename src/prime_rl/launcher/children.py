@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from prime_rl.errors import UserError
 from prime_rl.transport.folder import RunFolder
 
-GRACE_S = 12  # for the trainer to checkpoint; all is gone within 15
+GRACE_S = 10  # for the trainer to checkpoint; with the wait for W&B, all is gone within 15
 POLL_S = 0.1
 TAIL_LINES = 20
 
@@ -49,7 +49,8 @@ class Child:
         return self._keeper.poll()
 
     def terminate(self) -> None:
-        self._keeper.terminate()
+        if self.process.command[0] != "srun":  # which would answer by killing its tasks
+            self._keeper.terminate()
 
     def kill(self) -> None:
         assert self._keeper.stdin is not None
@@ -75,9 +76,11 @@ class Child:
 
 
 class Children:
-    def __init__(self, folder: RunFolder, max_server_restarts: int) -> None:
+    def __init__(self, folder: RunFolder, wait_timeout_s: float, max_server_restarts: int) -> None:
         self._folder = folder
         self._restarts_left = max_server_restarts
+        self._patience_s = 2 * wait_timeout_s  # a process that waits for another gives up first, and knows more
+        self._step, self._step_seen_at = -1, time.monotonic()
         self._children: dict[str, Child] = {}
 
     def start(self, process: Process) -> None:
@@ -89,8 +92,9 @@ class Children:
         """Servers never finish, so they don't count."""
         return all(child.exit_code == 0 for child in self._children.values() if not child.process.is_server)
 
-    def check(self, *, servers_have_worked: bool = False) -> list[str]:
-        """Restart servers that died, with a line about each. Any other death ends the run."""
+    def check(self, step: int, *, servers_have_worked: bool = False) -> list[str]:
+        """Restart servers that died, with a line about each. Any other death ends the run, and so does a standstill."""
+        self._require_progress(step)
         news = []
         for child in list(self._children.values()):
             if child.exit_code is None or (child.exit_code == 0 and not child.process.is_server):
@@ -106,31 +110,46 @@ class Children:
             news.append(f"{child.fate()}. Restarting it; {self._restarts_left} restarts are left.")
         return news
 
-    def _waits(self, dead: Child) -> Iterator[str]:
+    def _require_progress(self, step: int) -> None:
+        if step != self._step:
+            self._step, self._step_seen_at = step, time.monotonic()
+        elif time.monotonic() - self._step_seen_at > self._patience_s:
+            busy = [name for name, child in self._children.items() if child.exit_code is None]
+            message = (
+                f"The launcher waited {self._patience_s:g} s for the run to get past step {step}, with "
+                f"{', '.join(busy) or 'nothing of its own'} still running. The limit is twice `wait_timeout_s`."
+            )
+            raise UserError("\n".join([message, *self._waits()]))
+
+    def _waits(self, dead: Child | None = None) -> Iterator[str]:
         for name, child in self._children.items():
             with suppress(OSError):
                 if child is not dead and (what := self._folder.status(name).read_text()):
                     yield f"The {name} was waiting for {what}."
 
     def stop(self) -> None:
-        """Only the trainer has anything to save. The others go at once, which leaves it the cores."""
-        trainer = self._children.get("trainer")
-        if trainer is not None:
-            trainer.terminate()
+        """The trainer has a step to save, and the orchestrator sandboxes to clear. The servers go at once."""
         deadline = time.monotonic() + GRACE_S
+        tidying = [child for child in self._children.values() if not child.process.is_server]
+        for child in tidying:
+            child.terminate()
         for child in self._children.values():
-            if child is not trainer:
+            if child.process.is_server:
                 child.kill()
-        while trainer is not None and trainer.exit_code is None and time.monotonic() < deadline:
+        while any(child.exit_code is None for child in tidying) and time.monotonic() < deadline:
             time.sleep(0.02)
-        if trainer is not None:
-            trainer.kill()
+        for child in tidying:
+            child.kill()
 
 
 @contextmanager
-def supervising(folder: RunFolder, max_server_restarts: int = 0) -> Iterator[Children]:
-    children = Children(folder, max_server_restarts)
+def supervising(folder: RunFolder, wait_timeout_s: float, max_server_restarts: int = 0) -> Iterator[Children]:
+    children = Children(folder, wait_timeout_s, max_server_restarts)
     try:
         yield children
+    except BaseException:
+        with suppress(OSError):
+            folder.stop_request.touch()
+        raise
     finally:
         children.stop()

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -53,17 +52,3 @@ def require_memory(*, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0
             f"This run needs at least {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. "
             "Use a smaller model or a smaller `inference.kv_cache_bytes`, or stop other programs."
         )
-
-
-def usable_port(host: str, port: int | None) -> int:
-    """`port` if it is free, or any free port for None."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server((host, port or 0), family=family) as probe:
-            return probe.getsockname()[1]
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise UserError(
-            f"Can't listen on {host} port {port or '(any)'}: {reason}. "
-            "Change `inference.host` or `inference.port`, or leave the port unset."
-        ) from error

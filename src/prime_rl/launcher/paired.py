@@ -34,9 +34,8 @@ def arm_configs(config: RLConfig, paired: PairedConfig, group: str) -> Iterator[
 
 
 def run_pair(config: RLConfig, paired: PairedConfig) -> None:
-    for _, arm_config in arm_configs(
-        config, paired, "unnamed"
-    ):  # a mistake in the last arm shows before the first runs
+    # A mistake in the last arm shows before the first runs.
+    for _, arm_config in arm_configs(config, paired, "unnamed"):
         require_inputs(arm_config)
     with claim(config, resume=config.resume is not None) as (folder, info):
         save_config(config, folder)

@@ -2,23 +2,24 @@
 
 import os
 import secrets
+import socket
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
 from prime_rl.errors import UserError
 from prime_rl.launcher.children import Process
-from prime_rl.launcher.machine import GIB, require_memory, usable_port, visible_gpus
+from prime_rl.launcher.machine import require_memory, visible_gpus
 from prime_rl.launcher.models import local_model, parameter_count
 from prime_rl.launcher.placement import Placement, place
 from prime_rl.launcher.processes import ServerAddress, part_process, server_process, trainer_process
 from prime_rl.launcher.slurm import Nodes, allocated_nodes
 from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.ports import LOOPBACK, usable_port
 from prime_rl.transport.wire import TOKEN_VARIABLE
-
-FIRST_REMOTE_PORT = 8000
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,20 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str]) -> Plan:
     placement = place(
         config.deployment, visible_gpus(), num_servers=num_servers, trains="trainer" in local, apart=bool(nodes.infer)
     )
-    if config.weight_broadcast.type == "nccl" and (placement.shared or not any(placement.server_gpus)):
+    on_gpus = any(placement.server_gpus) and (placement.train_gpus or "trainer" in config.deployment.remote)
+    if config.weight_broadcast.type == "nccl" and (placement.shared or not on_gpus):
         raise UserError('weight_broadcast.type = "nccl" needs GPUs of their own for both sides. Use "filesystem".')
     if "orchestrator" in roles:
         _settle_token(config)
     addresses = _addresses(config, num_servers, nodes)
 
-    model = local_model(config.model, config.seed)
+    model = local_model(config.model, config.starting_seed)
     parameters = parameter_count(model)
     cpu_servers = sum(not gpus for gpus in placement.server_gpus)
     require_memory(
         trained=parameters if "trainer" in local and not placement.train_gpus else 0,
         served=parameters * cpu_servers,
-        kv_cache_bytes=(config.inference.kv_cache_bytes or GIB) * cpu_servers,
+        kv_cache_bytes=(config.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers,
     )
 
     processes = [
@@ -70,6 +72,8 @@ def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:
     options: dict[str, Any] = {"max_model_len": config.seq_len, "seed": config.seed}
     if not config.orchestrator.train.sampling.replays:
         options["return_sampling_mask"] = False
+    if placement.shared:
+        options["kv_cache_memory_bytes"] = config.inference.kv_cache_bytes or SHARED_GPU_KV_CACHE_BYTES
     if config.weight_broadcast.type == "nccl":
         options["weight_transfer_config"] = {"backend": "nccl"}
     return options | placement.vllm_options(config.deployment.tensor_parallel) | config.inference.vllm
@@ -86,6 +90,8 @@ def _settle_token(config: RLConfig) -> None:
 def _addresses(config: RLConfig, num_servers: int, nodes: Nodes) -> list[ServerAddress]:
     host, first = config.inference.host, config.inference.port
     if nodes.infer:
-        first = first or FIRST_REMOTE_PORT
+        first = first or DEFAULT_PORT
         return [ServerAddress("0.0.0.0", first + index, node) for node in nodes.infer for index in range(num_servers)]
-    return [ServerAddress(host, usable_port(host, first and first + index)) for index in range(num_servers)]
+    name = socket.gethostname() if "orchestrator" in config.deployment.remote else LOOPBACK
+    ports = [usable_port(host, first and first + index) for index in range(num_servers)]
+    return [ServerAddress(host, port, own_name=name) for port in ports]

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from prime_rl.configs.deployment import DeploymentConfig
 from prime_rl.launcher.children import Process
-from prime_rl.launcher.machine import core_count, usable_port
+from prime_rl.launcher.machine import core_count
 from prime_rl.transport.folder import RunFolder
+from prime_rl.transport.ports import LOOPBACK, usable_port
 
-LOOPBACK = "127.0.0.1"
 PART_MODULE = "prime_rl.entrypoints.parts"
 # Unless the user has set them.
 ENVIRONMENT = {
@@ -28,10 +28,11 @@ class ServerAddress:
     bind: str
     port: int
     node: str | None = None  # a SLURM node other than ours
+    own_name: str = LOOPBACK  # of this machine, to the orchestrator
 
     @property
     def url(self) -> str:
-        host = self.node or (LOOPBACK if self.bind in ("0.0.0.0", "::") else self.bind)
+        host = self.node or (self.own_name if self.bind in ("0.0.0.0", "::") else self.bind)
         return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
 

@@ -10,6 +10,8 @@ from prime_rl.errors import UserError
 from prime_rl.transport.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.transport.files import PARTIAL_SUFFIX, remove
 from prime_rl.transport.folder import RunFolder, steps_in
+from prime_rl.transport.records import read_record
+from prime_rl.transport.run import RunInfo
 
 FIXED_KEYS = ("model.name", "model.random")  # the stored weights would not fit, or would be another model's
 
@@ -36,7 +38,7 @@ def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | N
     if wanted is not None and wanted not in steps:
         raise UserError(f"{folder.path} has no checkpoint of step {wanted}. It has: {steps or 'none'}.")
     if not steps:
-        if folder.weights.exists():
+        if folder.weights.exists() and read_record(folder.marker, RunInfo).finished_step:
             raise UserError(
                 f"{folder.path} has final weights and no checkpoint, so it can't go on. "
                 f"Start a new run with --model.name {folder.weights}, and add [ckpt]."
@@ -53,6 +55,13 @@ def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | N
         raise UserError(f"{error}{hint}") from error
 
 
+def unfinished_evals(config: RLConfig, folder: RunFolder, step: int) -> list[int]:
+    """An eval runs beside the next steps, so a stop can cut it short when the checkpoint is already ahead of it."""
+    evals, recent = config.orchestrator.eval, range(max(0, step - config.orchestrator.async_level - 2), step)
+    due = [each for each in recent if evals and evals.due(each, config.max_steps)]
+    return [each for each in due if not folder.report(each, "eval").exists()]
+
+
 def rewind(folder: RunFolder, step: int) -> None:
     """Forget what came after `step`. Later checkpoints are set aside, not deleted."""
     for later in (other for other in steps_in(folder.checkpoints) if other > step):
@@ -64,5 +73,6 @@ def rewind(folder: RunFolder, step: int) -> None:
             for path in list(directory.glob(f"step_{later}.*")):
                 remove(path)
     remove(folder.broadcasts)
+    remove(folder.stop_request)
     for path in [*folder.path.glob(f".*{PARTIAL_SUFFIX}"), *folder.path.glob(f"*/.*{PARTIAL_SUFFIX}")]:
         remove(path)

@@ -14,7 +14,7 @@ from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
-from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind
+from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind, unfinished_evals
 from prime_rl.launcher.sft import warm_start
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.transport.checkpoints import CheckpointInfo
@@ -35,6 +35,8 @@ def run_rl(config: RLConfig, roles: Collection[str] = BOTH, arm: str | None = No
             if config.slurm:
                 say(f"Job script: {slurm.write_script(config, folder)}")
             return
+        for change in changed_settings(config, folder) if config.resume else ():
+            say(change)
         if config.resume and config.resume.step is None and info.finished_step == config.max_steps:
             say(f"{folder.path} has finished its {config.max_steps} steps. To train on, raise --max-steps.")
             return
@@ -65,11 +67,11 @@ def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
 
 
 def _checkpoint_to_resume(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:
-    for change in changed_settings(config, folder):
-        say(change)
     checkpoint = choose_checkpoint(config, folder)
     if checkpoint:
         say(f"Resuming after step {checkpoint.step}.")
+        if lost := unfinished_evals(config, folder, checkpoint.step):
+            say(f"There is no eval of step {', '.join(map(str, lost))}, and the run has moved past those weights.")
     elif folder.config.exists():
         say("There is no checkpoint: starting from step 1.")
     return checkpoint
@@ -116,7 +118,7 @@ def _launch(
 
 
 def _watch(config: RLConfig, folder: RunFolder, processes: list[Process], monitor: Monitor, start_step: int) -> None:
-    with supervising(folder, config.deployment.max_server_restarts) as children:
+    with supervising(folder, config.wait_timeout_s, config.deployment.max_server_restarts) as children:
         for process in processes:
             children.start(process)
         for role in config.deployment.remote:
@@ -124,7 +126,7 @@ def _watch(config: RLConfig, folder: RunFolder, processes: list[Process], monito
         monitor.phase("Starting")
         while True:
             step = monitor.poll()
-            for news in children.check(servers_have_worked=step > start_step):
+            for news in children.check(step, servers_have_worked=step > start_step):
                 monitor.say(news)
             if children.done and (step == config.max_steps or not config.deployment.remote):
                 return
@@ -136,6 +138,7 @@ def _parts(config: RLConfig, folder: RunFolder, roles: Collection[str], start_st
     parts: list[Part] = [role for role in BOTH if role in roles and step > 0]
     evals = config.orchestrator.eval
     due = "orchestrator" in roles and evals is not None and evals.due(step, config.max_steps)
-    if (due and step >= start_step) or folder.report(step, "eval").exists():
+    served = step == start_step or (step > start_step and "trainer" in roles)  # with no trainer, no new weights
+    if (due and served) or folder.report(step, "eval").exists():
         parts.append("eval")
     return parts if step > start_step else [p for p in parts if p == "eval" or folder.report(step, p).exists()]

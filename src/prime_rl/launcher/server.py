@@ -18,7 +18,7 @@ def run_server(config: RLConfig) -> None:
         say("The config is valid.")
         return
     placement = place(config.deployment, visible_gpus(), num_servers=1, trains=False)
-    model = warm_start(config, local_model(config.model, config.seed), say)
+    model = warm_start(config, local_model(config.model, config.starting_seed), say)
     launch = Launch(model_dir=str(model), dtype=resolve_dtype(config.model, on_cpu=placement.on_cpu))
     options = vllm_options(config, placement)
     if "return_sampling_mask" not in config.inference.vllm:  # its clients decide whether they want masks

@@ -43,13 +43,12 @@ def run_sft(config: SFTConfig, beside: Sequence[Process] = ()) -> Path:
             start_step=0,
             parts=lambda step: ["trainer"] if step else [],
         )
-        with monitor, supervising(folder) as children:
+        with monitor, supervising(folder, config.wait_timeout_s) as children:
             monitor.phase("Fine-tuning")
             for process in (trainer_process("sft", folder, config.deployment, gpus), *beside):
                 children.start(process)
             while not children.done:
-                children.check()
-                monitor.poll()
+                children.check(monitor.poll())
                 time.sleep(POLL_S)
         return folder.weights
 
@@ -58,10 +57,9 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
     """The weights that RL starts from: `model`, fine-tuned first if the config asks for that."""
     if config.warm_start is None:
         return model
-    settings = config.warm_start.model_dump(mode="json")
-    settings |= {"seed": config.seed if settings["seed"] is None else settings["seed"], "seq_len": config.seq_len}
-    weights = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.glob("*.safetensors"))]
-    entry = cache_entry("warm_starts", [settings, weights, config.model.dtype, _digests(config.warm_start.data)])
+    settings = config.warm_start.model_dump(mode="json") | {"seed": config.starting_seed, "seq_len": config.seq_len}
+    files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
+    entry = cache_entry("warm_starts", [settings, files, config.model.dtype, _digests(config.warm_start.data)])
     with FileLock(entry.with_suffix(".lock")):
         if RunFolder(entry).weights.exists():
             say(f"Warm start: cached in {entry}")
@@ -74,6 +72,7 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
             clean=True,
             model=config.model.model_copy(update={"name": str(model), "random": None}),
             deployment=config.deployment,
+            wait_timeout_s=config.wait_timeout_s,
             monitors=MonitorsConfig(wandb=WandbConfig(mode="disabled")),  # the RL run is the one W&B run
         )
         return run_sft(sft, beside)

@@ -1,5 +1,7 @@
-"""Warnings about masks and importance ratios. Each comes once and names the setting to change."""
+"""Warnings about masks, importance ratios and work that was left out. Each comes once and says what to change."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from prime_rl.configs.orchestrator import TrainSamplingConfig
@@ -14,14 +16,27 @@ MAX_LOST_MASS = 0.1
 
 SAMPLING = "orchestrator.train.sampling"
 KEPT_MASS_AT = "replay/kept_mass/staleness_"
+LOSSES = {
+    "dropped/error": "{:g} rollouts failed and were dropped. logs/orchestrator.log says why.",
+    "dropped/timeout": "{:g} rollouts timed out and were dropped. The limit is `orchestrator.env_timeout_s`.",
+    "dropped/too_long": "{:g} rollouts were dropped, since their prompts leave no room. Raise `seq_len`.",
+    "data/too_long": "{:g} conversations were too long, and were left out. Raise `seq_len`.",
+    "optim/skipped_steps": "A step was skipped for a loss or gradient that is not finite. Try a lower learning rate.",
+}
 
 
-class MaskHealth:
+def _lost(name: str, row: Row) -> str | None:
+    count = sum(value for key, value in row.items() if key.endswith(name))
+    return LOSSES[name].format(count) if count else None
+
+
+class Health:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._sampling = train_sampling(settings) or TrainSamplingConfig()
         self._raw_logprobs = settings.get("inference", {}).get("logprobs") == "raw"
         self._fresh_mass = 1.0
-        self._checks = [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
+        self._checks: list[Callable[[Row], str | None]] = [partial(_lost, name) for name in LOSSES]
+        self._checks += [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
 
     def warnings(self, row: Row) -> list[str]:
         """What is wrong at this step and has not been said before."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 from prime_rl.configs.monitors import MonitorsConfig
 from prime_rl.errors import UserError
 from prime_rl.monitors.console import Display
-from prime_rl.monitors.health import MaskHealth
+from prime_rl.monitors.health import Health
 from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, read_rows, write_rows
 from prime_rl.monitors.settings import hide_secrets
 from prime_rl.monitors.wandb_process import WandbProcess
@@ -47,7 +47,7 @@ class Monitor:
         self._run_id, self._settings, self._arm = run_id, settings, arm
         self._max_steps, self._start_step, self._step = max_steps, start_step, start_step
         self._samples: list[Sample] = []
-        self._health = MaskHealth(settings)
+        self._health = Health(settings)
         self._display = Display(max_steps, start_step)
         self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self._display.say, self._display.warn)
 

@@ -18,7 +18,7 @@ import psutil
 from prime_rl.configs.monitors import WandbConfig
 
 FINISH_TIMEOUT_S = 60
-ABORT_TIMEOUT_S = 5
+ABORT_TIMEOUT_S = 4
 FAILURE_PREFIX = "failed: "
 
 

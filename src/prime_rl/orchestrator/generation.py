@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from prime_rl.configs.orchestrator import SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
+from prime_rl.transport.wire import MISSING_MASK
 
 GENERATE_ROUTE = "/inference/v1/generate"
 MISSING_LOGPROB = -9999.0  # what vLLM sends in place of one
@@ -91,7 +92,9 @@ def parse_reply(content: bytes) -> list[Chunk]:
     except msgspec.DecodeError as error:
         raise RequestFailed(f"its reply can't be read ({error}): {content[:200]!r}") from error
     if reply.error is not None:
-        raise RequestFailed(reply.error.get("message", reply.error))
+        message = str(reply.error.get("message", reply.error))
+        # Dropping such rollouts one by one would hide a broken server.
+        raise UserError(message) if MISSING_MASK in message else RequestFailed(message)
     return reply.choices
 
 

@@ -14,7 +14,7 @@ from prime_rl.orchestrator.hangs import patience
 from prime_rl.orchestrator.server import Server, ServerLost
 from prime_rl.orchestrator.server_metrics import Reading, parse_metrics, summarise, tokens_done
 from prime_rl.transport.run import Run
-from prime_rl.transport.waiting import POLL_S, waiting
+from prime_rl.transport.waiting import POLL_S, waited_too_long, waiting
 from prime_rl.transport.wire import ServerStatus
 
 logger = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class ServerPool:
         with waiting(self._run.folder, ROLE, what):
             while not ready():
                 if asyncio.get_running_loop().time() > deadline:
-                    raise UserError(f"The {ROLE} waited {limit_s:g} s for {what}. The limit is `wait_timeout_s`.")
+                    raise waited_too_long(ROLE, what, limit_s)
                 await asyncio.sleep(poll_s)
 
     async def _watch(self, server: Server) -> None:

@@ -1,7 +1,7 @@
 """Weights for others to load: broadcasts for the servers, and the finished model."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.trainer.policy import Policy
 from prime_rl.transport.files import publishing
-from prime_rl.transport.weights import WeightSender
+
+Send = Callable[[Path, Iterable[tuple[str, Tensor]]], None]
 
 
 def load_tokenizer(source: ModelConfig) -> PreTrainedTokenizerBase:
@@ -26,7 +27,7 @@ def load_tokenizer(source: ModelConfig) -> PreTrainedTokenizerBase:
         raise UserError(f"Can't load the tokenizer of {source.name}: {error}") from error
 
 
-def broadcast(policy: Policy, destination: Path, send: WeightSender | None = None) -> None:
+def broadcast(policy: Policy, destination: Path, send: Send | None = None) -> None:
     """Publish the weights in the compute dtype: as files, or through `send`."""
     device = policy.ranks.device if send else torch.device("cpu")
     tensors = _gather(policy, dict(policy.model.named_parameters()), policy.dtype, device)

@@ -49,7 +49,8 @@ class Ranks:
 
 
 @contextmanager
-def join_ranks() -> Iterator[Ranks]:
+def join_ranks(wait_timeout_s: float = 0) -> Iterator[Ranks]:
+    """`wait_timeout_s` is how long one rank may wait for another process while the rest are in a collective."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -57,7 +58,7 @@ def join_ranks() -> Iterator[Ranks]:
     ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if ours:
         backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S))
+        distributed.init_process_group(backend, timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S + wait_timeout_s))
     joined = distributed.is_initialized()
     leave = distributed.destroy_process_group if ours else lambda: None
     try:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -32,13 +33,13 @@ logger = logging.getLogger(__name__)
 def train(config: TrainerConfig, run: Run, send_weights: WeightSender | None = None) -> None:
     """Train to `run.max_steps`. A signal or a `UserError` ends it early, with a checkpoint of the last whole step."""
     torch.manual_seed(run.seed)
-    with join_ranks() as ranks:
+    with join_ranks(run.wait_timeout_s) as ranks:
         tokenizer = load_tokenizer(run.model)
         trainer = Trainer(config, run, ranks, send_weights)
-        with deferring_signals(ranks) as stop:
+        with deferring_signals(ranks, run.folder.stop_request) as stop:
             try:
                 if run.start_step:
-                    trainer.resume()
+                    trainer.resume(stop)
                 for step in range(run.start_step + 1, run.max_steps + 1):
                     trainer.take_step(step, stop)
                     if run.ckpt and step % (run.ckpt.interval or run.max_steps) == 0:
@@ -62,9 +63,9 @@ class Trainer:
         self.data_position = run.data_position
         self.alone = run.solo or config.batches_from is not None
 
-    def resume(self) -> None:
+    def resume(self, stop: StopRequest) -> None:
         self.data_position = load_checkpoint(self.optimizer, self.run.folder.checkpoint(self.done))
-        broadcast(self.policy, self.run.folder.broadcast(self.done), self.send_weights)
+        self._publish(stop)
 
     def take_step(self, step: int, stop: StopRequest) -> None:
         started = time.perf_counter()
@@ -76,7 +77,7 @@ class Trainer:
         self.done, self.data_position = step, batch.data_position
         updated = time.perf_counter()
         try:
-            broadcast(self.policy, self.run.folder.broadcast(step), self.send_weights)
+            self._publish(stop)
         finally:  # the step will be checkpointed even if that failed, so it needs its report
             finished = time.perf_counter()
             metrics["time/wait_for_batch"] = received - started
@@ -97,6 +98,17 @@ class Trainer:
         except UserError as error:  # it must not hide why the run stopped
             logger.error("%s", error)
 
+    def _publish(self, stop: StopRequest) -> None:
+        wait = partial(self._wait, what=f"the server to take the weights of step {self.done}", stop=stop)
+        send = partial(self.send_weights, wait=wait) if self.send_weights else None
+        broadcast(self.policy, self.run.folder.broadcast(self.done), send)
+
+    def _wait(self, path: Path, what: str, stop: StopRequest) -> bool:
+        """Until the file exists. False if the trainer has been asked to stop."""
+        run = self.run
+        wait_until(lambda: bool(stop.signal) or path.exists(), run.folder, "trainer", what, run.wait_timeout_s)
+        return not stop.signal
+
     def _receive(self, step: int, stop: StopRequest) -> Batch:
         """Every rank reads the whole batch, and packs its own share of it."""
         origin = RunFolder(self.config.batches_from) if self.config.batches_from else self.run.folder
@@ -106,9 +118,7 @@ class Trainer:
                 steps = steps_in(origin.batches)
                 held = f"only batches {steps[0]} to {steps[-1]}" if steps else "no batches"
                 raise UserError(f"The trainer needs batch {step}, and {origin.batches} has {held}.")
-            wait_until(
-                lambda: bool(stop.signal) or path.exists(), self.run.folder, "trainer", what, self.run.wait_timeout_s
-            )
+            self._wait(path, what, stop)
         stop.check()
         with self.ranks.together():
             batch = read_batch(path)

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from prime_rl.trainer.ranks import Ranks
 
@@ -16,8 +17,13 @@ class Stopped(SystemExit):
 
 
 class StopRequest:
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.signal = ranks, 0
+    def __init__(self, ranks: Ranks, file: Path) -> None:
+        self.ranks, self.file, self.received = ranks, file, 0
+
+    @property
+    def signal(self) -> int:
+        """The signal that this rank has had, or 0. The file counts as a SIGTERM."""
+        return self.received or (signal.SIGTERM if self.file.exists() else 0)
 
     def check(self) -> None:
         """Raise `Stopped` on all ranks if any has had a signal."""
@@ -26,11 +32,11 @@ class StopRequest:
 
 
 @contextmanager
-def deferring_signals(ranks: Ranks) -> Iterator[StopRequest]:
-    request = StopRequest(ranks)
+def deferring_signals(ranks: Ranks, file: Path) -> Iterator[StopRequest]:
+    request = StopRequest(ranks, file)
 
     def note(number: int, _frame: object) -> None:
-        request.signal = number
+        request.received = number
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}

@@ -54,6 +54,11 @@ class RunFolder:
         """The final model with its tokenizer, as transformers saves them."""
         return self.path / "weights"
 
+    @property
+    def stop_request(self) -> Path:
+        """Asks the trainer to save and stop. Unlike a signal, it reaches ranks on other hosts."""
+        return self.logs / "stop"
+
     def batch(self, step: int) -> Path:
         return self.batches / f"step_{step}.batch"
 

@@ -20,11 +20,15 @@ def waiting(folder: RunFolder, role: str, what: str) -> Iterator[None]:
     folder.status(role).unlink(missing_ok=True)
 
 
+def waited_too_long(role: str, what: str, timeout_s: float) -> UserError:
+    return UserError(f"The {role} waited {timeout_s:g} s for {what}. The limit is `wait_timeout_s`.")
+
+
 def wait_until(ready: Callable[[], bool], folder: RunFolder, role: str, what: str, timeout_s: float) -> None:
     """Block until `ready()`, which may raise to end the wait."""
     deadline = time.monotonic() + timeout_s
     with waiting(folder, role, what):
         while not ready():
             if time.monotonic() > deadline:
-                raise UserError(f"The {role} waited {timeout_s:g} s for {what}. The limit is `wait_timeout_s`.")
+                raise waited_too_long(role, what, timeout_s)
             time.sleep(POLL_S)

@@ -1,16 +1,18 @@
 """How the trainer hands over new weights.
 
 A policy version is ready when its broadcast folder exists. With the filesystem, the folder holds `config.json` and
-safetensors. With NCCL it holds only an `NcclBroadcast`, and the tensors follow once the server is listening.
+safetensors. With NCCL it holds only an `NcclBroadcast`, and the tensors follow once the server has
+added `LISTENING_FILE`. Until then the trainer stays out of NCCL, where neither a signal nor a time limit reaches it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
 from prime_rl.transport.records import Record
 
 NCCL_FILE = "nccl.json"
+LISTENING_FILE = "listening"
 
 
 class NcclBroadcast(Record, frozen=True, kw_only=True):
@@ -19,5 +21,8 @@ class NcclBroadcast(Record, frozen=True, kw_only=True):
 
 
 class WeightSender(Protocol):
-    def __call__(self, destination: Path, tensors: Iterable[tuple[str, Any]]) -> None:
-        """Publish the broadcast folder `destination` and send these whole, named tensors. Called on rank 0."""
+    def __call__(self, destination: Path, tensors: Iterable[tuple[str, Any]], wait: Callable[[Path], bool]) -> None:
+        """Publish the broadcast folder `destination` and send these whole, named tensors. Called on rank 0.
+
+        `wait` blocks until a file exists, or returns False because the run is stopping.
+        """

@@ -6,6 +6,7 @@ TOKEN_VARIABLE = "PRIME_RL_TOKEN"
 STATUS_ROUTE = "/prime/status"
 WEIGHTS_ROUTE = "/prime/weights"
 MIN_VERSION_HEADER = "X-Min-Policy-Version"
+MISSING_MASK = "A token has no sampling mask"  # how that error's message begins
 
 
 class ServerStatus(msgspec.Struct, frozen=True):

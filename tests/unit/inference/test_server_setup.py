@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
@@ -12,7 +13,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from prime_rl.configs.inference import REFUSED_VLLM_KEYS, InferenceConfig
-from prime_rl.configs.shared import ModelConfig, WeightBroadcastConfig
+from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference import plugins
 from prime_rl.inference.access import TokenGuard, is_loopback, require_token_for
@@ -129,8 +130,8 @@ def test_an_nccl_announcement_is_what_vllms_engine_parses(tmp_path):
 
     from prime_rl.inference.nccl_sender import NcclSender
 
-    sender = NcclSender(WeightBroadcastConfig(port=1234), num_infer_gpus=4)
-    sender.announce(tmp_path / "step_1", [("w", torch.ones(2, 3, dtype=torch.bfloat16))])
+    sender = NcclSender("127.0.0.1", 1234, num_infer_gpus=4)
+    sender(tmp_path / "step_1", [("w", torch.ones(2, 3, dtype=torch.bfloat16))], wait=Path.exists)  # nobody listens
     broadcast = read_record(tmp_path / "step_1" / NCCL_FILE, NcclBroadcast)
     group, tensors = Engine.init_info_cls(**broadcast.init_info), Engine.update_info_cls(**broadcast.update_info)
     assert (group.master_port, group.world_size, group.rank_offset, group.packed) == (1234, 5, 1, True)

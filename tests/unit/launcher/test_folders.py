@@ -3,7 +3,7 @@ import pytest
 from prime_rl.configs.commands import RLConfig
 from prime_rl.errors import UserError
 from prime_rl.launcher.claim import claim, save_config
-from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind
+from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind, unfinished_evals
 from prime_rl.transport.checkpoints import seal_checkpoint
 from prime_rl.transport.files import partial_path, write_atomically
 from prime_rl.transport.folder import steps_in
@@ -83,3 +83,10 @@ def test_a_changed_setting_is_reported_and_another_model_refused(config, folder)
         changed_settings(config(model={"name": "other"}), folder)
     with pytest.raises(UserError, match="past max_steps"):
         choose_checkpoint(config(resume={}, max_steps=3), folder)
+
+
+def test_an_eval_that_the_checkpoint_has_overtaken_is_reported(config, folder):
+    evals = config(orchestrator={"eval": {"interval": 3}})
+    assert unfinished_evals(evals, folder, 4) == [3]
+    write_atomically(folder.report(3, "eval"), b"")
+    assert unfinished_evals(evals, folder, 4) == []

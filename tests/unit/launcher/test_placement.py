@@ -9,6 +9,7 @@ from prime_rl.errors import UserError
 from prime_rl.launcher.machine import require_memory
 from prime_rl.launcher.paired import arm_configs
 from prime_rl.launcher.placement import place
+from prime_rl.launcher.plan import plan, vllm_options
 from prime_rl.launcher.slurm import write_script
 from prime_rl.transport.folder import RunFolder
 
@@ -23,6 +24,19 @@ def test_gpus_are_split_or_shared_by_what_there_is():
     one, two = placed("3"), placed("01")
     assert (one.train_gpus, one.server_gpus, one.vllm_options(1)["gpu_memory_utilization"]) == (["3"], [["3"]], 0.3)
     assert (two.train_gpus, two.server_gpus, two.shared) == (["1"], [["0"]], False)
+
+
+def test_a_server_that_shares_its_gpu_has_a_cache_of_a_fixed_size():
+    assert vllm_options(RLConfig(), placed("0"))["kv_cache_memory_bytes"] == 4 * 2**30
+    assert vllm_options(RLConfig(inference={"kv_cache_bytes": 5}), placed("0"))["kv_cache_memory_bytes"] == 5
+    assert "kv_cache_memory_bytes" not in vllm_options(RLConfig(), placed("01"))
+
+
+def test_nccl_is_refused_for_a_trainer_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", lambda: ["0", "1"])
+    config = RLConfig(weight_broadcast={"type": "nccl"}, deployment={"num_train_gpus": 0})
+    with pytest.raises(UserError, match="GPUs of their own"):
+        plan(config, RunFolder(tmp_path), ["trainer", "orchestrator"])
 
 
 def test_inference_gpus_become_tensor_and_data_parallelism():
@@ -44,9 +58,7 @@ def test_arms_share_their_warm_start_and_flags_but_not_their_overrides():
     config = load_config(RLConfig, [*arguments, "--orchestrator.train.sampling.top-p", "0.6"])
     runs = {run.run.name: run for _, run in arm_configs(config, config.paired, "group")}
     assert len(runs) == 8
-    assert {(run.max_steps, run.warm_start.seed, run.monitors.wandb.group) for run in runs.values()} == {
-        (4, 0, "group")
-    }
+    assert {(run.max_steps, run.starting_seed, run.monitors.wandb.group) for run in runs.values()} == {(4, 0, "group")}
     assert (runs["replay-seed2"].seed, runs["replay-seed2"].orchestrator.train.sampling.top_p) == (2, 0.6)
     assert not runs["no_truncation-seed1"].orchestrator.train.sampling.truncates
 

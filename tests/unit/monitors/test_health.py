@@ -4,12 +4,13 @@ import pytest
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.tree import type_at
-from prime_rl.monitors.health import MaskHealth
+from prime_rl.monitors.health import Health
 from prime_rl.monitors.settings import hide_secrets
 from tests.stored_runs import sampling, settings
 
 STALE = "replay/kept_mass/staleness_"
 HEALTHY = {
+    "train/dropped/error": 0,
     "replay/top_k_bound_fraction": 0.01,
     "replay/singleton_fraction": 0.9,
     "replay/on_policy/ratio": 1.002,
@@ -31,10 +32,15 @@ HEALTHY = {
         (sampling(replay=False) | {"inference": {"logprobs": "raw"}}, {"replay/on_policy/ratio": 0.9}, "model.dtype"),
         ({}, {"replay/on_policy/mismatch_kl": 0.05}, "model.dtype"),
         ({}, {f"{STALE}3": 0.7}, "max_off_policy_steps"),
+        ({}, {"train/dropped/error": 3}, "3 rollouts failed"),
+        ({}, {"train/dropped/timeout": 1}, "env_timeout_s"),
+        ({}, {"train/dropped/too_long": 8, "eval/initial/dropped/too_long": 1}, "9 rollouts"),
+        ({}, {"data/too_long": 2}, "seq_len"),
+        ({}, {"optim/skipped_steps": 1}, "not finite"),
     ],
 )
 def test_each_fault_is_warned_of_once_with_a_real_setting(overrides, fault, setting):
-    health = MaskHealth(settings(overrides))
+    health = Health(settings(overrides))
     assert health.warnings(HEALTHY) == []
     (warning,) = health.warnings(HEALTHY | fault)
     assert setting in warning
@@ -43,11 +49,11 @@ def test_each_fault_is_warned_of_once_with_a_real_setting(overrides, fault, sett
 
 
 def test_top_k_may_decide_when_it_is_the_only_truncation():
-    assert MaskHealth(settings(sampling(top_p=1, top_k=20))).warnings({"replay/top_k_bound_fraction": 1}) == []
+    assert Health(settings(sampling(top_p=1, top_k=20))).warnings({"replay/top_k_bound_fraction": 1}) == []
 
 
 def test_stale_masks_are_held_to_what_top_p_promises():
-    health = MaskHealth(settings(sampling(top_p=0.6)))
+    health = Health(settings(sampling(top_p=0.6)))
     assert health.warnings({f"{STALE}0": 0.9}) == health.warnings({f"{STALE}1": 0.65}) == []
     assert len(health.warnings({f"{STALE}1": 0.4})) == 1
 

@@ -20,6 +20,7 @@ from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
 from prime_rl.inference.patches import monkey_patch_streaming_sampling_mask
 from prime_rl.inference.patches.packed_masks import VOCAB_SIZE_KEY
 from prime_rl.masks import SamplingMasks
+from prime_rl.transport.wire import MISSING_MASK
 
 VOCAB_SIZE = 20_000
 STEP_SIZES = [1, 1, 3, 1, 2, 1, 1]  # Speculative decoding gives several tokens a step.
@@ -187,5 +188,5 @@ def test_a_token_without_its_mask_fails_the_request(kind, lost):
     engine = Engine(kind)
     engine.step(TOKENS[:1], MASKS[:1])
     engine.step(TOKENS[1:2], lost, FinishReason.LENGTH)
-    with pytest.raises(GenerationError, match=r"sampling masks for . tokens of request r"):
+    with pytest.raises(GenerationError, match=rf"{MISSING_MASK}.* masks for . tokens of request r"):
         engine.queue.get_nowait()

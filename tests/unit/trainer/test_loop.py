@@ -231,6 +231,19 @@ def test_a_damaged_checkpoint_is_refused(tiny_model, batches, tmp_path):
 def test_with_nccl_the_weights_go_to_the_sender(unbroken, tiny_model, batches, tmp_path):
     run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", broadcast=WeightBroadcastConfig(type="nccl"))
     sent = {}
-    train(CONFIG, run, lambda destination, tensors: sent.update({destination: {n: t.clone() for n, t in tensors}}))
+    train(CONFIG, run, lambda path, tensors, wait: sent.update({path: {n: t.clone() for n, t in tensors}}))
     torch.testing.assert_close(sent[run.folder.broadcast(3)], weights_in(unbroken.folder.broadcast(3)), rtol=0, atol=0)
     assert len(sent) == 4 and not run.folder.broadcasts.exists()
+
+
+def test_a_stop_request_ends_the_wait_for_an_nccl_receiver_with_a_checkpoint(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches, broadcast=WeightBroadcastConfig(type="nccl"), ckpt=CheckpointConfig())
+    answers = []
+
+    def sender(destination, tensors, wait):
+        threading.Timer(0.1, run.folder.stop_request.touch).start()
+        answers.append(wait(destination / "never"))
+
+    with pytest.raises(SystemExit):
+        train(CONFIG, run, sender)
+    assert (answers, steps_in(run.folder.checkpoints)) == ([False], [1])

@@ -24,6 +24,7 @@ from prime_rl.inference.patches.mask_buffer import Allowance, MaskBuffer
 from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.reply import MaskSplicer
 from prime_rl.inference.patches.settings import mask_form, max_mask_bytes, wants_mask
+from prime_rl.transport.wire import MISSING_MASK
 
 VOCAB_SIZE_KEY = "sampling_mask_vocab_size"
 """In `extra_args`: how the input processor, which knows the model, tells the output processor, which does not."""
@@ -100,7 +101,7 @@ def _new_completion_output(
     if (buffer := intake.buffer) is not None and (delta or output.finished()):
         if buffer.rows != len(output.token_ids):
             counts = f"{buffer.rows} sampling masks for {len(output.token_ids)} tokens"
-            intake.fail(GenerationError(f"The engine returned {counts} of request {self.external_req_id}."))
+            intake.fail(GenerationError(f"{MISSING_MASK}: there are {counts} of request {self.external_req_id}."))
         elif buffer.rows:
             output.sampling_mask = buffer.peek()
             if delta:

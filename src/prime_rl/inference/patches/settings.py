@@ -6,12 +6,11 @@ from typing import Literal, cast, get_args
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, SamplingType
 
+from prime_rl.configs.inference import DEFAULT_MAX_MASK_BYTES
 from prime_rl.inference.patches.patching import PatchError
 
 MaskPath = Literal["sparse", "stock", "bitset"]
 MaskForm = Literal["packed", "lists", "none"]
-
-DEFAULT_MAX_MASK_BYTES = 256 << 20
 
 
 def mask_path() -> MaskPath:

@@ -26,7 +26,11 @@ class DeploymentConfig(Section):
     )
     max_server_restarts: int = Field(3, ge=0, description="Times that servers may die and be restarted in one run.")
     num_cpu_ranks: int = Field(1, ge=1, description="Trainer processes on a CPU, to try sharding without GPUs.")
-    cpu_threads: int | None = Field(None, ge=1, description="Threads for each process. Unset: by the number of cores.")
+    cpu_threads: int | None = Field(
+        None,
+        ge=1,
+        description="Threads for each process. Unset: all cores, or half each if a CPU serves and trains at once.",
+    )
     remote: list[Literal["trainer", "orchestrator"]] = Field(
         [], description="Processes that you start yourself on another host, as in `trainer --join RUN_FOLDER`."
     )

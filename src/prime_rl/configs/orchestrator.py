@@ -192,6 +192,11 @@ class OrchestratorConfig(Section):
     concurrency: ConcurrencyConfig = ConcurrencyConfig()
     renderer: RendererConfig = RendererConfig()
 
+    @property
+    def lag(self) -> int:
+        """Steps by which rollouts do run ahead of training."""
+        return min(self.async_level, self.max_off_policy_steps)
+
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:
         if self.batch_size % self.group_size:

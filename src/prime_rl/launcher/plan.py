@@ -12,7 +12,7 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
 from prime_rl.errors import UserError
 from prime_rl.launcher.children import Process
-from prime_rl.launcher.machine import require_memory, visible_gpus
+from prime_rl.launcher.machine import core_count, require_memory, visible_gpus
 from prime_rl.launcher.models import local_model, parameter_count
 from prime_rl.launcher.placement import Placement, place
 from prime_rl.launcher.processes import ServerAddress, part_process, server_process, trainer_process
@@ -55,16 +55,27 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str]) -> Plan:
         kv_cache_bytes=(config.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers,
     )
 
+    together = placement.on_cpu and cpu_servers > 0 and "trainer" in local and not nodes.infer
+    deployment, cores = config.deployment, cores_each(config, core_count(), together=together)
     processes = [
-        server_process(index, address, folder, config.deployment, placement.server_gpus[index % num_servers])
+        server_process(index, address, folder, deployment, placement.server_gpus[index % num_servers], cores)
         for index, address in enumerate(addresses)
     ]
     if "orchestrator" in local:
         processes.append(part_process("orchestrator", folder))
     if "trainer" in local:
-        processes.append(trainer_process("trainer", folder, config.deployment, placement.train_gpus, nodes.train))
+        processes.append(trainer_process("trainer", folder, deployment, placement.train_gpus, cores, nodes.train))
     urls = [address.url for address in addresses] + config.orchestrator.client.base_url
     return Plan(model, placement.on_cpu, urls, vllm_options(config, placement), processes)
+
+
+def cores_each(config: RLConfig, cores: int, *, together: bool) -> int:
+    """For the servers, and for the trainer. `together`: both compute on this machine's CPU.
+
+    Threads meet after every operation, so one that has lost its core holds up the rest. Two sides that work at the
+    same time are twice as fast on half the cores each as on all of them.
+    """
+    return cores // 2 if together and config.orchestrator.lag else cores
 
 
 def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:

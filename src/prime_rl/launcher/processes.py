@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from prime_rl.configs.deployment import DeploymentConfig
 from prime_rl.launcher.children import Process
-from prime_rl.launcher.machine import core_count
 from prime_rl.transport.folder import RunFolder
 from prime_rl.transport.ports import LOOPBACK, usable_port
 
@@ -20,6 +19,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's own pool would only compete with torch's
     "GOMP_SPINCOUNT": "10000",  # idle threads soon sleep, and leave the cores to the other processes
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages, or each step's fresh tensors cost many page faults
 }
 
 
@@ -41,8 +41,8 @@ def environment(gpus: Sequence[str], threads: int) -> dict[str, str]:
     return defaults | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}
 
 
-def _threads(config: DeploymentConfig, siblings: int) -> int:
-    return config.cpu_threads or max(1, core_count() // siblings)
+def _threads(config: DeploymentConfig, siblings: int, cores: int) -> int:
+    return config.cpu_threads or max(1, cores // siblings)
 
 
 def _on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> list[str]:
@@ -59,22 +59,22 @@ def part_process(role: str, folder: RunFolder) -> Process:
 
 
 def server_process(
-    index: int, address: ServerAddress, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str]
+    index: int, address: ServerAddress, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str], cores: int
 ) -> Process:
     command = [sys.executable, "-m", PART_MODULE, "inference", str(folder.path), address.bind, str(address.port)]
     return Process(
         f"inference_{index}" if index else "inference",
         _on_nodes([address.node] if address.node else [], gpus, command),
-        environment(gpus, _threads(config, max(config.num_servers or 1, len(gpus)))),
+        environment(gpus, _threads(config, max(config.num_servers or 1, len(gpus)), cores)),
     )
 
 
 def trainer_process(
-    role: str, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str], nodes: Sequence[str] = ()
+    role: str, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str], cores: int, nodes: Sequence[str] = ()
 ) -> Process:
     """`role` is "trainer" or "sft". The first of `nodes`, if any, is the one that we are on."""
     ranks = len(gpus) or config.num_cpu_ranks
-    env = environment(gpus, _threads(config, ranks))
+    env = environment(gpus, _threads(config, ranks, cores))
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     if len(nodes) > 1:
         meeting = f"{nodes[0]}:{usable_port('0.0.0.0', None)}"

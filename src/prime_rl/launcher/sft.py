@@ -14,7 +14,7 @@ from prime_rl.errors import UserError
 from prime_rl.launcher.children import POLL_S, Process, supervising
 from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
-from prime_rl.launcher.machine import require_memory, visible_gpus
+from prime_rl.launcher.machine import core_count, require_memory, visible_gpus
 from prime_rl.launcher.models import cache_entry, local_model, parameter_count
 from prime_rl.launcher.placement import place
 from prime_rl.launcher.processes import trainer_process
@@ -45,7 +45,7 @@ def run_sft(config: SFTConfig, beside: Sequence[Process] = ()) -> Path:
         )
         with monitor, supervising(folder, config.wait_timeout_s) as children:
             monitor.phase("Fine-tuning")
-            for process in (trainer_process("sft", folder, config.deployment, gpus), *beside):
+            for process in (trainer_process("sft", folder, config.deployment, gpus, core_count()), *beside):
                 children.start(process)
             while not children.done:
                 children.check(monitor.poll())

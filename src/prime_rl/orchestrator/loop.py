@@ -30,11 +30,10 @@ logger = logging.getLogger(__name__)
 
 async def _steps(config: OrchestratorConfig, run: Run, policy: Policy, collector: Collector, evals: Evaluator) -> None:
     """Step N samples from version N - 1 - lag, whatever the trainer's pace, so that a run can be repeated."""
-    lag = min(config.async_level, config.max_off_policy_steps)
     version = run.start_step - 1
     for step in range(run.start_step + 1, run.max_steps + 1):
         newest = run.start_step if run.solo else step - 1  # the weights that will train on this batch
-        version = max(run.start_step, newest - lag)
+        version = max(run.start_step, newest - config.lag)
         await policy.pool.serve(version)
         started = time.perf_counter()
         harvest = await collector.collect(step, oldest_version=newest - config.max_off_policy_steps)

@@ -9,7 +9,7 @@ from prime_rl.errors import UserError
 from prime_rl.launcher.machine import require_memory
 from prime_rl.launcher.paired import arm_configs
 from prime_rl.launcher.placement import place
-from prime_rl.launcher.plan import plan, vllm_options
+from prime_rl.launcher.plan import cores_each, plan, vllm_options
 from prime_rl.launcher.slurm import write_script
 from prime_rl.transport.folder import RunFolder
 
@@ -37,6 +37,12 @@ def test_nccl_is_refused_for_a_trainer_on_the_cpu(tmp_path, monkeypatch):
     config = RLConfig(weight_broadcast={"type": "nccl"}, deployment={"num_train_gpus": 0})
     with pytest.raises(UserError, match="GPUs of their own"):
         plan(config, RunFolder(tmp_path), ["trainer", "orchestrator"])
+
+
+def test_a_server_and_a_trainer_that_work_at_once_split_the_cores():
+    assert cores_each(RLConfig(), 8, together=True) == 4
+    assert cores_each(RLConfig(), 8, together=False) == 8
+    assert cores_each(RLConfig(orchestrator={"async_level": 0}), 8, together=True) == 8
 
 
 def test_inference_gpus_become_tensor_and_data_parallelism():

@@ -54,7 +54,7 @@ def attend_in_chunks(sequences, chunks, window):
 
 @both_dtypes
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "window"), [(9, 3, 64, None), (2, 2, 16, 20), (4, 1, 128, 1)]
+    ("heads", "kv_heads", "head_size", "window"), [(9, 3, 64, None), (2, 2, 16, 20), (4, 1, 128, 1), (14, 2, 32, None)]
 )
 def test_paged_attention_is_plain_attention_however_it_is_chunked(dtype, heads, kv_heads, head_size, window):
     chunks = [(1, 17, 64), (1, 15, 1), (1, 1, 38), (13, 1, 1)]
@@ -87,7 +87,8 @@ def test_fused_rotation_matches_that_of_vllm(vllm_config, dtype):
     rope, positions = RotaryEmbedding(64, 64, 100, 1e4, True, dtype), torch.randint(100, (7,))
     query, key = torch.randn(7, 4 * 64).to(dtype).split([192, 64], -1)
     expected = rope.forward_static(positions, query.float(), key.float(), 64, 64, rope.cos_sin_cache.float(), True)
-    torch.testing.assert_close(layers.rotate(rope, positions, query, key), tuple(each.to(dtype) for each in expected))
+    expected = tuple(each.to(dtype, copy=True) for each in expected)
+    torch.testing.assert_close(layers.rotate(rope, positions, query, key), expected)
 
 
 @both_dtypes

@@ -13,11 +13,11 @@ import torch
 from vllm.v1.attention.backend import AttentionImpl, AttentionMetadataBuilder, AttentionType, CommonAttentionMetadata
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-from prime_rl.inference.cpu.vectors import LANES, exp, largest, load, maximum, splat, store, total
-from prime_rl.jit import as_array, kernel, parallel
+from prime_rl.inference.cpu.vectors import LANES, as_lanes, exp, largest, load, maximum, splat, store, total
+from prime_rl.jit import kernel, parallel
 
 BLOCK_SIZE = LANES
-PAIRS_PER_THREAD = 32
+PAIRS_PER_THREAD = 96
 
 
 class Step(NamedTuple):
@@ -121,9 +121,9 @@ def paged_attention(
 
     All writes come first: requests that share a prompt may read pages that another fills in the same step.
     """
-    pages = as_array(kv_cache.view(*kv_cache.shape[:2], -1))
-    _write(as_array(key.contiguous()), as_array(value.contiguous()), pages, *step)
-    arguments = as_array(query.contiguous()), pages, tuple(step), scale, window or 2**31, as_array(output)
+    pages = as_lanes(kv_cache.view(*kv_cache.shape[:2], -1))
+    _write(as_lanes(key), as_lanes(value), pages, *step)
+    arguments = as_lanes(query), pages, tuple(step), scale, window or 2**31, as_lanes(output)
     parallel(_attend, key.shape[0] * key.shape[1], *arguments, grain=PAIRS_PER_THREAD)
 
 

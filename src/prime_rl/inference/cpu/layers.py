@@ -13,12 +13,23 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from prime_rl.inference.cpu.vectors import LANES, exp, load, splat, store, total
-from prime_rl.jit import as_array, kernel
+from prime_rl.inference.cpu.vectors import LANES, as_lanes, exp, load, splat, store, total
+from prime_rl.jit import kernel
 
 
 def _rows(tensor: torch.Tensor) -> np.ndarray:
-    return as_array(tensor.contiguous()).reshape(-1, tensor.shape[-1])
+    return as_lanes(tensor).reshape(-1, tensor.shape[-1])
+
+
+def _tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(array).view(dtype)
+
+
+@kernel
+def _add(x: Any, residual: Any, out: Any) -> None:
+    for row in range(len(x)):
+        for i in range(0, x.shape[1], LANES):
+            store(out, (row, i), load(x, (row, i)) + load(residual, (row, i)))
 
 
 @kernel
@@ -39,11 +50,15 @@ def rms_norm(layer: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = No
     plain = type(layer).forward_native is RMSNorm.forward_native and not layer.variance_size_override
     if not plain or x.shape[-1] % LANES or layer.weight.shape != x.shape[-1:]:
         return layer.forward_native(x, residual)
-    if residual is not None:
-        x = x + residual
-    out = torch.empty(x.shape, dtype=x.dtype)
-    _rms_norm(_rows(x), as_array(layer.weight), layer.variance_epsilon, _rows(out))
-    return out if residual is None else (out, x)
+    rows = _rows(x)
+    if residual is not None:  # torch's own sum would wake a thread, which takes longer than the sum
+        summed = np.empty(rows.shape, rows.dtype)
+        _add(rows, _rows(residual), summed)
+        rows = summed
+    out = np.empty(rows.shape, rows.dtype)
+    _rms_norm(rows, as_lanes(layer.weight), layer.variance_epsilon, out)
+    normed = _tensor(out.reshape(x.shape), x.dtype)
+    return normed if residual is None else (normed, _tensor(rows.reshape(x.shape), x.dtype))
 
 
 @kernel
@@ -79,16 +94,17 @@ def _rotate(x: Any, positions: Any, cos_sin: Any) -> None:
 def rotate(
     layer: RotaryEmbedding, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
 ) -> Any:
-    """Rotary embedding, in place where the inputs are contiguous, as with vLLM's own kernels."""
+    """Rotary embedding, in place, as with vLLM's own kernels."""
     whole_heads = layer.is_neox_style and layer.rotary_dim == layer.head_size and layer.head_size % (2 * LANES) == 0
     plain = type(layer).forward_native is RotaryEmbedding.forward_native
     if key is None or positions.ndim != 1 or not (whole_heads and plain):
         return layer.forward_native(positions, query, key)
-    query, key = query.contiguous(), key.contiguous()
-    at, cos_sin = positions.numpy(), as_array(layer.cos_sin_cache)
-    _rotate(as_array(query).reshape(len(at), -1), at, cos_sin)
-    _rotate(as_array(key).reshape(len(at), -1), at, cos_sin)
-    return query, key
+    at, cos_sin, rotated = positions.numpy(), as_lanes(layer.cos_sin_cache), []
+    for states in (query, key):
+        rows = as_lanes(states).reshape(len(at), -1)  # a copy only if the heads of a token are not side by side
+        _rotate(rows, at, cos_sin)
+        rotated.append(_tensor(rows.reshape(states.shape), states.dtype))
+    return tuple(rotated)
 
 
 def pack_linear(layer: Any, remove_weight: bool) -> None:

@@ -21,6 +21,11 @@ ARMS = ("sparse", "masks-off", "stock", "transformers")
 SAMPLING = {"temperature": 1.0, "top_k": benchlib.TOP_K, "top_p": benchlib.TOP_P}
 
 
+def chat_prompts(folder: Path, count: int) -> list[list[int]]:
+    chats = [[{"role": "user", "content": benchlib.PROMPTS[i % len(benchlib.PROMPTS)]}] for i in range(count)]
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+
 def served(server: Server, prompts: list[list[int]], tokens: int, form: str) -> Callable[[], None]:
     """Send all prompts at once and decode the replies. A new salt each turn keeps earlier turns out of the cache."""
     sampling = {**SAMPLING, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
@@ -58,8 +63,7 @@ def main() -> None:
     args = parser.parse_args()
 
     folder = local_folder(args.model)
-    chats = [[{"role": "user", "content": benchlib.PROMPTS[i % len(benchlib.PROMPTS)]}] for i in range(args.requests)]
-    prompts = AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    prompts = chat_prompts(folder, args.requests)
     settings = {"dtype": args.dtype, "kv_cache_bytes": 2**30, "env": {"PRIME_RL_CPU": str(int(args.device == "cpu"))}}
     settings["vllm"] = {"gpu_memory_utilization": 0.3}  # two servers and transformers share one GPU
 

@@ -5,6 +5,7 @@ uv run scripts/chaos.py --kills 30
 
 import argparse
 import random
+import signal
 import sys
 import tempfile
 import time
@@ -51,6 +52,18 @@ def kill_once(launch: Command, rng: random.Random, start_step: int) -> str:
     return f"{name} in {moment}"
 
 
+def goes_on(launch: Command, timeout_s: float = 240) -> bool:
+    """Whether the run makes two more batches. If not, it must have ended, and said why."""
+    folder, deadline = RunFolder(launch.folder), time.monotonic() + timeout_s
+    later = folder.batch(steps_in(folder.batches)[-1] + 2)
+    while not later.exists() and launch.process.poll() is None:
+        assert time.monotonic() < deadline, f"the run hangs:\n{launch.output}"
+        time.sleep(0.05)
+    code = launch.process.poll()
+    assert code in (None, -signal.SIGKILL) or "error: The " in launch.output, launch.output
+    return code is None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=30)
@@ -66,11 +79,7 @@ def main() -> None:
                 kill = kill_once(launch, rng, step)
                 kills[kill] += 1
                 print(f"{kills.total():3}: {kill}, after step {step}", flush=True)
-                if launch.process.poll() is not None:
-                    break
-                reached = steps_in(folder.batches)[-1] + 2
-                launch.wait_for(lambda: folder.batch(reached).exists() or "used up" in launch.output)  # noqa: B023
-                if "used up" in launch.output:
+                if not goes_on(launch):
                     break
     last = steps_in(folder.checkpoints)[-1] + 2
     lines = run("rl", [*ARGUMENTS, "--max-steps", last], output).metrics

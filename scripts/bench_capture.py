@@ -13,12 +13,10 @@ from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 from prime_rl.inference.patches import SparseSamplingMaskTensors
 from prime_rl.inference.patches.bitset_capture import BitsetSamplingMaskTensors
 
-ROWS = 384
 
-
-def processed_logits(keep_ties: bool) -> torch.Tensor:
+def processed_logits(rows: int, vocab_size: int, keep_ties: bool) -> torch.Tensor:
     """Top-k and top-p. vLLM's GPU sampler trims ties at the k-th logit; its PyTorch one keeps them."""
-    logits = smollm2_logits(ROWS, QWEN3_VOCAB_SIZE)
+    logits = smollm2_logits(rows, vocab_size)
     values, ids = logits.topk(TOP_K)
     if keep_ties:  # With top-k alone, so that nearly every row overflows.
         return logits.masked_fill_(logits < values[:, -1:], -torch.inf)
@@ -43,7 +41,7 @@ def bytes_to_host(captured) -> int:
 def measure(title: str, logits: torch.Tensor, device: str, rounds: int) -> tuple[dict[str, int], dict[str, float]]:
     stock = SamplingMaskTensors if device == "cuda" else CPUSamplingMaskTensors
     paths = {"sparse": SparseSamplingMaskTensors, "stock": stock, "bitset": BitsetSamplingMaskTensors}
-    first_rows = torch.arange(ROWS + 1, dtype=torch.int32, device=device)
+    first_rows = torch.arange(len(logits) + 1, dtype=torch.int32, device=device)
     step = logits.to(device), first_rows, torch.ones_like(first_rows[1:]), TOP_K
     captures = {name: partial(tensors.from_logits, *step) for name, tensors in paths.items()}
     sizes = {name: bytes_to_host(capture()) for name, capture in captures.items()}
@@ -58,20 +56,24 @@ def measure(title: str, logits: torch.Tensor, device: str, rounds: int) -> tuple
     arms |= {f"{name}: tolists": masks.tolists for name, masks in on_host.items()}
     timings = interleave(arms, rounds, device)
     overflowing = int((on_host["sparse"].counts > TOP_K).sum())
-    report(f"{ROWS} x {QWEN3_VOCAB_SIZE:,}, {title}: {overflowing} rows overflow", timings, device)
+    report(f"{len(logits)} x {logits.shape[1]:,}, {title}: {overflowing} rows overflow", timings, device)
     print("To the host:", ", ".join(f"{name} {size / 2**20:.3f} MiB" for name, size in sizes.items()))
     return sizes, {name: timings[f"{name}: tolists"].median for name in paths}
 
 
 def main() -> None:
-    args = parser(__doc__).parse_args()
-    sizes, seconds = measure(f"top_k {TOP_K}, top_p {TOP_P}", processed_logits(False), args.device, args.rounds)
+    arguments = parser(__doc__)
+    arguments.add_argument("--rows", type=int, default=384)
+    arguments.add_argument("--vocab-size", type=int, default=QWEN3_VOCAB_SIZE)
+    args = arguments.parse_args()
+    logits = partial(processed_logits, args.rows, args.vocab_size)
+    sizes, seconds = measure(f"top_k {TOP_K}, top_p {TOP_P}", logits(False), args.device, args.rounds)
     verdict("Bytes to the host, sparse against 0.76 MiB", sizes["sparse"] / (0.76 * 2**20), at_most=1)
     for other in ("stock", "bitset"):
         verdict(f"Bytes to the host, {other} against sparse", sizes[other] / sizes["sparse"], at_least=9)
     verdict("tolists, bitset against sparse", seconds["bitset"] / seconds["sparse"], at_least=176)
     verdict("tolists, stock against sparse", seconds["stock"] / seconds["sparse"], at_least=1)
-    measure(f"the worst case, top_k {TOP_K} alone with ties kept", processed_logits(True), args.device, args.rounds)
+    measure(f"the worst case, top_k {TOP_K} alone with ties kept", logits(True), args.device, args.rounds)
 
 
 if __name__ == "__main__":

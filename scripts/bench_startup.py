@@ -5,6 +5,7 @@ request as soon as it answers. The warm start is cached first.
 """
 
 import argparse
+import os
 import re
 import statistics
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import httpx
 
+from prime_rl.launcher.processes import ENVIRONMENT
 from prime_rl.transport.ports import usable_port
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -47,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
+    os.environ.update(ENVIRONMENT)  # the lone server gets the tuning that `rl` gives its own
     times: dict[str, list[float]] = {"inference": [], "rl": []}
     with tempfile.TemporaryDirectory() as output:
         seconds_to_first_rollout("rl", Path(output))

@@ -12,6 +12,7 @@ from prime_rl.launcher import slurm
 from prime_rl.launcher.children import POLL_S, Process, supervising
 from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
+from prime_rl.launcher.machine import core_count
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind, unfinished_evals
@@ -119,12 +120,18 @@ def _launch(
 
 def _watch(config: RLConfig, folder: RunFolder, processes: list[Process], monitor: Monitor, start_step: int) -> None:
     with supervising(folder, config.wait_timeout_s, config.deployment.max_server_restarts) as children:
+        # The server takes longest to start, so it keeps a core to itself: the trainer follows the orchestrator.
+        crowded = core_count() < len(processes) and "orchestrator" not in config.deployment.remote
+        later = [process for process in processes if crowded and process.name == "trainer"]
         for process in processes:
-            children.start(process)
+            if process not in later:
+                children.start(process)
         for role in config.deployment.remote:
             monitor.say(f"On its host, start: {role} --join {folder.path}")
         monitor.phase("Starting")
         while True:
+            if later and (folder.status("orchestrator").exists() or folder.batch(start_step + 1).exists()):
+                children.start(later.pop())
             step = monitor.poll()
             for news in children.check(step, servers_have_worked=step > start_step):
                 monitor.say(news)

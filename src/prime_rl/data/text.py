@@ -22,7 +22,9 @@ def _encoding(content: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if content.startswith(mark):
             return encoding
-    if b"\0" in content:  # no UTF-8 text has one, and each ASCII character of UTF-16 does
+    # Each ASCII character of UTF-16 has a zero byte. A few of them in what reads as UTF-8 are only strays.
+    zeros = content.count(0)
+    if 10 * zeros > len(content) or (zeros and "\ufffd" in content.decode(errors="replace")):
         return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
     return "utf-8"
 
@@ -38,6 +40,9 @@ def read_text(path: Path) -> str:
         line = content[: error.start].count(b"\n") + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text. Save the file as UTF-8.") from error
     text = re.sub(r"\r+\n|\r", "\n", text).removesuffix("\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: there is a NUL character. Remove it, and save the file as UTF-8.")
     return re.sub(r"(?m)^\ufeff+", "", text)  # files that were joined keep a mark each
 
 

@@ -74,3 +74,9 @@ def test_own_conversations_must_end_with_an_answer(tmp_path):
 )
 def test_the_score_is_the_likeness_of_the_tagged_answer(reply, expected):
     assert score("abcd", reply) == pytest.approx(expected)
+
+
+def test_a_stray_nul_is_named_and_not_taken_for_utf_16(tmp_path):
+    (tmp_path / "p.txt").write_bytes("red door\ncafé au lait\0\nblue sky\n".encode())
+    with pytest.raises(UserError, match=r"line 2.*NUL"):
+        load_prompts(PromptsConfig(path=tmp_path / "p.txt"), "train")

@@ -1,6 +1,7 @@
-"""What the numba kernels share: compile options, bfloat16 loads, a vectorisable exp, and torch's threads."""
+"""What the CPU kernels share: compile options, caches, bfloat16 loads, a vectorisable exp, and torch's threads."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -51,6 +52,16 @@ def parallel(work: Callable[..., Result], items: int, *args: Any, grain: int = 1
     if errors:
         raise errors[0]
     return results
+
+
+def limit_product_caches(entries: int) -> None:
+    """Call it before the process's first matrix product.
+
+    oneDNN compiles a product anew for each shape, and two caches each keep 1,024 of them. As batches come in all
+    sizes, that would grow to most of a GiB over hundreds of steps.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(entries))
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

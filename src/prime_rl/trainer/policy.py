@@ -1,7 +1,6 @@
 """A transformers model, set up for training from the outside: precision, sharding and recomputation."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +16,14 @@ from transformers.utils.logging import disable_progress_bar
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import OptimizationConfig
 from prime_rl.errors import UserError
+from prime_rl.jit import limit_product_caches
 from prime_rl.trainer.packing import Indices, Pack, pack_sequences
 from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
-# A CPU compiles its bfloat16 products anew for each size of pack, and two caches each keep 1,024 of them, which is
-# most of a GiB. One pass needs a few dozen. The variables are read at the first such product.
-KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+CACHED_PRODUCTS = 64  # one pass needs a few dozen
 
 
 @dataclass(frozen=True)
@@ -42,8 +40,7 @@ class Policy(nn.Module):
 
     def __init__(self, source: ModelConfig, config: OptimizationConfig, seq_len: int, ranks: Ranks) -> None:
         super().__init__()
-        for variable, capacity in KERNEL_CACHES.items():
-            os.environ.setdefault(variable, capacity)
+        limit_product_caches(CACHED_PRODUCTS)
         self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
         self.model = _load(source).eval()  # no dropout: the trainer must score what the server sampled

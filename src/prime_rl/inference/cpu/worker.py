@@ -12,10 +12,14 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from prime_rl.inference.cpu import layers, runner_ops
 from prime_rl.inference.cpu.sampler import SparseSampler
+from prime_rl.jit import limit_product_caches
+
+CACHED_PRODUCTS = 256  # five for each size that a batch passes through as its requests finish
 
 
 class PortableCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        limit_product_caches(CACHED_PRODUCTS)
         torch.compiler.set_stance("force_eager")
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
         runner_ops.install()

@@ -61,7 +61,7 @@ def main():
             os.environ[TOKEN_VARIABLE] = server.token
             print("| Rollouts a step | Tokens a rollout | Streamed | CPU a rollout | Memory | CPU to the first batch |")
             print("|---|---|---|---|---|---|")
-            for index, arm in enumerate([(16, 10, False), (160, 10, False), (16, 100, False), (16, 100, True)]):
+            for index, arm in enumerate([(16, 4, False), (160, 4, False), (16, 100, False), (16, 100, True)]):
                 folder = RunFolder(Path(scratch, str(index)))
                 readings = measure(server, folder, 5, *arm)
                 length = read_report(folder, 2, "orchestrator").metrics["train/completion_tokens/mean"]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install outside the checkout, from a built wheel or (with `git`) from the local git URL, and train there.
+# Install outside the checkout, from a built wheel or (with `git`) from the local git URL, and train there to a good reward.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -13,7 +13,7 @@ else
     package=$(echo dist/*.whl)
 fi
 uv venv --quiet --python "$checkout/.venv/bin/python" venv
-uv pip install --quiet --python venv "$package"
+uv pip install --quiet --compile-bytecode --python venv "$package"
 
 venv/bin/python - <<'PYTHON'
 from importlib.metadata import requires, version
@@ -23,7 +23,14 @@ assert pins.keys() == {"vllm", "verifiers", "renderers"}, pins
 assert all(version(name) == pinned for name, pinned in pins.items()), pins
 PYTHON
 
-PRIME_RL_CACHE=cache WANDB_MODE=offline timeout 600 venv/bin/rl @ reverse_text/tiny --warm-start.max-steps 150 --max-steps 2
-test "$(wc -l < outputs/tiny/metrics.jsonl)" = 2
-test -f outputs/tiny/weights/model.safetensors
+PRIME_RL_CACHE=cache WANDB_MODE=offline timeout 600 venv/bin/rl @ reverse_text/tiny
 venv/bin/compare outputs/tiny
+venv/bin/python - <<'PYTHON'
+import json
+
+(arm,) = json.load(open("outputs/tiny/comparison.json"))["arms"]
+got = {name: figure["mean"] for name, figure in arm["figures"].items()}
+assert got["reward"] >= max(0.85, got["first_reward"] + 0.2), got
+assert abs(got["first_ratio"] - 1) <= 0.005 and got["first_mismatch_kl"] <= 0.002, got
+PYTHON
+test -f outputs/tiny/weights/model.safetensors

@@ -29,7 +29,8 @@ ARGUMENTS = """@ reverse_text/tiny --resume --orchestrator.batch-size 32 --orche
 
 def victims(launch: Command) -> dict[str, psutil.Process]:
     found = {role: launch.part(role) for role in ("trainer", "orchestrator", "inference")}
-    engines = [child for child in launch.descendants() if "EngineCore" in child.name() or "VLLM" in child.name()]
+    server = found["inference"]
+    engines = [child for child in server.children() if child.cmdline() == server.cmdline()] if server else []  # a fork
     found |= {"launcher": psutil.Process(launch.process.pid), "engine": next(iter(engines), None)}
     return {name: process for name, process in found.items() if process is not None}
 

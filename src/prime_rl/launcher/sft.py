@@ -57,7 +57,8 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
     """The weights that RL starts from: `model`, fine-tuned first if the config asks for that."""
     if config.warm_start is None:
         return model
-    settings = config.warm_start.model_dump(mode="json") | {"seed": config.starting_seed, "seq_len": config.seq_len}
+    settings = config.warm_start.model_dump(mode="json")
+    settings |= {"seed": config.starting_seed, "seq_len": config.seq_len}
     files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
     entry = cache_entry("warm_starts", [settings, files, config.model.dtype, _digests(config.warm_start.data)])
     with FileLock(entry.with_suffix(".lock")):

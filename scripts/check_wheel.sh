@@ -13,7 +13,7 @@ else
     package=$(echo dist/*.whl)
 fi
 uv venv --quiet --python "$checkout/.venv/bin/python" venv
-uv pip install --quiet --compile-bytecode --python venv "$package"
+uv pip install --quiet --python venv "$package"
 
 venv/bin/python - <<'PYTHON'
 from importlib.metadata import requires, version

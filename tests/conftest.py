@@ -2,6 +2,10 @@ import os
 
 import pytest
 
+from prime_rl.entrypoints.command import allow_bytecode
+
+allow_bytecode()
+
 # Set before any library reads them, and inherited by every process that a test starts.
 os.environ.update(
     WANDB_MODE="offline",

@@ -1,6 +1,7 @@
 """What all commands share: help, signals, and errors without a traceback."""
 
 import errno
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -36,12 +37,19 @@ def plain_errors() -> Iterator[None]:
         sys.exit(f"error: Can't use {error.filename or 'the run folder'}: {error.strerror}.")
 
 
+def allow_bytecode() -> None:
+    """uv installs no bytecode. If none may be written either, each process compiles torch and vLLM at every start."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+
+
 def command(name: str, summary: str, model: type[C], action: Callable[[C], object]) -> None:
     arguments = sys.argv[1:]
     if not arguments or {"-h", "--help"} & set(arguments):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`
         print(help_text(name, summary, model))
         return
+    allow_bytecode()
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # leave nohup be
             signal.signal(number, _stop)

@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import msgspec
 from huggingface_hub import snapshot_download
 
 from prime_rl.configs.inference import InferenceConfig
+from prime_rl.transport.ports import LOOPBACK, usable_port
 from prime_rl.transport.wire import STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE, ServerStatus
 
 GENERATE_ROUTE = "/inference/v1/generate"
@@ -84,8 +84,7 @@ def local_folder(model):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return usable_port(LOOPBACK, None)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.rl import train
 from prime_rl.transport.batch import read_batch, write_batch
 from prime_rl.transport.checkpoints import verify_checkpoint
+from tests.integration.servers import free_port
 from tests.integration.two_ranks import CONFIG, GRADIENT_CASES, fine_tuning_losses, run_of
 from tests.trainer_cases import (
     assert_same_gradients,
@@ -42,8 +42,7 @@ def folder(tiny_model, tmp_path_factory):
         make_run(folder / name, tiny_model, batches)
     train(CONFIG, run_of(folder / "one", tiny_model))
     shutil.copytree(folder / "one", folder / "from_one", ignore=shutil.ignore_patterns("weights"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*torchrun, f"--master-port={port}", "-m", "tests.integration.two_ranks", tiny_model, folder]
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -10,7 +10,9 @@ from typing import Any
 
 # Old module -> the modules that now hold its names, searched in order. "module:New=Old" is a name that has changed too.
 MOVED: dict[str, tuple[str, ...]] = {
+    "configs.commands": ("configs.paired",),
     "configs.data": ("configs.reverse_text", "configs.sft"),
+    "configs.orchestrator": ("configs.sampling", "configs.sources"),
     "configs.trainer": ("configs.sft",),
     "data.demonstrations": ("data.reverse_text",),
     "data.prompts": ("data.reverse_text",),

@@ -14,7 +14,8 @@ import torch
 from aiohttp import web
 from transformers import AutoModelForCausalLM
 
-from prime_rl.configs.orchestrator import ClientConfig, OrchestratorConfig, TrainSamplingConfig
+from prime_rl.configs.orchestrator import ClientConfig, OrchestratorConfig
+from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.orchestrator.loop import orchestrate
 from prime_rl.orchestrator.servers.generation import Request

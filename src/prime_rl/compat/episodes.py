@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prime_rl.configs.orchestrator import SamplingConfig
+from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.orchestrator import groups
 from prime_rl.orchestrator.environments.messages import CallModel, Result
 from prime_rl.orchestrator.environments.playing import PolicyClient, timed_out

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from prime_rl.compat.episodes import Policy
-from prime_rl.configs.orchestrator import OrchestratorConfig, SamplingConfig, TrainSamplingConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
 from prime_rl.orchestrator import collecting, groups, metrics
 from prime_rl.orchestrator import samples as sampled
 from prime_rl.orchestrator.batching import Batcher

@@ -1,24 +1,21 @@
 """The whole config of each command, and the rules that span its tables."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from prime_rl.configs.base import Section, Settings
 from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.monitors import MonitorsConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig, SamplingConfig, TrainSamplingConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.sft import FineTuneConfig
-from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
+from prime_rl.configs.shared import ACTIONS, CheckpointConfig, FolderName, ModelConfig, Seed, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
-
-FolderName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=128)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-WARM_UP = "warm-up"
-ACTIONS = {"dry_run", "clean", "resume"}  # what to do this time, as opposed to settings of the run
 
 
 class RunConfig(Section):
@@ -38,36 +35,6 @@ class WarmStartConfig(FineTuneConfig):
 
     seed: Seed | None = Field(None, description="It also seeds a random model. Unset: the run's seed.")
     renderer: RendererConfig | None = None  # type: ignore[assignment]
-
-
-class PairedConfig(Section):
-    """Run several arms one after the other, then compare them."""
-
-    arms: dict[FolderName, dict[str, Any]] = Field(
-        min_length=2,
-        description="A table for each arm, with the keys in which it differs. These win over flags. "
-        "`false` in place of the table drops the arm.",
-    )
-    seeds: list[Seed] = Field([], description="Run each arm with each. Unset: the run's seed.")
-    warm_up: bool = Field(True, description="First run one step that is not kept, so that no arm meets cold caches.")
-
-    @field_validator("arms", mode="before")
-    @classmethod
-    def _without_dropped_arms(cls, arms: Any) -> Any:
-        if not isinstance(arms, dict):
-            return arms
-        return {name: table for name, table in arms.items() if table is not None and table is not False}
-
-    @model_validator(mode="after")
-    def _arms_are_comparable(self) -> Self:
-        if WARM_UP in self.arms:
-            raise ValueError(f"{WARM_UP!r} is taken; give that arm another name")
-        for arm, overrides in self.arms.items():
-            if shared := overrides.keys() & {*ACTIONS, "paired", "slurm", "run", "output_dir", "seed"}:
-                raise ValueError(f"arm {arm!r} sets {min(shared)}, which all arms share")
-        if len(set(self.seeds)) < len(self.seeds):
-            raise ValueError("seeds has a repeat")
-        return self
 
 
 class CommandConfig(Settings):

@@ -1,10 +1,14 @@
 """Tables that more than one process reads."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from prime_rl.configs.base import Section
+
+FolderName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=128)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+ACTIONS = {"dry_run", "clean", "resume"}  # what to do this time, as opposed to settings of the run
 
 
 class RandomModelConfig(Section):

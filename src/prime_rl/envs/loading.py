@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils import loaders
 
-from prime_rl.configs.orchestrator import SourceConfig
+from prime_rl.configs.sources import SourceConfig
 from prime_rl.envs import in_process, reverse_text
 from prime_rl.errors import UserError
 

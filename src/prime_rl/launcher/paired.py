@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from prime_rl.configs.commands import WARM_UP, PairedConfig, RLConfig
+from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
+from prime_rl.configs.paired import WARM_UP, PairedConfig
 from prime_rl.files.atomic import remove
 from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.rl import require_inputs, run_rl, try_custom_functions

@@ -87,7 +87,7 @@ def rewind(folder: RunFolder, step: int) -> list[Path]:
     Earlier broadcasts stay, for the evals that they still owe.
     """
     asides = [set_aside(_later(directory, step)) for directory in (folder.checkpoints, folder.broadcasts)]
-    for directory in (folder.batches, folder.reports):
+    for directory in (folder.batches, folder.reports, folder.transcripts):
         for path in _later(directory, step or -1):  # a run that starts again repeats the eval of step 0 too
             remove(path)
     remove(folder.broadcast(step))  # the trainer writes it anew from the checkpoint, maybe in another dtype

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from prime_rl.configs.orchestrator import TrainSamplingConfig
+from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.monitors.metrics import Row
 from prime_rl.monitors.settings import train_sampling
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from prime_rl.configs.orchestrator import TrainSamplingConfig
+from prime_rl.configs.sampling import TrainSamplingConfig
 
 HIDDEN = "<hidden>"
 SECRET_KEY = re.compile(

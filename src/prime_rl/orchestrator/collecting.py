@@ -10,18 +10,26 @@ from prime_rl.errors import UserError
 from prime_rl.orchestrator.groups import Dropped, Episode, Group, describe_drops
 
 PlayEpisode = Callable[[Group, int], Awaitable[Sequence[Episode | Dropped]]]  # given the member of the group
+ScoreGroup = Callable[[Group], Awaitable[None]]  # for rewards that need the whole group
 STALE = Dropped("stale", "it began more than `orchestrator.max_off_policy_steps` steps ago")
 
 
 class Collector:
     """Starts groups, holds them to `max_inflight`, and stops the run if too many of their episodes fail."""
 
-    def __init__(self, config: OrchestratorConfig, play: PlayEpisode, groups: Iterator[Group], spare: int = 0) -> None:
-        self._play, self._groups, self._spare = play, groups, spare
+    def __init__(
+        self,
+        config: OrchestratorConfig,
+        play: PlayEpisode,
+        groups: Iterator[Group],
+        spare: int = 0,
+        score: ScoreGroup | None = None,
+    ) -> None:
+        self._play, self._score, self._groups, self._spare = play, score, groups, spare
         self._max_failed_fraction = config.max_failed_fraction
         self._slots = asyncio.Semaphore(config.concurrency.max_inflight)
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
-        self._taken: list[Group] = []
+        self.taken: list[Group] = []
         self.under_way: dict[Group, asyncio.Task[None]] = {}  # started and not yet taken, oldest first
 
     async def play_rounds(self, wanted: Callable[[list[Group]], int], oldest_version: int = 0) -> list[Group]:
@@ -29,18 +37,18 @@ class Collector:
 
         A group with a token from before `oldest_version` comes back with drops alone, and another takes its place.
         """
-        self._taken = []
+        self.taken = []
         began_early = [g for g in self.under_way if g.first_version is not None and g.first_version < oldest_version]
         await self.cancel(began_early)
-        self._taken += map(_as_stale, began_early)
-        while (episodes := wanted(self._taken)) > 0:
+        self.taken += map(_as_stale, began_early)
+        while (episodes := wanted(self.taken)) > 0:
             count = self._start_enough(episodes)
             while count:
                 finished = await self.take(count)
                 count = sum(_is_stale(group, oldest_version) for group in finished)
-                self._taken += [_as_stale(g) if _is_stale(g, oldest_version) else g for g in finished]
+                self.taken += [_as_stale(g) if _is_stale(g, oldest_version) else g for g in finished]
                 self._start_groups(count + self._spare if count else 0)
-        return self._taken
+        return self.taken
 
     def start(self, group: Group) -> Group:
         self.under_way[group] = asyncio.create_task(self._play_group(group))
@@ -92,6 +100,8 @@ class Collector:
         async with asyncio.TaskGroup() as members:
             plays = [members.create_task(self._play_member(group, member)) for member in range(group.source.group_size)]
         group.episodes += itertools.chain.from_iterable(play.result() for play in plays)
+        if self._score:
+            await self._score(group)
 
     async def _play_member(self, group: Group, member: int) -> list[Episode]:
         try:
@@ -107,7 +117,7 @@ class Collector:
             return []
 
     def _require_few_failures(self) -> None:
-        groups = [*self._taken, *self.under_way]
+        groups = [*self.taken, *self.under_way]
         failures = sum(dropped.reason in ("error", "timeout") for group in groups for dropped in group.drops)
         if failures > self._max_failed_fraction * self._plays(groups):
             drops = ". ".join(describe_drops(groups))

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
-from prime_rl.orchestrator.collecting import Collector, PlayEpisode
+from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
 from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks
 from prime_rl.orchestrator.groups import Group, Source, describe_drops
 from prime_rl.orchestrator.metrics import reward_metrics
 from prime_rl.orchestrator.samples import samples
+from prime_rl.orchestrator.transcribing import Transcriber
 from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run
 
@@ -18,7 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 class Evals:
-    def __init__(self, config: OrchestratorConfig, run: Run, sources: Sequence[Source], tokenizer: Any) -> None:
+    def __init__(
+        self,
+        config: OrchestratorConfig,
+        run: Run,
+        sources: Sequence[Source],
+        tokenizer: Any,
+        transcriber: Transcriber | None = None,
+    ) -> None:
+        self._transcriber = transcriber or Transcriber(config.transcripts, run.folder)
         self._config, self._run, self._tokenizer = config, run, tokenizer
         tasks = [eval_tasks(source, config.eval.num_examples) for source in sources] if config.eval else []
         self.held_out = HeldOut(tasks)
@@ -34,13 +43,16 @@ class Evals:
         due = self._config.eval is not None and self._config.eval.due(version, self._run.max_steps)
         return due and not self._run.folder.report(version, "eval").exists()
 
-    async def evaluate(self, version: int, play: PlayEpisode) -> None:
+    async def evaluate(self, version: int, play: PlayEpisode, score: ScoreGroup | None = None) -> None:
         """The servers must hold `version`, and keep it until this returns."""
         started = time.perf_counter()
         unplayed = [Group(*seeded, {"eval": number}) for number, seeded in enumerate(self._seeded)]
-        collector = Collector(self._config, play, iter(unplayed))
+        collector = Collector(self._config, play, iter(unplayed), score=score)
         try:
-            groups = await collector.play_rounds(lambda done: 0 if done else sum(g.source.group_size for g in unplayed))
+            with self._transcriber.eval(version, collector):
+                groups = await collector.play_rounds(
+                    lambda done: 0 if done else sum(g.source.group_size for g in unplayed)
+                )
         finally:
             await collector.close()
         for line in describe_drops(groups):

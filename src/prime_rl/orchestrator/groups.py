@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from prime_rl.algorithm.advantages import Advantage, grpo
 from prime_rl.configs.algorithm import CurriculumConfig
-from prime_rl.configs.orchestrator import SamplingConfig
+from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.orchestrator.servers.generation import Completion
 from prime_rl.orchestrator.servers.pool import Affinity
 
 DropReason = Literal["error", "timeout", "too_long", "stale", "by_env", "no_reward"]
+Message = dict[str, Any]  # as in OpenAI's chat API
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Source:
     sampling: SamplingConfig = field(default_factory=SamplingConfig, hash=False)
     advantage: Advantage = grpo
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig, hash=False)
+    sampling_name: str = ""  # in an eval, that of a further sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,8 @@ class Episode:
     turns: list[Turn]
     out_of_tokens: bool = False  # a limit on its length ended it between two turns
     malformed_tool_calls: int = 0
+    messages: list[Message] = field(default_factory=list)
+    rewards: dict[str, float | None] = field(default_factory=dict)  # the parts of `reward`, before their weights
 
     @property
     def policy_version(self) -> int:
@@ -63,6 +67,10 @@ class Dropped:
 
     reason: DropReason
     detail: str
+    messages: list[Message] = field(default_factory=list)  # as far as it got
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    finish_reason: str | None = None  # this and the next are None if the model never answered
+    policy_version: int | None = None
 
 
 @dataclass(eq=False)

@@ -16,11 +16,12 @@ from prime_rl.orchestrator.environments.workers import Workers
 from prime_rl.orchestrator.evals import Evals
 from prime_rl.orchestrator.groups import Group, describe_drops
 from prime_rl.orchestrator.metrics import mask_metrics, rollout_metrics
-from prime_rl.orchestrator.playing import play_episode
+from prime_rl.orchestrator.playing import play_episode, score_group
 from prime_rl.orchestrator.process import run_to_the_end, tune
 from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.servers.compatibility import check_server
 from prime_rl.orchestrator.servers.pool import ServerPool
+from prime_rl.orchestrator.transcribing import Transcriber
 from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.reports import groups_taken, write_report
@@ -46,7 +47,10 @@ class _Orchestrator:
         sources, eval_sources = load_sources(config)
         self.renderer = Renderer(config.renderer, run.model)
         require_tools([*sources, *eval_sources], self.renderer.chat)
-        self.evals = Evals(config, run, sources_to_evaluate(config, sources, eval_sources), self.renderer.tokenizer)
+        self.transcriber = Transcriber(config.transcripts, run.folder)
+        self.evals = Evals(
+            config, run, sources_to_evaluate(config, sources, eval_sources), self.renderer.tokenizer, self.transcriber
+        )
         self.tasks = TaskStream(sources, self.evals.held_out, run.seed, run.data_position)
         self.tasks.note(groups_taken(run.folder, run.start_step, required=self.tasks.has_pools))
         envs, known = [source.env for source in (*sources, *eval_sources)], [*self.tasks.known, *self.evals.tasks]
@@ -56,7 +60,8 @@ class _Orchestrator:
         check = partial(check_server, config=self.config, token_count=len(self.renderer.tokenizer))
         self.pool = ServerPool(self.config.client, self.run, check)
         self.play = partial(play_episode, self.workers.play, self.pool, self.renderer.stop_token_ids)
-        self.collector = Collector(self.config, self.play, self.tasks, self.config.concurrency.spare_groups)
+        self.score = partial(score_group, self.workers)
+        self.collector = Collector(self.config, self.play, self.tasks, self.config.concurrency.spare_groups, self.score)
         async with asyncio.TaskGroup() as background, self.workers.running():
             watch = background.create_task(self.pool.keep_watch())
             try:
@@ -83,7 +88,8 @@ class _Orchestrator:
 
     async def collect(self, step: int, newest: int) -> Batch:
         started, batcher = time.perf_counter(), Batcher(self.config, step, self.keep_all_groups)
-        groups = await self.collector.play_rounds(batcher.wanted, newest - self.config.max_off_policy_steps)
+        with self.transcriber.step(step, self.collector, batcher):
+            groups = await self.collector.play_rounds(batcher.wanted, newest - self.config.max_off_policy_steps)
         # The report goes before the batch: any step that the trainer has done, and may have saved, then has one.
         await self.report(step, groups, batcher, newest, time.perf_counter() - started)
         # A resumed run goes on at the oldest group that no step has taken.
@@ -93,7 +99,7 @@ class _Orchestrator:
     async def evaluate(self, version: int) -> None:
         await self.pool.serve(version)
         if self.evals.is_due(version):
-            await self.evals.evaluate(version, self.play)
+            await self.evals.evaluate(version, self.play, self.score)
             await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
 
     async def report(self, step: int, groups: list[Group], batcher: Batcher, newest: int, duration_s: float) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from prime_rl.orchestrator.environments.messages import Call, CallModel, Result
 from prime_rl.orchestrator.environments.tasks import derive_seed, prompt_of
+from prime_rl.orchestrator.environments.workers import Workers
 from prime_rl.orchestrator.groups import Dropped, Episode, Group, Turn
 from prime_rl.orchestrator.servers.generation import Completion, Request, RequestFailed
 from prime_rl.orchestrator.servers.pool import ServerPool
@@ -56,3 +57,7 @@ async def play_episode(
         for scored in result.scored
     ]
     return [*episodes, *result.dropped]
+
+
+async def score_group(workers: Workers, group: Group) -> None:
+    """Give its episodes the rewards that need the whole group. A verifiers environment has none."""

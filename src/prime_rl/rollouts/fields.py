@@ -31,7 +31,9 @@ class TokenField:
 
 
 # By the key that holds the field in a reply.
-FIELDS: dict[str, TokenField] = {}
+FIELDS: dict[str, TokenField] = {
+    "mask_logprobs": TokenField("<f2", per="mask id"),  # the sampler's, to be normalised again within each mask
+}
 
 
 def read_field(name: str, pieces: Iterable[str | None]) -> np.ndarray:

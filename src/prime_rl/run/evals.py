@@ -1,6 +1,6 @@
 """Evals that a stop cut short. An eval runs beside the next steps, so a checkpoint can be ahead of it."""
 
-from prime_rl.configs.orchestrator import EvalConfig
+from prime_rl.configs.evals import EvalConfig
 from prime_rl.run.folder import RunFolder, stored_broadcasts
 
 

@@ -64,6 +64,10 @@ class RunFolder:
         return self.path / "reports"
 
     @property
+    def transcripts(self) -> Path:
+        return self.path / "transcripts"
+
+    @property
     def weights(self) -> Path:
         """The final model with its tokenizer, as transformers saves them."""
         return self.path / "weights"
@@ -84,6 +88,9 @@ class RunFolder:
 
     def report(self, step: int, part: str) -> Path:
         return self.reports / f"step_{step}.{part}.json"
+
+    def transcript(self, step: int, *, is_eval: bool = False) -> Path:
+        return self.transcripts / f"step_{step}{'.eval' if is_eval else ''}.jsonl"
 
     def status(self, role: str) -> Path:
         return self.logs / f"{role}.status"

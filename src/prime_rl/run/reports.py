@@ -41,11 +41,20 @@ class TakenGroup(msgspec.Struct, frozen=True, array_like=True, omit_defaults=Tru
     mean_reward: float = 0.0
 
 
+class EvalScores(msgspec.Struct, frozen=True):
+    """What an eval gave each task of one source under one sampling, so that two evals compare task by task."""
+
+    source: str
+    sampling: str  # empty for `orchestrator.eval.sampling`, or else the name of a further one
+    rewards: dict[str, list[float]]  # by a key that the task has in every run; dropped rollouts are left out
+
+
 class Report(Record, frozen=True, kw_only=True):
     metrics: dict[str, float]
     mask_histogram: dict[int, int] = {}  # a power of two -> masks with at most that many ids, and over half as many
     samples: list[Sample] = []
     groups: list[TakenGroup] = []  # for a resumed orchestrator
+    scores: list[EvalScores] = []
 
 
 def write_report(
@@ -56,11 +65,16 @@ def write_report(
     mask_histogram: Mapping[int, int] | None = None,
     samples: Sequence[Sample] = (),
     groups: Sequence[TakenGroup] = (),
+    scores: Sequence[EvalScores] = (),
 ) -> None:
     """JSON has no NaN or infinity, so such a metric is left out."""
     finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
     report = Report(
-        metrics=finite, mask_histogram=dict(mask_histogram or {}), samples=list(samples), groups=list(groups)
+        metrics=finite,
+        mask_histogram=dict(mask_histogram or {}),
+        samples=list(samples),
+        groups=list(groups),
+        scores=list(scores),
     )
     write_record(folder.report(step, part), report)
 

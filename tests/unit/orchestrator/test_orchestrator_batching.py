@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from prime_rl.configs.orchestrator import UNREPLAYABLE_KEYS, OrchestratorConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sampling import UNREPLAYABLE_KEYS
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.orchestrator.batching import Batcher

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import verifiers.v1 as vf
 
-from prime_rl.configs.orchestrator import OrchestratorConfig, SourceConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.sources import SourceConfig
 from prime_rl.envs.loading import load_env
 from prime_rl.errors import UserError
 from prime_rl.guards import fingerprint

@@ -44,7 +44,11 @@ def turn(prompt, reply, number=0):
         "routes": np.array([(token, number) for token in [*prompt, *reply][:-1]]),
         "halves": masks.to_ids()[0] / 2,
     }
-    fields = {name: read_field(name, [sent(arrays[name][:1]), None, sent(arrays[name][1:])]) for name in FIELDS}
+    fields = {
+        name: read_field(name, [sent(arrays[name][:1]), None, sent(arrays[name][1:])])
+        for name in arrays
+        if name in FIELDS
+    }
     sampled = SimpleNamespace(token_ids=np.int32(reply), logprobs=np.float32(reply) / -128, masks=masks, fields=fields)
     return SimpleNamespace(prompt_ids=np.int32(prompt), completion=sampled)
 

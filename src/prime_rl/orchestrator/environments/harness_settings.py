@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-from prime_rl.configs.orchestrator import UNREPLAYABLE_KEYS
+from prime_rl.configs.sampling import UNREPLAYABLE_KEYS
 from prime_rl.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from prime_rl.configs.algorithm import CurriculumConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig, SamplingConfig, SourceConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sampling import SamplingConfig
+from prime_rl.configs.sources import SourceConfig
 from prime_rl.custom.advantage import load_advantage
 from prime_rl.envs.loading import has_tools, load_env
 from prime_rl.errors import UserError

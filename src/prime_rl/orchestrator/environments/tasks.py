@@ -6,6 +6,7 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 import verifiers.v1 as vf
 
@@ -20,6 +21,11 @@ MAX_HELD_OUT_IN_A_ROW = 10_000
 
 def prompt_of(task: vf.Task) -> str:
     return task.data.prompt_text
+
+
+def fields_of(task: vf.Task) -> dict[str, Any]:
+    """What a transcript says about its task."""
+    return task.data.model_dump(mode="json", exclude_defaults=True)
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -1,6 +1,7 @@
 """Whether a server can serve this run."""
 
-from prime_rl.configs.orchestrator import OrchestratorConfig, TrainSamplingConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.transport.wire import ServerStatus
 

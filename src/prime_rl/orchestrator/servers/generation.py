@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from prime_rl.configs.orchestrator import SamplingConfig
+from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, read_field

@@ -1,0 +1,1 @@
+"""A local, read-only page for looking into runs."""

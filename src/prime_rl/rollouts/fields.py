@@ -33,6 +33,11 @@ class TokenField:
 # By the key that holds the field in a reply.
 FIELDS: dict[str, TokenField] = {
     "mask_logprobs": TokenField("<f2", per="mask id"),  # the sampler's, to be normalised again within each mask
+    # A teacher's, from a server of its own. They are logprobs over its whole vocabulary at temperature 1.
+    "teacher_logprobs": TokenField("<f4", per="mask id"),
+    "teacher_token_logprobs": TokenField("<f4"),
+    "teacher_top_ids": TokenField("<i4"),  # [sampled tokens, k], the likeliest first
+    "teacher_top_logprobs": TokenField("<f4"),  # [sampled tokens, k]
 }
 
 

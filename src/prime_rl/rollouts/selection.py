@@ -1,0 +1,51 @@
+"""Choosing transcripts, and putting them in order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from prime_rl.rollouts.transcripts import Transcript
+
+Order = Literal["played", "worst", "best"]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What is left unset selects everything."""
+
+    source: str | None = None
+    group: int | None = None
+    text: str = ""  # in a message, a field of the task or the reason for a drop, in upper or lower case
+    only_dropped: bool = False
+    order: Order = "played"
+
+    def holds(self, transcript: Transcript) -> bool:
+        return (
+            self.source in (None, transcript.source)
+            and self.group in (None, transcript.group)
+            and not (self.only_dropped and transcript.dropped is None)
+            and (not self.text or _mentions(transcript, self.text.casefold()))
+        )
+
+    def rank(self, transcript: Transcript) -> tuple[bool, float]:
+        """A key to sort by. A rollout with no reward is neither bad nor good, so it comes last in both orders."""
+        if self.order == "played":
+            return False, 0.0
+        if transcript.reward is None:
+            return True, 0.0
+        return False, transcript.reward if self.order == "worst" else -transcript.reward
+
+
+def _mentions(transcript: Transcript, text: str) -> bool:
+    said = [value for message in transcript.messages for key, value in message.items() if key != "role"]
+    values = _values([said, transcript.task, transcript.dropped, transcript.detail])
+    return any(text in value.casefold() for value in values)
+
+
+def _values(data: Any) -> Iterator[str]:
+    """The text of everything in nested data but the keys, which every transcript has."""
+    if isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _values(item)
+    elif data is not None:
+        yield str(data)

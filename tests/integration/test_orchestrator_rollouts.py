@@ -181,6 +181,19 @@ def test_eval_prompts_are_never_trained_on(tiny_server, tmp_path):
     assert metrics(folder, 2)["inference/requests"] == 8
 
 
+def test_an_eval_plays_groups_under_each_sampling_and_keys_its_scores_by_task(tiny_server, tmp_path):
+    evals = {"num_examples": 3, "group_size": 4, "pass_threshold": 0.5, "samplings": {"greedy": {"temperature": 0}}}
+    folders = [play(tiny_server, tmp_path / str(seed), settings(eval=evals), seed=seed) for seed in (0, 1)]
+    report, other_seed = (read_report(folder, 0, "eval") for folder in folders)
+    (sampled, greedy), (other_sampled, other_greedy) = report.scores, other_seed.scores
+    assert (sampled.sampling, greedy.sampling) == ("", "greedy") and greedy == other_greedy
+    assert sampled.rewards.keys() == other_sampled.rewards.keys() and sampled != other_sampled
+    rewards = np.array(list(sampled.rewards.values()))
+    assert rewards.shape == (3, 4) and report.metrics["eval/probe/avg@4"] == pytest.approx(rewards.mean())
+    assert report.metrics["eval/probe/pass@4"] == pytest.approx((rewards >= 0.5).any(1).mean())
+    assert report.metrics["eval/greedy/probe/avg@1"] == pytest.approx(np.mean(list(greedy.rewards.values())))
+
+
 @pytest.mark.parametrize("example", [1, 2])
 def test_the_environments_in_the_docs_run(tiny_server, tmp_path, example):
     page = (Path(__file__).parents[2] / "docs" / "environments.md").read_text()

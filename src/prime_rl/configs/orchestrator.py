@@ -1,5 +1,6 @@
 """Settings of the orchestrator."""
 
+from itertools import product
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -11,6 +12,8 @@ from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.sources import Sources
 from prime_rl.configs.transcripts import TranscriptsConfig
+
+EVAL_METRIC_FOLDERS = ("initial", "reward", "rewards", "dropped")
 
 
 class TrainConfig(Section):
@@ -113,7 +116,28 @@ class OrchestratorConfig(Section):
             for index, source in enumerate(section.source):
                 if source.sampling:
                     found[f"orchestrator.{name}.source.{index}.sampling"] = source.own_sampling(section.sampling)
+        if self.eval:
+            bases = [source.own_sampling(self.eval.sampling) for source in self.eval.source] or [self.eval.sampling]
+            for name, (index, base) in product(self.eval.samplings, enumerate(bases)):
+                key = f"orchestrator.eval.samplings.{name}" + (f" (with source {index})" if index else "")
+                found[key] = self.eval.further_sampling(name, base)
         return found
+
+    @model_validator(mode="after")
+    def _evals_have_as_long_as_training(self) -> Self:
+        """Or else an eval would cut off replies that training lets finish."""
+        if self.eval and "max_completion_tokens" not in self.eval.sampling.model_fields_set:
+            length = {"max_completion_tokens": self.train.sampling.max_completion_tokens}
+            self.eval = self.eval.model_copy(update={"sampling": self.eval.sampling.model_copy(update=length)})
+        return self
+
+    @model_validator(mode="after")
+    def _eval_metrics_are_distinct(self) -> Self:
+        if self.eval:
+            taken = {*(source.name for source in self.eval.source or self.train.source), *EVAL_METRIC_FOLDERS}
+            if clashes := taken & self.eval.samplings.keys():
+                raise ValueError(f"eval/{min(clashes)}/ already holds other metrics; give that sampling another name")
+        return self
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:

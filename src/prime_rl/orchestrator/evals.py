@@ -2,17 +2,20 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
-from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks
+from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks, key_of
 from prime_rl.orchestrator.groups import Group, Source, describe_drops
-from prime_rl.orchestrator.metrics import reward_metrics
 from prime_rl.orchestrator.samples import samples
+from prime_rl.orchestrator.scores import eval_metrics
 from prime_rl.orchestrator.transcribing import Transcriber
-from prime_rl.run.reports import write_report
+from prime_rl.run.reports import EvalScores, write_report
 from prime_rl.run.run import Run
 
 logger = logging.getLogger(__name__)
@@ -29,13 +32,15 @@ class Evals:
     ) -> None:
         self._transcriber = transcriber or Transcriber(config.transcripts, run.folder)
         self._config, self._run, self._tokenizer = config, run, tokenizer
-        tasks = [eval_tasks(source, config.eval.num_examples) for source in sources] if config.eval else []
+        self._settings = config.eval or EvalConfig()
+        tasks = [eval_tasks(source, config.eval.max_examples) for source in sources] if config.eval else []
         self.held_out = HeldOut(tasks)
         self.tasks = [task for its_tasks in tasks for task in its_tasks]
         # Every eval has the same seeds, so that two of them differ by their weights alone.
         self._seeded = [
-            (source, task, derive_seed(run.seed, "eval", source.name, index))
+            (sampled, task, derive_seed(run.seed, "eval", source.name, index))
             for source, its_tasks in zip(sources, tasks, strict=False)
+            for sampled in _under_each_sampling(source, self._settings)
             for index, task in enumerate(its_tasks)
         ]
 
@@ -57,5 +62,28 @@ class Evals:
             await collector.close()
         for line in describe_drops(groups):
             logger.warning("Eval of step %d: %s", version, line)
-        metrics = {**reward_metrics(groups, "eval", "eval/reward/mean"), "time/eval": time.perf_counter() - started}
-        write_report(self._run.folder, version, "eval", metrics, samples=samples(groups, self._tokenizer))
+        metrics = {**eval_metrics(groups, self._settings.pass_threshold), "time/eval": time.perf_counter() - started}
+        shown = samples(groups, self._tokenizer)
+        write_report(self._run.folder, version, "eval", metrics, samples=shown, scores=task_scores(groups))
+
+
+def _under_each_sampling(source: Source, config: EvalConfig) -> Iterator[Source]:
+    yield source
+    for name in config.samplings:
+        sampling = config.further_sampling(name, source.sampling)
+        group_size = source.group_size if sampling.temperature else 1  # greedy replies would all be the same
+        yield replace(source, sampling=sampling, sampling_name=name, group_size=group_size)
+
+
+def task_scores(groups: Sequence[Group]) -> list[EvalScores]:
+    """A task that is listed twice has a key for each time, and one with only dropped rollouts has none."""
+    scores: dict[tuple[str, str], EvalScores] = {}
+    times: Counter[tuple[str, str, str]] = Counter()
+    for group in groups:
+        source, sampling, key = group.source.name, group.source.sampling_name, key_of(group.task)
+        rewards = scores.setdefault((source, sampling), EvalScores(source, sampling, {})).rewards
+        earlier = times[source, sampling, key]
+        times[source, sampling, key] += 1
+        if group.episodes:
+            rewards[f"{key}#{earlier}" if earlier else key] = [episode.reward for episode in group.episodes]
+    return list(scores.values())

@@ -25,13 +25,14 @@ def load_sources(config: OrchestratorConfig) -> tuple[list[Source], list[Source]
     if not config.train.source:
         raise UserError("There is nothing to train on. Add an `[[orchestrator.train.source]]` table.")
     train = [load(source, config.group_size, config.train.sampling) for source in config.train.source]
-    return train, [load(source, 1, config.eval.sampling) for source in config.eval.source] if config.eval else []
+    evals = config.eval
+    return train, [load(source, evals.group_size, evals.sampling) for source in evals.source] if evals else []
 
 
 def sources_to_evaluate(config: OrchestratorConfig, train: Sequence[Source], named: Sequence[Source]) -> list[Source]:
     if config.eval is None or named:
         return list(named)
-    return [replace(source, group_size=1, sampling=config.eval.sampling) for source in train]
+    return [replace(source, group_size=config.eval.group_size, sampling=config.eval.sampling) for source in train]
 
 
 def check_sources(config: OrchestratorConfig, chat: Chat | None = None) -> None:

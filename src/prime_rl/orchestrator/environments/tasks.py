@@ -19,6 +19,10 @@ GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fill [0, 1) evenly, so each bat
 MAX_HELD_OUT_IN_A_ROW = 10_000
 
 
+def key_of(task: vf.Task) -> str:
+    return task.key
+
+
 def prompt_of(task: vf.Task) -> str:
     return task.data.prompt_text
 

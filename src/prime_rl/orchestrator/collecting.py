@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
@@ -97,9 +98,12 @@ class Collector:
             self.start(next(self._groups))
 
     async def _play_group(self, group: Group) -> None:
-        async with asyncio.TaskGroup() as members:
-            plays = [members.create_task(self._play_member(group, member)) for member in range(group.source.group_size)]
-        group.episodes += itertools.chain.from_iterable(play.result() for play in plays)
+        plays: list[asyncio.Task[list[Episode]]] = []
+        try:
+            async with asyncio.TaskGroup() as members:
+                plays += (members.create_task(self._play_member(group, n)) for n in range(group.source.group_size))
+        finally:  # a group that is cancelled keeps those that had ended, for its transcript
+            group.episodes += itertools.chain.from_iterable(play.result() for play in plays if not play.cancelled())
         if self._score:
             await self._score(group)
 
@@ -132,5 +136,8 @@ def _is_stale(group: Group, oldest_version: int) -> bool:
 
 
 def _as_stale(group: Group) -> Group:
-    group.episodes, group.drops = [], [STALE] * group.source.group_size
+    drops = [episode.dropped(STALE.reason, STALE.detail) for episode in group.episodes]
+    drops += [replace(dropped, reason=STALE.reason, detail=STALE.detail) for dropped in group.drops]
+    unfinished = replace(STALE, messages=group.opening, policy_version=group.first_version)
+    group.episodes, group.drops = [], drops + [unfinished] * (group.source.group_size - len(drops))
     return group

@@ -60,6 +60,13 @@ class Episode:
     def truncated(self) -> bool:
         return self.out_of_tokens or self.turns[-1].completion.cut_short
 
+    @property
+    def finish_reason(self) -> str:
+        return "length" if self.truncated else "stop"
+
+    def dropped(self, reason: DropReason, detail: str) -> "Dropped":
+        return Dropped(reason, detail, self.messages, self.rewards, self.finish_reason, self.policy_version)
+
 
 @dataclass(frozen=True)
 class Dropped:
@@ -85,6 +92,7 @@ class Group:
     drops: list[Dropped] = field(default_factory=list)
     first_version: int | None = None  # asked of the servers when it first called the model
     affinity: Affinity = field(default_factory=Affinity)
+    opening: list[Message] = field(default_factory=list)  # the task's own messages, once it is being played
 
     @property
     def number(self) -> int:

@@ -3,10 +3,12 @@
 import itertools
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.messages import Call, CallModel, Result
 from prime_rl.orchestrator.environments.tasks import derive_seed, prompt_of
 from prime_rl.orchestrator.environments.workers import Workers
@@ -22,6 +24,7 @@ async def play_episode(
 ) -> list[Episode | Dropped]:
     """One play of the group's task: an episode for each agent that is trained, or why there is none."""
     source, turns, requests = group.source, {}, itertools.count(1)
+    group.opening = group.opening or opening_of(group.task)
 
     async def call_model(call: Call) -> Completion:
         if group.first_version is None:
@@ -53,10 +56,21 @@ async def play_episode(
             [turns[number] for number in scored.calls],
             scored.out_of_tokens,
             scored.malformed_tool_calls,
+            scored.messages,
+            scored.rewards,
         )
         for scored in result.scored
     ]
-    return [*episodes, *result.dropped]
+    return [*episodes, *(_completed(dropped, group, list(turns.values())) for dropped in result.dropped)]
+
+
+def _completed(dropped: Dropped, group: Group, turns: list[Turn]) -> Dropped:
+    """With what is known here, which outlasts a worker that was lost."""
+    dropped = replace(dropped, messages=dropped.messages or group.opening)
+    if not turns:
+        return dropped
+    finish_reason = "length" if turns[-1].completion.cut_short else "stop"
+    return replace(dropped, finish_reason=finish_reason, policy_version=min(t.completion.policy_version for t in turns))
 
 
 async def score_group(workers: Workers, group: Group) -> None:

@@ -75,6 +75,9 @@ def test_a_group_that_turns_out_too_old_is_replaced_and_never_trained_on(spare):
 
     groups = collect(CONFIG, play, oldest_version=4, spare=spare)
     assert [group.number for group in groups if group.is_stale] == [0, 2]
+    assert [(d.reason, d.finish_reason, d.policy_version) for d in groups[0].drops] == [
+        ("stale", "stop", n) for n in (4, 3)
+    ]
     assert [(r.group, r.policy_version) for r in Batcher(CONFIG, 1).rollouts(groups)] == [(1, 4)] * 2 + [(3, 4)] * 2
 
 

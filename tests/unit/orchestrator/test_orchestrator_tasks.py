@@ -77,6 +77,13 @@ def test_eval_tasks_never_come_from_any_source(count, prompt):
     assert not trained & {task.data.secret for task in held}
 
 
+def test_an_eval_can_take_all_tasks_and_they_keep_their_keys():
+    first, again = ([task.key for task in eval_tasks(source(), count)] for count in (None, 5))
+    assert len(set(first)) == 20 and first[:5] == again
+    with pytest.raises(UserError, match="endless"):
+        eval_tasks(source(count=None), None)
+
+
 def test_holding_out_every_task_is_an_error():
     with pytest.raises(UserError, match="num_examples"):
         TaskStream([source()], HeldOut([eval_tasks(source(), 128)]), 0, {})

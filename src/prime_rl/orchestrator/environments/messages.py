@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from prime_rl.orchestrator import groups
 from prime_rl.orchestrator.groups import Dropped
 from prime_rl.orchestrator.servers.generation import Completion
 
@@ -33,6 +34,8 @@ class Scored(msgspec.Struct, frozen=True):
     calls: list[int]
     out_of_tokens: bool
     malformed_tool_calls: int
+    messages: list[groups.Message] = []
+    rewards: dict[str, float | None] = {}
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import verifiers.v1 as vf
@@ -15,6 +15,7 @@ from verifiers.v1.graph import PendingTurn
 from verifiers.v1.utils.retries import run_episode_with_retry
 
 from prime_rl.errors import UserError
+from prime_rl.orchestrator.environments.conversation import Conversation
 from prime_rl.orchestrator.environments.harness_settings import read_settings
 from prime_rl.orchestrator.environments.interception import POLICY_CLIENT, current_client
 from prime_rl.orchestrator.environments.messages import Call, CallModel, Result, Scored, sendable
@@ -38,6 +39,7 @@ class _Calls:
     answered: list[int] = field(default_factory=list)
     malformed_tool_calls: int = 0
     failure: Dropped | None = None  # of the latest
+    conversation: Conversation = field(default_factory=Conversation)
 
 
 class PolicyClient(Client):
@@ -46,6 +48,7 @@ class PolicyClient(Client):
     def __init__(self, renderer: Renderer, seq_len: int, max_tokens: int, call_model: CallModel) -> None:
         self._renderer, self._seq_len, self._max_tokens, self._call_model = renderer, seq_len, max_tokens, call_model
         self._traces: dict[str, _Calls] = defaultdict(_Calls)
+        self._latest: vf.Trace | None = None  # to call the model
         self._calls = self._calls_open = 0
         self._restart_clock: Callable[[], None] = lambda: None
         self._fatal: UserError | None = None
@@ -65,12 +68,14 @@ class PolicyClient(Client):
                 await asyncio.wait([self.running])
         except TimeoutError:
             self.running.cancel()
-            return Result(dropped=[timed_out(env_timeout_s)], hung=True)
+            return Result(dropped=[self._so_far(timed_out(env_timeout_s), self._latest)], hung=True)
         if self._fatal is not None:  # to verifiers it was only a failed call
             raise self._fatal
         if self.running.cancelled():
-            return Result(dropped=[Dropped("error", "its environment was cancelled")])
-        verdicts = self._verdicts(self.running.result())
+            return Result(dropped=[self._so_far(Dropped("error", "its environment was cancelled"), self._latest)])
+        if failure := self._failure(played := self.running.result()):
+            return Result(dropped=[self._so_far(failure, self._latest)])
+        verdicts = [self._verdict(trace) for trace in self._trained(played)]
         return Result([r for r in verdicts if isinstance(r, Scored)], [r for r in verdicts if isinstance(r, Dropped)])
 
     async def get_response(
@@ -97,7 +102,9 @@ class PolicyClient(Client):
             self._restart_clock()
 
     async def _take_turn(self, turn: PendingTurn, max_tokens: int, stop: tuple[str, ...]) -> vf.Response:
-        calls, prompt_ids = self._traces[turn.trace.id], self._renderer.prompt(turn)
+        calls, self._latest = self._traces[turn.trace.id], turn.trace
+        calls.conversation.add_prompt(turn.prompt)
+        prompt_ids = self._renderer.prompt(turn)
         if (room := self._seq_len - len(prompt_ids)) <= 0:
             turn.trace.stop("max_total_tokens")  # it ends here, and what it has said so far is scored
             detail = f"a prompt has {len(prompt_ids)} tokens, and `seq_len` is {self._seq_len}"
@@ -114,30 +121,55 @@ class PolicyClient(Client):
         calls.answered.append(call.number)
         calls.malformed_tool_calls += self._renderer.malformed_tool_calls(turn, prompt_ids, completion)
         calls.failure = None
-        return self._renderer.response(turn, prompt_ids, completion, "policy", stop)
+        response = self._renderer.response(turn, prompt_ids, completion, "policy", stop)
+        calls.conversation.add(response.message)
+        return response
 
-    def _verdicts(self, played: vf.Episode) -> list[Scored | Dropped]:
+    def _failure(self, played: vf.Episode) -> Dropped | None:
+        """Why none of its agents' episodes can be used, if that is so."""
         failures = [failure for trace in played.traces if (failure := self._traces[trace.id].failure)]
         anything_said = any(self._traces[trace.id].answered for trace in played.traces)
         if failures := [failure for failure in failures if failure.reason == "error" or not anything_said]:
-            return [failures[0]]
+            return failures[0]
         if played.is_timeout or any(t.stop_condition in ("finalize_timeout", "scoring_timeout") for t in played.traces):
-            return [Dropped("timeout", "it passed one of its environment's own timeouts before it was scored")]
+            return Dropped("timeout", "it passed one of its environment's own timeouts before it was scored")
         if not played.ok:
             errors = [*played.errors, *(error for trace in played.traces for error in trace.errors)]
-            return [Dropped("error", sendable(errors[-1].message) if errors else "the environment failed")]
-        traces = [trace for trace in played.traces if trace.agent.trainable and self._traces[trace.id].answered]
-        return [self._verdict(trace) for trace in traces] or [Dropped("error", "no trainable agent called the model")]
+            return Dropped("error", sendable(errors[-1].message) if errors else "the environment failed")
+        return None if self._trained(played) else Dropped("error", "no trainable agent called the model")
+
+    def _trained(self, played: vf.Episode) -> list[vf.Trace]:
+        return [trace for trace in played.traces if trace.agent.trainable and self._traces[trace.id].answered]
 
     def _verdict(self, trace: vf.Trace) -> Scored | Dropped:
-        if trace.is_dropped:
-            return Dropped("by_env", sendable(str(trace.dropped)))
-        # verifiers would sum them to 0. One of weight 0 is only there to be logged.
-        missing = [name for name, reward in trace.rewards.items() if reward is None]
-        if (missing or not trace.rewards) and not any(reward and reward.weight for reward in trace.rewards.values()):
-            return Dropped("no_reward", f"{' and '.join(missing) or 'its environment'} gave no reward")
-        if not math.isfinite(trace.reward):
-            return Dropped("error", "its reward is not finite")
-        calls, out_of_tokens = self._traces[trace.id], trace.stop_condition in TOKEN_LIMITS
-        agent = trace.agent.name or "agent"
-        return Scored(agent, float(trace.reward), calls.answered, out_of_tokens, calls.malformed_tool_calls)
+        if dropped := _unusable(trace):
+            return self._so_far(dropped, trace)
+        calls = self._traces[trace.id]
+        return Scored(
+            trace.agent.name or "agent",
+            float(trace.reward),
+            calls.answered,
+            trace.stop_condition in TOKEN_LIMITS,
+            calls.malformed_tool_calls,
+            calls.conversation.messages,
+            _rewards(trace),
+        )
+
+    def _so_far(self, dropped: Dropped, trace: vf.Trace | None) -> Dropped:
+        if trace is None:
+            return dropped
+        return replace(dropped, messages=self._traces[trace.id].conversation.messages, rewards=_rewards(trace))
+
+
+def _unusable(trace: vf.Trace) -> Dropped | None:
+    if trace.is_dropped:
+        return Dropped("by_env", sendable(str(trace.dropped)))
+    # verifiers would sum them to 0. One of weight 0 is only there to be logged.
+    missing = [name for name, reward in trace.rewards.items() if reward is None]
+    if (missing or not trace.rewards) and not any(reward and reward.weight for reward in trace.rewards.values()):
+        return Dropped("no_reward", f"{' and '.join(missing) or 'its environment'} gave no reward")
+    return None if math.isfinite(trace.reward) else Dropped("error", "its reward is not finite")
+
+
+def _rewards(trace: vf.Trace) -> dict[str, float | None]:
+    return {sendable(str(name)): reward and float(reward.score) for name, reward in trace.rewards.items()}

@@ -17,6 +17,7 @@ from prime_rl.run.reports import TakenGroup
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fill [0, 1) evenly, so each batch has every source's share
 MAX_HELD_OUT_IN_A_ROW = 10_000
+ENDLESS = 50_000  # an endless taskset whose `load_eval()` gives this many is taken never to stop
 
 
 def key_of(task: vf.Task) -> str:
@@ -36,15 +37,22 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest())
 
 
-def eval_tasks(source: Source, count: int) -> list[vf.Task]:
-    """The same tasks in every run: from the taskset's `load_eval()` if it has one, or else from its own."""
+def eval_tasks(source: Source, count: int | None) -> list[vf.Task]:
+    """The same tasks in every run: from the taskset's `load_eval()` if it has one, or else from its own.
+
+    A `count` of None takes them all. Each task's `key` is the same in every run too, whatever the seed.
+    """
     taskset = source.env.taskset
+    if count is None and not taskset.bounded:
+        if hasattr(taskset, "load_eval") and len(tasks := eval_tasks(source, ENDLESS)) < ENDLESS:
+            return tasks
+        raise UserError(f"The source {source.name!r} is endless, so an eval can't take all of it. Set `num_examples`.")
     if hasattr(taskset, "load_eval"):
         tasks = list(itertools.islice(taskset.load_eval(), count))
         if taskset.system_prompt is not None:
             tasks = [task.with_system_prompt(taskset.system_prompt) for task in tasks]
     else:
-        tasks = list((taskset.shuffle(seed=0) if taskset.bounded else taskset).take(count))
+        tasks = list(itertools.islice(taskset.shuffle(seed=0) if taskset.bounded else taskset, count))
     if not tasks:
         raise UserError(f"The source {source.name!r} has no tasks to evaluate on.")
     return tasks

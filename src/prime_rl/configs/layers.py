@@ -9,7 +9,7 @@ from typing import Any, Literal, get_origin
 
 from pydantic import BaseModel
 
-from prime_rl.configs.tree import Key, flatten, is_table, type_at
+from prime_rl.configs.tree import Key, flatten, is_table, nest, type_at
 from prime_rl.errors import UserError
 from prime_rl.files.text import read_text
 
@@ -106,11 +106,11 @@ def _flag_layer(model: type[BaseModel], flag: str, text: str | None) -> Layer:
         if kind not in (bool, Any, None) and not is_table(kind):
             raise UserError(f"{flag} needs a value.")
         value = {} if is_table(kind) else True
+    elif key[:2] == ["paired", "grid"] and key[2:] and not text.startswith("["):
+        value = [_flag_value(type_at(model, key[2:]), item) for item in text.split(",")]
     else:
         value = _flag_value(kind, text)
-    for name in reversed(key):
-        value = {name: value}
-    return Layer(flag, value)
+    return Layer(flag, nest(key, value))
 
 
 def _flag_value(kind: Any, text: str) -> Any:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from prime_rl.configs.algorithm import Choice
 from prime_rl.configs.commands import CommandConfig
+from prime_rl.configs.grid import dotted_keys
 from prime_rl.configs.layers import Layer, command_line_layers
 from prime_rl.configs.mistakes import explain
 from prime_rl.configs.tree import is_table, merge, type_at
@@ -28,13 +29,28 @@ def validate(model: type[C], layers: Sequence[Layer]) -> C:
     data: dict[str, Any] = {}
     for layer in layers:
         try:
-            data = merge(_under(model, data, layer.data), _with_known_arms(layer, data))
+            data = _with_layer(model, data, layer)
         except IndexError as error:
             raise UserError(f"{layer.origin}: {error}") from error
     try:
         return model.model_validate(data)
     except ValidationError as error:
         raise UserError(explain(error, model, layers)) from error
+
+
+def _with_layer(model: type[C], below: dict[str, Any], layer: Layer) -> dict[str, Any]:
+    own = dict(layer.data)
+    if not isinstance(paired := own.get("paired"), dict):
+        return merge(_under(model, below, own), own)
+    del own["paired"]
+    known, paired = below.get("paired") or {}, dict(paired)
+    if isinstance(paired.get("grid"), dict):
+        paired["grid"] = dotted_keys(paired["grid"])
+    for table, entry in {"arms": "arm", "grid": "grid key"}.items():
+        if isinstance(paired.get(table), dict):
+            names = known.get(table) if isinstance(known, dict) else None
+            paired[table] = _checked_drops(layer, paired[table], list(names) if isinstance(names, dict) else [], entry)
+    return merge(_under(model, below, own), own) | {"paired": merge(known, paired, keep_edits=True)}
 
 
 def _under(kind: Any, base: Any, overlay: Any) -> Any:
@@ -47,22 +63,14 @@ def _under(kind: Any, base: Any, overlay: Any) -> Any:
     return {name: _under(type_at(kind, [name]), value, overlay.get(name)) for name, value in base.items()}
 
 
-def _with_known_arms(layer: Layer, below: dict[str, Any]) -> dict[str, Any]:
-    """A layer's data, with the arms that it drops checked. A flag can't tell `-` from `_`, so it matches either."""
-    known, arms = _arms(below), {}
-    spelling = {name.replace("-", "_"): name for name in known if layer.text is None}
-    for written, table in _arms(layer.data).items():
+def _checked_drops(layer: Layer, table: dict[str, Any], known: list[str], entry: str) -> dict[str, Any]:
+    """A layer's arms or grid, if what it drops is there. A flag can't tell `-` from `_`, so it matches either."""
+    spelling, checked = {name.replace("-", "_"): name for name in known if layer.text is None}, {}
+    for written, value in table.items():
         name = written if written in known else spelling.get(written, written)
-        if name not in known and (table is None or table is False):
+        if name not in known and (value is None or value is False):
             raise UserError(
-                f"{layer.origin}: there is no arm {name!r} to drop. The arms: {', '.join(known) or 'none'}."
+                f"{layer.origin}: there is no {entry} {name!r} to drop. The {entry}s: {', '.join(known) or 'none'}."
             )
-        arms[name] = table
-    return {**layer.data, "paired": {**layer.data["paired"], "arms": arms}} if arms else layer.data
-
-
-def _arms(data: dict[str, Any]) -> dict[str, Any]:
-    match data:
-        case {"paired": {"arms": dict(arms)}}:
-            return arms
-    return {}
+        checked[name] = value
+    return checked

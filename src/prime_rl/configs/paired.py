@@ -1,40 +1,106 @@
 """Settings of a paired run."""
 
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from prime_rl.configs.base import Section
+from prime_rl.configs.grid import Point, as_tables, decides, dotted_keys, point_name, points, value_label
 from prime_rl.configs.shared import ACTIONS, FolderName, Seed
+from prime_rl.configs.tree import merge
 
 WARM_UP = "warm-up"
+SHARED_KEYS = {*ACTIONS, "paired", "slurm", "run", "output_dir", "seed"}  # no arm has its own
+
+
+def _may_vary(key: str) -> str:
+    if key == "seed":
+        raise ValueError("give the seeds as `paired.seeds`")
+    if key.partition(".")[0] in SHARED_KEYS:
+        raise ValueError("all arms share this key")
+    return key
+
+
+def _distinct_values(values: Any) -> Any:
+    if not isinstance(values, list) or not values:
+        raise ValueError(f"this must be a list of one value or more, and is {values!r:.60}")
+    if None in values:
+        raise ValueError("a grid can't unset a key; do that in a named arm")
+    labels = [value_label(value) for value in values]
+    if repeats := [value for index, value in enumerate(values) if labels[index] in labels[:index]]:
+        raise ValueError(f"{repeats[0]!r:.60} is in the list twice")
+    return values
+
+
+Grid = dict[Annotated[str, AfterValidator(_may_vary)], Annotated[list[Any], BeforeValidator(_distinct_values)]]
+
+
+@dataclass(frozen=True)
+class PlannedArm:
+    """A named arm at one point of the grid. A pair may lack either."""
+
+    name: str
+    named_arm: str | None
+    point: Point
+    overrides: dict[str, Any]  # of both
 
 
 class PairedConfig(Section):
     """Run several arms one after the other, then compare them."""
 
     arms: dict[FolderName, dict[str, Any]] = Field(
-        min_length=2,
-        description="A table for each arm, with the keys in which it differs. These win over flags. "
+        {},
+        description="A table for each arm, with the keys in which it differs. These win over flags and the grid. "
         "`false` in place of the table drops the arm.",
     )
+    grid: Grid = Field(
+        {},
+        description="Dotted keys, each with a list of values. Every arm runs with every combination of them. "
+        "`false` in place of the list drops the key.",
+    )
     seeds: list[Seed] = Field([], description="Run each arm with each. Unset: the run's seed.")
+    baseline: str | None = Field(None, description="The arm that the others are compared with. Unset: the first.")
     warm_up: bool = Field(True, description="First run one step that is not kept, so that no arm meets cold caches.")
 
-    @field_validator("arms", mode="before")
+    def planned_arms(self) -> list[PlannedArm]:
+        """Point by point. An arm that sets a key of the grid itself is not repeated for that key's values."""
+        planned = {}
+        tables: dict[Any, dict[str, Any]] = self.arms or {None: {}}
+        for whole in points(self.grid):
+            for arm, table in tables.items():
+                point = {key: value for key, value in whole.items() if not decides(table, key, self.grid[key])}
+                name = point_name(arm, point, self.grid)
+                planned[name] = PlannedArm(name, arm, point, merge(table, as_tables(point), keep_edits=True))
+        return list(planned.values())
+
+    @field_validator("arms", "grid", mode="before")
     @classmethod
-    def _without_dropped_arms(cls, arms: Any) -> Any:
-        if not isinstance(arms, dict):
-            return arms
-        return {name: table for name, table in arms.items() if table is not None and table is not False}
+    def _without_dropped_entries(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return {} if table is None or table is False else table
+        return {name: entry for name, entry in table.items() if entry is not None and entry is not False}
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _by_dotted_key(cls, grid: Any) -> Any:
+        return dotted_keys(grid) if isinstance(grid, dict) else grid
 
     @model_validator(mode="after")
     def _arms_are_comparable(self) -> Self:
+        if len(self.arms) < 2 and not self.grid:
+            raise ValueError("there is nothing to compare; give at least 2 `arms`, or a `grid`")
         if WARM_UP in self.arms:
             raise ValueError(f"{WARM_UP!r} is taken; give that arm another name")
         for arm, overrides in self.arms.items():
-            if shared := overrides.keys() & {*ACTIONS, "paired", "slurm", "run", "output_dir", "seed"}:
+            if shared := overrides.keys() & SHARED_KEYS:
                 raise ValueError(f"arm {arm!r} sets {min(shared)}, which all arms share")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds has a repeat")
+        planned = self.planned_arms()
+        if idle := [key for key in self.grid if not any(key in arm.point for arm in planned)]:
+            raise ValueError(f"every arm sets {idle[0]} itself, so the grid's values for it would never be used")
+        names = dict.fromkeys([*self.arms, *(arm.name for arm in planned)])
+        if self.baseline is not None and self.baseline not in names:
+            raise ValueError(f"the baseline {self.baseline!r} is not an arm. The arms: {'; '.join(names)}")
         return self

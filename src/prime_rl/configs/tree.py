@@ -52,11 +52,15 @@ def tables(model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, type
         yield from tables(*child)
 
 
-def merge(base: Any, overlay: Any) -> Any:
-    """Tables merge, and anything else is replaced. A table with numbers for keys edits those items of a list."""
+def merge(base: Any, overlay: Any, *, keep_edits: bool = False) -> Any:
+    """Tables merge, and anything else is replaced. A table with numbers for keys edits those items of a list.
+
+    Where there is no list, it starts one, unless `keep_edits` says that the result will be an overlay in its turn.
+    """
     if not isinstance(overlay, Mapping):
         return base if overlay is True and isinstance(base, Mapping) else overlay
-    if overlay and isinstance(base, list | None) and all(name.isdecimal() for name in overlay):
+    is_list = isinstance(base, list) or (base is None and not keep_edits)
+    if overlay and is_list and all(name.isdecimal() for name in overlay):
         items = list(base or [])
         for index, value in sorted((int(name), value) for name, value in overlay.items()):
             if index > len(items):
@@ -64,7 +68,12 @@ def merge(base: Any, overlay: Any) -> Any:
             items[index : index + 1] = [merge(items[index] if index < len(items) else None, value)]
         return items
     merged = dict(base) if isinstance(base, Mapping) else {}
-    return merged | {name: merge(merged.get(name), value) for name, value in overlay.items()}
+    return merged | {name: merge(merged.get(name), value, keep_edits=keep_edits) for name, value in overlay.items()}
+
+
+def nest(key: Sequence[str], value: Any) -> Any:
+    """The tables that hold one value at a key."""
+    return {key[0]: nest(key[1:], value)} if key else value
 
 
 def flatten(data: Any, prefix: str = "") -> dict[str, Any]:

@@ -1,63 +1,81 @@
 """Paired runs: the arms of one config, one after the other, and then their comparison."""
 
-import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import WARM_UP, PairedConfig
+from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
+from prime_rl.launcher.arms import arm_configs, by_cause, is_finished, require_unchanged, require_valid_arms
 from prime_rl.launcher.claim import claim, save_config
-from prime_rl.launcher.rl import require_inputs, run_rl, try_custom_functions
+from prime_rl.launcher.rl import run_rl, try_custom_functions
 from prime_rl.launcher.saying import say
+from prime_rl.run.folder import RunFolder
 
-
-def arm_configs(config: RLConfig, paired: PairedConfig, group: str) -> Iterator[tuple[str, RLConfig]]:
-    """Seed by seed, so that a slow hour on the machine falls on all arms and a cut-short pair still compares."""
-    base = config.as_data()
-    del base["paired"]
-    if config.warm_start is not None:
-        base["warm_start"].setdefault("seed", config.seed)  # all arms and seeds start from the same weights
-    for seed in paired.seeds or [config.seed]:
-        for arm, overrides in paired.arms.items():
-            name = f"{arm}-seed{seed}" if len(paired.seeds) > 1 else arm
-            place = {
-                "seed": seed,
-                "output_dir": os.fspath(config.run_dir),
-                "run": {"name": name},
-                "resume": {},
-                "monitors": {
-                    "wandb": {"group": group, "name": f"{config.monitors.wandb.name or config.run.name}-{name}"}
-                },
-            }
-            layers = [Layer("the base", base), Layer(f"paired.arms.{arm}", overrides), Layer("the pair", place)]
-            yield arm, validate(RLConfig, layers)
+Runs = Sequence[tuple[str, RLConfig]]  # each with the name of its arm
 
 
 def run_pair(config: RLConfig, paired: PairedConfig) -> None:
-    # A mistake in the last arm shows before the first runs.
-    for _, arm_config in arm_configs(config, paired, "unnamed"):
-        require_inputs(arm_config.model_copy(update={"dry_run": config.dry_run}))
+    require_valid_arms(config, paired)
     with claim(config, resume=config.resume is not None) as (folder, info):
-        save_config(config, folder)
         wandb = config.monitors.wandb
         wandb = wandb.model_copy(update={"group": wandb.group or f"{config.run.name}-{info.prime_rl_run_id[:6]}"})
-        arms = list(arm_configs(config, paired, wandb.group or ""))
+        runs = list(arm_configs(config, paired, wandb.group or ""))
+        for warning in require_unchanged(folder, dict(runs)) if config.resume else ():
+            say(f"Warning: {warning}")
+        save_config(config, folder)
+        pending = [(arm, run) for arm, run in runs if not (config.resume and is_finished(run))]
+        if len(pending) < len(runs):
+            say(f"{len(runs) - len(pending)} of {len(runs)} runs have finished, and are kept.")
         if config.dry_run:
-            say(f"Runs: {', '.join(arm_config.run.name for _, arm_config in arms)}")
+            say("\n  ".join([f"Runs to do: {len(pending)}", *(run.run.name for _, run in pending)]))
             return
-        for arm_config in dict(arms).values():
-            try_custom_functions(arm_config)
-        if paired.warm_up and not arms[0][1].run_dir.exists():
-            _warm_caches(arms[0][1])
-        for number, (arm, arm_config) in enumerate(arms, 1):
-            say(f"\nRun {number} of {len(arms)}: {arm_config.run.name}")
-            run_rl(arm_config, arm=arm)
+        _try_custom_functions(pending)
+        if paired.warm_up and not any(run.run_dir.exists() for _, run in runs):
+            _warm_caches(runs[0][1])
+        failures = _run_each(pending, total=len(runs))
 
-        from prime_rl.compare.publish import publish  # slow to import
+        if started := [run.run_dir for _, run in runs if RunFolder(run.run_dir).metrics.exists()]:
+            from prime_rl.compare.publish import publish  # slow to import
 
-        publish([arm_config.run_dir for _, arm_config in arms], folder.path, wandb)
+            publish(started, folder.path, wandb)
+        if failures:
+            count = sum(map(len, failures.values()))
+            raise UserError(
+                f"{count} of {len(runs)} runs failed.\n{by_cause(failures)}\n"
+                "With --resume, finished runs are kept and the others are tried again."
+            )
+
+
+def _run_each(pending: Runs, total: int) -> dict[str, list[str]]:
+    """Returns the names of the runs that failed, by cause."""
+    failures = defaultdict(list)
+    done, num_arms = total - len(pending), len(dict(pending))
+    for tried, (arm, run) in enumerate(pending, 1):
+        say(f"\nRun {done + tried} of {total}: {run.run.name}")
+        try:
+            run_rl(run, arm=arm)
+        except UserError as error:
+            say(f"{run.run.name} failed: {error}")
+            failures[str(error).partition("\n")[0]].append(run.run.name)
+        if not done and sum(map(len, failures.values())) == tried == num_arms < total:
+            say("Every arm has failed, so the other seeds are not tried.")
+            break
+    return failures
+
+
+def _try_custom_functions(runs: Runs) -> None:
+    """A try costs a process that imports torch, so arms that call the same functions in the same way share one."""
+
+    def calls(config: RLConfig) -> str:
+        algos = [source.algo or config.orchestrator.algo for source in config.orchestrator.train.source]
+        return repr([each for each in (config.trainer.loss, *algos) if each.type == "custom"])
+
+    for config in {calls(run): run for _, run in runs}.values():
+        try_custom_functions(config)
 
 
 def _warm_caches(first: RLConfig) -> None:
@@ -72,5 +90,9 @@ def _warm_caches(first: RLConfig) -> None:
         "monitors": {"wandb": {"mode": "disabled"}},
     }
     config = validate(RLConfig, [Layer("the first arm", first.as_data()), Layer("the warm-up", one_step)])
-    run_rl(config)
-    remove(config.run_dir)
+    try:
+        run_rl(config)
+    except UserError as error:  # the fault may be the first arm's alone
+        say(f"The warm-up failed: {error}")
+    else:
+        remove(config.run_dir)

@@ -1,0 +1,128 @@
+"""The runs of a pair: the config of each, and how it stands to what the pair's folder already holds."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
+from prime_rl.configs.grid import as_tables
+from prime_rl.configs.layers import Layer, file_layers
+from prime_rl.configs.loading import validate
+from prime_rl.configs.paired import PairedConfig, PlannedArm
+from prime_rl.configs.tree import flatten
+from prime_rl.errors import UserError
+from prime_rl.files.records import read_record
+from prime_rl.launcher.rl import require_inputs
+from prime_rl.monitors.settings import hide_secrets
+from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.run.run import RunInfo
+
+# Keys and tables that say which repeat a run is, where it runs and what it keeps. None changes what it learns.
+FREE_TO_CHANGE = (
+    *("seed", "run", "output_dir", "monitors", "ckpt", "wait_timeout_s", "stop_timeout_s"),
+    *("deployment", "weight_broadcast", "inference.host", "inference.port", "inference.kv_cache_bytes"),
+    *("orchestrator.client", "orchestrator.transcripts"),
+    *("trainer.keep_batches", "trainer.micro_batch_tokens", "trainer.activation_checkpointing"),
+)
+MAX_NAMES_SHOWN = 4
+
+
+def arm_configs(config: RLConfig, paired: PairedConfig, group: str) -> Iterator[tuple[str, RLConfig]]:
+    """Seed by seed, so that a slow hour on the machine falls on all arms and a cut-short pair still compares."""
+    arms = paired.planned_arms()
+    for seed in paired.seeds or [config.seed]:
+        for arm in arms:
+            name = _run_name(config.run_dir, arm.name, seed, is_only_seed=len(paired.seeds) < 2)
+            wandb = {"group": group, "name": f"{config.monitors.wandb.name or config.run.name}-{name}"}
+            place = {"seed": seed, "run": {"name": name}, "resume": {}, "monitors": {"wandb": wandb}}
+            yield arm.name, _arm_config(config, arm, place)
+
+
+def _arm_config(config: RLConfig, arm: PlannedArm, place: dict[str, Any]) -> RLConfig:
+    base = config.as_data() | {"output_dir": os.fspath(config.run_dir)}
+    del base["paired"]
+    if config.warm_start is not None:
+        base["warm_start"].setdefault("seed", config.seed)  # all arms and seeds start from the same weights
+    # The arm and its point are one layer, so that a `type` in one can't quietly drop a key of the other.
+    # The point comes again only to be named for its own mistakes.
+    own = Layer(f"paired.arms.{arm.named_arm}", arm.overrides), Layer("paired.grid", as_tables(arm.point))
+    return validate(RLConfig, [Layer("the base", base), *own, Layer("the pair", place)])
+
+
+def _run_name(pair: Path, arm: str, seed: int, *, is_only_seed: bool) -> str:
+    """A pair of one seed leaves it out of the names. A run keeps its folder when seeds are added or taken away."""
+    numbered, plain = f"{arm}-seed{seed}", RunFolder(pair / arm)
+    if (pair / numbered).exists():
+        return numbered
+    if plain.config.exists():
+        return arm if _stored_config(plain).seed == seed else numbered
+    return arm if is_only_seed else numbered
+
+
+def _stored_config(folder: RunFolder) -> RLConfig:
+    """A key that is newer than the run has its default."""
+    return validate(ServerOnlyConfig, file_layers(folder.config))
+
+
+def require_valid_arms(config: RLConfig, paired: PairedConfig) -> None:
+    """Names the mistakes of all arms at once, and each mistake once."""
+    mistakes = defaultdict(list)
+    for arm in paired.planned_arms():
+        try:
+            require_inputs(_arm_config(config, arm, {"dry_run": config.dry_run}))
+        except UserError as error:
+            mistakes[str(error)].append(arm.name)
+    if mistakes:
+        raise UserError(by_cause(mistakes))
+
+
+def by_cause(names: Mapping[str, Sequence[str]]) -> str:
+    """A line for each cause, after the arms or runs that have it."""
+
+    def some(all_names: Sequence[str]) -> str:
+        more = len(all_names[MAX_NAMES_SHOWN:])
+        return "; ".join(all_names[:MAX_NAMES_SHOWN]) + (f" and {more} more" if more else "")
+
+    return "\n".join(f"In {some(its_names)}: {cause}" for cause, its_names in names.items())
+
+
+def is_finished(config: RLConfig) -> bool:
+    marker = RunFolder(config.run_dir).marker
+    return marker.exists() and read_record(marker, RunInfo).finished_step == config.max_steps
+
+
+def require_unchanged(pair: RunFolder, arms: Mapping[str, RLConfig]) -> list[str]:
+    """Refuses to put runs of other settings beside those that an arm has, of any seed. Returns warnings."""
+    refused, warned = defaultdict(list), defaultdict(list)
+    for marker in sorted(pair.path.glob(f"[!.]*/{pair.marker.name}")):
+        folder, info = RunFolder(marker.parent), read_record(marker, RunInfo)
+        config = arms.get(info.arm or "")
+        if config is None or not (info.finished_step or steps_in(folder.checkpoints)):
+            continue  # with nothing to go on from, a run starts again under the new settings
+        for key, old, new in _changes(_stored_config(folder), config):
+            change = f"{key} was {_shown(key, old)}, and is now {_shown(key, new)}"
+            if key != "max_steps" or new < old:
+                refused[f"{change}."].append(folder.path.name)
+            elif config.trainer.scheduler.type != "constant":
+                warned[f"{change}, so the learning rates will differ from a new run's."].append(folder.path.name)
+    if refused:
+        raise UserError(
+            f"{pair.path} holds runs that were made with other settings.\n{by_cause(refused)}\n"
+            "Change the settings back, delete those runs' folders to have them run again, or choose another --run.name."
+        )
+    return by_cause(warned).splitlines()
+
+
+def _changes(before: RLConfig, now: RLConfig) -> Iterator[tuple[str, Any, Any]]:
+    """Each key that bears on what is learnt and has changed, with its old value and its new."""
+    old, new = flatten(before.as_data()), flatten(now.as_data())
+    free = tuple(f"{key}." for key in FREE_TO_CHANGE)
+    for key in sorted(old.keys() | new.keys()):
+        if old.get(key) != new.get(key) and not f"{key}.".startswith(free):
+            yield key, old.get(key), new.get(key)
+
+
+def _shown(key: str, value: Any) -> object:
+    return "unset" if value is None else hide_secrets({key: value})[key]

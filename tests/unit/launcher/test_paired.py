@@ -1,0 +1,187 @@
+"""Grids, and going on with one. Training itself is left to the paired run in `integration/test_rl.py`."""
+
+import json
+import re
+import tomllib
+
+import msgspec
+import pytest
+import tomli_w
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.grid import point_name
+from prime_rl.configs.loading import load_config
+from prime_rl.errors import UserError
+from prime_rl.files.records import write_record
+from prime_rl.launcher import paired, rl
+from prime_rl.launcher.arms import arm_configs
+from prime_rl.launcher.claim import save_config
+from prime_rl.monitors.metrics import REWARD, write_rows
+
+LR = "paired.grid.trainer.optim.lr"
+STUDY = """
+[paired]
+arms.on = {}
+arms.off.orchestrator.train.sampling.replay = false
+arms.whole.orchestrator.train.sampling.top_p = 1
+[paired.grid]
+"orchestrator.train.sampling.top_p" = [0.8, 0.95]
+trainer.loss.type = ["ipo", "gspo"]
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def load(flags="", text=""):
+        (tmp_path / "grid.toml").write_text(text)
+        return load_config(RLConfig, f"@ reverse_text/tiny @ grid.toml --monitors.wandb.mode disabled {flags}".split())
+
+    return load
+
+
+def planned(config):
+    return {run.run.name: run for _, run in arm_configs(config, config.paired, "group")}
+
+
+@pytest.fixture
+def launch(load, monkeypatch):
+    """Runs a pair with the processes of each run left out, and with faults in some. Gives the runs that started."""
+    monkeypatch.setattr("prime_rl.compare.publish.render_report", lambda *_: "")
+
+    def launch(flags, faults=None):
+        def without_processes(config, folder, info, *_):
+            launch.started.append(config.run.name)
+            save_config(config, folder)
+            write_rows(folder.metrics, [{"step": 1, REWARD: 0.5}])
+            if fault := (faults or {}).get(config.run.name):
+                raise fault
+            write_record(folder.marker, msgspec.structs.replace(info, finished_step=config.max_steps))
+
+        launch.started = []
+        monkeypatch.setattr(rl, "_launch", without_processes)
+        config = load(f"--no-paired.warm-up --max-steps 1 {flags}")
+        paired.run_pair(config, config.paired)
+        return launch.started
+
+    return launch
+
+
+def test_the_grid_is_crossed_with_arms_and_seeds_except_where_an_arm_sets_the_key(load):
+    config = load("--paired.seeds 3,4", STUDY)
+    runs = planned(config)
+    assert len(runs) == (2 * 4 + 2) * 2 and all(name.endswith("-seed3") for name in list(runs)[:10])
+    assert list(runs)[:3] == [
+        "on,top_p=0.8,loss.type=ipo-seed3",
+        "off,top_p=0.8,loss.type=ipo-seed3",
+        "whole,loss.type=ipo-seed3",
+    ]
+    off, whole = runs["off,top_p=0.8,loss.type=gspo-seed4"], runs["whole,loss.type=gspo-seed4"]
+    sampling = off.orchestrator.train.sampling
+    assert (off.seed, off.starting_seed, off.trainer.loss.type) == (4, 0, "gspo")
+    assert (sampling.top_p, sampling.replays, whole.orchestrator.train.sampling.top_p) == (0.8, False, 1)
+    assert RLConfig.model_validate(tomllib.loads(tomli_w.dumps(config.as_data()))) == config
+
+
+def test_flags_replace_add_and_drop_keys_however_the_file_spelt_them(load):
+    flags = f"--paired.grid.orchestrator.train.sampling.top-p .5 --no-paired.grid.trainer.loss.type --{LR} 1e-4,2e-5"
+    grid = load(f"{flags} --paired.grid.model.name 007,a/b", STUDY).paired.grid
+    assert grid == {
+        "orchestrator.train.sampling.top_p": [0.5],
+        "trainer.optim.lr": [1e-4, 2e-5],
+        "model.name": ["007", "a/b"],
+    }
+    assert list(planned(load("--no-paired.grid", STUDY))) == ["on", "off", "whole"]
+
+
+def test_arms_and_the_grid_edit_items_of_a_list(load):
+    source = "orchestrator.train.source.0"
+    text = f"[paired]\narms.a.{source}.ratio = 2\ngrid.{source}.env.taskset.prompts.generate.max_words = [5, 6]"
+    (source,) = planned(load(text=text))["a,max_words=6"].orchestrator.train.source
+    assert (source.name, source.ratio) == ("reverse-text", 2)
+    assert source.env["taskset"]["prompts"]["generate"] == {"min_words": 2, "max_words": 6}
+
+
+def test_names_are_readable_distinct_and_fit_for_a_folder():
+    def name(value):
+        return point_name(None, {"a.b": value}, ["a.b"])
+
+    assert [name(value) for value in (1e-5, 1.0, -1, True, "bf16")] == ["b=1e-05", "b=1", "b=-1", "b=true", "b=bf16"]
+    odd = ["../x", "y/x", "", "a b", "a\nb", "é", "x" * 300, "x" * 301, {"k": 1}, [1, 2], "http://me:hush@host:1/"]
+    names = [name(value) for value in odd]
+    assert len(set(names)) == len(odd) and "hush" not in str(names)
+    assert all(re.fullmatch(r"b=[\w.+-]{1,32}", each, re.ASCII) for each in names)
+    both = {"trainer.optim.lr": 1, "warm_start.optim.lr": 2}
+    assert point_name("a", both, both) == "a,trainer.optim.lr=1,warm_start.optim.lr=2"
+    long = [point_name("a" * 128, {"b": value}, ["b"]) for value in (1, 2)]
+    assert long[0] != long[1] and len(f"{long[0]}-seed{2**32}") <= 128
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("grid.trainer.optim.lr = 1e-4", f"grid.toml, line 2: {LR}: this must be a list"),
+        ('grid."trainer.optim.lr" = []', f"grid.toml, line 2: {LR}: this must be a list of one value or more"),
+        ("grid.trainer.optim.lr = [1, 2, 1.0]", "1.0 is in the list twice"),
+        ("grid.seed = [1, 2]", "line 2: paired.grid.seed: give the seeds as `paired.seeds`"),
+        ("grid.run.name = ['a']", "all arms share this key"),
+        ("grid.max_steps = false", "no grid key 'max_steps' to drop"),
+        ("seeds = [1, 2]", "nothing to compare"),
+        ("grid.max_steps = [1]\narms.a.max_steps = 2", "every arm sets max_steps itself"),
+        ("grid.max_steps = [1]\nbaseline = 'a'", "The arms: max_steps=1"),
+        (
+            "grid.trainer.optim.lrr = [1, 2]",
+            "In lrr=1; lrr=2: paired.grid: trainer.optim.lrr: unknown key. The nearest valid one is `lr`",
+        ),
+        ("grid.trainer.optim.lr = [1, -1]", "In lr=-1: paired.grid: trainer.optim.lr: this should be greater than 0"),
+        ("grid.seq_len = [128, 40]", "In seq_len=40: orchestrator.train.sampling.max_completion_tokens leaves no"),
+        ("grid.max_steps = [1]\narms.a.seq_lenn = 1", "In a,max_steps=1: paired.arms.a: seq_lenn: unknown key"),
+        ("grid.trainer.loss.max_prob_gap = [0.1]\narms.a.trainer.loss.type = 'ppo'", "does not use this key"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_made(load, tmp_path, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        config = load(text=f"[paired]\n{text}")
+        paired.run_pair(config, config.paired)
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_only_the_runs_that_are_missing_are_run(launch, tmp_path, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        launch(f"--{LR} 1,2,3", {"lr=2": KeyboardInterrupt()})
+    assert launch(f"--{LR} 1,2,3 --resume") == ["lr=2", "lr=3"]
+    assert launch(f"--{LR} 0.5,1,2 --resume --dry-run") == []
+    assert "2 of 3 runs have finished, and are kept.\nRuns to do: 1\n  lr=0.5\n" in capsys.readouterr().out
+    more = launch(f"--{LR} 0.5,1 --paired.seeds 0,1 --resume")
+    assert more == ["lr=0.5-seed0", "lr=0.5-seed1", "lr=1-seed1"]
+    arms = json.loads((tmp_path / "outputs/grid/comparison.json").read_text())["arms"]
+    assert {arm["name"]: [run["seed"] for run in arm["runs"]] for arm in arms} == {"lr=0.5": [0, 1], "lr=1": [0, 1]}
+    assert launch(f"--{LR} 0.5,1,2 --paired.seeds 1 --resume") == ["lr=2-seed1"]
+
+
+def test_changed_settings_are_refused_and_nothing_is_touched(launch, tmp_path, capsys):
+    grid = f"--{LR} 1,2"
+    with pytest.raises(UserError, match="failed"):
+        launch(grid, {"lr=2": UserError("out of memory")})
+    saved = (tmp_path / "outputs/grid/configs/resolved.toml").read_text()
+    for seeds in ("", "--paired.seeds 5,6"):
+        with pytest.raises(UserError, match=r"In lr=1: orchestrator.group_size was 8, and is now 4\."):
+            launch(f"{grid} --resume --orchestrator.group-size 4 {seeds}")
+    assert (tmp_path / "outputs/grid/configs/resolved.toml").read_text() == saved
+    assert launch(f"{grid} --resume --trainer.micro-batch-tokens 512 --ckpt.interval 2") == ["lr=2"]
+    assert launch(f"{grid} --resume --max-steps 2") == ["lr=1", "lr=2"]
+    assert "Warning: In lr=1; lr=2: max_steps was 1, and is now 2, so the learning rates" in capsys.readouterr().out
+    with pytest.raises(UserError, match="max_steps was 2, and is now 1"):
+        launch(f"{grid} --resume")
+
+
+def test_a_failing_run_costs_no_other_and_is_tried_again(launch, tmp_path):
+    grid, diverged = f"--{LR} 9,1 --paired.seeds 0,1", UserError("It diverged.\nThe log's tail")
+    with pytest.raises(UserError, match=r"2 of 4 runs failed.\nIn lr=9-seed0; lr=9-seed1: It diverged.\nWith --resume"):
+        launch(grid, dict.fromkeys(["lr=9-seed0", "lr=9-seed1"], diverged))
+    assert len(launch.started) == 4 and (tmp_path / "outputs/grid/comparison.json").exists()
+    assert launch(f"{grid} --resume") == ["lr=9-seed0", "lr=9-seed1"]
+    with pytest.raises(UserError, match="2 of 4 runs failed"):
+        launch(f"{grid} --clean", dict.fromkeys(["lr=9-seed0", "lr=1-seed0"], diverged))
+    assert launch.started == ["lr=9-seed0", "lr=1-seed0"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from prime_rl.entrypoints import rollouts as rollouts_command
 from prime_rl.errors import UserError
 from prime_rl.tiny_model import character_tokenizer
 from tests.integration.orchestrating import metrics, play, probe, prompt_of, proxy, rollouts, settings
@@ -152,7 +153,9 @@ def test_a_harness_that_asks_for_what_cannot_be_replayed_stops_the_run(tiny_serv
         play(tiny_server, tmp_path, settings(sending(tmp_path, frequency_penalty=0.5)))
 
 
-def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(tiny_server, tmp_path, monkeypatch):
+def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(
+    tiny_server, tmp_path, monkeypatch, capsys
+):
     tokenizer = character_tokenizer(vocab_size=0)
     tags = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")]
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>", *tags])
@@ -175,3 +178,7 @@ def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(t
         folder = play(server, tmp_path, config, seq_len=2048, servers=[between.url])
     assert ["The sum is 42." in tokenizer.decode(r.token_ids[~r.sampled]) for r in rollouts(folder)] == [True, False]
     assert metrics(folder)["train/malformed_tool_calls"] == 1
+    rollouts_command.run(rollouts_command.parser().parse_args([str(folder.path)]))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert 'calls "add({"a": 20, "b": 22})" tool "The sum is 42." assistant "42"' in printed
+    assert printed.count("malformed tool calls 1") == 1

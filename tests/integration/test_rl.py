@@ -14,11 +14,12 @@ import torch
 from safetensors.torch import load_file
 
 from prime_rl.rollouts.batch import read_batch, write_batch
+from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import RunFolder, steps_in
 from tests.integration import servers
 from tests.integration.runs import BIN, SHORT, read_metrics, run, running
-from tests.wandb_log import history
+from tests.wandb_log import history, log_file
 
 REWARD, RATIO, KL = "train/agg/all/agent/reward/mean", "replay/ratio/mean", "mismatch_kl/all/mean"
 ALWAYS = {
@@ -87,6 +88,25 @@ def test_each_step_has_one_line_with_every_metric(pair, arm, names):
 def test_the_offline_wandb_file_holds_what_metrics_jsonl_holds(pair):
     lines, logged = read_metrics(pair / "on"), history(pair / "on")
     assert [{name: row[name] for name in line} for line, row in zip(lines, logged, strict=True)] == lines
+
+
+def test_wandb_gets_tables_of_transcripts_with_their_rewards_and_advantages(pair):
+    folder, logged = RunFolder(pair / "on"), history(pair / "on")
+
+    def table(step, name):
+        content = json.loads((log_file(folder.path).parent / "files" / logged[step - 1][f"{name}.path"]).read_text())
+        return [dict(zip(content["columns"], line, strict=True)) for line in content["data"]]
+
+    played = read_transcripts(folder.transcript(1))
+    (part,) = played[0].rewards
+    known = {(each.group, each.messages[-1]["content"] or "", each.rewards[part], each.advantage) for each in played}
+    sent = [
+        (line["group"], line["completion"], line[f"rewards/{part}"], line["advantage"])
+        for line in table(1, "samples/train")
+    ]
+    assert len(sent) == 8 and set(sent) <= known
+    assert [{line["step"] for line in table(step, "samples/eval")} for step in (1, 3)] == [{0}, {3}]
+    assert not [name for name in logged[1] if name.startswith("samples/")]
 
 
 def test_the_pairs_table_agrees_with_the_arms_own_metrics(pair):

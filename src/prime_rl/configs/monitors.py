@@ -15,6 +15,8 @@ class WandbConfig(Section):
     entity: str | None = Field(None, description="Unset: your default entity.")
     group: str | None = Field(None, description="The W&B group. A paired run sets it.")
     mode: Literal["auto", "offline", "disabled"] = Field("auto", description="`auto` is online if you are logged in.")
+    samples: int = Field(8, ge=0, description="Transcripts of a step or an eval that go to a table. 0 sends no text.")
+    sample_interval: int = Field(10, ge=1, description="Steps between such samples. Step 1 and each eval have one.")
 
 
 class MonitorsConfig(Section):

@@ -28,6 +28,10 @@ def printable_lines(text: str) -> str:
     return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
 
 
+def shortened(text: str, max_chars: int) -> str:
+    return text if len(text) <= max_chars else f"{text[: max_chars // 2]} [...] {text[-(max_chars // 2) :]}"
+
+
 def encodable(console: Console, text: str) -> str:
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
@@ -42,8 +46,8 @@ def figures(row: Row, formats: dict[str, str]) -> list[str]:
 
 
 class Display:
-    def __init__(self, max_steps: int, start_step: int) -> None:
-        self._max_steps = max_steps
+    def __init__(self, max_steps: int, start_step: int, eval_samplings: Sequence[str] = ()) -> None:
+        self._max_steps, self._eval_samplings = max_steps, eval_samplings
         self._console = console = Console()
         self._arrivals: deque[tuple[float, int]] = deque(maxlen=50)
         self._printed_at = -float("inf")
@@ -86,24 +90,32 @@ class Display:
         self._progress.update(self._task, description="Training", completed=step, figures="  ".join(main + left))
 
         if INITIAL_EVAL_REWARD in row:
-            self.say(f"Held-out reward before training: {row[INITIAL_EVAL_REWARD]:.3f}", "cyan")
+            self.say(f"Held-out reward before training: {self._scores(row, 'eval/initial')}", "cyan")
         if REWARD in row or step == self._max_steps or now - self._printed_at >= QUIET_S:
             self._printed_at = now
             more = figures(row, {RATIO: "ratio {:.3f}", MASK_SIZE: "mask size {:.1f}", "time/step": "{:.1f} s"})
             count = f"Step {step:>{len(str(self._max_steps))}}/{self._max_steps}"
             self.say("  ".join([count, *main, *more, *([] if self._console.is_interactive else left)]))
         if EVAL_REWARD in row:
-            self.say(f"Held-out reward after step {step}: {row[EVAL_REWARD]:.3f}", "cyan")
+            self.say(f"Held-out reward after step {step}: {self._scores(row, 'eval')}", "cyan")
 
     def samples(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
             self.say(f"\nA sample from {printable(sample.source)}, with reward {sample.reward:.2f}", "bold")
             for label, text in (("prompt", sample.prompt), ("answer", sample.answer)):
-                half = MAX_SAMPLE_CHARS // 2
-                shown = text if len(text) <= MAX_SAMPLE_CHARS else f"{text[:half]} [...] {text[-half:]}"
+                shown = shortened(text, MAX_SAMPLE_CHARS)
                 self.say(f"  {label}  {printable(shown)}", "dim" if label == "prompt" else "")
         if samples:
             self.say("")
+
+    def _scores(self, row: Row, prefix: str) -> str:
+        """The mean reward and its standard error, under each sampling."""
+        error = " ± {:.3f}" if self._console.encoding.startswith("utf") else " +/- {:.3f}"
+        scores = []
+        for label, its_prefix in [("", prefix), *((f"{name} ", f"{prefix}/{name}") for name in self._eval_samplings)]:
+            if score := figures(row, {f"{its_prefix}/reward/mean": "{:.3f}", f"{its_prefix}/reward/stderr": error}):
+                scores.append(label + "".join(score))
+        return ", ".join(scores)
 
     def _time_left(self, step: int, now: float) -> list[str]:
         """At the pace of recent steps. The first is left out, since it holds the start-up."""

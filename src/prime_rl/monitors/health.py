@@ -1,18 +1,22 @@
-"""Warnings about masks, importance ratios and work that was left out. Each comes once and says what to change."""
+"""Warnings about rewards, masks, importance ratios and lost work. Each comes once and says what to change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from prime_rl.configs.sampling import TrainSamplingConfig
+from prime_rl.monitors.constant_rewards import STEPS_TO_BE_SURE, ConstantRewards
 from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.reading import rollouts_command
 from prime_rl.monitors.settings import train_sampling
+from prime_rl.run.folder import RunFolder
 
 MAX_TOP_K_BOUND_FRACTION = 0.1
 MAX_SINGLETON_FRACTION = 0.98
 MAX_RATIO_ERROR = 0.02
 MAX_MISMATCH_KL = 0.01
 MAX_LOST_MASS = 0.1
+MAX_TRUNCATED_FRACTION = 0.25
 
 SAMPLING = "orchestrator.train.sampling"
 KEPT_MASS_AT = "replay/kept_mass/staleness_"
@@ -22,7 +26,8 @@ LOSSES = {
     "dropped/too_long": "{:g} rollouts were dropped, since their prompts leave no room. Raise `seq_len`.",
     "dropped/no_reward": "{:g} rollouts were dropped, since all their rewards gave None. Return 0 for a bad answer.",
     "malformed_tool_calls": (
-        "{:g} tool calls could not be parsed, and did not run. Check that `orchestrator.renderer.name` suits the model."
+        "{:g} tool calls could not be parsed, and did not run. Check that `orchestrator.renderer.name` suits the "
+        "model, and that `orchestrator.train.sampling.max_completion_tokens` leaves room for a whole call."
     ),
     "unproven_servers": "{:g} servers can't prove that they hold the trained weights. logs/orchestrator.log says why.",
     "data/too_long": "{:g} conversations were too long, and were left out. Raise `seq_len`.",
@@ -30,24 +35,58 @@ LOSSES = {
 }
 
 
-def _lost(name: str, row: Row) -> str | None:
-    count = sum(value for key, value in row.items() if key.endswith(name))
-    return LOSSES[name].format(count) if count else None
-
-
 class Health:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], folder: RunFolder | None = None) -> None:
+        self._folder = folder
         self._sampling = train_sampling(settings) or TrainSamplingConfig()
         self._raw_logprobs = settings.get("inference", {}).get("logprobs") == "raw"
         self._fresh_mass = 1.0
-        self._checks: list[Callable[[Row], str | None]] = [partial(_lost, name) for name in LOSSES]
+        self._constant = ConstantRewards(min(STEPS_TO_BE_SURE, settings.get("max_steps", STEPS_TO_BE_SURE)))
+        self._checks: list[Callable[[Row], str | None]] = [partial(self._lost, name) for name in LOSSES]
+        self._checks += [self._truncated, self._evals_truncated]
         self._checks += [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
+
+    def recall(self, rows: Iterable[Row]) -> None:
+        """Those of earlier launches: a reward that the model has since mastered was not always the same."""
+        for row in rows:
+            self._constant.note(row)
 
     def warnings(self, row: Row) -> list[str]:
         """What is wrong at this step and has not been said before."""
         found = {check: text for check in self._checks if (text := check(row))}
         self._checks = [check for check in self._checks if check not in found]
-        return list(found.values())
+        constant = self._constant.warning(row)
+        return [*found.values(), *([constant + self._see(row)] if constant else [])]
+
+    def _see(self, row: Row, *flags: str) -> str:
+        step = row.get("step")
+        if self._folder is None or step is None or not self._folder.transcript(int(step)).exists():
+            return ""
+        return f" See: {rollouts_command(self._folder, '--step', step, *flags)}"
+
+    def _lost(self, name: str, row: Row) -> str | None:
+        if not (count := sum(value for key, value in row.items() if key.endswith(name))):
+            return None
+        flag = "--dropped" if name.startswith("dropped/") else "--malformed"
+        return LOSSES[name].format(count) + (self._see(row, flag) if row.get(f"train/{name}") else "")
+
+    def _truncated(self, row: Row) -> str | None:
+        if (share := row.get("train/truncated_fraction", 0)) <= MAX_TRUNCATED_FRACTION:
+            return None
+        return (
+            f"{share:.0%} of the rollouts were cut off by a length limit, and were rewarded as they stood. "
+            f"Raise {_length_limits(SAMPLING)}, or ask for shorter answers.{self._see(row, '--truncated')}"
+        )
+
+    def _evals_truncated(self, row: Row) -> str | None:
+        """Where training is cut off too, its warning is enough."""
+        share = max(row.get("eval/truncated_fraction", 0), row.get("eval/initial/truncated_fraction", 0))
+        if share <= MAX_TRUNCATED_FRACTION or row.get("train/truncated_fraction", 0) > MAX_TRUNCATED_FRACTION:
+            return None
+        return (
+            f"{share:.0%} of the eval's rollouts were cut off by a length limit, which may lower its score. "
+            f"Raise {_length_limits('orchestrator.eval.sampling')}."
+        )
 
     def _top_k_decides(self, row: Row) -> str | None:
         share = row.get("replay/top_k_bound_fraction", 0)
@@ -106,3 +145,7 @@ class Health:
             f"{self._fresh_mass:.0%}. The mismatch KL can't see this. "
             "Lower `trainer.optim.lr` or `orchestrator.max_off_policy_steps`."
         )
+
+
+def _length_limits(sampling: str) -> str:
+    return f"`{sampling}.max_completion_tokens`, and `seq_len` if prompt and reply fill it"

@@ -10,7 +10,8 @@ from prime_rl.errors import UserError
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
 from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, Row, append_row, read_rows, write_rows
-from prime_rl.monitors.settings import hide_secrets
+from prime_rl.monitors.reading import rollouts_command
+from prime_rl.monitors.settings import eval_samplings, hide_secrets
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Part, Report, Sample, read_report
@@ -48,12 +49,13 @@ class Monitor:
         self._max_steps, self._start_step, self._step = max_steps, start_step, start_step
         self._samples: list[Sample] = []
         self._logged: dict[int, Row] = {}  # the lines that earlier launches wrote
-        self._health = Health(settings)
-        self._display = Display(max_steps, start_step)
+        self._health = Health(settings, folder)
+        self._display = Display(max_steps, start_step, eval_samplings(settings))
         self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self._display.say, self._display.warn)
 
     def __enter__(self) -> Self:
         self._rewind()
+        self._health.recall(row for step, row in self._logged.items() if step <= self._start_step)
         name = self._config.wandb.name or self._folder.path.absolute().name
         if self._arm and self._arm not in name:
             name = f"{name}-{self._arm}"
@@ -75,6 +77,8 @@ class Monitor:
             try:
                 self._display.stop()
                 self._display.samples(self._samples[:SAMPLES_SHOWN])
+                if self._samples and self._folder.transcripts.exists():
+                    self._display.say(f"To read every rollout: {rollouts_command(self._folder)}")
             finally:
                 self._wandb.finish(success=kind is None)
 

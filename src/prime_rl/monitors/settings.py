@@ -34,3 +34,8 @@ def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
         return TrainSamplingConfig.model_validate(train["sampling"] | own[0])
     except (KeyError, TypeError, AttributeError, ValidationError):
         return None
+
+
+def eval_samplings(settings: dict[str, Any]) -> list[str]:
+    """The names of the evals' further samplings."""
+    return list((settings.get("orchestrator", {}).get("eval") or {}).get("samplings", {}))

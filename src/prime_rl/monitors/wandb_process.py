@@ -32,6 +32,8 @@ class WandbJob(msgspec.Struct, frozen=True, kw_only=True):
     offline: bool
     config: dict[str, Any]
     start_step: int
+    samples: int = 0
+    sample_interval: int = 1
 
 
 def kill_descendants(pid: int) -> None:
@@ -65,8 +67,12 @@ class WandbProcess:
             offline=wandb.mode == "offline",
             config=config,
             start_step=start_step,
+            samples=wandb.samples,
+            sample_interval=wandb.sample_interval,
         )
         env = {key: value for key, value in os.environ.items() if key not in ("PRIME_RL_TOKEN", "WANDB_SERVICE")}
+        # Tables wait there for their upload. In the home folder, those of offline runs would never be deleted.
+        env.setdefault("WANDB_DATA_DIR", str(directory.absolute() / "wandb"))
         self._log = directory / "logs" / "wandb.log"
         try:
             self._log.parent.mkdir(parents=True, exist_ok=True)

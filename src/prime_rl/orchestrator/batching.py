@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
@@ -11,11 +12,23 @@ from prime_rl.algorithm import curriculum
 from prime_rl.algorithm.advantages import Outcome
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.groups import Episode, Group, describe_drops, episodes_of
+from prime_rl.orchestrator.groups import Episode, Group, describe_drops, episodes_of, plays_of
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.turns import join_turns
 
 logger = logging.getLogger(__name__)
+
+NO_SIGNAL = "no signal: every advantage in its group is zero"
+GATED = "its group was rejected by `curriculum.gates`"
+
+
+@dataclass(frozen=True, eq=False)
+class Weighed:
+    """An episode with its advantage."""
+
+    episode: Episode
+    advantage: float
+    left_out: str = ""  # why it is not trained on
 
 
 class Batcher:
@@ -23,18 +36,18 @@ class Batcher:
 
     def __init__(self, config: OrchestratorConfig, step: int, keep_all: bool = False) -> None:
         self._config, self._step, self._keep_all = config, step, keep_all
-        self._advantages: dict[Group, list[tuple[Episode, float]]] = {}
+        self.weighed: dict[Group, list[Weighed]] = {}  # of the groups that it has looked at
 
     def wanted(self, groups: Sequence[Group]) -> int:
         """How many more episodes to play. None once there is something to train on, or with `refill` a whole batch."""
         size = self._config.batch_size
-        budget = (1 + self._config.max_top_ups) * size - _plays([group for group in groups if not group.is_stale])
+        budget = (1 + self._config.max_top_ups) * size - plays_of([group for group in groups if not group.is_stale])
         any_trained = any(map(self.trained, groups))
         if not any_trained and budget <= 0:
             raise UserError(self._nothing_to_learn(groups))
         if not self._config.refill:
             return 0 if any_trained else size
-        missing = size - _plays([group for group in groups if self.has_signal(group)])
+        missing = size - plays_of([group for group in groups if self.has_signal(group)])
         if missing > 0 >= budget:
             logger.warning(
                 "Step %d is %d rollouts short of a refill (`orchestrator.max_top_ups`).", self._step, missing
@@ -45,54 +58,65 @@ class Batcher:
         return curriculum.has_signal([advantage for _, advantage in self.trained(group)])
 
     def rollouts(self, groups: Sequence[Group]) -> list[Rollout]:
-        trained = [(group, *each) for group in groups for each in self.trained(group)]
         return [
             rollout
-            for number, (group, episode, advantage) in enumerate(trained)
+            for number, (group, weighed) in enumerate(self.in_batch(groups))
             for rollout in join_turns(
-                episode.turns,
+                weighed.episode.turns,
                 episode=number,
                 group=group.number,
-                source=episode.source,
+                source=weighed.episode.source,
                 temperature=group.source.sampling.temperature,
-                advantage=advantage,
-                reward=episode.reward,
-                policy_version=episode.policy_version,
+                advantage=weighed.advantage,
+                reward=weighed.episode.reward,
+                policy_version=weighed.episode.policy_version,
             )
         ]
 
+    def in_batch(self, groups: Sequence[Group]) -> list[tuple[Group, Weighed]]:
+        """An episode's place in this list is its `Rollout.episode`."""
+        return [(group, weighed) for group in groups for weighed in self._weigh(group) if not weighed.left_out]
+
     def trained(self, group: Group) -> list[tuple[Episode, float]]:
-        """With their advantages. Each agent is measured against the same agent in the rest of the group."""
-        if group not in self._advantages:
-            rivals, trained = defaultdict(list), self._advantages.setdefault(group, [])
-            for episode in group.episodes:
-                rivals[episode.agent].append(episode)
-            for episodes in rivals.values():
-                advantages = group.source.advantage([_outcome(episode) for episode in episodes])
-                gates = group.source.curriculum.gates.values()
-                if (self._keep_all or curriculum.has_signal(advantages)) and curriculum.passes_gates(advantages, gates):
-                    trained += zip(episodes, advantages, strict=True)
-        return self._advantages[group]
+        """With their advantages."""
+        return [(weighed.episode, weighed.advantage) for _, weighed in self.in_batch([group])]
+
+    def _weigh(self, group: Group) -> list[Weighed]:
+        """Each agent is measured against the same agent in the rest of the group."""
+        if group in self.weighed:
+            return self.weighed[group]
+        rivals, weighed = defaultdict(list), []
+        for episode in group.episodes:
+            rivals[episode.agent].append(episode)
+        for episodes in rivals.values():
+            advantages, left_out = group.source.advantage([_outcome(episode) for episode in episodes]), ""
+            if not (self._keep_all or curriculum.has_signal(advantages)):
+                left_out = NO_SIGNAL
+            elif not curriculum.passes_gates(advantages, group.source.curriculum.gates.values()):
+                left_out = GATED
+            weighed += [Weighed(*each, left_out) for each in zip(episodes, advantages, strict=True)]
+        return self.weighed.setdefault(group, weighed)
 
     def _nothing_to_learn(self, groups: Sequence[Group]) -> str:
         findings, scored = describe_drops(groups), [group for group in groups if group.episodes]
+        episodes = episodes_of(groups)
         if any(map(_rewards_differ, scored)):
             findings.append("Rewards differ, but every advantage is zero or is rejected by `curriculum.gates`")
         elif scored:
-            mean = fmean(episode.reward for episode in episodes_of(groups))
+            mean = fmean(episode.reward for episode in episodes)
             findings.append(
                 f"In each of {len(scored)} groups all rewards were equal (mean {mean:.3g}), so every advantage is "
-                "zero. The task may be too hard or too easy for the model, or the sampling too narrow"
+                "zero. The task may be too hard or too easy for the model, the sampling too narrow, or a reward wrong"
             )
+        if cut_off := sum(episode.truncated for episode in episodes):
+            findings.append(f"{cut_off} of {len(episodes)} were cut off by `max_completion_tokens` or `seq_len`")
+        if malformed := sum(episode.malformed_tool_calls for episode in episodes):
+            findings.append(f"{malformed} tool calls could not be parsed")
         return f"Step {self._step} has nothing to learn from (`orchestrator.max_top_ups`). {'. '.join(findings)}."
 
 
 def _rewards_differ(group: Group) -> bool:
     return len({(each.agent, each.reward) for each in group.episodes}) > len({each.agent for each in group.episodes})
-
-
-def _plays(groups: Sequence[Group]) -> int:
-    return sum(group.source.group_size for group in groups)
 
 
 def _outcome(episode: Episode) -> Outcome:

@@ -8,7 +8,7 @@ from typing import Any
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.groups import Dropped, Episode, Group, describe_drops
+from prime_rl.orchestrator.groups import Dropped, Episode, Group, describe_drops, plays_of
 
 PlayEpisode = Callable[[Group, int], Awaitable[Sequence[Episode | Dropped]]]  # given the member of the group
 ScoreGroup = Callable[[Group], Awaitable[None]]  # for rewards that need the whole group
@@ -98,12 +98,9 @@ class Collector:
             self.start(next(self._groups))
 
     async def _play_group(self, group: Group) -> None:
-        plays: list[asyncio.Task[list[Episode]]] = []
-        try:
-            async with asyncio.TaskGroup() as members:
-                plays += (members.create_task(self._play_member(group, n)) for n in range(group.source.group_size))
-        finally:  # a group that is cancelled keeps those that had ended, for its transcript
-            group.episodes += itertools.chain.from_iterable(play.result() for play in plays if not play.cancelled())
+        async with asyncio.TaskGroup() as members:
+            plays = [members.create_task(self._play_member(group, member)) for member in range(group.source.group_size)]
+        group.episodes = list(itertools.chain.from_iterable(play.result() for play in plays))  # in a repeatable order
         if self._score:
             await self._score(group)
 
@@ -111,10 +108,12 @@ class Collector:
         try:
             async with self._slots:
                 results = await self._play(group, member)
+            episodes = [result for result in results if isinstance(result, Episode)]
+            group.episodes += episodes  # at once, for the transcripts of a group that is cut short
             if drops := [result for result in results if isinstance(result, Dropped)]:
                 group.drops += drops
                 self._require_few_failures()
-            return [result for result in results if isinstance(result, Episode)]
+            return episodes
         except Exception as error:  # ends the step at once, without waiting for the rest of the group
             if not self._failure.done():
                 self._failure.set_result(error)
@@ -123,12 +122,9 @@ class Collector:
     def _require_few_failures(self) -> None:
         groups = [*self.taken, *self.under_way]
         failures = sum(dropped.reason in ("error", "timeout") for group in groups for dropped in group.drops)
-        if failures > self._max_failed_fraction * self._plays(groups):
+        if failures > self._max_failed_fraction * plays_of(groups):
             drops = ". ".join(describe_drops(groups))
             raise UserError(f"Too many rollouts fail (`orchestrator.max_failed_fraction`): {drops}")
-
-    def _plays(self, groups: Sequence[Group]) -> int:
-        return sum(group.source.group_size for group in groups)
 
 
 def _is_stale(group: Group, oldest_version: int) -> bool:

@@ -107,6 +107,10 @@ def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
 
 
+def plays_of(groups: Iterable[Group]) -> int:
+    return sum(group.source.group_size for group in groups)
+
+
 def describe_drops(groups: Iterable[Group]) -> list[str]:
     details: dict[DropReason, list[str]] = {}
     for group in groups:

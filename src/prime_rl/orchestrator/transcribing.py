@@ -1,35 +1,111 @@
 """Writing down every episode that a step or an eval has played."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
+
+from msgspec.structs import replace
 
 from prime_rl.configs.transcripts import TranscriptsConfig
-from prime_rl.orchestrator.batching import Batcher
+from prime_rl.errors import UserError
+from prime_rl.monitors.reading import glimpse, rollouts_command
+from prime_rl.orchestrator.batching import Batcher, Weighed
 from prime_rl.orchestrator.collecting import Collector
 from prime_rl.orchestrator.environments.tasks import fields_of
-from prime_rl.rollouts.transcripts import Transcript, write_transcripts
+from prime_rl.orchestrator.groups import Group
+from prime_rl.rollouts.selection import sample
+from prime_rl.rollouts.transcripts import Transcript, encode_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.retention import TranscriptFiles
+
+SHOWN_AT_A_STOP = 3  # the launcher shows twenty lines of a log
+UNFINISHED = "the run stopped before the rest of its group was done"
 
 
 class Transcriber:
+    """Each method goes around the playing of groups, and writes what was played, also if that ends in an error."""
+
     def __init__(self, config: TranscriptsConfig, folder: RunFolder) -> None:
-        self._config, self._folder = config, folder
+        self._folder = folder
+        self._files = TranscriptFiles(folder, config.max_bytes) if config.max_bytes else None
 
     @contextmanager
     def step(self, step: int, collector: Collector, batcher: Batcher) -> Iterator[None]:
-        yield
-        self._write(self._folder.transcript(step), collector)
+        try:
+            yield
+        except UserError as error:  # there will be no batch
+            raise self._with_rollouts(error, step, _so_far(collector, batcher.weighed), is_eval=False) from error
+        if self._files:
+            places = {weighed: place for place, (_, weighed) in enumerate(batcher.in_batch(collector.taken))}
+            transcripts = _transcripts(collector.taken, batcher.weighed, places)
+            self._files.add(step, encode_transcripts(transcripts), is_eval=False)
 
     @contextmanager
     def eval(self, version: int, collector: Collector) -> Iterator[None]:
-        yield
-        self._write(self._folder.transcript(version, is_eval=True), collector)
+        try:
+            yield
+        except UserError as error:
+            raise self._with_rollouts(error, version, _so_far(collector, {}), is_eval=True) from error
+        if self._files:
+            self._files.add(version, encode_transcripts(_transcripts(collector.taken, {}, {})), is_eval=True)
 
-    def _write(self, path: Path, collector: Collector) -> None:
-        transcripts = [
-            Transcript(source=each.source, group=group.number, messages=each.messages, task=fields_of(group.task))
-            for group in collector.taken
-            for each in group.episodes
-        ]
-        write_transcripts(path, transcripts)
+    def _with_rollouts(self, error: UserError, step: int, played: list[Transcript], *, is_eval: bool) -> UserError:
+        if not played:
+            return UserError(str(error))
+        rest = "To keep them all, set `orchestrator.transcripts.max_bytes` above 0."
+        if self._files:
+            rest = f"To read them all: {rollouts_command(self._folder, '--step', step, *['--eval'] * is_eval)}"
+            try:
+                self._files.add(step, encode_transcripts(played), is_eval=is_eval)
+            except UserError as unwritten:  # it must not hide why the run stops
+                rest = str(unwritten)
+        shown = sample(played, SHOWN_AT_A_STOP)
+        lines = [line for each in shown for line in glimpse(each)]
+        return UserError("\n".join([str(error), f"{len(shown)} of its {len(played)} rollouts:", *lines, rest]))
+
+
+def _so_far(collector: Collector, weighed: Mapping[Group, list[Weighed]]) -> list[Transcript]:
+    played = list(_transcripts(collector.taken, weighed, {}))
+    for group, task in collector.under_way.items():
+        is_scored = task.done() and not task.cancelled() and not task.exception()
+        for each in _transcripts([group], {}, {}):
+            if is_scored or each.dropped:
+                played.append(each)
+            else:  # rewards that need the whole group have not been given
+                reward = each.reward if each.rewards else None
+                played.append(replace(each, dropped="unfinished", detail=UNFINISHED, reward=reward))
+    return played
+
+
+def _transcripts(
+    groups: Iterable[Group], weighed: Mapping[Group, list[Weighed]], places: Mapping[Weighed, int]
+) -> Iterator[Transcript]:
+    """`places` are those in the batch."""
+    for group in groups:
+        source, task = group.source, fields_of(group.task)
+        line = partial(Transcript, source=source.name, sampling=source.sampling_name, group=group.number, task=task)
+        weights = {id(each.episode): each for each in weighed.get(group, [])}
+        for episode in group.episodes:
+            weight = weights.get(id(episode))
+            yield line(
+                messages=episode.messages,
+                rewards=episode.rewards,
+                reward=episode.reward,
+                advantage=float(weight.advantage) if weight else None,
+                finish_reason=episode.finish_reason,
+                policy_version=episode.policy_version,
+                detail=weight.left_out if weight else "",
+                episode=places.get(weight) if weight else None,
+                agent=episode.agent,
+                output_tokens=sum(len(turn.completion.token_ids) for turn in episode.turns),
+                malformed_tool_calls=episode.malformed_tool_calls,
+            )
+        for dropped in group.drops:
+            yield line(
+                messages=dropped.messages,
+                rewards=dropped.rewards,
+                finish_reason=dropped.finish_reason,
+                policy_version=dropped.policy_version,
+                dropped=dropped.reason,
+                detail=dropped.detail,
+            )

@@ -1,6 +1,6 @@
 """Choosing transcripts, and putting them in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,12 +18,16 @@ class Selection:
     text: str = ""  # in a message, a field of the task or the reason for a drop, in upper or lower case
     only_dropped: bool = False
     order: Order = "played"
+    only_truncated: bool = False
+    only_malformed: bool = False
 
     def holds(self, transcript: Transcript) -> bool:
         return (
             self.source in (None, transcript.source)
             and self.group in (None, transcript.group)
             and not (self.only_dropped and transcript.dropped is None)
+            and not (self.only_truncated and transcript.finish_reason != "length")
+            and not (self.only_malformed and not transcript.malformed_tool_calls)
             and (not self.text or _mentions(transcript, self.text.casefold()))
         )
 
@@ -34,6 +38,15 @@ class Selection:
         if transcript.reward is None:
             return True, 0.0
         return False, transcript.reward if self.order == "worst" else -transcript.reward
+
+
+def sample(transcripts: Sequence[Transcript], count: int) -> list[Transcript]:
+    """A few that span the rest: the worst, the best, one that was dropped, and others evenly between."""
+    ranked = sorted((each for each in transcripts if not each.dropped), key=Selection(order="worst").rank)
+    dropped = sorted((each for each in transcripts if each.dropped), key=lambda each: each.dropped != "error")
+    scored = min(len(ranked), count - bool(dropped and count > 1))
+    places = (round(number * (len(ranked) - 1) / max(1, scored - 1)) for number in range(scored))
+    return [*(ranked[place] for place in places), *dropped[: count - scored]]
 
 
 def _mentions(transcript: Transcript, text: str) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
-from prime_rl.files.records import Record
+from prime_rl.files.records import RECORD_VERSION, Record
 
 
 class Transcript(Record, frozen=True, kw_only=True):
@@ -24,7 +24,7 @@ class Transcript(Record, frozen=True, kw_only=True):
     finish_reason: str | None = None  # "stop" or "length"; None if the model never answered
     policy_version: int | None = None
     dropped: str | None = None  # the reason
-    detail: str = ""  # more about that reason
+    detail: str = ""  # more about that reason, or why a rollout that was not dropped is left out of the batch
     episode: int | None = None  # `Rollout.episode` in the step's batch; None if it is not in the batch
     agent: str = "agent"
     sampling: str = ""  # in an eval, the name of a further sampling
@@ -32,12 +32,41 @@ class Transcript(Record, frozen=True, kw_only=True):
     malformed_tool_calls: int = 0
 
 
+def encode_transcripts(transcripts: Iterable[Transcript]) -> bytes:
+    """A task or a tool can hold any object, and none of them may cost a run its step."""
+    lines, encoder = [], msgspec.json.Encoder()
+    for transcript in transcripts:
+        try:
+            lines.append(encoder.encode(transcript))
+        except (TypeError, ValueError):
+            lines.append(encoder.encode(_as_json(msgspec.structs.asdict(transcript))))
+    return b"\n".join([*lines, b""])
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_as_json(str(key)): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_as_json(item) for item in value]
+    if hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's and torch's arrays and numbers
+        return _as_json(value.tolist())
+    try:
+        msgspec.json.encode(value)
+    except (TypeError, ValueError):  # the second is for half of a character, which UTF-8 can't hold
+        return str(value).encode(errors="backslashreplace").decode()
+    return value
+
+
 def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
-    write_atomically(path, msgspec.json.Encoder().encode_lines(transcripts))
+    write_atomically(path, encode_transcripts(transcripts))
 
 
 def read_transcripts(path: Path) -> list[Transcript]:
     try:
-        return msgspec.json.Decoder(Transcript).decode_lines(path.read_bytes())
-    except (OSError, msgspec.DecodeError) as error:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content.partition(b"\n")[0] or b"{}", type=Record).format_version
+        if version > RECORD_VERSION:
+            raise UserError(f"{path} has format version {version}, from a newer prime_rl. Upgrade to open it.")
+        return msgspec.json.Decoder(Transcript).decode_lines(content)
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"Can't read the transcripts {path}: {error}") from error

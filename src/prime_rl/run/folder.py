@@ -104,6 +104,12 @@ class RunFolder:
         return self.reports / f"{role}.done"
 
 
+def stored_transcripts(folder: RunFolder) -> list[tuple[int, bool]]:
+    """The step of each file of transcripts and whether it is an eval's, oldest first."""
+    matches = (re.fullmatch(r"step_(0|[1-9]\d*)(\.eval)?\.jsonl", path.name) for path in folder.transcripts.glob("*"))
+    return sorted((int(match[1]), bool(match[2])) for match in matches if match)
+
+
 def stored_broadcasts(folder: RunFolder) -> list[int]:
     """The steps whose broadcast holds weights. One by NCCL does not."""
     return [step for step in steps_in(folder.broadcasts) if any(folder.broadcast(step).glob("*.safetensors"))]

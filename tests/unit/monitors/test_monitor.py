@@ -8,8 +8,10 @@ import pytest
 
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
 from prime_rl.errors import UserError
+from prime_rl.monitors.console import Display
 from prime_rl.monitors.metrics import REWARD, append_row
 from prime_rl.monitors.monitor import Monitor
+from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Sample, write_report
 from tests.stored_runs import settings
@@ -55,6 +57,17 @@ def test_steps_are_logged_in_order_once_all_their_parts_are_in(folder):
         assert watching.poll() == watching.poll() == 3
     initial = {"eval/initial/reward/mean": 0.25, "eval/initial/a/reward/mean": 0.5, "time/eval/initial": 9}
     assert logged(folder) == [row(1, **initial), row(2, **{"eval/reward/mean": 0.75}), row(3)]
+
+
+def test_an_evals_line_has_the_standard_error_under_each_sampling(capsys):
+    scores = {"reward/mean": 0.5, "reward/stderr": 0.04, "greedy/reward/mean": 0.75, "a_source/reward/mean": 0.1}
+    evals = {f"{prefix}/{name}": value for prefix in ("eval", "eval/initial") for name, value in scores.items()}
+    Display(4, 0, eval_samplings(settings({"orchestrator": {"eval": {"samplings": {"greedy": {}}}}}))).step(
+        row(1, **evals)
+    )
+    before, _, after = capsys.readouterr().out.splitlines()
+    assert before == "Held-out reward before training: 0.500 ± 0.040, greedy 0.750"
+    assert after == "Held-out reward after step 1: 0.500 ± 0.040, greedy 0.750"
 
 
 def test_a_failing_run_logs_what_is_complete_and_keeps_its_own_error(folder):

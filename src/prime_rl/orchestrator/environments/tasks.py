@@ -30,7 +30,7 @@ def prompt_of(task: vf.Task) -> str:
 
 def fields_of(task: vf.Task) -> dict[str, Any]:
     """What a transcript says about its task."""
-    return task.data.model_dump(mode="json", exclude_defaults=True)
+    return task.data.model_dump(exclude=vf.TaskData.model_fields.keys() - task.data.model_fields_set, warnings=False)
 
 
 def derive_seed(*parts: int | str) -> int:

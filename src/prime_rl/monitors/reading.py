@@ -1,0 +1,127 @@
+"""Transcripts as text. All that a model or a task wrote is quoted, so that none of it can pass for our own lines."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from prime_rl.monitors.console import printable, printable_lines, shortened
+from prime_rl.rollouts.transcripts import Transcript
+from prime_rl.run.folder import RunFolder
+
+LABEL_WIDTH = 10
+MAX_FIELD_CHARS = 300
+MAX_GLIMPSE_CHARS = 160
+
+Message = dict[str, Any]
+
+
+def rollouts_command(folder: RunFolder, *arguments: object) -> str:
+    return shlex.join(["uv", "run", "rollouts", str(folder.path), *map(str, arguments)])
+
+
+def split(transcript: Transcript) -> tuple[list[Message], list[Message]]:
+    """The messages before the first of the assistant, and the rest."""
+    messages = transcript.messages
+    first = next((index for index, each in enumerate(messages) if each.get("role") == "assistant"), len(messages))
+    return messages[:first], messages[first:]
+
+
+def task_lines(transcript: Transcript) -> Iterator[str]:
+    """What the rollouts of a group share: the row's fields, as JSON so that 12 differs from "12", and the prompt."""
+    for name, value in own_fields(transcript).items():
+        yield _labelled("field", printable(f"{name} = {shortened(_json(value), MAX_FIELD_CHARS)}"))
+    yield from message_lines(split(transcript)[0])
+
+
+def rollout_lines(transcript: Transcript) -> Iterator[str]:
+    yield f"  {outcome(transcript)}"
+    yield from message_lines(split(transcript)[1])
+
+
+def message_lines(messages: list[Message]) -> Iterator[str]:
+    for message in messages:
+        for label, text in _parts(message):
+            first, *more = _quoted(text).split("\n")
+            yield _labelled(printable(label), first)
+            yield from (_labelled("", f"| {line}") for line in more)
+
+
+def plain(messages: list[Message]) -> str:
+    """For a cell of a table. One message that is only text stands without a label."""
+    parts = [part for message in messages for part in _parts(message)]
+    return parts[0][1] if len(parts) == 1 else "\n\n".join(f"{label}: {text}" for label, text in parts)
+
+
+def glimpse(transcript: Transcript) -> list[str]:
+    """Three short lines: how it did on which row, the end of its prompt, and its last reply."""
+    prompt, rest = split(transcript)
+    fields = own_fields(transcript)
+    row = f"  {shortened(_json(fields), MAX_GLIMPSE_CHARS)}" if fields else ""
+    lines = [printable(f"  {shortened(outcome(transcript), 2 * MAX_GLIMPSE_CHARS)}{row}")]
+    for message in (*prompt[-1:], *[each for each in rest if each.get("role") == "assistant"][-1:]):
+        label, text = _parts(message)[-1]
+        lines.append(_labelled(printable(label), printable(_quoted(shortened(text, MAX_GLIMPSE_CHARS)))))
+    return lines
+
+
+def outcome(transcript: Transcript) -> str:
+    """On one line: each reward, the advantage, how it ended, and why it was not trained on."""
+    each = transcript
+    parts = ", ".join(f"{name} {_number(value)}" for name, value in each.rewards.items())
+    facts = [
+        each.agent != "agent" and f"agent {each.agent}",
+        f"reward {_number(each.reward)}" + (f" ({parts})" if parts else ""),
+        each.advantage is not None and f"advantage {each.advantage + 0.0:+.4g}",
+        each.output_tokens and f"{each.output_tokens} tokens",
+        each.finish_reason == "length" and "CUT OFF",
+        each.malformed_tool_calls and f"malformed tool calls {each.malformed_tool_calls}",
+        each.policy_version is not None and f"policy {each.policy_version}",
+        f"DROPPED as {each.dropped}: {each.detail}" if each.dropped else each.detail and f"left out, {each.detail}",
+    ]
+    return printable("  ".join(fact for fact in facts if isinstance(fact, str) and fact))
+
+
+def own_fields(transcript: Transcript) -> dict[str, Any]:
+    """The row's fields, but for the prompt, which its messages show."""
+    shown = ("prompt", "system_prompt") if transcript.messages else ()
+    return {name: value for name, value in transcript.task.items() if name not in shown}
+
+
+def _parts(message: Message) -> list[tuple[str, str]]:
+    """Its reasoning, its content and its tool calls, each with a label."""
+    content, calls = message.get("content") or "", message.get("tool_calls") or []
+    parts = [("reasoning", _text(message["reasoning_content"]))] if message.get("reasoning_content") else []
+    if content or not calls:
+        parts.append((str(message.get("role")), _text(content)))
+    for call in calls:
+        function = call.get("function", call)
+        parts.append(("calls", f"{function.get('name')}({_text(function.get('arguments', ''))})"))
+    return parts
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        return "".join(str(part["text"]) for part in content)
+    return content if isinstance(content, str) else _json(content)
+
+
+def _quoted(text: str) -> str:
+    """Whitespace at the edges fails many a comparison, so it stands inside the quotes, as escapes unless a space."""
+    blank = "".join(character for character in set(text) if character == " " or not character.isprintable())
+    start = len(text) - len(text.lstrip(blank))
+    end = max(start, len(text.rstrip(blank)))
+    before, after = (edge.encode("unicode_escape").decode() for edge in (text[:start], text[end:]))
+    return f'"{before}{printable_lines(text[start:end])}{after}"'
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"    {label:<{LABEL_WIDTH}} {text}"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.4g}"

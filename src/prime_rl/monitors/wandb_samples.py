@@ -1,0 +1,66 @@
+"""Samples of a run's transcripts, as W&B tables."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from prime_rl.errors import UserError
+from prime_rl.monitors.console import shortened
+from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.reading import own_fields, plain, split
+from prime_rl.monitors.settings import hide_secrets
+from prime_rl.monitors.wandb_process import WandbJob
+from prime_rl.rollouts.selection import sample
+from prime_rl.rollouts.transcripts import Transcript, read_transcripts
+from prime_rl.run.folder import RunFolder
+
+if TYPE_CHECKING:
+    import wandb
+
+TRAIN_TABLE = "samples/train"
+EVAL_TABLE = "samples/eval"
+MAX_CELL_CHARS = 20_000
+
+
+def sample_tables(folder: RunFolder, job: WandbJob, row: Row) -> dict[str, "wandb.Table"]:
+    """Those that go with a line of metrics. Earlier launches have sent their own."""
+    step = int(row["step"])
+    if not job.samples or step <= job.start_step:
+        return {}
+    import wandb
+
+    due = {
+        TRAIN_TABLE: [step] if step == 1 or step % job.sample_interval == 0 else [],
+        EVAL_TABLE: [0, 1] if step == 1 else [step],
+    }
+    tables = {}
+    for name, steps in due.items():
+        read = {each: _read(folder, each, is_eval=name == EVAL_TABLE) for each in steps}
+        if lines := [_line(each, chosen) for each in steps for chosen in sample(read[each], job.samples)]:
+            columns = list(dict.fromkeys(column for line in lines for column in line))
+            tables[name] = wandb.Table(columns=[*columns], data=[[*map(line.get, columns)] for line in lines])
+    return tables
+
+
+def _read(folder: RunFolder, step: int, *, is_eval: bool) -> list[Transcript]:
+    try:
+        return read_transcripts(folder.transcript(step, is_eval=is_eval))
+    except UserError:  # there was no eval, or the file is off or deleted; the metrics must go on
+        return []
+
+
+def _line(step: int, transcript: Transcript) -> dict[str, Any]:
+    prompt, rest = split(transcript)
+    task = json.dumps(hide_secrets(own_fields(transcript)), ensure_ascii=False)
+    texts = {"task": task, "prompt": plain(prompt), "completion": plain(rest)}
+    return {
+        "step": step,
+        "source": transcript.source,
+        **({"sampling": transcript.sampling} if transcript.sampling else {}),
+        "group": transcript.group,
+        **{name: shortened(text, MAX_CELL_CHARS) for name, text in texts.items()},
+        "reward": transcript.reward,
+        "advantage": transcript.advantage,
+        "finish_reason": transcript.finish_reason,
+        "dropped": transcript.dropped,
+        **{f"rewards/{name}": value for name, value in transcript.rewards.items()},
+    }

@@ -1,0 +1,121 @@
+import asyncio
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import verifiers.v1 as vf
+
+from prime_rl.configs.algorithm import CurriculumConfig
+from prime_rl.configs.transcripts import TranscriptsConfig
+from prime_rl.errors import UserError
+from prime_rl.orchestrator.batching import GATED, NO_SIGNAL, Batcher
+from prime_rl.orchestrator.collecting import Collector
+from prime_rl.orchestrator.groups import Dropped, Group
+from prime_rl.orchestrator.transcribing import Transcriber
+from prime_rl.rollouts.transcripts import read_transcripts
+from prime_rl.run.folder import RunFolder
+from tests.unit.orchestrator.test_orchestrator_batching import CONFIG, SOURCE, episode, turn
+
+TASK = vf.Task(vf.TaskData(prompt="?"), vf.TaskConfig())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return RunFolder(tmp_path)
+
+
+def said(reward, version=0, **fields):
+    messages = [{"role": "assistant", "content": f"worth {reward}"}]
+    return replace(episode(reward, turn([1], [2], version)), messages=messages, rewards={"r": reward}, **fields)
+
+
+def step(folder, play, source=SOURCE, task=TASK, oldest_version=0, max_bytes=2**20, **settings):
+    """Returns the batch."""
+    config = CONFIG.model_copy(update=settings)
+
+    async def main():
+        groups = (Group(source, task, 0, {"source": number}) for number in itertools.count())
+        collector, batcher = Collector(config, play, groups), Batcher(config, 1)
+        try:
+            with Transcriber(TranscriptsConfig(max_bytes=max_bytes), folder).step(1, collector, batcher):
+                taken = await collector.play_rounds(batcher.wanted, oldest_version)
+            return batcher.rollouts(taken)
+        finally:
+            await collector.close()
+
+    return asyncio.run(main())
+
+
+def test_each_rollout_says_why_it_is_in_the_batch_or_not(folder):
+    async def play(group, member):
+        return [said(member * [4, 0, 1, 4, 6][group.number], version=int(group.number > 0))]
+
+    gates = {"weak": {"type": "advantage_range", "reject_min": -1, "reject_max": 1}}
+    step(folder, play, replace(SOURCE, curriculum=CurriculumConfig(gates=gates)), oldest_version=1, batch_size=8)
+    played = read_transcripts(folder.transcript(1))
+    assert [each.dropped for each in played] == ["stale"] * 2 + [None] * 8
+    assert (played[1].messages, played[1].rewards, played[1].policy_version) == (said(4).messages, {"r": 4}, 0)
+    assert [(each.advantage, each.detail, each.episode) for each in played[3::2]] == [
+        (0, NO_SIGNAL, None),
+        (0.5, GATED, None),
+        (2, "", 1),
+        (3, "", 3),
+    ]
+
+
+def test_with_several_agents_each_transcript_finds_its_own_rollout(folder):
+    async def play(group, member):
+        return [said(10 * group.number + member, agent="x"), said(0, agent="idle"), said(-1 - member, agent="y")]
+
+    batch = step(folder, play)
+    played = [each for each in read_transcripts(folder.transcript(1)) if each.agent != "idle"]
+    assert {(t.episode, t.group, t.reward, t.advantage) for t in played} == {
+        (r.episode, r.group, r.reward, r.advantage) for r in batch
+    }
+
+
+def test_a_stop_keeps_the_episodes_of_groups_that_are_under_way(folder):
+    async def play(group, member):
+        if (group.number, member) == (0, 1):
+            await asyncio.Event().wait()
+        return [Dropped("error", "\x1b[2J\nerror: forged")] if group.number else [said(7)]
+
+    with pytest.raises(UserError, match="Too many") as stop:
+        step(folder, play, max_failed_fraction=0.3)
+    played = read_transcripts(folder.transcript(1))
+    assert [(each.dropped, each.reward) for each in played] == [("unfinished", 7), ("error", None), ("error", None)]
+    shown = str(stop.value).partition("3 of its 3 rollouts:")[2]
+    assert '"worth 7"' in shown and "\x1b" not in shown and "\nerror" not in shown
+
+
+async def flat(group, member):
+    return [said(1, out_of_tokens=True)]
+
+
+def test_with_transcripts_off_a_stop_still_shows_a_few(folder):
+    with pytest.raises(UserError, match=r'(?s)4 of 4 were cut off.*"worth 1".*transcripts.max_bytes'):
+        step(folder, flat, max_bytes=0, max_top_ups=0)
+    assert not folder.transcripts.exists()
+
+
+def test_transcripts_that_cannot_be_written_do_not_hide_why_the_run_stops(folder):
+    folder.transcripts.touch()
+    with pytest.raises(UserError, match=r"(?s)nothing to learn.*Can't write"):
+        step(folder, flat, max_top_ups=0)
+
+
+def test_a_task_may_hold_what_json_cannot(folder):
+    class Data(vf.TaskData, arbitrary_types_allowed=True):
+        grid: np.ndarray
+        anything: object
+        level: int = 0
+
+    async def play(group, member):
+        return [said(member)]
+
+    anything = {(1, 2): b"\xff", "half": "\ud83d", "kind": range(3), "nan": float("nan")}
+    step(folder, play, task=vf.Task(Data(prompt="?", grid=np.eye(2), anything=anything), vf.TaskConfig()))
+    task = read_transcripts(folder.transcript(1))[0].task
+    assert (task.keys(), task["grid"]) == ({"prompt", "grid", "anything", "level"}, [[1, 0], [0, 1]])
+    assert task["anything"] == {"(1, 2)": "/w==", "half": "\\ud83d", "kind": "range(0, 3)", "nan": None}

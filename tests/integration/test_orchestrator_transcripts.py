@@ -30,7 +30,7 @@ def test_every_rollout_has_a_transcript_that_agrees_with_the_batch(tiny_server, 
     cut_off = [each.finish_reason == "length" for each in played if not each.dropped]
     assert sum(cut_off) / 12 == metrics(folder)["train/truncated_fraction"]
 
-    in_batch, tokenizer = {each.episode: each for each in played}, character_tokenizer()
+    in_batch, tokenizer = {each.episode: each for each in played}, character_tokenizer(128)
     for rollout in batch:
         its, sampled = in_batch[rollout.episode], rollout.token_ids[rollout.sampled]
         assert (its.group, its.advantage, its.output_tokens) == (rollout.group, rollout.advantage, len(sampled))

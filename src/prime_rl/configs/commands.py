@@ -1,21 +1,30 @@
 """The whole config of each command, and the rules that span its tables."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
 from prime_rl.configs.base import Section, Settings
 from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
+from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.monitors import MonitorsConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig, TrainConfig
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import ACTIONS, CheckpointConfig, FolderName, ModelConfig, Seed, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
+
+NO_SERVER = "deployment.num_servers = 0 needs orchestrator.client.base_url"
+
+
+def _refuse(contradictions: dict[str, object]) -> None:
+    for message, found in contradictions.items():
+        if found:
+            raise ValueError(message)
 
 
 class RunConfig(Section):
@@ -38,6 +47,8 @@ class WarmStartConfig(FineTuneConfig):
 
 
 class CommandConfig(Settings):
+    resumes: ClassVar[bool] = False  # whether the command takes --resume
+
     seq_len: int = Field(2048, ge=2, description="Most tokens in a sequence, prompt included.")
     seed: Seed = Field(0, description="Seeds the order of prompts and the sampling.")
     output_dir: Path = Field(Path("outputs"), description="Where run folders go.")
@@ -74,6 +85,7 @@ class RLConfig(CommandConfig):
     """RL with sampling replay."""
 
     roles: ClassVar[tuple[str, ...]] = ("orchestrator", "trainer")  # only their rules can refuse the config
+    resumes = True
 
     max_steps: int = Field(20, ge=1, description="Optimiser steps.")
     resume: ResumeConfig | None = None
@@ -114,9 +126,7 @@ class RLConfig(CommandConfig):
             for key, sampling in self.orchestrator.samplings().items():
                 contradictions |= self._sampling_contradictions(key, sampling)
             contradictions |= self._rollout_contradictions()
-        for message, found in contradictions.items():
-            if found:
-                raise ValueError(message)
+        _refuse(contradictions)
         return self
 
     def _run_contradictions(self) -> dict[str, object]:
@@ -164,9 +174,7 @@ class RLConfig(CommandConfig):
                 and self.inference.host == InferenceConfig().host
                 and not (self.slurm and self.slurm.num_infer_nodes)
             ),
-            "deployment.num_servers = 0 needs orchestrator.client.base_url": (
-                self.num_servers == 0 and not self.orchestrator.client.base_url
-            ),
+            NO_SERVER: self.num_servers == 0 and not self.orchestrator.client.base_url,
             'weight_broadcast.type = "nccl" needs exactly one server, started by `rl`, on GPUs of its own': nccl
             and (
                 self.num_servers != 1
@@ -175,6 +183,46 @@ class RLConfig(CommandConfig):
                 or (self.slurm and self.slurm.num_infer_nodes > 1)
             ),
         }
+
+
+class EvalsConfig(RLConfig):
+    """Evals with no trainer."""
+
+    roles = ()
+    resumes = False
+
+    from_run: Path | None = Field(None, description="Score this run's checkpoints. `evals RUN` is short for it.")
+    steps: list[Annotated[int, Field(ge=0)]] = Field(
+        [], description="The steps to score, as in `10,20`. 0 is the starting model. Unset: 0 and every checkpoint."
+    )
+
+    @property
+    def evals(self) -> EvalConfig:
+        return self.orchestrator.eval or EvalConfig()
+
+    def as_data(self) -> dict[str, Any]:
+        """As a training run's, so that whatever reads those reads these too. `launch.json` has the other two keys."""
+        return {key: value for key, value in super().as_data().items() if key not in ("from_run", "steps")}
+
+    @model_validator(mode="after")
+    def _only_scores(self) -> Self:
+        contradictions: dict[str, object] = {
+            "there is nothing to score on; add an [[orchestrator.eval.source]] or an [[orchestrator.train.source]]": (
+                not (self.evals.source or self.orchestrator.train.source)
+            ),
+            "--steps chooses among the checkpoints of a run, as in `evals RUN --steps 10,20`, with no --model.name": (
+                self.steps and not self.from_run
+            ),
+            "evals take no --resume, --paired or --slurm": self.resume or self.paired or self.slurm,
+            NO_SERVER: self.num_servers == 0 and not self.orchestrator.client.base_url,
+        }
+        for key, sampling in self.orchestrator.samplings().items():
+            if not isinstance(sampling, TrainSamplingConfig):
+                contradictions |= self._sampling_contradictions(key, sampling)
+        _refuse(contradictions)
+        if self.evals.source:  # then the files of training needn't be there
+            self.orchestrator = self.orchestrator.model_copy(update={"train": TrainConfig()})
+        return self
 
 
 class TrainerOnlyConfig(RLConfig):

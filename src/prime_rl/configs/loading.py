@@ -20,9 +20,12 @@ C = TypeVar("C", bound=CommandConfig)
 def load_config(model: type[C], arguments: Sequence[str]) -> C:
     """Later files win over earlier ones, and flags over files."""
     layers = command_line_layers(model, arguments)
+    return validate(model, named_after_file(layers) + layers)
+
+
+def named_after_file(layers: Sequence[Layer]) -> list[Layer]:
     files = [Path(layer.origin) for layer in layers if layer.text is not None]
-    named = [Layer("the file's name", {"run": {"name": files[-1].stem.lstrip(".")}})] if files else []
-    return validate(model, named + layers)
+    return [Layer("the file's name", {"run": {"name": files[-1].stem.lstrip(".")}})] if files else []
 
 
 def validate(model: type[C], layers: Sequence[Layer]) -> C:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType, TracebackType
 
@@ -51,8 +51,27 @@ def allow_bytecode() -> None:
     sys.dont_write_bytecode = False
 
 
+@contextmanager
+def stoppable(advice: Callable[[], str] = str) -> Iterator[None]:
+    """Plain errors, and a signal unwinds the body so that it can clear up. `advice` then says how to go on."""
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # leave nohup be
+            signal.signal(number, _stop)
+    try:
+        with plain_errors():
+            yield
+    except Interrupted as interrupted:
+        print(printable_lines(f"Stopped. {advice()}".strip()), file=sys.stderr)
+        sys.exit(128 + interrupted.args[0])
+
+
 def command(
-    name: str, summary: str, model: type[C], action: Callable[[C], object], advice: Callable[[C], str] | None = None
+    name: str,
+    summary: str,
+    model: type[C],
+    action: Callable[[C], object],
+    advice: Callable[[C], str] | None = None,
+    load: Callable[[type[C], Sequence[str]], C] = load_config,
 ) -> None:
     """`advice` says how to go on after a signal."""
     arguments = sys.argv[1:]
@@ -61,14 +80,7 @@ def command(
         print(help_text(name, summary, model))
         return
     allow_bytecode()
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # leave nohup be
-            signal.signal(number, _stop)
-    config = None
-    try:
-        with plain_errors():
-            config = load_config(model, arguments)
-            action(config)
-    except Interrupted as interrupted:
-        print(printable_lines(f"Stopped. {advice(config)}" if advice and config else "Stopped."), file=sys.stderr)
-        sys.exit(128 + interrupted.args[0])
+    config: C | None = None
+    with stoppable(lambda: advice(config) if advice and config else ""):
+        config = load(model, arguments)
+        action(config)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig, TrainerOnlyConfig
+from prime_rl.configs.commands import EvalsConfig, RLConfig, ServerOnlyConfig, SFTConfig, TrainerOnlyConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.entrypoints.command import allow_bytecode, command, plain_errors
 from prime_rl.files.records import read_record
@@ -23,7 +23,13 @@ from prime_rl.run.run import Run, RunInfo
 from prime_rl.transport.ports import LOOPBACK
 
 # The other roles read an RLConfig.
-CONFIGS = {"trainer": TrainerOnlyConfig, "loss": TrainerOnlyConfig, "inference": ServerOnlyConfig}
+CONFIGS = {
+    "trainer": TrainerOnlyConfig,
+    "loss": TrainerOnlyConfig,
+    "inference": ServerOnlyConfig,
+    "evals": EvalsConfig,
+    "checkpoints": EvalsConfig,
+}
 
 
 class _PlainFormatter(logging.Formatter):
@@ -129,6 +135,22 @@ def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
     orchestrate(config.orchestrator, _run(config, folder), config.trainer.loss.learns_without_signal)
 
 
+def _evaluate(config: RLConfig, folder: RunFolder) -> None:
+    with _importing():
+        from prime_rl.orchestrator.loop import evaluate_only
+
+    evaluate_only(config.orchestrator, _run(config, folder), read_record(launch_path(folder), Launch).eval_steps)
+
+
+def _broadcast_checkpoints(config: RLConfig, folder: RunFolder) -> None:
+    with _importing():
+        from prime_rl.trainer.restoring import broadcast_checkpoints
+
+    launch = read_record(launch_path(folder), Launch)
+    saved, steps = RunFolder(Path(str(launch.from_run))), [step for step in launch.eval_steps if step]
+    broadcast_checkpoints(saved, steps, _run(config, folder))
+
+
 def _check_sources(config: RLConfig, folder: RunFolder, model_dir: str | None = None) -> None:
     with _importing():
         from prime_rl.models.chat import Chat
@@ -183,6 +205,8 @@ ROLES: dict[str, Callable[..., None]] = {
     "trainer": _train,
     "orchestrator": _orchestrate,
     "inference": _serve,
+    "evals": _evaluate,
+    "checkpoints": _broadcast_checkpoints,
     "sources": _check_sources,
     "advantage": _check_advantages,
     "loss": _check_loss,

@@ -27,8 +27,8 @@ def claim(
     folder = RunFolder(config.run_dir)
     _refuse_foreign(folder)
     with _locked(folder):
-        if _is_used(folder) and not (resume or config.clean or config.dry_run):
-            again = "--resume to go on, " if hasattr(config, "resume") else ""
+        if is_used(folder) and not (resume or config.clean or config.dry_run):
+            again = "--resume to go on, " if config.resumes else ""
             raise UserError(f"{folder.path} already holds a run. Add {again}--clean to delete it, or --run.name NAME.")
         if not (folder.marker.exists() and (resume or config.dry_run)):
             _refuse_busy_arms(folder)
@@ -43,13 +43,13 @@ def claim(
 
 def save_config(config: CommandConfig, folder: RunFolder) -> None:
     """A dry run never replaces the config that a run was made with."""
-    path = folder.config.with_name("dry_run.toml") if config.dry_run and _is_used(folder) else folder.config
+    path = folder.config.with_name("dry_run.toml") if config.dry_run and is_used(folder) else folder.config
     write_atomically(path, tomli_w.dumps(config.as_data()).encode())
     if config.dry_run:
         say(f"The config is valid. Resolved: {path}")
 
 
-def _is_used(folder: RunFolder) -> bool:
+def is_used(folder: RunFolder) -> bool:
     """Whether there is anything to lose. A start that failed before its first batch leaves nothing."""
     ours = {LOCK_FILE, folder.marker.name, folder.metrics.name, "configs", "logs", "wandb"}
     empty = {path.name for path in (folder.batches, folder.reports, folder.broadcasts) if not _names_in(path)}

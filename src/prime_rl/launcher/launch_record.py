@@ -17,6 +17,8 @@ class Launch(Record, frozen=True, kw_only=True):
     start_step: int = 0
     data_position: dict[str, int] = {}
     solo: bool = False
+    eval_steps: list[int] = []  # this and the next are for `evals`: the steps to score, and the run that has them
+    from_run: str | None = None
 
     def model(self, config: ModelConfig) -> ModelConfig:
         return ModelConfig(name=self.model_dir, dtype=self.dtype, trust_remote_code=config.trust_remote_code)

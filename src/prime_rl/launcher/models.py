@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
+from prime_rl.run.checkpoints import INFO_FILE
 
 HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -50,12 +51,16 @@ def parameter_count(directory: Path) -> int:
 
 
 def _checked(path: Path) -> Path:
-    if not _is_whole(path):
+    if (path / INFO_FILE).is_file():
+        raise UserError(
+            f"{path} is a checkpoint. `export-model` makes a model folder of it, and `evals RUN` scores it."
+        )
+    if not is_whole(path):
         raise UserError(f"{path} is not a model folder with config.json and safetensors weights. Check `model.name`.")
     return path.absolute()
 
 
-def _is_whole(directory: Path) -> bool:
+def is_whole(directory: Path) -> bool:
     index = directory / "model.safetensors.index.json"
     shards = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
     return all((directory / name).is_file() for name in {"config.json", *shards})
@@ -66,7 +71,7 @@ def _download(config: ModelConfig) -> Path:
 
     try:
         cached = try_to_load_from_cache(config.name, "tokenizer.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent) and not config.trust_remote_code:
+        if isinstance(cached, str) and is_whole(Path(cached).parent) and not config.trust_remote_code:
             return Path(cached).parent
         patterns = [*HUB_FILES, "*.py"] if config.trust_remote_code else HUB_FILES
         return Path(snapshot_download(config.name, allow_patterns=patterns, ignore_patterns=["*/*"]))

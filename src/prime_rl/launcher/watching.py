@@ -1,10 +1,11 @@
-"""Running the processes of an RL or SFT run to their end, with the monitor that follows their steps."""
+"""Running the processes of a run to their end, with the monitor that follows their steps."""
 
 import time
 from collections.abc import Callable, Sequence
 
-from prime_rl.configs.commands import RLConfig, SFTConfig
+from prime_rl.configs.commands import CommandConfig, RLConfig, SFTConfig
 from prime_rl.launcher.children import POLL_S, Process, supervising
+from prime_rl.monitors.evals import EvalsMonitor
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Part
@@ -40,6 +41,18 @@ def watch(
         parts=parts,
         arm=info.arm,
     )
+    follow(config, folder, processes, monitor, phase=phase, start_step=start_step)
+
+
+def follow(
+    config: CommandConfig,
+    folder: RunFolder,
+    processes: Sequence[Process],
+    monitor: Monitor | EvalsMonitor,
+    *,
+    phase: str,
+    start_step: int = 0,
+) -> None:
     restarts = config.deployment.max_server_restarts
     with monitor, supervising(folder, config.wait_timeout_s, restarts, monitor.say) as children:
         for process in processes:

@@ -82,6 +82,9 @@ class Display:
         if not self._console.is_interactive:
             self.say(text)
 
+    def scored(self, count: int) -> None:
+        self._progress.update(self._task, description="Scoring", completed=count)
+
     def step(self, row: Row) -> None:
         step, now = int(row["step"]), time.monotonic()
         left = self._time_left(step, now)

@@ -19,7 +19,7 @@ def follow_metrics(run: "wandb.Run", job: WandbJob, parent: Parent) -> None:
     run.define_metric("step")
     run.define_metric("*", step_metric="step")
     # The service may lack steps that the checkpoint has. An offline run starts a new file, and that gets every step.
-    known = min(job.start_step, run.summary.get("step", 0)) if run.resumed else 0
+    known = min(job.start_step, run.summary.get("step", 0)) if run.resumed else -1
     folder = RunFolder(Path(job.directory))
     with folder.metrics.open("rb") as file:
         unread, last_pass = b"", False

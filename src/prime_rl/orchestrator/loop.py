@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
@@ -38,25 +39,35 @@ def orchestrate(config: OrchestratorConfig, run: Run, keep_all_groups: bool = Fa
     if not run.servers:
         raise UserError("There is no server. Add `[inference]`, or set `orchestrator.client.base_url`.")
     tune()  # before the workers are forked
-    run_to_the_end(_Orchestrator(config, run, keep_all_groups).main())
+    orchestrator = _Orchestrator(config, run, keep_all_groups)
+    run_to_the_end(orchestrator.main(orchestrator.steps))
+
+
+def evaluate_only(config: OrchestratorConfig, run: Run, versions: Sequence[int]) -> None:
+    """Score each of these policy versions as it is broadcast, and make no batches. Call it on the main thread."""
+    tune()
+    orchestrator = _Orchestrator(config, run, trains=False)
+    run_to_the_end(orchestrator.main(partial(orchestrator.evaluate_each, versions)))
 
 
 class _Orchestrator:
-    def __init__(self, config: OrchestratorConfig, run: Run, keep_all_groups: bool) -> None:
+    def __init__(
+        self, config: OrchestratorConfig, run: Run, keep_all_groups: bool = False, trains: bool = True
+    ) -> None:
         self.config, self.run, self.keep_all_groups = config, run, keep_all_groups
-        sources, eval_sources = load_sources(config)
+        sources, eval_sources = load_sources(config, trains)
         self.renderer = Renderer(config.renderer, run.model)
         require_tools([*sources, *eval_sources], self.renderer.chat)
         self.transcriber = Transcriber(config.transcripts, run.folder)
         self.evals = Evals(
             config, run, sources_to_evaluate(config, sources, eval_sources), self.renderer.tokenizer, self.transcriber
         )
-        self.tasks = TaskStream(sources, self.evals.held_out, run.seed, run.data_position)
+        self.tasks = TaskStream(sources if trains else [], self.evals.held_out, run.seed, run.data_position)
         self.tasks.note(groups_taken(run.folder, run.start_step, required=self.tasks.has_pools))
         envs, known = [source.env for source in (*sources, *eval_sources)], [*self.tasks.known, *self.evals.tasks]
         self.workers = Workers(envs, known, self.renderer, run, config.env_timeout_s)
 
-    async def main(self) -> None:
+    async def main(self, work: Callable[[], Awaitable[None]]) -> None:
         check = partial(check_server, config=self.config, token_count=len(self.renderer.tokenizer))
         self.pool = ServerPool(self.config.client, self.run, check)
         self.play = partial(play_episode, self.workers.play, self.pool, self.renderer.stop_token_ids)
@@ -65,7 +76,7 @@ class _Orchestrator:
         async with asyncio.TaskGroup() as background, self.workers.running():
             watch = background.create_task(self.pool.keep_watch())
             try:
-                await self.steps()
+                await work()
             finally:
                 await self.collector.close()
                 watch.cancel()
@@ -101,6 +112,11 @@ class _Orchestrator:
         if self.evals.is_due(version):
             await self.evals.evaluate(version, self.play, self.score)
             await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
+
+    async def evaluate_each(self, versions: Sequence[int]) -> None:
+        for version in versions:
+            await self.pool.serve(version)
+            await self.evals.evaluate(version, self.play, self.score)
 
     async def report(self, step: int, groups: list[Group], batcher: Batcher, newest: int, duration_s: float) -> None:
         taken = [self.tasks.record(group) for group in groups]

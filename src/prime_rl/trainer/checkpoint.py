@@ -17,6 +17,7 @@ from prime_rl.run.run import Run
 from prime_rl.trainer.optimizer import Optimizer
 
 FILE_BYTES = 1 << 27  # the writer builds each file in memory
+WEIGHTS = "model."  # the start of their names among the checkpoint's tensors
 
 
 def save_checkpoint(
@@ -54,11 +55,24 @@ def load_checkpoint(optimizer: Optimizer, directory: Path) -> dict[str, int]:
     return info.data_position
 
 
+def load_weights(weights: dict[str, Tensor], directory: Path) -> None:
+    """Fill these whole tensors, by their names in the model, however many ranks wrote the checkpoint."""
+    verify_checkpoint(directory)
+    state = {WEIGHTS + name: weight for name, weight in weights.items()}
+    reader = dcp.HuggingFaceStorageReader(str(directory))
+    stored = {name for name in reader.read_metadata().state_dict_metadata if name.startswith(WEIGHTS)}
+    if odd := sorted(stored ^ state.keys()):
+        name = odd[0].removeprefix(WEIGHTS)
+        raise UserError(f"The checkpoint {directory} is of another model: only one of the two has {name}.")
+    with _explaining("load", directory):
+        dcp.load(state, storage_reader=reader, no_dist=True)
+
+
 def _state(optimizer: Optimizer) -> dict[str, Tensor]:
     """The live tensors, so that loading fills them in place. The learning rate follows from the step."""
     state = {"random_state": torch.get_rng_state(), "skipped_steps": torch.tensor(optimizer.skipped_steps)}
     for name, master in optimizer.policy.masters.items():
-        state[f"model.{name}"] = master.detach()
+        state[WEIGHTS + name] = master.detach()
         state |= {f"optimizer.{name}.{key}": value for key, value in optimizer.adamw.state[master].items()}
     return state
 

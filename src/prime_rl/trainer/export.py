@@ -25,23 +25,35 @@ def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
     with policy.ranks.together():
         if policy.ranks.first:
             with publishing_tensors(destination, durable=True) as scratch:
-                _save_weights(policy.model, tensors, scratch)
-                save_tokenizer(tokenizer, scratch)
-                source = model_folder(policy.model.name_or_path)
-                if (source / GENERATION_FILE).is_file():
-                    shutil.copyfile(source / GENERATION_FILE, scratch / GENERATION_FILE)
-                record_origin(source, scratch)
+                write_model(policy.model, tensors, tokenizer, scratch, torch.float32)
 
 
-def _save_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Path) -> None:
+def write_model(
+    model: PreTrainedModel, tensors: dict[str, Tensor], tokenizer: Tokenizer, folder: Path, dtype: torch.dtype
+) -> None:
+    write_weights(model, tensors, folder, dtype)
+    save_tokenizer(tokenizer, folder)
+    source = model_folder(model.name_or_path)
+    if (source / GENERATION_FILE).is_file():
+        shutil.copyfile(source / GENERATION_FILE, folder / GENERATION_FILE)
+    record_origin(source, folder)
+
+
+def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """`tensors` in the names and layout of the model's own files, with its config."""
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        # transformers unties a stored head that differs, but leaves the flag, by which other readers would drop it.
+        model.config.tie_word_embeddings = False
     # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
         model.save_pretrained(folder, state_dict=tensors)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
     finally:
         model.generation_config = settings
     (folder / GENERATION_FILE).unlink(missing_ok=True)
-    model.config.dtype = torch.float32  # `save_pretrained` wrote the compute dtype
+    model.config.dtype = dtype  # `save_pretrained` wrote the compute dtype
     model.config.save_pretrained(folder)
 
 
@@ -50,14 +62,18 @@ def gather_weights(
     policy: Policy, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
 ) -> dict[str, Tensor]:
     """On rank 0, the whole weights and the buffers that are saved with them."""
-    saved = policy.model.state_dict().keys()
-    tensors = {name: buffer.to(device) for name, buffer in policy.model.named_buffers() if name in saved}
+    tensors = {name: buffer.to(device) for name, buffer in saved_buffers(policy.model).items()}
     for name, weight in weights.items():
         weight = weight.detach().to(dtype)
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
         if policy.ranks.first:
             tensors[name] = whole.to(device)
     return tensors
+
+
+def saved_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
 @contextmanager

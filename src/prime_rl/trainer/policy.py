@@ -43,7 +43,7 @@ class Policy(nn.Module):
         limit_product_caches(CACHED_PRODUCTS)
         self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
-        self.model = _load(source).eval()  # no dropout: the trainer must score what the server sampled
+        self.model = load_model(source).eval()  # no dropout: the trainer must score what the server sampled
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
         self.pack_tokens = config.micro_batch_tokens
@@ -107,7 +107,7 @@ class Policy(nn.Module):
         return dict(self.model.named_parameters())
 
 
-def _load(source: ModelConfig) -> PreTrainedModel:
+def load_model(source: ModelConfig) -> PreTrainedModel:
     disable_progress_bar()
     try:
         model, found = AutoModelForCausalLM.from_pretrained(

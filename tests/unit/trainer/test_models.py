@@ -9,11 +9,13 @@ from prime_rl.errors import UserError
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.trainer import probe
 from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.checkpoint import save_checkpoint
 from prime_rl.trainer.export import save_model
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.trainer.restoring import export_checkpoint
 from tests.published_models import HEAD, MODELS, publish
-from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, plain_model
+from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_run, plain_model
 
 CONFIG = TrainerConfig()
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 1}
@@ -60,14 +62,16 @@ def test_a_published_models_export_and_broadcast_load_as_the_trained_model(name,
     folder, config = publish(name, tmp_path / "model"), TrainerConfig(optim={"lr": 1e-2})
     policy = make_policy(folder, config)
     forward_backward(policy, make_batch(plain_model(folder), group_size=2), config)
-    Optimizer(policy, config, max_steps=1).step(1, loss=0.0)
+    (optimizer := Optimizer(policy, config, max_steps=1)).step(1, loss=0.0)
     broadcast(policy, tmp_path / "broadcast")
     save_model(policy, load_tokenizer(ModelConfig(name=str(folder))), tmp_path / "export")
-    for saved in ("broadcast", "export"):
+    save_checkpoint(optimizer, run := make_run(tmp_path / "run", folder, [], max_steps=1), 1, {})
+    export_checkpoint(run.folder.checkpoint(1), ModelConfig(name=str(folder), dtype="float32"), tmp_path / "restored")
+    for saved in ("broadcast", "export", "restored"):
         torch.testing.assert_close(
             dict(plain_model(tmp_path / saved).named_parameters()), policy.masters, atol=0, rtol=0
         )
-    assert AutoConfig.from_pretrained(tmp_path / "broadcast").tie_word_embeddings == (HEAD not in policy.masters)
+        assert AutoConfig.from_pretrained(tmp_path / saved).tie_word_embeddings == (HEAD not in policy.masters)
 
 
 def test_running_the_model_finds_mixing_that_its_config_does_not_show(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from prime_rl.models.chat import Chat
 from prime_rl.orchestrator.groups import Source
 
 
-def load_sources(config: OrchestratorConfig) -> tuple[list[Source], list[Source]]:
+def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[Source], list[Source]]:
     """Those to train on, and those that `[orchestrator.eval]` names."""
 
     def load(source: SourceConfig, group_size: int, sampling: SamplingConfig) -> Source:
@@ -22,7 +22,7 @@ def load_sources(config: OrchestratorConfig) -> tuple[list[Source], list[Source]
         algorithm = load_advantage(source.algo or config.algo), source.curriculum or CurriculumConfig()
         return Source(source.name, source.ratio, load_env(source), *settings, *algorithm)
 
-    if not config.train.source:
+    if trains and not config.train.source:
         raise UserError("There is nothing to train on. Add an `[[orchestrator.train.source]]` table.")
     train = [load(source, config.group_size, config.train.sampling) for source in config.train.source]
     evals = config.eval

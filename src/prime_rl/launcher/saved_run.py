@@ -1,0 +1,75 @@
+"""The weights that a run has saved. Nothing here writes to its folder, so the run may still be going."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
+from prime_rl.configs.loading import load_config
+from prime_rl.errors import UserError
+from prime_rl.files.records import read_record
+from prime_rl.launcher.launch_record import Launch, launch_path
+from prime_rl.launcher.models import is_whole, local_model
+from prime_rl.run.folder import RunFolder, steps_in
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    config: RLConfig
+    steps: list[int]  # of its checkpoints, ascending; there is at least one
+
+    def require(self, steps: Sequence[int]) -> None:
+        if missing := [step for step in steps if step not in self.steps]:
+            raise UserError(
+                f"{self.folder.path} has no checkpoint of step {listed(missing)}. It has: {listed(self.steps)}. "
+                "To keep more of them, train with --ckpt.interval N."
+            )
+
+    def starting_model(self) -> Path | None:
+        """The weights before step 1, warm start included, if they are still where the run found them."""
+        if not launch_path(self.folder).exists():
+            return None
+        path = Path(read_record(launch_path(self.folder), Launch).model_dir)
+        return path if is_whole(path) else None
+
+    def base_model(self) -> Path:
+        """A model folder that the checkpoints fit. They hold only tensors, so it gives the config and the tokenizer."""
+        if is_whole(self.folder.weights):
+            return self.folder.weights
+        return self.starting_model() or local_model(self.config.model, self.config.starting_seed)
+
+
+def open_run(path: Path) -> SavedRun:
+    folder = require_run(path)
+    if not (steps := steps_in(folder.checkpoints)):
+        advice = "Checkpoints come at the last step, and every N steps with --ckpt.interval N."
+        if folder.weights.exists():
+            advice = (
+                f"Its final model is {folder.weights}, which loads as it is, and which `evals` takes as --model.name."
+            )
+        elif arms := sorted(marker.parent.name for marker in folder.path.glob(f"*/{folder.marker.name}")):
+            advice = f"Name one of the runs in it: {', '.join(arms)}."
+        raise UserError(f"{folder.path} has no checkpoints. {advice}")
+    return SavedRun(folder, stored_config(folder), steps)
+
+
+def stored_config(folder: RunFolder) -> RLConfig:
+    if not folder.config.is_file():
+        raise UserError(f"{folder.config} is missing, and only it says which model the run trained.")
+    return load_config(ServerOnlyConfig, ["@", str(folder.config)])
+
+
+def require_run(path: Path) -> RunFolder:
+    folder = RunFolder(path.expanduser().resolve())
+    if not folder.path.exists():
+        raise UserError(f"{path} does not exist.")
+    if not folder.marker.is_file():
+        above = [parent for parent in folder.path.parents[:2] if RunFolder(parent).marker.is_file()]
+        hint = f" It lies in the run {above[0]}." if above else ""
+        raise UserError(f"{path} is not a run's folder: it has no {folder.marker.name}.{hint}")
+    return folder
+
+
+def listed(steps: Sequence[int]) -> str:
+    return ", ".join(map(str, steps))

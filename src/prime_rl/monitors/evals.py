@@ -1,0 +1,113 @@
+"""Follows evals that have no training around them, and ends with a table of their scores."""
+
+import re
+from collections.abc import Iterator, Sequence
+from types import TracebackType
+from typing import Self
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from prime_rl.configs.commands import EvalsConfig
+from prime_rl.monitors.console import Display, encodable, printable
+from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, write_rows
+from prime_rl.monitors.settings import hide_secrets
+from prime_rl.monitors.wandb_process import WandbProcess
+from prime_rl.run.evals import metric_prefix
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.reports import Report, read_report
+
+MAX_TRUNCATED_FRACTION = 0.25
+UNBOUNDED_WIDTH = 10_000  # a table that is squeezed into the terminal loses digits
+
+
+class EvalsMonitor:
+    """Each of `steps` gets a line in `metrics.jsonl`. Step 0 stands for the model that the servers start with."""
+
+    def __init__(self, config: EvalsConfig, folder: RunFolder, run_id: str, steps: Sequence[int]) -> None:
+        self._config, self._folder, self._run_id, self._steps = config, folder, run_id, steps
+        self._reports: dict[int, Report] = {}
+        self._display = Display(len(steps), 0)
+        self.say, self.phase = self._display.say, self._display.phase
+        self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self.say, self._display.warn)
+
+    def __enter__(self) -> Self:
+        write_rows(self._folder.metrics, [])
+        wandb, path = self._config.monitors.wandb, self._folder.path
+        self._wandb.start(wandb, path, self._run_id, path.name, hide_secrets(self._config.as_data()))
+        self._display.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        try:
+            self.poll()
+        finally:
+            self._display.stop()
+            self._wandb.finish(success=kind is None)
+        if self._reports:
+            print_scores(self._reports, with_steps=self._config.from_run is not None)
+
+    def poll(self) -> int:
+        """Log, in order, the evals that have come in. Returns how many there are by now."""
+        for step in self._steps[len(self._reports) :]:
+            if (report := read_report(self._folder, step, "eval")) is None:
+                break
+            self._reports[step] = report
+            append_row(self._folder.metrics, {"step": step, **dict(sorted(report.metrics.items()))})
+            self._display.scored(len(self._reports))
+            if len(self._steps) > 1 and EVAL_REWARD in report.metrics:
+                self.say(f"Step {step}: reward {_with_error(report.metrics, 'eval/reward/mean', 'eval/reward')}")
+            for warning in _warnings(report):
+                self._display.warn(f"At step {step}, {warning}" if len(self._steps) > 1 else warning)
+        self._wandb.poll()
+        return len(self._reports)
+
+
+def print_scores(reports: dict[int, Report], *, with_steps: bool) -> None:
+    """A table for each source under each sampling, with a row for each step."""
+    console = Console(width=UNBOUNDED_WIDTH, highlight=False)
+    for title, prefix in dict(each for report in reports.values() for each in _sources(report)).items():
+        pattern = re.compile(re.escape(prefix) + r"/((avg|pass)@(\d+))")
+        found = {match for report in reports.values() for name in report.metrics if (match := pattern.fullmatch(name))}
+        scores = list(dict.fromkeys(match[1] for match in sorted(found, key=lambda match: (match[2], int(match[3])))))
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for heading in (*["step"] * with_steps, "prompts", *scores, "truncated", "dropped"):
+            table.add_column(heading, justify="right")
+        for step, report in reports.items():
+            row = report.metrics
+            cells = [_with_error(row, f"{prefix}/{score}", f"{prefix}/{score}") for score in scores]
+            shares = [row.get(f"{prefix}/{kind}_fraction") for kind in ("truncated", "dropped")]
+            cells += ["-" if share is None else f"{share:.1%}" for share in shares]
+            shown = (encodable(console, cell) for cell in cells)
+            table.add_row(*[str(step)] * with_steps, f"{row[f'{prefix}/prompts']:.0f}", *shown)
+        console.print("", Text(encodable(console, printable(title)), "bold"), table, sep="\n")
+    console.print("\nEach score is a mean over prompts, with its standard error.")
+
+
+def _sources(report: Report) -> Iterator[tuple[str, str]]:
+    """The title of each source under each sampling, and the prefix of its metrics."""
+    for each in report.scores:
+        title = f"{each.source}, {each.sampling}" if each.sampling else each.source
+        yield title, f"{metric_prefix(each.sampling)}/{each.source}"
+
+
+def _with_error(row: Row, name: str, prefix: str) -> str:
+    if name not in row:
+        return "-"
+    return f"{row[name]:.3f}" + (f" ± {row[f'{prefix}/stderr']:.3f}" if f"{prefix}/stderr" in row else "")
+
+
+def _warnings(report: Report) -> Iterator[str]:
+    for title, prefix in _sources(report):
+        if share := report.metrics[f"{prefix}/dropped_fraction"]:
+            yield (
+                f"{share:.1%} of the rollouts of {title} were dropped: avg@k leaves them out, and pass@k counts them "
+                "as failures. The transcripts say why."
+            )
+        if (share := report.metrics.get(f"{prefix}/truncated_fraction", 0)) > MAX_TRUNCATED_FRACTION:
+            yield (
+                f"{share:.0%} of the rollouts of {title} were cut off. "
+                "Raise `orchestrator.eval.sampling.max_completion_tokens`, or `seq_len`."
+            )

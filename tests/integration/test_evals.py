@@ -1,0 +1,92 @@
+"""The `evals` command, with real servers."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tomli_w
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.rollouts.transcripts import read_transcripts
+from prime_rl.run.checkpoints import INFO_FILE, seal_checkpoint
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.reports import read_report
+from prime_rl.trainer.restoring import export_checkpoint
+from prime_rl.transport.wire import TOKEN_VARIABLE
+from tests.integration.orchestrating import probe
+from tests.integration.runs import BIN, run
+
+STORED = Path(__file__).parents[1] / "stored"
+REPLY_TOKENS = 6
+
+
+def add_checkpoint(folder, step):
+    """The stored one, with other weights."""
+    directory = shutil.copytree(folder.checkpoint(2), folder.checkpoint(step))
+    (directory / INFO_FILE).unlink()
+    (shard,) = directory.glob("*.safetensors")
+    torch.manual_seed(step)
+    save_file({k: torch.randn_like(v) if k.startswith("model.") else v for k, v in load_file(shard).items()}, shard)
+    seal_checkpoint(directory, step, "", {})
+
+
+def greedy_reply(folder, messages):
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    tokens = model.generate(prompt, do_sample=False, max_new_tokens=REPLY_TOKENS)[0, prompt.shape[1] :]
+    return tokenizer.decode(tokens, skip_special_tokens=True).strip()
+
+
+def contents(directory):
+    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
+
+
+def test_every_checkpoint_of_a_version_1_run_is_scored_on_its_own_weights(tmp_path):
+    old, exports = RunFolder(shutil.copytree(STORED / "v1", tmp_path / "old")), {}
+    add_checkpoint(old, 5)
+    add_checkpoint(old, 9)
+    for step in (2, 5, 9):
+        exports[step] = tmp_path / f"export_{step}"
+        export_checkpoint(old.checkpoint(step), ModelConfig(name=str(old.weights), dtype="float32"), exports[step])
+    shutil.rmtree(old.weights)
+    shutil.copytree(exports[9], old.weights)  # so vLLM starts from an export
+    evals = {"source": [probe()], "num_examples": 2, "sampling": {"temperature": 0}}
+    evals["sampling"]["max_completion_tokens"] = REPLY_TOKENS
+    (config := tmp_path / "probe.toml").write_text(tomli_w.dumps({"orchestrator": {"eval": evals}}))
+    before = contents(old.path)
+
+    scored = run("evals", [old.path, "@", config], tmp_path, "scores")
+
+    assert contents(old.path) == before and [line["step"] for line in scored.metrics] == [2, 5, 9]
+    folder, replies = RunFolder(scored.folder), set()
+    for step, export in exports.items():
+        for transcript in read_transcripts(folder.transcript(step, is_eval=True)):
+            *prompt, reply = transcript.messages
+            assert (reply["content"] or "").strip() == greedy_reply(export, prompt)
+            replies.add(reply["content"])
+    assert len(replies) >= 3 and not folder.broadcasts.exists()
+    assert (folder.logs / "inference.log").read_text().count("matches the trainer's checksums") == 3
+    assert f"{scored.metrics[1]['eval/probe/avg@1']:.3f} ± " in scored.output and "step 0 is left out" in scored.output
+    printed = subprocess.check_output([BIN / "compare", folder.path, "--json"])
+    assert json.loads(printed)["arms"][0]["figures"]["eval_reward"]["mean"] == scored.metrics[2]["eval/reward/mean"]
+
+
+def test_a_model_is_scored_by_a_training_config_with_no_eval_table(tiny_server, tmp_path):
+    train = {"source": [probe("a", "b", "c", "raise")], "sampling": {"max_completion_tokens": 4}}
+    settings = {"seq_len": 64, "model": {"name": tiny_server.model}, "monitors": {"wandb": {"mode": "disabled"}}}
+    settings["orchestrator"] = {"train": train, "client": {"base_url": tiny_server.url}}
+    (config := tmp_path / "train.toml").write_text(tomli_w.dumps(settings))
+    flags = ["--orchestrator.eval.group-size", 4, "--orchestrator.eval.samplings.greedy.temperature", 0]
+
+    scored = run("evals", ["@", config, *flags], tmp_path, env={TOKEN_VARIABLE: tiny_server.token})
+
+    (line,), (sampled, _) = scored.metrics, read_report(RunFolder(scored.folder), 0, "eval").scores
+    assert line["eval/probe/avg@4"] == pytest.approx(np.mean(list(sampled.rewards.values())))
+    assert f"{line['eval/probe/avg@4']:.3f} ± {line['eval/probe/avg@4/stderr']:.3f}" in scored.output
+    assert all(word in scored.output for word in ("pass@4", "probe, greedy", "25.0% of the rollouts of probe were"))

@@ -40,7 +40,7 @@ def greedy_reply(folder, messages):
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     tokens = model.generate(prompt, do_sample=False, max_new_tokens=REPLY_TOKENS)[0, prompt.shape[1] :]
-    return tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    return tokenizer.decode(tokens).removesuffix(tokenizer.eos_token).strip()
 
 
 def contents(directory):

@@ -15,6 +15,7 @@ from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
+from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.trainer.rl import train
 from tests.integration.servers import free_port
 from tests.integration.two_ranks import CONFIG, GRADIENT_CASES, LOSS_RUNS, fine_tuning_losses, run_of
@@ -110,6 +111,14 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_the_reverse(folder, tiny_m
     train(CONFIG, run_of(tmp_path / "run", tiny_model, start_step=2))
     assert_same_model(tmp_path / "run/weights", folder / "run/weights")
     assert_same_model(folder / "from_one/weights", folder / "one/weights")
+
+
+def test_a_checkpoint_of_two_ranks_is_exported_whole(folder, tiny_model, tmp_path):
+    run = run_of(folder / "run", tiny_model)
+    assert len(list(run.folder.checkpoint(2).glob("*.safetensors"))) > 1
+    export_checkpoint(run.folder.checkpoint(2), run.model, tmp_path)
+    weights = (load_file(path / "model.safetensors") for path in (tmp_path, run.folder.broadcast(2)))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_two_ranks_fine_tune_as_one(folder, tiny_model, tmp_path):

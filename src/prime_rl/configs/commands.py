@@ -10,7 +10,7 @@ from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.monitors import MonitorsConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig, TrainConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
@@ -220,8 +220,6 @@ class EvalsConfig(RLConfig):
             if not isinstance(sampling, TrainSamplingConfig):
                 contradictions |= self._sampling_contradictions(key, sampling)
         _refuse(contradictions)
-        if self.evals.source:  # then the files of training needn't be there
-            self.orchestrator = self.orchestrator.model_copy(update={"train": TrainConfig()})
         return self
 
 

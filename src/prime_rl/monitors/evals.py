@@ -29,6 +29,7 @@ class EvalsMonitor:
     def __init__(self, config: EvalsConfig, folder: RunFolder, run_id: str, steps: Sequence[int]) -> None:
         self._config, self._folder, self._run_id, self._steps = config, folder, run_id, steps
         self._reports: dict[int, Report] = {}
+        self._warned: set[str] = set()
         self._display = Display(len(steps), 0)
         self.say, self.phase = self._display.say, self._display.phase
         self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self.say, self._display.warn)
@@ -48,6 +49,10 @@ class EvalsMonitor:
             self._wandb.finish(success=kind is None)
         if self._reports:
             print_scores(self._reports, with_steps=self._config.from_run is not None)
+            self.say(
+                "\nEach score is a mean over prompts, with its standard error. A rollout passes with a reward of at "
+                f"least {self._config.evals.pass_threshold:g} (`orchestrator.eval.pass_threshold`)."
+            )
 
     def poll(self) -> int:
         """Log, in order, the evals that have come in. Returns how many there are by now."""
@@ -59,8 +64,10 @@ class EvalsMonitor:
             self._display.scored(len(self._reports))
             if len(self._steps) > 1 and EVAL_REWARD in report.metrics:
                 self.say(f"Step {step}: reward {_with_error(report.metrics, 'eval/reward/mean', 'eval/reward')}")
-            for warning in _warnings(report):
-                self._display.warn(f"At step {step}, {warning}" if len(self._steps) > 1 else warning)
+            for metric, warning in _warnings(report):
+                if metric not in self._warned:  # the table has it for every step
+                    self._warned.add(metric)
+                    self._display.warn(warning)
         self._wandb.poll()
         return len(self._reports)
 
@@ -83,7 +90,6 @@ def print_scores(reports: dict[int, Report], *, with_steps: bool) -> None:
             shown = (encodable(console, cell) for cell in cells)
             table.add_row(*[str(step)] * with_steps, f"{row[f'{prefix}/prompts']:.0f}", *shown)
         console.print("", Text(encodable(console, printable(title)), "bold"), table, sep="\n")
-    console.print("\nEach score is a mean over prompts, with its standard error.")
 
 
 def _sources(report: Report) -> Iterator[tuple[str, str]]:
@@ -99,15 +105,22 @@ def _with_error(row: Row, name: str, prefix: str) -> str:
     return f"{row[name]:.3f}" + (f" ± {row[f'{prefix}/stderr']:.3f}" if f"{prefix}/stderr" in row else "")
 
 
-def _warnings(report: Report) -> Iterator[str]:
+def _warnings(report: Report) -> Iterator[tuple[str, str]]:
+    """Each with the metric that it is about."""
     for title, prefix in _sources(report):
-        if share := report.metrics[f"{prefix}/dropped_fraction"]:
+        if share := report.metrics[metric := f"{prefix}/dropped_fraction"]:
             yield (
-                f"{share:.1%} of the rollouts of {title} were dropped: avg@k leaves them out, and pass@k counts them "
-                "as failures. The transcripts say why."
+                metric,
+                (
+                    f"{share:.1%} of the rollouts of {title} were dropped: avg@k leaves them out, and pass@k counts them "
+                    "as failures. The transcripts say why."
+                ),
             )
-        if (share := report.metrics.get(f"{prefix}/truncated_fraction", 0)) > MAX_TRUNCATED_FRACTION:
+        if (share := report.metrics.get(metric := f"{prefix}/truncated_fraction", 0)) > MAX_TRUNCATED_FRACTION:
             yield (
-                f"{share:.0%} of the rollouts of {title} were cut off. "
-                "Raise `orchestrator.eval.sampling.max_completion_tokens`, or `seq_len`."
+                metric,
+                (
+                    f"{share:.0%} of the rollouts of {title} were cut off. "
+                    "Raise `orchestrator.eval.sampling.max_completion_tokens`, or `seq_len`."
+                ),
             )

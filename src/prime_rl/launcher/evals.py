@@ -24,6 +24,7 @@ from prime_rl.launcher.saying import say
 from prime_rl.launcher.sft import warm_start
 from prime_rl.launcher.watching import follow
 from prime_rl.monitors.evals import EvalsMonitor
+from prime_rl.monitors.reading import rollouts_command
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import RunInfo
 
@@ -49,7 +50,9 @@ def run_evals(config: EvalsConfig) -> None:
         finally:
             remove(folder.broadcasts)  # copies of what the run has
         write_record(folder.marker, msgspec.structs.replace(info, finished_step=config.max_steps))
-        say(f"The results and transcripts are in {folder.path}")
+        say(f"The results are in {folder.path}")
+        if config.orchestrator.transcripts.max_bytes:
+            say(f"To read the rollouts: {rollouts_command(folder, '--eval')}")
 
 
 def folder_name(config: EvalsConfig) -> str:

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from prime_rl.configs.commands import EvalsConfig
 from prime_rl.monitors.console import Display, encodable, printable
+from prime_rl.monitors.health import MAX_TRUNCATED_FRACTION
 from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, write_rows
 from prime_rl.monitors.settings import hide_secrets
 from prime_rl.monitors.wandb_process import WandbProcess
@@ -19,7 +20,14 @@ from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Report, read_report
 
-MAX_TRUNCATED_FRACTION = 0.25
+# By metric: the share above which to warn, and what to say.
+WARNINGS = {
+    "dropped_fraction": (0, "were dropped: avg@k leaves them out, and pass@k counts them as failures."),
+    "truncated_fraction": (
+        MAX_TRUNCATED_FRACTION,
+        "were cut off. Raise `orchestrator.eval.sampling.max_completion_tokens`, or `seq_len`.",
+    ),
+}
 UNBOUNDED_WIDTH = 10_000  # a table that is squeezed into the terminal loses digits
 
 
@@ -108,19 +116,6 @@ def _with_error(row: Row, name: str, prefix: str) -> str:
 def _warnings(report: Report) -> Iterator[tuple[str, str]]:
     """Each with the metric that it is about."""
     for title, prefix in _sources(report):
-        if share := report.metrics[metric := f"{prefix}/dropped_fraction"]:
-            yield (
-                metric,
-                (
-                    f"{share:.1%} of the rollouts of {title} were dropped: avg@k leaves them out, and pass@k counts them "
-                    "as failures. The transcripts say why."
-                ),
-            )
-        if (share := report.metrics.get(metric := f"{prefix}/truncated_fraction", 0)) > MAX_TRUNCATED_FRACTION:
-            yield (
-                metric,
-                (
-                    f"{share:.0%} of the rollouts of {title} were cut off. "
-                    "Raise `orchestrator.eval.sampling.max_completion_tokens`, or `seq_len`."
-                ),
-            )
+        for name, (limit, warning) in WARNINGS.items():
+            if (share := report.metrics.get(f"{prefix}/{name}", 0)) > limit:
+                yield f"{prefix}/{name}", f"{share:.1%} of the rollouts of {title} {warning}"

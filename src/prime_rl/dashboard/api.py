@@ -1,0 +1,70 @@
+"""What the page can ask for. Each route takes its query as a typed value, and may block on files."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Annotated, Any
+
+import msgspec
+
+from prime_rl.dashboard.conversations import conversation
+from prime_rl.dashboard.curves import MetricsFile
+from prime_rl.dashboard.groups import Listing, step_page
+from prime_rl.dashboard.runs import Runs, progress
+from prime_rl.dashboard.search import search
+from prime_rl.dashboard.steps import Place, read_step
+from prime_rl.dashboard.tokens import mask_of, tokens_of
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Query(msgspec.Struct, frozen=True):
+    pass
+
+
+class CurvesQuery(Query, frozen=True):
+    run: str
+    metrics: list[str] = []
+
+
+class StepQuery(Listing, frozen=True):
+    run: str
+    step: Count | None = None
+    eval: bool = False
+
+
+class SearchQuery(Query, frozen=True):
+    run: str
+    q: str
+    before: int | None = None
+
+
+class RolloutQuery(Query, frozen=True):
+    run: str
+    step: Count
+    rollout: Count
+    eval: bool = False
+
+    @property
+    def place(self) -> Place:
+        return Place(self.step, self.eval)
+
+
+class MaskQuery(RolloutQuery, frozen=True, kw_only=True):
+    token: Count
+    ids: Count
+
+
+Route = tuple[type[msgspec.Struct], Callable[[Any], object]]
+
+
+def routes(runs: Runs) -> Mapping[str, Route]:
+    named, metrics_file = runs.named, cache(MetricsFile)
+    return {
+        "runs": (Query, lambda _: [progress(name, folder) for name, folder in runs.all().items()]),
+        "curves": (CurvesQuery, lambda q: metrics_file(named(q.run).metrics).curves(q.metrics)),
+        "step": (StepQuery, lambda q: step_page(named(q.run), q.step, q.eval, q)),
+        "search": (SearchQuery, lambda q: search(named(q.run), q.q, q.before)),
+        "rollout": (RolloutQuery, lambda q: conversation(read_step(named(q.run), q.place), q.rollout)),
+        "tokens": (RolloutQuery, lambda q: tokens_of(named(q.run), q.place, q.rollout)),
+        "mask": (MaskQuery, lambda q: mask_of(named(q.run), q.place, q.rollout, q.token, q.ids)),
+    }

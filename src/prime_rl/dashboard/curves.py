@@ -1,0 +1,81 @@
+"""A run's metrics as curves, kept up with `metrics.jsonl` as it grows."""
+
+import os
+import re
+import threading
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from prime_rl.compare.measures import CURVES
+from prime_rl.errors import UserError
+from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, Row, parse_row
+
+REWARD_PART = re.compile(r"train/([^/]+)/rewards/(.+)/mean")
+INITIAL = "eval/initial"  # these stand in the line of step 1, and are the eval curves' points at step 0
+
+
+class Curves(msgspec.Struct, frozen=True):
+    names: list[str]  # of all the run's metrics
+    points: dict[str, list[tuple[float, float]]]  # of the chosen ones: steps, ascending, with their values
+    titles: dict[str, str]
+
+
+class MetricsFile:
+    """Reads each line once, unless a resume writes the file anew."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._forget()
+
+    def curves(self, chosen: Sequence[str]) -> Curves:
+        """With none chosen, those of a comparison's report, and the parts of the reward."""
+        with self._lock:
+            self._catch_up()
+            parts = {name: f"Reward: {match[2]}" for name in self._columns if (match := REWARD_PART.fullmatch(name))}
+            titles = {name: CURVES[name] for name in (REWARD, EVAL_REWARD)} | (parts if len(parts) > 1 else {}) | CURVES
+            points = {name: self._points(name) for name in chosen or titles if name in self._columns}
+            return Curves(list(self._columns), points, parts | titles)
+
+    def _points(self, name: str) -> list[tuple[float, float]]:
+        column = self._columns[name]
+        return sorted(dict(zip(column[::2], column[1::2], strict=True)).items())
+
+    def _forget(self) -> None:
+        self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # a step, its value, the next step...
+        self._inode, self._offset, self._last_line = 0, 0, b""
+
+    def _catch_up(self) -> None:
+        try:
+            with self._path.open("rb") as file:
+                if not self._continues(file):
+                    self._forget()
+                self._inode = os.fstat(file.fileno()).st_ino
+                file.seek(self._offset)
+                for line in file:
+                    if not line.endswith(b"\n"):  # the run is writing it
+                        break
+                    self._offset, self._last_line = self._offset + len(line), line
+                    if row := parse_row(line):
+                        self._add(row)
+        except FileNotFoundError:
+            self._forget()
+        except OSError as error:
+            raise UserError(f"Can't read {self._path}: {error.strerror}") from error
+
+    def _continues(self, file: BinaryIO) -> bool:
+        """A new file can get the number of one that was deleted, so the last line that was read is checked too."""
+        file.seek(self._offset - len(self._last_line))
+        return os.fstat(file.fileno()).st_ino == self._inode and file.read(len(self._last_line)) == self._last_line
+
+    def _add(self, row: Row) -> None:
+        step = row.pop("step")
+        for name, value in row.items():
+            if step == 1 and INITIAL in name:
+                self._columns[name.replace(INITIAL, "eval", 1)].fromlist([0, value])
+            else:
+                self._columns[name].fromlist([step, value])

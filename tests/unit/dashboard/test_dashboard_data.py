@@ -1,0 +1,248 @@
+"""What the dashboard reads from a run folder, also while the run writes and prunes it."""
+
+import shutil
+import socket
+
+import msgspec
+import pytest
+
+from prime_rl.dashboard import search as searching
+from prime_rl.dashboard import server
+from prime_rl.dashboard.conversations import conversation
+from prime_rl.dashboard.curves import MetricsFile
+from prime_rl.dashboard.groups import GROUPS_A_PAGE, Listing, step_page
+from prime_rl.dashboard.runs import Runs, progress
+from prime_rl.dashboard.steps import Place, read_step
+from prime_rl.dashboard.tokens import mask_of, tokens_of
+from prime_rl.errors import UserError
+from prime_rl.files.records import write_record
+from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row, write_rows
+from prime_rl.rollouts.transcripts import write_transcripts
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.reports import read_report
+from prime_rl.run.run import RunInfo
+from tests.dashboard_runs import STORED, TRANSCRIPTS, ids, store_readable_run, transcript
+from tests.stored_runs import store_run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return store_readable_run(tmp_path / "run")
+
+
+def page(folder, step=3, is_eval=False, **listing):
+    return step_page(folder, step, is_eval, Listing(**listing))
+
+
+def test_runs_are_found_beneath_folders_and_pairs_also_when_they_start_later(tmp_path):
+    store_run(tmp_path / "a/run", [])
+    write_record(RunFolder(tmp_path / "b/pair").marker, RunInfo(prime_rl_run_id="pair"))
+    runs = Runs([tmp_path / "a/run", tmp_path / "b", tmp_path / "a"])
+    assert list(runs.all()) == ["a/run", "b/pair"]
+    store_run(tmp_path / "b/pair/on", [], arm="on")
+    assert list(runs.all()) == ["a/run", "b/pair/on"]
+    assert list(Runs([tmp_path / "b/pair"]).all()) == ["on"]
+    alone = Runs([tmp_path / "a/run"])
+    assert alone.named("run").path == tmp_path / "a/run"
+    with pytest.raises(UserError, match="serves no run named"):
+        alone.named("../../b/pair/on")
+
+
+@pytest.mark.parametrize(("name", "why"), [("gone", "does not exist"), ("file", "not a folder"), ("", "holds no runs")])
+def test_a_path_without_runs_is_refused(tmp_path, name, why):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match=why):
+        Runs([tmp_path / name])
+
+
+def test_a_port_in_use_is_passed_over_unless_it_was_asked_for(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(UserError, match=f"port {port}: it is in use"):
+            server.listen(port)
+        monkeypatch.setattr(server, "DEFAULT_PORTS", [port, 0])
+        with server.listen(None) as listener:
+            assert listener.getsockname()[0] == "127.0.0.1"
+    with pytest.raises(UserError, match="port 70000"):
+        server.listen(70000)
+
+
+def test_progress_is_the_last_whole_line_and_a_damaged_config_is_named(folder):
+    with folder.metrics.open("ab") as file:
+        file.write(b'{"step": 4, "lo')
+    assert (progress("run", folder).step, progress("run", folder).finished) == (3, False)
+    write_record(folder.marker, RunInfo(prime_rl_run_id="id", finished_step=3))
+    assert progress("run", folder).finished
+    folder.config.write_text("[")
+    assert "is damaged" in progress("run", folder).problem
+
+
+def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):
+    metrics = MetricsFile(folder.metrics)
+
+    def rewards():
+        return metrics.curves([REWARD]).points.get(REWARD)
+
+    assert metrics.curves([]).points == {REWARD: [(1, 0.1), (2, 0.3), (3, 0.5)], EVAL_REWARD: [(0, 0.2), (3, 0.6)]}
+    with folder.metrics.open("ab", buffering=0) as file:
+        file.write(b'damaged\n{"step": 4, "%s": 0' % REWARD.encode())
+        assert len(rewards()) == 3
+        file.write(b".75}\n")
+    assert rewards()[3:] == [(4, 0.75)]
+    write_rows(folder.metrics, [{"step": 1, REWARD: 0.9}])  # as a resume does
+    for step in range(2, 20):
+        append_row(folder.metrics, {"step": step, REWARD: 0.9})
+    assert rewards() == [(step, 0.9) for step in range(1, 20)]
+    folder.metrics.write_text(f'{{"step": 1, "{REWARD}": 0.4}}\n')  # the same inode
+    assert rewards() == [(1, 0.4)]
+    folder.metrics.unlink()
+    assert rewards() is None
+
+
+def test_a_step_sums_up_its_rollouts_and_knows_its_neighbours(folder):
+    shown = page(folder)
+    totals = shown.totals
+    assert (totals.rollouts, totals.groups, totals.dropped) == (6, 3, {"error": 1})
+    assert (totals.reward, totals.no_signal, totals.truncated) == (0.55, 0.5, 0.2)
+    assert (totals.rewards["correct"], totals.rewards["short"]) == (0.5, 0.25)
+    assert {at: count for at, count in enumerate(totals.histogram) if count} == {0: 1, 5: 1, 15: 2, 19: 1}
+    assert (shown.previous, shown.next, shown.other) == (Place(2), None, Place(3, True))
+    assert page(folder, None) == shown
+    scored = page(folder, 3, True, source="sums (greedy)")
+    assert (scored.previous, scored.sources, scored.totals.reward) == (Place(0, True), ["sums", "sums (greedy)"], 1)
+
+
+@pytest.mark.parametrize(
+    ("listing", "expected"),
+    [
+        ({}, [0, 3, 5]),
+        ({"sort": "worst"}, [5, 0, 3]),
+        ({"sort": "best"}, [3, 1, 5]),
+        ({"source": "words"}, [3]),
+        ({"only": "dropped"}, [2]),
+        ({"only": "truncated"}, [0]),
+        ({"only": "no_signal"}, [3]),
+        ({"only": "malformed"}, [5]),
+        ({"q": "USE THE TOOL"}, [1]),
+        ({"q": "nowhere"}, []),
+    ],
+)
+def test_groups_are_filtered_and_ordered_and_each_leads_to_a_rollout_that_fits(folder, listing, expected):
+    assert [group.shown for group in page(folder, **listing).groups] == expected
+
+
+def test_pages_hold_every_group_once(folder):
+    numbers = range(2 * GROUPS_A_PAGE + 1)
+    write_transcripts(folder.transcript(3), [transcript(n, "", reward) for n in numbers for reward in (0, n)])
+    pages = [page(folder, page=number, sort="spread") for number in (1, 2, 99)]
+    assert [group.number for each in pages for group in each.groups] == list(reversed(numbers))
+    assert (pages[-1].page, pages[-1].pages) == (3, 3)
+
+
+def test_a_step_that_is_cut_short_pruned_or_absent_shows_what_is_left_and_says_so(folder):
+    path = folder.transcript(3)
+    assert not page(folder).notice
+    path.write_bytes(path.read_bytes()[:-20])
+    assert page(folder).totals.rollouts == 5 and "the 5 rollouts that can be read" in page(folder).notice
+    write_transcripts(path, [msgspec.structs.replace(TRANSCRIPTS[0], format_version=2)])
+    assert page(folder).totals.rollouts == 0 and "newer prime_rl" in page(folder).notice
+    path.unlink()
+    assert [group.excerpt for group in page(folder).groups] == ["two"]
+    assert "`orchestrator.transcripts.max_bytes`" in page(folder).notice
+    with pytest.raises(UserError, match=r"no rollout 4 .*max_bytes"):
+        conversation(read_step(folder, Place(3)), 4)
+    folder.report(3, "orchestrator").write_text("{")
+    assert "damaged" in page(folder).notice
+    assert page(folder, 9).notice == "This run has no rollouts of step 9."
+
+
+def test_messages_of_any_shape_are_shown(folder):
+    odd = [
+        {"role": "user", "content": [{"type": "text", "text": "Look:"}, {"type": "image_url", "image_url": "a.png"}]},
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": 1}}, "broken"]},
+        {},
+    ]
+    write_transcripts(folder.transcript(3), [transcript(0, "", 0, between=odd)])
+    _, parts, calls, empty, _ = conversation(read_step(folder, Place(3)), 0).messages
+    assert parts.content == 'Look:\n{"type": "image_url", "image_url": "a.png"}'
+    assert [(call.name, call.arguments) for call in calls.calls] == [("f", '{"a": 1}'), ("", "broken")]
+    assert (empty.role, empty.content) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ('"STRASSE"', {Place(3): 2, Place(2): 2}),
+        ("6\n", {Place(3): 1, Place(2): 1}),
+        ("five", {Place(3, True): 1, Place(0, True): 1}),
+        ("1+1", {Place(1): 1}),
+        ("finish_reason", {}),
+    ],
+)
+def test_a_search_in_slices_covers_each_step_once_while_the_run_grows(folder, monkeypatch, query, expected):
+    monkeypatch.setattr(searching, "SLICE_S", -1)
+    slices = [searching.search(folder, query, None)]
+    while slices[-1].before is not None:
+        write_transcripts(folder.transcript(3 + len(slices)), TRANSCRIPTS)
+        slices.append(searching.search(folder, query, slices[-1].before))
+    assert [each.left for each in slices] == [4, 3, 2, 1, 0]
+    assert [(found.place, found.matches) for each in slices for found in each.steps] == list(expected.items())
+
+
+def test_tokens_span_an_episodes_sequences_and_a_mask_has_each_ids_probability(folder):
+    tokens = tokens_of(folder, Place(3), 1).tokens
+    assert "".join(token.text for token in tokens) == "2+3a= 5"
+    assert [at for at, token in enumerate(tokens) if token.starts_sequence] == [4]
+    assert [token.mask_size for token in tokens] == [None, None, None, 1, None, 2, 3]
+    assert [token.probability for token in tokens if token.sampled] == pytest.approx([1, 0.5, 0.3])
+    mask = mask_of(folder, Place(3), 1, 6, 50)
+    assert [(each.text, each.drawn) for each in mask.ids] == [("6", False), ("5", True), ("4", False)]
+    assert [each.probability for each in mask.ids] == pytest.approx([0.6, 0.3, 0.1], abs=1e-3)
+    cut = mask_of(folder, Place(3), 1, 6, 1)
+    assert [each.id for each in cut.ids] == ids("65") and cut.has_more and not mask.has_more
+    with pytest.raises(UserError, match="not sampled"):
+        mask_of(folder, Place(3), 1, 4, 50)
+
+
+def test_a_batch_without_the_masks_probabilities_gives_the_sampled_ids_alone(folder):
+    mask = msgspec.json.decode(msgspec.json.encode(mask_of(folder, Place(3), 0, 3, 50)))
+    assert [(each["text"], each["probability"]) for each in mask["ids"]] == [("6", pytest.approx(0.25)), ("5", None)]
+    assert "`orchestrator.train.sampling.mask_logprobs`" in mask["notice"]
+
+
+def test_where_there_are_no_tokens_it_says_why(folder):
+    def why(place, index):
+        shown = tokens_of(folder, place, index)
+        assert not shown.tokens
+        return shown.notice
+
+    assert "last 1 batches: raise `trainer.keep_batches`" in why(Place(2), 0)
+    assert "an eval has none" in why(Place(3, True), 0)
+    assert "dropped as `error`" in why(Place(3), 2)
+    assert "not in it: no signal" in why(Place(3), 3)
+    write_transcripts(folder.transcript(3), [msgspec.structs.replace(TRANSCRIPTS[0], reward=0.5)])
+    assert "doesn't hold this rollout" in why(Place(3), 0)
+    folder.batch(3).write_bytes(folder.batch(3).read_bytes()[:-1])
+    assert "damaged" in why(Place(3), 0)
+
+
+def test_without_a_tokenizer_on_this_machine_tokens_are_ids(folder):
+    shutil.rmtree(folder.weights)
+    shown = tokens_of(folder, Place(3), 0)
+    assert [token.text for token in shown.tokens] == [f"<{token}>" for token in ids("2+36")]
+    assert "not on this machine" in shown.notice
+    folder.config.with_name("launch.json").write_bytes(msgspec.json.encode({"model_dir": str(STORED / "v2/weights")}))
+    assert tokens_of(folder, Place(3), 0).tokens[0].text == "2"
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_stored_run_opens_with_its_curves_and_samples(version):
+    folder = Runs([STORED]).named(version)
+    points = MetricsFile(folder.metrics).curves([]).points
+    assert [[step for step, _ in points[name]] for name in (REWARD, EVAL_REWARD)] == [[1, 2], [0, 2]]
+    samples = read_report(folder, 2, "orchestrator").samples
+    assert [group.reward for group in page(folder, 2).groups] == [sample.reward for sample in samples] != []
+    assert conversation(read_step(folder, Place(2)), 1).messages[1].content == samples[1].answer
+    assert tokens_of(folder, Place(2), 1).tokens[0].mask_size == samples[1].tokens[0].mask_size
+    assert [each.text for each in mask_of(folder, Place(2), 1, 0, 50).ids] == samples[1].tokens[0].candidates
+    assert page(folder, 0, True).totals.rollouts == len(read_report(folder, 0, "eval").samples)

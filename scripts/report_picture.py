@@ -13,9 +13,10 @@ from playwright.sync_api import sync_playwright
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import WandbConfig
 
-# The whole report is too tall for a README: keep two rows of charts and one row of samples.
+# The whole report is too tall for a README: keep one table of verdicts, two rows of charts and one row of samples.
 EXCERPT = """
-#curves figure:nth-child(n + 7), #figures, #mask-sizes, .samples .card:nth-child(n + 3), .sample:nth-of-type(n + 3) {
+#verdicts > :nth-child(n + 2), body > .lead, #curves figure:nth-child(n + 7),
+#figures, #mask-sizes, .samples .card:nth-child(n + 3), .sample:nth-of-type(n + 3) {
   display: none;
 }
 body { padding-bottom: 48px; }

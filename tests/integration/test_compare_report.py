@@ -8,10 +8,11 @@ from playwright.sync_api import sync_playwright
 
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import WandbConfig
+from prime_rl.configs.tree import merge
 from prime_rl.monitors.metrics import MISMATCH_KL, REWARD
 from prime_rl.run.reports import Sample, SampleToken
 from tests import wandb_log
-from tests.stored_runs import sampling, store_run
+from tests.stored_runs import sampling, store_eval, store_run
 
 HOSTILE = """</style></bdi>"'><script>document.title='x'</script><img/src=x><b/id=injected>{{7*7}}&amp;<!--"""
 TOKENS = [
@@ -20,6 +21,11 @@ TOKENS = [
     SampleToken(HOSTILE, 2, [HOSTILE, "\u202e"]),
     *[SampleToken("word", 2, ["word", "other"])] * 60,
 ]
+SHAPES = {
+    **dict.fromkeys(("train/truncated_fraction", "train/no_signal_fraction", "replay/singleton_fraction"), 0.5),
+    **dict.fromkeys(("train/completion_tokens/mean", "optim/grad_norm", "train/rollouts"), 64),
+}
+OFF = merge(sampling(replay=False), {"orchestrator": {"batch_size": 64}})
 ARMS = ["replay", "<i id=injected>off"]
 
 
@@ -29,11 +35,13 @@ def pair(tmp_path_factory):
     runs = []
     for index, arm in enumerate(ARMS):
         for seed in (0, 1):
-            rows = [{REWARD: (step + seed - index) / 10, MISMATCH_KL: 1e-3} for step in (1, 2, 3)]
+            rows = [{REWARD: (step + seed - index) / 10, MISMATCH_KL: 1e-3, **SHAPES} for step in (1, 2, 3)]
             replay = {"histogram": {1: 6, 2: 3, 64: 1}, "samples": [Sample(HOSTILE, HOSTILE, "a cat", 0.5, TOKENS)]}
-            off = {"overrides": sampling(replay=False), "samples": [Sample("words", "p", HOSTILE, 0)]}
+            off = {"overrides": OFF, "samples": [Sample("words", "p", HOSTILE, 0)]}
             extra = {"inference": {"vllm": {HOSTILE: HOSTILE}}, **off} if index else replay
             runs.append(store_run(pair / f"{index}-{seed}", rows, arm=arm, seed=seed, **extra))
+            behind = [0.9 - index * (0.5 + seed / 100)] * 4
+            store_eval(runs[-1], 3, {("words", ""): behind, ("words", "greedy"): [seed == index] * 4})
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WANDB_DATA_DIR", str(tmp_path_factory.mktemp("wandb-data")))
         publish(runs, pair, WandbConfig(mode="offline", group="the-pair"))
@@ -73,6 +81,31 @@ def test_the_report_overlays_the_arms_and_shows_the_table_and_the_histogram(page
     assert {"60%", "30%", "10%", "33-64"} <= set(page.locator("#mask-sizes svg text").all_text_contents())
 
 
+def test_the_report_gives_the_verdicts_and_draws_each_interval(page):
+    assert page.locator(".verdict").all_inner_texts() == ["behind", "can't tell"]
+    for kind, spans_zero in {"behind": False, "unclear": True}.items():
+        axis, bar = (page.locator(f"tr.{kind} .interval {tag}") for tag in ("div", "i"))
+        zero = axis.bounding_box()["x"] + axis.evaluate("e => parseFloat(getComputedStyle(e, ':before').left)")
+        box = bar.bounding_box()
+        assert box["x"] < zero and (box["x"] + box["width"] > zero) == spans_zero
+
+
+def test_there_is_a_curve_for_each_sampling_and_one_arm_can_be_picked_out_or_hidden(page):
+    evals = ["eval/reward/mean", "eval/greedy/reward/mean"]
+    metrics = page.locator("#curves code").all_inner_texts()
+    assert metrics[1:5] == evals * 2 and SHAPES.keys() - set(metrics) == {"train/rollouts"}
+    assert page.locator("#curves figure", has=page.locator("text:text-is('rollouts')")).count() == 2
+    lines = page.locator("#curves figure").first.locator(".line")
+
+    def styles(name):
+        return lines.evaluate_all(f"all => all.map(line => getComputedStyle(line).{name})")
+
+    page.locator("nav .arm").last.hover()
+    assert sorted(styles("opacity")) == ["0.12", "1"] and lines.and_(page.locator(".of-1")).count() == 1
+    page.locator("nav .arm").last.click()
+    assert lines.and_(page.locator(".of-0")).is_visible() and not lines.and_(page.locator(".of-1")).is_visible()
+
+
 @pytest.mark.parametrize("width", [1280, 390])
 def test_a_token_shows_its_mask_size_and_on_hover_its_candidates(page, width):
     page.set_viewport_size({"width": width, "height": 800})
@@ -104,6 +137,10 @@ def test_wandb_gets_the_table_the_histogram_the_samples_and_the_report(pair):
         return (wandb_log.log_file(pair).parent / "files" / row[f"comparison/{name}.path"]).read_text()
 
     table, bins, samples = (json.loads(logged(name)) for name in ("table", "mask_sizes_table", "samples"))
+    differences = json.loads(logged("differences"))
+    first = dict(zip(differences["columns"], differences["data"][0], strict=True))
+    assert (first["arm"], first["verdict"], first["over"]) == (ARMS[1], "behind", "2 seeds and 4 prompts")
+    assert first["low_95"] < first["difference"] == pytest.approx(-0.505)
     assert table["columns"][1:] == ARMS
     assert ["Reward, last 3 steps", "0.250 ± 0.071", "0.150 ± 0.071 ≈"] in table["data"]
     assert {size: share for *_, size, share in bins["data"] if share} == {1: 0.6, 2: 0.3, 64: 0.1}

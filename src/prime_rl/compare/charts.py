@@ -1,6 +1,7 @@
 """The report's charts, as SVG. They hold numbers only: titles and legends are in the HTML around them."""
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +15,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from prime_rl.compare.comparison import ArmSummary, mask_shares, size_range
 from prime_rl.compare.runs import Arm
-from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD
 
-COLORS = ("#2f6fed", "#e8710a", "#12a37f", "#c44fd0", "#d9a400", "#e5484d", "#20a8c9", "#7d8597")
+COLORS = (
+    *("#2f6fed", "#e8710a", "#12a37f", "#c44fd0", "#d9a400", "#e5484d", "#20a8c9", "#7d8597"),
+    *("#7cb518", "#f28cb1", "#9c6644", "#6741d9"),
+)
+DASHES = ("solid", "dashed", "dotted")  # for when the colours are used up
 GREY = "#858c9b"  # legible on light and dark pages
 MAX_POINTS = 400
 STYLE: dict[Any, Any] = {
@@ -44,6 +48,10 @@ def color(index: int) -> str:
     return COLORS[index % len(COLORS)]
 
 
+def dashes(index: int) -> str:
+    return DASHES[index // len(COLORS) % len(DASHES)]
+
+
 @contextmanager
 def drawing(svg: io.StringIO, width: float) -> Iterator[Axes]:
     with matplotlib.rc_context(STYLE):
@@ -54,38 +62,47 @@ def drawing(svg: io.StringIO, width: float) -> Iterator[Axes]:
 
 
 def inline(svg: io.StringIO) -> str:
+    """Matplotlib can give a shape an id and no class, and a page needs the reverse to pick out an arm in all charts."""
     text = svg.getvalue()
-    return text[text.index("<svg") :]
+    return re.sub(r'id="(line|band|bar)-(\d+)"', r'class="\1 of-\2"', text[text.index("<svg") :])
 
 
 def series(arm: Arm, metric: str) -> np.ndarray:
     """Rows of step, mean, lowest and highest over an arm's runs. A long run's steps are pooled in windows."""
     values = defaultdict(list)
-    for row in (row for run in arm.counted for row in run.rows):
-        if metric in row:
-            values[row["step"]].append(row[metric])
-        if metric == EVAL_REWARD and INITIAL_EVAL_REWARD in row:
-            values[0].append(row[INITIAL_EVAL_REWARD])
+    for run in arm.counted:
+        curve = run.evals.curve(metric) or {int(row["step"]): row[metric] for row in run.rows if metric in row}
+        for step, value in curve.items():
+            values[step].append(value)
     points = np.array([(step, sum(each) / len(each), min(each), max(each)) for step, each in sorted(values.items())])
     if len(points) > MAX_POINTS:
         points = np.array([window.mean(axis=0) for window in np.array_split(points, MAX_POINTS)])
     return points.reshape(-1, 4)
 
 
-def curves(arms: Sequence[Arm], metric: str) -> str | None:
+def _by_rollouts(arm: Arm, points: np.ndarray) -> np.ndarray:
+    """The same points, with the mean number of rollouts by then in place of each step."""
+    played = [np.interp(points[:, 0], *zip(*run.rollouts.items(), strict=True)) for run in arm.counted if run.rollouts]
+    return np.column_stack([np.mean(played, axis=0), points[:, 1:]]) if played else points[:0]
+
+
+def curves(arms: Sequence[Arm], metric: str, *, by_rollouts: bool = False) -> str | None:
     """Each arm's mean over its seeds, in a band from the lowest to the highest."""
-    lines = {index: points for index, arm in enumerate(arms) if len(points := series(arm, metric))}
-    if not lines:
+    all_points = (_by_rollouts(arm, series(arm, metric)) if by_rollouts else series(arm, metric) for arm in arms)
+    if not (lines := {index: points for index, points in enumerate(all_points) if len(points)}):
         return None
     with drawing(svg := io.StringIO(), width=3.9) as axes:
         for index, points in lines.items():
             steps, mean, low, high = points.T
-            axes.fill_between(steps, low, high, color=color(index), alpha=0.14, linewidth=0)
+            axes.fill_between(steps, low, high, color=color(index), alpha=0.14, linewidth=0, gid=f"band-{index}")
+            stroke: dict[str, Any] = {"color": color(index), "linestyle": dashes(index), "linewidth": 1.6}
             marker = "o" if len(steps) < 8 else ""
-            axes.plot(steps, mean, color=color(index), linewidth=1.6, marker=marker, markersize=3.5, zorder=99 - index)
+            axes.plot(
+                steps, mean, **stroke, marker=marker, markersize=3.5, zorder=3 + len(arms) - index, gid=f"line-{index}"
+            )
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.set_xlabel("step")
+        axes.set_xlabel("rollouts" if by_rollouts else "step")
     return inline(svg)
 
 
@@ -97,7 +114,7 @@ def histogram(arms: Sequence[ArmSummary]) -> str | None:
         width = 0.7 / len(shares)
         for position, (index, heights) in enumerate(shares.items()):
             centres = np.arange(len(bounds)) + (position - (len(shares) - 1) / 2) * width
-            bars = axes.bar(centres, heights, width * 0.92, color=color(index))
+            bars = axes.bar(centres, heights, width * 0.92, color=color(index), gid=f"bar-{index}")
             if len(bounds) * len(shares) <= 36:
                 labels = ["" if not share else f"{share:.0%}" if share >= 0.01 else "<1%" for share in heights]
                 axes.bar_label(bars, labels, padding=2, color=GREY, fontsize=8)

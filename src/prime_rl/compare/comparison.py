@@ -3,13 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from statistics import fmean, stdev
 from typing import Any
 
 import msgspec
 
-from prime_rl.compare.measures import MEASURES
-from prime_rl.compare.runs import Arm, StoredRun, rollout_report
+from prime_rl.compare.baselines import Question
+from prime_rl.compare.differences import Difference, differences
+from prime_rl.compare.measures import FURTHER_EVAL, sections_with
+from prime_rl.compare.runs import Arm, StoredRun, eval_rewards, rollout_report
 from prime_rl.files.records import Record
 from prime_rl.monitors.settings import train_sampling
 
@@ -46,9 +49,16 @@ class ArmSummary(msgspec.Struct, frozen=True):
 class Comparison(Record, frozen=True, kw_only=True):
     arms: list[ArmSummary]
     notes: list[str]
+    differences: list[Difference] = []
+
+    @property
+    def samplings(self) -> list[str]:
+        """The further ones that any arm's evals have."""
+        keys = {key for arm in self.arms for key in arm.figures if key.startswith(FURTHER_EVAL)}
+        return sorted(key.removeprefix(FURTHER_EVAL) for key in keys)
 
 
-def compare(arms: Sequence[Arm]) -> Comparison:
+def compare(arms: Sequence[Arm], question: Question | None = None) -> Comparison:
     experiments = [arm.counted[0].experiment for arm in arms]
     keys = sorted({key for experiment in experiments for key in experiment})
     differing = [key for key in keys if any(other.get(key) != experiments[0].get(key) for other in experiments)]
@@ -62,7 +72,9 @@ def compare(arms: Sequence[Arm]) -> Comparison:
             mask_histogram=mask_histogram(arm),
         )
         summaries.append(summary)
-    return Comparison(arms=summaries, notes=[*progress_notes(arms), *support_notes(arms), *spread_notes(summaries)])
+    found = differences(arms, question or Question())
+    notes = [*progress_notes(arms), *support_notes(arms), *spread_notes(summaries), *unmatched_notes(arms, found)]
+    return Comparison(arms=summaries, notes=notes, differences=found)
 
 
 def summarize_run(run: StoredRun, arm: Arm) -> RunSummary:
@@ -72,14 +84,15 @@ def summarize_run(run: StoredRun, arm: Arm) -> RunSummary:
         arm=run.info.arm,
         seed=run.settings.get("seed"),
         steps=run.steps,
-        max_steps=run.settings.get("max_steps"),
+        max_steps=run.settings.get("max_steps") if run.trains else None,
         counted=run.steps == arm.steps,
     )
 
 
 def figures(arm: Arm, baseline: dict[str, Figure]) -> dict[str, Figure]:
     found = {}
-    for measure in MEASURES:
+    samplings = sorted({reward.sampling for reward in eval_rewards([arm])} - {""})
+    for measure in chain(*sections_with(samplings).values()):
         values = [value for run in arm.counted if (value := measure.summarize(run.rows)) is not None]
         if values:
             found[measure.key] = figure(values, baseline.get(measure.key))
@@ -123,7 +136,7 @@ def mask_shares(arms: Sequence[ArmSummary]) -> tuple[list[int], dict[int, list[f
 
 def progress_notes(arms: Sequence[Arm]) -> Iterator[str]:
     for arm in arms:
-        for run in arm.runs:
+        for run in (run for run in arm.runs if run.trains):
             name, planned = run.folder.path.name, run.settings.get("max_steps", 0)
             left_out = f" It is left out of the figures of {arm.name}." if run.steps < arm.steps else ""
             if not run.steps:
@@ -135,19 +148,20 @@ def progress_notes(arms: Sequence[Arm]) -> Iterator[str]:
         first, *others = (run.experiment for run in arm.counted)
         if mixed := sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
             yield f"The runs of {arm.name} differ in more than their seed: {', '.join(mixed)}."
-    if len({arm.steps for arm in arms if arm.steps}) > 1:
+    if len({arm.steps for arm in arms if arm.steps and arm.trains}) > 1:
         yield "The arms have run different numbers of steps, so their figures are not like for like."
 
 
 def support_notes(arms: Sequence[Arm]) -> Iterator[str]:
     supports: dict[str, list[str]] = {}
     for arm in arms:
-        if sampling := train_sampling(arm.counted[0].settings):
+        if arm.trains and (sampling := train_sampling(arm.counted[0].settings)):
             bounds = {"top_p": sampling.top_p % 1, "top_k": max(sampling.top_k_bound, 0), "min_p": sampling.min_p}
             masks = f"the masks of {', '.join(f'{name} {value:g}' for name, value in bounds.items() if value)}"
             supports.setdefault(masks if sampling.replays else "the whole vocabulary", []).append(arm.name)
     if len(supports) > 1:
-        listed = "; ".join(f"{support} ({', '.join(names)})" for support, names in supports.items())
+        who = (", ".join(names) if len(names) < 4 else f"{len(names)} arms" for names in supports.values())
+        listed = "; ".join(f"{support} ({names})" for support, names in zip(supports, who, strict=True))
         yield f"The entropies are over different supports: {listed}. Compare the whole-vocabulary entropy instead."
 
 
@@ -160,3 +174,10 @@ def spread_notes(arms: Sequence[ArmSummary]) -> Iterator[str]:
     if others and alone:
         who = "Each arm has one run" if len(alone) == len(arms) else f"There is only one run of {', '.join(alone)}"
         yield f"{who}, so a difference can't be told from the spread over seeds."
+
+
+def unmatched_notes(arms: Sequence[Arm], found: Sequence[Difference]) -> Iterator[str]:
+    compared = {side.name for difference in found for side in (difference.arm, difference.baseline)}
+    has_evals = any(run.evals.rewards() for arm in arms for run in arm.runs)
+    if arms[1:] and has_evals and (missing := [arm.name for arm in arms if arm.name not in compared]):
+        yield f"There is no verdict on {'; '.join(missing)}, for want of an eval to compare on both sides."

@@ -1,10 +1,11 @@
 """The rows of a comparison: each turns one run's metrics into one number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from statistics import fmean
 
+from prime_rl.compare.evals import HeldOutReward
 from prime_rl.monitors import metrics
 from prime_rl.monitors.metrics import Row
 
@@ -87,6 +88,11 @@ MEASURES = [measure for section in SECTIONS.values() for measure in section]
 CURVES = {
     metrics.REWARD: "Reward",
     metrics.EVAL_REWARD: "Held-out reward",
+    "train/completion_tokens/mean": "Length, tokens",
+    "train/truncated_fraction": "Truncated share",
+    "train/no_signal_fraction": "No-signal share",
+    "replay/singleton_fraction": "Single-id masks",
+    "optim/grad_norm": "Gradient norm",
     metrics.RATIO: "Importance ratio",
     metrics.MISMATCH_KL: "Mismatch KL",
     metrics.ENTROPY: "Entropy",
@@ -95,3 +101,20 @@ CURVES = {
     "time/model_call": "Model call, seconds",
     "loss/mean": "Loss",
 }
+
+FURTHER_EVAL = "eval_reward/"  # and the name of a sampling: the key of its measure
+
+
+def sections_with(samplings: Iterable[str]) -> dict[str, list[Measure]]:
+    """`SECTIONS`, with a row for each further sampling of the evals."""
+    rewards = map(HeldOutReward, samplings)
+    further = [Measure(FURTHER_EVAL + each.sampling, each.label, latest(each.metric)) for each in rewards]
+    learning = SECTIONS["Learning"]
+    place = 1 + [measure.key for measure in learning].index("eval_reward")
+    return SECTIONS | {"Learning": [*learning[:place], *further, *learning[place:]]}
+
+
+def curves_with(samplings: Iterable[str]) -> dict[str, str]:
+    """`CURVES`, with one for each further sampling of the evals."""
+    rewards = {metric: CURVES[metric] for metric in (metrics.REWARD, metrics.EVAL_REWARD)}
+    return rewards | {each.metric: each.label for each in map(HeldOutReward, samplings)} | CURVES

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 from rich.console import Console
 
+from prime_rl.compare.baselines import Question, baseline_first
 from prime_rl.compare.comparison import COMPARISON_FILE, REPORT_FILE, compare
 from prime_rl.compare.report import render_report
 from prime_rl.compare.runs import find_runs, group_arms
@@ -22,10 +23,13 @@ from prime_rl.monitors.wandb_process import WandbProcess
 Style = Literal["table", "json", "markdown"]
 
 
-def publish(runs: Sequence[Path], output: Path, wandb: WandbConfig, style: Style = "table") -> None:
+def publish(
+    runs: Sequence[Path], output: Path, wandb: WandbConfig, style: Style = "table", question: Question | None = None
+) -> None:
     """Print the table, write `report.html` and `comparison.json` into `output`, and log them to W&B."""
-    arms = group_arms(find_runs(runs))
-    comparison = compare(arms)
+    question = question or Question()
+    arms = baseline_first(group_arms(find_runs(runs)), question.baseline)
+    comparison = compare(arms, question)
     as_json = json.dumps(msgspec.to_builtins(comparison), indent=2)
     stdout = Console()
     if style == "table":

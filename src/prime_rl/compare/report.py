@@ -1,17 +1,21 @@
 """The HTML report: one file, with no scripts and nothing to fetch."""
 
+import re
 from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from prime_rl.compare import charts
 from prime_rl.compare.comparison import Comparison
-from prime_rl.compare.measures import CURVES
+from prime_rl.compare.differences import Difference
+from prime_rl.compare.measures import curves_with
 from prime_rl.compare.runs import Arm, latest_samples
 from prime_rl.compare.table import sections
+from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
 from prime_rl.monitors.console import printable
 
 MAX_TOKENS_SHOWN = 512
+MAX_ARMS_IN_FULL = 4  # with more, bands and samples are shown only on request
 SHADES = (1, 4, 16, 64)  # a token's shade counts the bounds that its mask is wider than
 
 
@@ -28,6 +32,32 @@ def paragraphs(text: str) -> str:
     return "\n".join(map(printable, text.expandtabs().split("\n")))
 
 
+def breakable(name: str) -> list[str]:
+    """The pieces of an arm's name between which a line may end."""
+    return re.findall(r"[^,=]*[,=]|[^,=]+", name)
+
+
+def interval_bar(difference: Difference, table: VerdictTable) -> str:
+    """CSS for where 0, the difference and its interval's ends lie on an axis that the table's rows share."""
+    others = [other for lines in table.by_baseline.values() for other, _ in lines]
+    ends = [0.0, *(end for other in others for end in other.interval or [other.mean])]
+    least, span = min(ends), max(ends) - min(ends)
+    low, high = difference.interval or (difference.mean, difference.mean)
+    places = {"zero": 0.0, "mean": difference.mean, "low": low, "high": high}
+    return "; ".join(f"--{name}: {(value - least) / span if span else 0.5:.1%}" for name, value in places.items())
+
+
+def _curves(comparison: Comparison, arms: Sequence[Arm]) -> list[tuple[str, str, str]]:
+    """Where the arms' steps differ in size, the held-out rewards are drawn against rollouts too."""
+    titles = curves_with(comparison.samplings)
+    drawn = [(title, metric, charts.curves(arms, metric)) for metric, title in titles.items()]
+    if "orchestrator.batch_size" in comparison.arms[0].settings:
+        evals = [metric for metric in titles if metric.startswith("eval/")]
+        again = [(titles[metric], metric, charts.curves(arms, metric, by_rollouts=True)) for metric in evals]
+        drawn[len(evals) + 1 : len(evals) + 1] = again
+    return [(title, metric, svg) for title, metric, svg in drawn if svg]
+
+
 def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> str:
     environment = Environment(
         loader=PackageLoader("prime_rl.compare", "."),
@@ -37,13 +67,17 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
         lstrip_blocks=True,
     )
     environment.filters.update(color=charts.color, shade=shade, visible=visible, paragraphs=paragraphs)
-    curves = {metric: charts.curves(arms, metric) for metric in CURVES}
+    environment.filters.update(dashes=charts.dashes, interval_bar=interval_bar, own_name=own_name, breakable=breakable)
     return environment.get_template("report.html.jinja").render(
         title=title,
         arms=comparison.arms,
         notes=comparison.notes,
         sections=sections(comparison),
-        curves=[(CURVES[metric], metric, svg) for metric, svg in curves.items() if svg],
+        verdicts=verdict_tables(comparison.differences),
+        verdict_notes=list(verdict_notes(comparison.differences)),
+        index_of={arm.name: index for index, arm in enumerate(arms)},
+        crowded=len(arms) > MAX_ARMS_IN_FULL,
+        curves=_curves(comparison, arms),
         histogram=charts.histogram(comparison.arms),
         samples=[latest_samples(arm.counted[0].folder, arm.steps) for arm in arms],
         shades=SHADES,

@@ -7,9 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from prime_rl.compare.evals import HeldOutReward, StoredEvals
+from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
@@ -17,7 +23,7 @@ from prime_rl.files.text import read_text
 from prime_rl.monitors.metrics import Row, read_rows
 from prime_rl.monitors.settings import hide_secrets, train_sampling
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.reports import Report, Sample, read_report
+from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo
 
 # Keys and tables that say which repeat a run is and where it went, not what it did.
@@ -38,6 +44,22 @@ class StoredRun:
         return int(self.rows[-1]["step"]) if self.rows else 0
 
     @property
+    def trains(self) -> bool:
+        """A folder that `evals` wrote has evals alone."""
+        return not self.rows or not all(name.startswith(("step", "eval/", "time/eval")) for name in self.rows[0])
+
+    @cached_property
+    def evals(self) -> StoredEvals:
+        return StoredEvals(self.folder, self.rows, self.settings)
+
+    @cached_property
+    def rollouts(self) -> dict[int, int]:
+        """How many had been played by the end of each step."""
+        rows = [row for row in self.rows if "train/rollouts" in row]
+        totals = accumulate(int(row["train/rollouts"]) for row in rows)
+        return {0: 0, **{int(row["step"]): total for row, total in zip(rows, totals, strict=True)}} if rows else {}
+
+    @property
     def experiment(self) -> dict[str, Any]:
         """Its settings by dotted key, without its seed and names."""
         labels = tuple(f"{label}." for label in LABELS)
@@ -51,6 +73,25 @@ class StoredRun:
 class Arm:
     name: str
     runs: list[StoredRun]
+    pair: PairedConfig | None = None  # the table of the paired run that it is from
+
+    @property
+    def home(self) -> Path:
+        return self.runs[0].folder.path.parent
+
+    @cached_property
+    def planned(self) -> PlannedArm | None:
+        arms = self.pair.planned_arms() if self.pair else []
+        return next((arm for arm in arms if arm.name == self.runs[0].info.arm), None)
+
+    @property
+    def trains(self) -> bool:
+        return self.runs[0].trains
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether some run has done all its steps."""
+        return any(run.steps >= run.settings.get("max_steps", 0) for run in self.runs)
 
     @property
     def steps(self) -> int:
@@ -70,6 +111,13 @@ def read_settings(folder: RunFolder) -> dict[str, Any]:
         raise UserError(f"{folder.config} is damaged: {error}") from error
 
 
+def pair_table(settings: dict[str, Any]) -> PairedConfig | None:
+    """None also for one that this version can't read: its arms still compare, in the order of their names."""
+    with suppress(KeyError, ValidationError):
+        return PairedConfig.model_validate(settings["paired"])
+    return None
+
+
 def read_run(path: Path) -> StoredRun:
     folder = RunFolder(path)
     rows = {row["step"]: row for row in read_rows(folder.metrics)}
@@ -77,19 +125,20 @@ def read_run(path: Path) -> StoredRun:
     return StoredRun(folder, info, read_settings(folder), [rows[step] for step in sorted(rows)])
 
 
-def rollout_report(folder: RunFolder, step: int) -> Report | None:
+def rollout_report(folder: RunFolder, step: int, part: Part = "orchestrator") -> Report | None:
     """Reports hold only the histogram and the samples, so a comparison goes on without one that is lost."""
     with suppress(UserError):
-        return read_report(folder, step, "orchestrator")
+        return read_report(folder, step, part)
     return None
 
 
 def latest_samples(folder: RunFolder, last_step: int) -> tuple[int, list[Sample]]:
-    """The newest step that kept samples, and those samples."""
+    """The newest step that kept samples, and those samples. With no training, those of the last eval."""
     for step in range(last_step, max(last_step - MAX_STEPS_WITHOUT_SAMPLES, 0), -1):
         if (report := rollout_report(folder, step)) and report.samples:
             return step, report.samples
-    return last_step, []
+    evaluated = rollout_report(folder, last_step, "eval")
+    return last_step, evaluated.samples if evaluated else []
 
 
 def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
@@ -100,7 +149,8 @@ def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
         return [read_run(path)]
     children = sorted(child for child in path.glob("[!.]*") if child.is_dir()) if depth else []
     runs = [run for child in children for run in runs_beneath(child, depth - 1)]
-    if order := {arm: index for index, arm in enumerate(settings.get("paired", {}).get("arms", {}))}:
+    if pair := pair_table(settings):
+        order: dict[str | None, int] = {arm.name: index for index, arm in enumerate(pair.planned_arms())}
         arms = [run for run in runs if run.info.arm]  # a pair's warm-up run is no arm
         return sorted(arms, key=lambda run: order.get(run.info.arm, len(order)))
     # A dry run leaves a folder with no metrics, which counts only if it was asked for by name.
@@ -138,4 +188,16 @@ def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
         names = [str(Path(*path.parts[-depth:])) for path, depth in zip(paths, depths, strict=True)]
         uses = Counter(names)
         depths = [depth + (uses[name] > 1) for name, depth in zip(names, depths, strict=True)]
-    return [Arm(name, group) for name, group in zip(names, groups.values(), strict=True)]
+    homes = {run.folder.path.parent for run in runs if run.info.arm}
+    pairs = {home: pair_table(read_settings(RunFolder(home))) for home in homes}
+    return [
+        Arm(name, group, pairs[group[0].folder.path.parent] if group[0].info.arm else None)
+        for name, group in zip(names, groups.values(), strict=True)
+    ]
+
+
+def eval_rewards(arms: Sequence[Arm]) -> list[HeldOutReward]:
+    """Under each sampling: that of all sources together, and of each if there are several."""
+    rewards = {reward for arm in arms for run in arm.runs for reward in run.evals.rewards()}
+    sources = Counter(reward.sampling for reward in rewards if reward.source)
+    return sorted(reward for reward in rewards if not reward.source or sources[reward.sampling] > 1)

@@ -1,9 +1,11 @@
 """A comparison as a table of text, for the terminal and for Markdown."""
 
 import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from rich import box
@@ -12,12 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from prime_rl.compare.comparison import COMPARISON_FILE, ArmSummary, Comparison, Figure
-from prime_rl.compare.measures import SECTIONS, Measure
+from prime_rl.compare.measures import Measure, sections_with
+from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
 from prime_rl.monitors.console import encodable, printable, say
 
 MISSING = "-"
 MAX_SETTINGS_SHOWN = 16
 UNLIMITED_WIDTH = 10_000
+LABEL_WIDTH, CELL_WIDTH, CELL_PADDING = 26, 24, 2  # a longer label or cell may be folded
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Cell:
 
 
 Lines = dict[str, list[Cell]]  # a label, and a cell for each arm
+Rows = Mapping[str, Sequence[Sequence[object]]]  # under each title
 
 
 def setting_cell(value: Any) -> Cell:
@@ -79,7 +84,7 @@ def sections(comparison: Comparison) -> dict[str, Lines]:
         "Runs": {"Seeds": list(seeds), "Steps": list(steps)},
         "Settings that differ": settings,
     }
-    for title, measures in SECTIONS.items():
+    for title, measures in sections_with(comparison.samplings).items():
         table[title] = {
             measure.label: figure_cells(measure, arms)
             for measure in measures
@@ -89,32 +94,97 @@ def sections(comparison: Comparison) -> dict[str, Lines]:
 
 
 def print_table(comparison: Comparison, console: Console) -> None:
+    """The figures, and then the verdicts, which are left in sight."""
+    if not console.is_terminal:  # a file or a pipe has no width to fold to
+        console = Console(file=console.file, width=UNLIMITED_WIDTH)
+    parts = sections(comparison)
+    headings = [arm.name.replace(",", ",\n") if console.is_terminal else arm.name for arm in comparison.arms]
+    for columns in _columns_that_fit(parts, headings, console.width):
+        rows = {
+            title: [[label, *(cells[index] for index in columns)] for label, cells in lines.items()]
+            for title, lines in parts.items()
+        }
+        _print_rows(console, ["", *(headings[index] for index in columns)], rows)
+    for note in comparison.notes:
+        say(console, printable(note))
+    for table in verdict_tables(comparison.differences):
+        _print_verdicts(console, table)
+    if notes := list(verdict_notes(comparison.differences)):
+        say(console, "\n".join(["", *map(printable, notes)]))
+
+
+def _columns_that_fit(parts: dict[str, Lines], headings: Sequence[str], width: int) -> list[range]:
+    """Many arms are split over several tables, or every figure would be folded."""
+    lines = [line for part in parts.values() for line in part.items()]
+    texts = [*(str(cell) for _, cells in lines for cell in cells), *"\n".join(headings).split("\n")]
+    room = width - min(max(len(label) for label, _ in lines), LABEL_WIDTH) - CELL_PADDING
+    fitting = max(2, room // (min(max(map(len, texts)), CELL_WIDTH) + CELL_PADDING))
+    each = math.ceil(len(headings) / math.ceil(len(headings) / fitting))
+    return [range(len(headings))[start : start + each] for start in range(0, len(headings), each)]
+
+
+def _print_rows(console: Console, headings: Sequence[str], rows: Rows) -> None:
     def text(content: object, style: str = "") -> Text:
         return Text(encodable(console, printable(str(content))), style)
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=console.width < 120)
-    table.add_column(overflow="fold")
-    for arm in comparison.arms:
-        table.add_column(text(arm.name), justify="right", overflow="fold")
-    for title, lines in sections(comparison).items():
+    for index, heading in enumerate(headings):
+        lines = Text("\n").join(map(text, heading.split("\n")))
+        table.add_column(lines, justify="right" if index else "left", overflow="fold")
+    for title, its_rows in rows.items():
         table.add_row(text(title, "bold cyan"))
-        for label, cells in lines.items():
-            table.add_row(text(label), *map(text, cells))
+        for row in its_rows:
+            table.add_row(*map(text, row))
         table.add_section()
-    # A file or a pipe has no width to fold to.
-    (console if console.is_terminal else Console(file=console.file, width=UNLIMITED_WIDTH)).print(table)
-    for note in comparison.notes:
-        say(console, printable(note))
+    console.print(table)
+
+
+def _print_verdicts(console: Console, table: VerdictTable) -> None:
+    """As plain lines: in one of rich's tables, a baseline's long name would be folded into the first column."""
+    rows = {"": [["", *table.columns]], **_verdict_rows(table)}
+    texts = {title: [[printable(str(cell)) for cell in row] for row in lines] for title, lines in rows.items()}
+    widths = [max(map(len, column)) for column in zip(*chain(*texts.values()), strict=True)]
+    first = 1 if sum(widths) + CELL_PADDING * len(widths) <= console.width else 2  # the rewards are in the table above
+    say(console, "\n" + printable(_heading(table)), "bold")
+    for title, lines in texts.items():
+        if title:
+            say(console, printable(title), "bold cyan")
+        for line in lines:
+            cells = (line[index].rjust(widths[index] + CELL_PADDING) for index in range(first, len(line)))
+            say(console, f"  {line[0].ljust(widths[0])}{''.join(cells)}")
+
+
+def _heading(table: VerdictTable) -> str:
+    return ": ".join(filter(None, (table.title, table.caption)))
+
+
+def _verdict_rows(table: VerdictTable) -> Rows:
+    return {
+        f"Against {baseline}": [[own_name(difference), *texts] for difference, texts in lines]
+        for baseline, lines in table.by_baseline.items()
+    }
 
 
 def markdown(comparison: Comparison) -> str:
-    def escape(content: object) -> str:
-        return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(str(content)))
+    parts = sections(comparison).items()
+    rows = {title: [[label, *cells] for label, cells in lines.items()] for title, lines in parts}
+    blocks = [_markdown_rows([arm.name for arm in comparison.arms], rows), _markdown_list(comparison.notes)]
+    for table in verdict_tables(comparison.differences):
+        blocks += [f"**{_escape(_heading(table))}**", _markdown_rows(table.columns, _verdict_rows(table))]
+    return "\n\n".join(filter(None, [*blocks, _markdown_list(verdict_notes(comparison.differences))]))
 
-    blanks = [""] * len(comparison.arms)
-    rows = [["", *(escape(arm.name) for arm in comparison.arms)], ["---", *("---:" for _ in blanks)]]
-    for title, lines in sections(comparison).items():
-        rows.append([f"**{title}**", *blanks])
-        rows += [[escape(label), *map(escape, cells)] for label, cells in lines.items()]
-    notes = [f"- {escape(note)}" for note in comparison.notes]
-    return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", *notes]).rstrip()
+
+def _markdown_rows(headings: Sequence[str], rows: Rows) -> str:
+    lines = [["", *map(_escape, headings)], ["---", *("---:" for _ in headings)]]
+    for title, its_rows in rows.items():
+        lines.append([f"**{_escape(title)}**", *("" for _ in headings)])
+        lines += [list(map(_escape, row)) for row in its_rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _markdown_list(notes: Iterable[str]) -> str:
+    return "\n".join(f"- {_escape(note)}" for note in notes)
+
+
+def _escape(content: object) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(str(content)))

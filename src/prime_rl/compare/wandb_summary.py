@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prime_rl.compare.comparison import COMPARISON_FILE, REPORT_FILE, Comparison, mask_shares, size_range
-from prime_rl.compare.measures import CURVES
+from prime_rl.compare.differences import Difference
+from prime_rl.compare.measures import curves_with
 from prime_rl.compare.runs import latest_samples
 from prime_rl.compare.table import sections
+from prime_rl.compare.verdicts import coverage, verdict
 from prime_rl.files.records import read_record
 from prime_rl.monitors.wandb_process import WandbJob
 from prime_rl.monitors.wandb_session import Parent, run_session, tell
@@ -18,6 +20,23 @@ if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
 
 TABLE, HISTOGRAM, SAMPLES, REPORT = (f"comparison/{name}" for name in ("table", "mask_sizes", "samples", "report"))
+DIFFERENCES = "comparison/differences"
+
+
+def _difference_row(difference: Difference) -> dict[str, Any]:
+    low, high = difference.interval or (None, None)
+    return {
+        "reward": difference.label,
+        "arm": difference.arm.name,
+        "baseline": difference.baseline.name,
+        "verdict": verdict(difference),
+        "difference": difference.mean,
+        "low_95": low,
+        "high_95": high,
+        "over": coverage(difference),
+        "step": difference.arm.step,
+        "baseline_step": difference.baseline.step,
+    }
 
 
 def panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
@@ -37,6 +56,8 @@ def panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
         SAMPLES: wandb.Table(columns=["arm", "step", "source", "prompt", "answer", "reward", "masks"], data=samples),
         REPORT: wandb.Html((directory / REPORT_FILE).read_text("utf-8"), inject=False, data_is_not_path=True),
     }
+    if rows := list(map(_difference_row, comparison.differences)):
+        logged[DIFFERENCES] = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
     bounds, shares = mask_shares(comparison.arms)
     bins = [
         [f"{size_range(bound)} ids: {names[index]}", names[index], bound, share[position]]
@@ -55,8 +76,10 @@ def workspace(comparison: Comparison, entity: str, job: WandbJob) -> "Workspace"
 
     runs = [run for arm in comparison.arms for run in arm.runs]
     by_arm = all(run.arm for run in runs) and len({run.arm for run in runs}) == len(comparison.arms)
-    curves = [reports.LinePlot(title=title, x="step", y=[metric]) for metric, title in CURVES.items()]
-    tables = [reports.WeavePanelSummaryTable(table_name=name) for name in (TABLE, SAMPLES)]
+    titles = curves_with(comparison.samplings)
+    curves = [reports.LinePlot(title=title, x="step", y=[metric]) for metric, title in titles.items()]
+    names = [*[DIFFERENCES] * bool(comparison.differences), TABLE, SAMPLES]
+    tables = [reports.WeavePanelSummaryTable(table_name=name) for name in names]
     histogram = reports.CustomChart(
         query={"summaryTable": {"tableKey": f"{HISTOGRAM}_table"}},  # where `wandb.plot.bar` puts its data
         chart_name="wandb/bar/v0",

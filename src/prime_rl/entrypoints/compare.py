@@ -7,10 +7,13 @@ from pathlib import Path
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="compare",
-        description="Compare runs, finished or not: print a table, and write report.html and comparison.json. "
-        "Differences are from the first.",
+        description="Compare runs, finished or not: print a table, say which arms are ahead of the baseline, "
+        "and write report.html and comparison.json.",
     )
     parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run's folder, or a folder of runs")
+    parser.add_argument("--baseline", metavar="ARM", help="the arm to compare with (default: the pair's, or the first)")
+    parser.add_argument("--step", metavar="N", type=int, help="compare the evals of this step (default: the last)")
+    parser.add_argument("--baseline-step", metavar="N", type=int, help="take the baseline's eval from another step")
     styles = parser.add_mutually_exclusive_group()
     styles.add_argument("--json", dest="style", action="store_const", const="json", help="print JSON")
     styles.add_argument("--markdown", dest="style", action="store_const", const="markdown", help="print Markdown")
@@ -26,6 +29,7 @@ def parser() -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help answers at once.
+    from prime_rl.compare.baselines import Question
     from prime_rl.compare.publish import publish
     from prime_rl.compare.runs import find_runs
     from prime_rl.configs.monitors import WandbConfig
@@ -37,7 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
         place = {key: stored[key] for key in ("project", "entity", "group") if key in stored}
         wandb = WandbConfig.model_validate({**place, "mode": mode})
     default = arguments.runs[0] if len(arguments.runs) == 1 else Path("outputs/comparison")
-    publish(arguments.runs, arguments.output_dir or default, wandb, arguments.style or "table")
+    question = Question(*(getattr(arguments, name, None) for name in ("baseline", "step", "baseline_step")))
+    publish(arguments.runs, arguments.output_dir or default, wandb, arguments.style or "table", question)
 
 
 def main() -> None:

@@ -1,0 +1,68 @@
+"""Which arm is compared with which, and on the weights of which steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prime_rl.compare.runs import Arm
+from prime_rl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Question:
+    """What the user has asked to compare. Each has a default."""
+
+    baseline: str | None = None  # an arm, one of its runs, or a named arm of a grid
+    step: int | None = None
+    baseline_step: int | None = None  # unset: `step`
+
+
+def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
+    first = _baselines(arms, name)[0]
+    return [first, *(arm for arm in arms if arm is not first)]
+
+
+def matches(arms: Sequence[Arm], name: str | None) -> list[tuple[Arm, Arm]]:
+    """Each arm with its baseline, which in a grid is the baseline arm at the same point."""
+    baselines = _baselines(arms, name)
+    others = [arm for arm in arms if all(arm is not baseline for baseline in baselines)]
+    strays = [arm for arm in others if not any(_at_same_point(arm, baseline) for baseline in baselines)]
+    alike = [(arm, baseline) for baseline in baselines for arm in others if _at_same_point(arm, baseline)]
+    return alike + [(arm, baselines[0]) for arm in strays]
+
+
+def _baselines(arms: Sequence[Arm], name: str | None) -> list[Arm]:
+    if name is not None and not _called(arms, name):
+        raise UserError(f"There is no arm {name!r} to be the baseline. The arms: {'; '.join(a.name for a in arms)}")
+    first = arms[0]
+    names = (name, first.pair and first.pair.baseline, first.planned and first.planned.named_arm, first.name)
+    found = next(called for each in names if each and (called := _called(arms, each)))
+    return found if len(found) < len(arms) else found[:1]
+
+
+def _called(arms: Sequence[Arm], name: str) -> list[Arm]:
+    def names(arm: Arm) -> list[str | None]:
+        in_pair = [arm.planned.name, arm.planned.named_arm] if arm.planned else []
+        return [arm.name, *in_pair, *(run.folder.path.name for run in arm.runs)]
+
+    return [arm for arm in arms if name in names(arm)]
+
+
+def _at_same_point(arm: Arm, other: Arm) -> bool:
+    if not (arm.planned and other.planned) or arm.home != other.home:
+        return False
+    return all(other.planned.point.get(key, value) == value for key, value in arm.planned.point.items())
+
+
+def steps_to_compare(arm: Arm, baseline: Arm, metric: str, question: Question) -> tuple[int, int] | None:
+    """The last eval of each. While one is still training, that would be unfair: then the last that both have had."""
+    own, other = ({step for run in each.runs for step in run.evals.curve(metric)} for each in (arm, baseline))
+    if not (own and other):
+        return None
+    if question.step is not None or question.baseline_step is not None:
+        step = max(own) if question.step is None else question.step
+        wanted = step, step if question.baseline_step is None else question.baseline_step
+        return wanted if wanted[0] in own and wanted[1] in other else None
+    if (arm.is_finished and baseline.is_finished) or not (arm.trains and baseline.trains):
+        return max(own), max(other)
+    shared = max(own & other, default=0)
+    return (shared, shared) if shared else None

@@ -1,0 +1,86 @@
+"""The evals that a run folder holds: their means, and what they gave each prompt."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from prime_rl.errors import UserError
+from prime_rl.monitors.metrics import Row
+from prime_rl.run.evals import metric_prefix
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.reports import Report, read_report
+
+INITIAL = "eval/initial/"
+MEAN_REWARD = re.compile(r"eval/(?:(.+)/)?(?<!/rewards/)reward/mean")
+
+Prompt = tuple[str, str]  # its source and its key
+
+
+@dataclass(frozen=True, order=True)
+class HeldOutReward:
+    """One of the rewards that an eval gives."""
+
+    sampling: str = ""  # empty for `orchestrator.eval.sampling`
+    source: str = ""  # empty for all together
+
+    @property
+    def metric(self) -> str:
+        return "/".join(filter(None, (metric_prefix(self.sampling), self.source, "reward/mean")))
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, ("Held-out reward", self.sampling, self.source)))
+
+
+class StoredEvals:
+    def __init__(self, folder: RunFolder, rows: Sequence[Row], settings: dict[str, Any]) -> None:
+        self._folder, self._settings = folder, settings
+        self._reports: dict[int, Report | None] = {}
+        means: dict[int, dict[str, float]] = defaultdict(dict)
+        for row in rows:
+            for name in (name for name in row if name.startswith("eval/") and MEAN_REWARD.fullmatch(name)):
+                step = 0 if name.startswith(INITIAL) else int(row["step"])
+                means[step][name.replace(INITIAL, "eval/", 1)] = row[name]
+        self._means = dict(sorted(means.items()))
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """By step, from 0 for the starting weights."""
+        return {step: means[metric] for step, means in self._means.items() if metric in means}
+
+    def rewards(self) -> set[HeldOutReward]:
+        samplings = self._samplings() if self._means else ()
+
+        def parse(metric: str) -> HeldOutReward:
+            first, _, rest = (path := MEAN_REWARD.sub(r"\1", metric)).partition("/")
+            return HeldOutReward(first, rest) if first in samplings else HeldOutReward("", path)
+
+        return set(map(parse, {metric for means in self._means.values() for metric in means}))
+
+    def scores(self, step: int, reward: HeldOutReward) -> dict[Prompt, float]:
+        """The mean of each prompt's rollouts. Empty if the run kept none, as those of the first release did not."""
+        report = self._report(step)
+        return {
+            (scores.source, key): fmean(rewards)
+            for scores in (report.scores if report else ())
+            if scores.sampling == reward.sampling and reward.source in ("", scores.source)
+            for key, rewards in scores.rewards.items()
+            if rewards
+        }
+
+    def _samplings(self) -> Collection[str]:
+        """A metric's name doesn't tell a sampling from a source."""
+        last = self._report(max(self._means))
+        named = (self._settings.get("orchestrator", {}).get("eval") or {}).get("samplings", {})
+        return {*named, *(scores.sampling for scores in (last.scores if last else ()))}
+
+    def _report(self, step: int) -> Report | None:
+        """A comparison goes on without one that is lost, and says that it had no scores for each prompt."""
+        if step not in self._reports:
+            self._reports[step] = None
+            with suppress(UserError):
+                self._reports[step] = read_report(self._folder, step, "eval")
+        return self._reports[step]

@@ -66,6 +66,7 @@ def sequence(episode, prompt, reply, masks, *, with_probabilities=True):
 def store_readable_run(path, **keys):
     """Step 1 has only samples left, step 2 transcripts, and step 3 its batch too. Evals are at steps 0 and 3."""
     rows = [{REWARD: 0.1, INITIAL_EVAL_REWARD: 0.2}, {REWARD: 0.3}, {REWARD: 0.5, EVAL_REWARD: 0.6, "optim/lr": 0.01}]
+    rows[0]["eval/initial/reward/stderr"], rows[2]["eval/reward/stderr"] = 0.03, 0.04
     samples = [Sample("sums", "What is 1+1?", "two", 1.0)]
     folder = RunFolder(store_run(path, rows, samples=samples, trainer={"keep_batches": 1}, **keys))
     shutil.copytree(STORED / "v2/weights", folder.weights, ignore=shutil.ignore_patterns("*.safetensors"))

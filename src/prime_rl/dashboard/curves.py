@@ -21,7 +21,8 @@ INITIAL = "eval/initial"  # these stand in the line of step 1, and are the eval 
 
 class Curves(msgspec.Struct, frozen=True):
     names: list[str]  # of all the run's metrics
-    points: dict[str, list[tuple[float, float]]]  # of the chosen ones: steps, ascending, with their values
+    points: dict[str, list[tuple[int, float]]]  # of the chosen ones: steps, ascending, with their values
+    errors: dict[str, dict[int, float]]  # their standard errors by step, where the run logged any
     titles: dict[str, str]
 
 
@@ -38,12 +39,13 @@ class MetricsFile:
             self._catch_up()
             parts = {name: f"Reward: {match[2]}" for name in self._columns if (match := REWARD_PART.fullmatch(name))}
             titles = {name: CURVES[name] for name in (REWARD, EVAL_REWARD)} | (parts if len(parts) > 1 else {}) | CURVES
-            points = {name: self._points(name) for name in chosen or titles if name in self._columns}
-            return Curves(list(self._columns), points, parts | titles)
+            points = {name: sorted(self._by_step(name).items()) for name in chosen or titles if name in self._columns}
+            errors = {name: self._by_step(f"{name.removesuffix('/mean')}/stderr") for name in points}
+            return Curves(list(self._columns), points, errors, parts | titles)
 
-    def _points(self, name: str) -> list[tuple[float, float]]:
-        column = self._columns[name]
-        return sorted(dict(zip(column[::2], column[1::2], strict=True)).items())
+    def _by_step(self, name: str) -> dict[int, float]:
+        column = self._columns.get(name, array("d"))
+        return dict(zip(map(int, column[::2]), column[1::2], strict=True))
 
     def _forget(self) -> None:
         self._columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # a step, its value, the next step...

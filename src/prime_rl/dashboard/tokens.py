@@ -1,5 +1,6 @@
 """A rollout's tokens with their probabilities and masks: from the step's batch, or from a report's sample."""
 
+import threading
 from functools import lru_cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ NO_PROBABILITIES = (
     "`orchestrator.train.sampling.mask_logprobs`."
 )
 ONLY_A_SAMPLE = "A sample keeps its first tokens and a few ids of each mask, with no probabilities."
+_READING = threading.Lock()  # or a few quick clicks would each hold a copy of a large batch
 
 
 class Token(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -121,7 +123,9 @@ def _sequences(folder: RunFolder, place: Place, transcript: Transcript) -> list[
             f"The batch of {place} is not kept, so its tokens and masks can't be shown. "
             f"The run keeps its last {kept} batches: raise `trainer.keep_batches` to keep more."
         )
-    key, batch = (transcript.group, transcript.episode, transcript.reward), _batch(path, current)
+    with _READING:
+        batch = _batch(path, current)
+    key = transcript.group, transcript.episode, transcript.reward
     if not (sequences := [each for each in batch.rollouts if (each.group, each.episode, each.reward) == key]):
         raise UserError(f"The batch of {place} doesn't hold this rollout. A resumed run may be playing the step again.")
     return sequences

@@ -1,5 +1,6 @@
 """The text of token ids, from a tokenizer that is already on this machine."""
 
+import threading
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -12,12 +13,14 @@ from prime_rl.models.tokenizer import encode, load_tokenizer
 from prime_rl.run.folder import RunFolder
 
 Decode = Callable[[int], str]
+_LOADING = threading.Lock()  # transformers' lazy imports are not safe from two threads at once
 
 
 def vocabulary(folder: RunFolder) -> tuple[Decode, str]:
     """Without a tokenizer a token shows as its id, and the second value says why."""
     try:
-        return _decoder(_model_folder(folder)), ""
+        with _LOADING:
+            return _decoder(_model_folder(folder)), ""
     except UserError as error:
         return "<{}>".format, f"Tokens are shown as ids. {error}"
 

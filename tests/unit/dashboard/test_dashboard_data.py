@@ -84,6 +84,7 @@ def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):
         return metrics.curves([REWARD]).points.get(REWARD)
 
     assert metrics.curves([]).points == {REWARD: [(1, 0.1), (2, 0.3), (3, 0.5)], EVAL_REWARD: [(0, 0.2), (3, 0.6)]}
+    assert metrics.curves([]).errors == {REWARD: {}, EVAL_REWARD: {0: 0.03, 3: 0.04}}
     with folder.metrics.open("ab", buffering=0) as file:
         file.write(b'damaged\n{"step": 4, "%s": 0' % REWARD.encode())
         assert len(rewards()) == 3

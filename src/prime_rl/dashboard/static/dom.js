@@ -30,22 +30,34 @@ export function fill(element, ...children) {
 }
 
 /** A message of ours, in which `backticks` mark the names of settings. */
-export const notice = (text) => text && h("p.notice", text.split("`").map((part, at) => (at % 2 ? h("code", part) : part)));
+export function notice(text) {
+  return text && h("p.notice", text.split("`").map((part, at) => (at % 2 ? h("code", part) : part)));
+}
 
-export const button = (label, href, rel) => h("a.button", { href, rel, "aria-disabled": !href }, label);
 export const stat = (label, value) => h("div.stat", h("b", value), h("span", label));
+export const button = (label, href, rel) => h("a.button", { href, rel, "aria-disabled": !href }, label);
 
-export function searchForm(placeholder, submit) {
-  const input = h("input", { type: "search", placeholder, "aria-label": placeholder });
-  const onsubmit = (event) => {
+/** The arrow keys work the page's last pair of these buttons. */
+export function stepper(previous, next, between) {
+  return h("div.stepper", button("←", previous, "prev"), between, button("→", next, "next"));
+}
+
+export function searchInput(label, oninput) {
+  return h("input", { type: "search", placeholder: label, "aria-label": label, oninput });
+}
+
+/** Enter submits the text, and clearing the box submits null. */
+export function searchForm(label, submit) {
+  const input = searchInput(label, () => input.value || submit(null));
+  function onsubmit(event) {
     event.preventDefault();
     submit(input.value || null);
-  };
-  input.addEventListener("input", (event) => input.value || onsubmit(event));
+  }
   return [h("form.search", { onsubmit }, input), input];
 }
 
-export function select(label, options, value, change) {
-  const choices = Object.entries(options).map(([key, text]) => h("option", { value: key, selected: key === (value ?? "") }, text));
-  return h("select", { id: label, "aria-label": label, onchange: (event) => change(event.target.value || null) }, choices);
+export function select(label, options, chosen, change) {
+  const option = ([value, text]) => h("option", { value, selected: value === (chosen ?? "") }, text);
+  const onchange = (event) => change(event.target.value || null);
+  return h("select", { id: label, "aria-label": label, onchange }, Object.entries(options).map(option));
 }

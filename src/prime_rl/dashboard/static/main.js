@@ -8,7 +8,8 @@ import { ask, link, readState, stepName } from "./state.js";
 import { stepView } from "./step.js";
 
 const POLL_MS = 2000;
-const [main, trail, error, connection] = ["main", "#trail", "#error", "#connection"].map((name) => document.querySelector(name));
+const find = (selector) => document.querySelector(selector);
+const [main, trail, error, connection] = ["main", "#trail", "#error", "#connection"].map(find);
 const scrolled = new Map(); // by address
 
 // A view is made once and then shown again for each new state, so its inputs keep their focus.
@@ -79,7 +80,8 @@ addEventListener("hashchange", (event) => {
 });
 addEventListener("keydown", (event) => {
   const rel = { ArrowLeft: "prev", ArrowRight: "next" }[event.key];
-  if (rel && !event.altKey && !event.metaKey && !event.target.matches("input, select")) [...main.querySelectorAll(`a[rel=${rel}]`)].at(-1)?.click();
+  if (!rel || event.altKey || event.metaKey || event.shiftKey || event.target.matches("input, select")) return;
+  [...main.querySelectorAll(`a[rel=${rel}]`)].at(-1)?.click();
 });
 render({ moved: true });
 setTimeout(poll, POLL_MS);

@@ -7,11 +7,13 @@ const CURVES = [...LISTS, "smooth", "log", "from", "to"];
 const SEARCH = [...CURVES, "run", "find"];
 const STEP = [...SEARCH, "step", "eval", "q", "source", "only", "sort", "page"];
 const ROLLOUT = [...STEP, "rollout", "tab"];
-const LEVELS = { curves: CURVES, search: SEARCH, step: STEP, rollout: ROLLOUT, token: [...ROLLOUT, "token", "ids"] };
+const TOKEN = [...ROLLOUT, "token", "ids"];
+const LEVELS = { curves: CURVES, search: SEARCH, step: STEP, rollout: ROLLOUT, token: TOKEN };
 
 export function readState() {
   const params = new URLSearchParams(location.hash.slice(1));
-  return Object.fromEntries([...params.keys()].map((key) => [key, LISTS.includes(key) ? params.getAll(key) : params.get(key)]));
+  const entry = (key) => [key, LISTS.includes(key) ? params.getAll(key) : params.get(key)];
+  return Object.fromEntries([...params.keys()].map(entry));
 }
 
 function encode(values) {
@@ -35,7 +37,7 @@ export async function ask(route, query, signal) {
   return reply.json();
 }
 
-/** A function that tells whether its arguments differ from the last ones. Drawing again closes menus and ends selections. */
+/** Tells whether its arguments differ from the last ones. Drawing for nothing would close menus and end selections. */
 export function changeDetector() {
   let last;
   return (...values) => last !== (last = JSON.stringify(values));

@@ -4,20 +4,28 @@ import { h } from "./dom.js";
 
 export function number(value) {
   if (value == null) return "–";
-  if (Number.isInteger(value) || Math.abs(value) >= 1000) return Math.round(value).toLocaleString("en");
+  if (Number.isInteger(value) || Math.abs(value) >= 1000) return (Math.round(value) + 0).toLocaleString("en");
   return Math.abs(value) < 0.001 ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(4)));
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + number(value);
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
-export const percent = (share) => `${number(Number(share < 0.01 ? (share * 100).toPrecision(1) : (share * 100).toFixed(1)))}%`;
+
+export function percent(share) {
+  return `${number(Number(share < 0.001 ? (share * 100).toPrecision(1) : (share * 100).toFixed(1)))}%`;
+}
 
 // Control characters, and those that are unseen or turn the direction of the text after them.
 const UNSEEN = /[^\P{Cc}\n\t]|[\u200b\u202a-\u202e\u2066-\u2069\ufeff]/gu;
-export const printable = (text) => text.replace(UNSEEN, (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
+
+export function printable(text) {
+  return text.replace(UNSEEN, (found) => `\\u${found.charCodeAt(0).toString(16).padStart(4, "0")}`);
+}
 
 /** A token with its white space in sight. */
-export const visible = (text) => printable(text).replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→") || "∅";
+export function visible(text) {
+  return printable(text).replaceAll(" ", "·").replaceAll("\n", "↵").replaceAll("\t", "→") || "∅";
+}
 
 /** Text with each match of a search marked. */
 export function marked(text, query) {
@@ -28,17 +36,8 @@ export function marked(text, query) {
 
 /** A message's text. White space at its edges fails many a comparison, so that is put in sight. */
 export function withEdges(text, query) {
-  const start = text.length - text.trimStart().length, end = Math.max(start, text.trimEnd().length);
+  const start = text.length - text.trimStart().length;
+  const end = Math.max(start, text.trimEnd().length);
   const edge = (blank) => blank && h("span.edge", { title: "White space" }, visible(blank));
   return [edge(text.slice(0, start)), marked(text.slice(start, end), query), edge(text.slice(end))];
-}
-
-/** What is unusual about a rollout. */
-export function flags(row) {
-  return [
-    row.dropped && h("span.flag.bad", `dropped: ${row.dropped}`),
-    row.finish_reason === "length" && h("span.flag.warn", "cut off"),
-    row.malformed_tool_calls > 0 && h("span.flag.warn", count(row.malformed_tool_calls, "malformed tool call")),
-    row.agent !== "agent" && h("span.flag", row.agent),
-  ];
 }

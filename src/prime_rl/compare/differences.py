@@ -145,9 +145,11 @@ def _difference(metric: str, label: str, own: Results, other: Results) -> tuple[
     if all(scored) and not prompts:  # the prompts themselves may be the difference, however many seeds agree
         estimate = Estimate(estimate.mean, parts=[], num_scores=1)
 
+    is_counted = all(each.run.rollouts for each in (*own.runs, *other.runs))
+
     def side(results: Results, its_scores: np.ndarray) -> Side:
         left_out = len(results.arm.runs) - len(results.runs)
-        rollouts = _rollouts_to_match(results, other, metric)
+        rollouts = _rollouts_to_match(results, other, metric) if is_counted else None
         return Side(results.arm.name, results.step, float(its_scores.mean()), len(its_scores), left_out, rollouts)
 
     margin = estimate.margin()
@@ -173,8 +175,7 @@ def _rollouts_to_match(results: Results, baseline: Results, metric: str) -> int 
         return None
     if (first := next((step for step in curve if curve[step] >= target[baseline.step]), None)) is None:
         return None
-    counts = [each.run.rollouts.get(first) for each in results.runs]
-    return None if None in counts else round(fmean(count or 0 for count in counts))
+    return round(fmean(each.run.rollouts[first] for each in results.runs))
 
 
 def _mean_curve(results: Results, metric: str) -> dict[int, float]:

@@ -54,10 +54,9 @@ class StoredRun:
 
     @cached_property
     def rollouts(self) -> dict[int, int]:
-        """How many had been played by the end of each step."""
-        rows = [row for row in self.rows if "train/rollouts" in row]
-        totals = accumulate(int(row["train/rollouts"]) for row in rows)
-        return {0: 0, **{int(row["step"]): total for row, total in zip(rows, totals, strict=True)}} if rows else {}
+        """How many had been played by the end of each step. Empty for a run that played none."""
+        totals = list(accumulate(int(row.get("train/rollouts", 0)) for row in self.rows))
+        return {0: 0, **{int(row["step"]): n for row, n in zip(self.rows, totals, strict=True)}} if any(totals) else {}
 
     @property
     def experiment(self) -> dict[str, Any]:
@@ -105,16 +104,20 @@ class Arm:
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:
     """Empty for a run that stopped before it saved them."""
+    return hide_secrets(_stored_settings(folder))
+
+
+def _stored_settings(folder: RunFolder) -> dict[str, Any]:
     try:
-        return hide_secrets(tomllib.loads(read_text(folder.config))) if folder.config.exists() else {}
+        return tomllib.loads(read_text(folder.config)) if folder.config.exists() else {}
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{folder.config} is damaged: {error}") from error
 
 
-def pair_table(settings: dict[str, Any]) -> PairedConfig | None:
+def pair_table(folder: RunFolder) -> PairedConfig | None:
     """None also for one that this version can't read: its arms still compare, in the order of their names."""
     with suppress(KeyError, ValidationError):
-        return PairedConfig.model_validate(settings["paired"])
+        return PairedConfig.model_validate(_stored_settings(folder)["paired"])  # an arm `one_token` is no secret
     return None
 
 
@@ -144,12 +147,11 @@ def latest_samples(folder: RunFolder, last_step: int) -> tuple[int, list[Sample]
 def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
     folder = RunFolder(path)
     is_ours = os.path.isfile(folder.marker)
-    settings = read_settings(folder) if is_ours else {}
     if is_ours and folder.metrics.exists():
         return [read_run(path)]
     children = sorted(child for child in path.glob("[!.]*") if child.is_dir()) if depth else []
     runs = [run for child in children for run in runs_beneath(child, depth - 1)]
-    if pair := pair_table(settings):
+    if is_ours and (pair := pair_table(folder)):
         order: dict[str | None, int] = {arm.name: index for index, arm in enumerate(pair.planned_arms())}
         arms = [run for run in runs if run.info.arm]  # a pair's warm-up run is no arm
         return sorted(arms, key=lambda run: order.get(run.info.arm, len(order)))
@@ -189,7 +191,7 @@ def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
         uses = Counter(names)
         depths = [depth + (uses[name] > 1) for name, depth in zip(names, depths, strict=True)]
     homes = {run.folder.path.parent for run in runs if run.info.arm}
-    pairs = {home: pair_table(read_settings(RunFolder(home))) for home in homes}
+    pairs = {home: pair_table(RunFolder(home)) for home in homes}
     return [
         Arm(name, group, pairs[group[0].folder.path.parent] if group[0].info.arm else None)
         for name, group in zip(names, groups.values(), strict=True)

@@ -56,6 +56,8 @@ def value_label(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
     if isinstance(value, float):
         return text.removesuffix(".0")
+    if value is None:
+        return "unset"
     if re.fullmatch(r"[\w.+-]+", text, re.ASCII) and len(text) <= MAX_VALUE_CHARACTERS:
         return text
     end = re.split("[/@]", text.rstrip("/"))[-1]  # of a path or an address, without its login

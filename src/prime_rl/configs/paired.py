@@ -8,9 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from prime_rl.configs.base import Section
 from prime_rl.configs.grid import Point, as_tables, decides, dotted_keys, point_name, points, value_label
 from prime_rl.configs.shared import ACTIONS, FolderName, Seed
-from prime_rl.configs.tree import merge
+from prime_rl.configs.tree import merge, replace_leaves
 
 WARM_UP = "warm-up"
+UNSET = "None"  # as in a flag; TOML has no null
 SHARED_KEYS = {*ACTIONS, "paired", "slurm", "run", "output_dir", "seed"}  # no arm has its own
 
 
@@ -25,8 +26,6 @@ def _may_vary(key: str) -> str:
 def _distinct_values(values: Any) -> Any:
     if not isinstance(values, list) or not values:
         raise ValueError(f"this must be a list of one value or more, and is {values!r:.60}")
-    if None in values:
-        raise ValueError("a grid can't unset a key; do that in a named arm")
     labels = [value_label(value) for value in values]
     if repeats := [value for index, value in enumerate(values) if labels[index] in labels[:index]]:
         raise ValueError(f"{repeats[0]!r:.60} is in the list twice")
@@ -66,11 +65,11 @@ class PairedConfig(Section):
     def planned_arms(self) -> list[PlannedArm]:
         """Point by point. An arm that sets a key of the grid itself is not repeated for that key's values."""
         planned = {}
-        tables: dict[Any, dict[str, Any]] = self.arms or {None: {}}
-        for whole in points(self.grid):
+        tables, grid = replace_leaves([self.arms or {None: {}}, self.grid], UNSET, None)
+        for whole in points(grid):
             for arm, table in tables.items():
-                point = {key: value for key, value in whole.items() if not decides(table, key, self.grid[key])}
-                name = point_name(arm, point, self.grid)
+                point = {key: value for key, value in whole.items() if not decides(table, key, grid[key])}
+                name = point_name(arm, point, grid)
                 planned[name] = PlannedArm(name, arm, point, merge(table, as_tables(point), keep_edits=True))
         return list(planned.values())
 
@@ -79,7 +78,8 @@ class PairedConfig(Section):
     def _without_dropped_entries(cls, table: Any) -> Any:
         if not isinstance(table, dict):
             return {} if table is None or table is False else table
-        return {name: entry for name, entry in table.items() if entry is not None and entry is not False}
+        kept = {name: entry for name, entry in table.items() if entry is not None and entry is not False}
+        return replace_leaves(kept, None, UNSET)
 
     @field_validator("grid", mode="before")
     @classmethod

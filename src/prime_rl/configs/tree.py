@@ -76,6 +76,14 @@ def nest(key: Sequence[str], value: Any) -> Any:
     return {key[0]: nest(key[1:], value)} if key else value
 
 
+def replace_leaves(data: Any, old: Any, new: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {name: replace_leaves(value, old, new) for name, value in data.items()}
+    if isinstance(data, list):
+        return [replace_leaves(item, old, new) for item in data]
+    return new if data == old else data
+
+
 def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
     """Nested data as dotted keys."""
     if isinstance(data, list) and any(isinstance(item, Mapping) for item in data):

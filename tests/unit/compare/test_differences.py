@@ -124,6 +124,13 @@ def test_in_a_grid_each_arm_meets_the_baseline_at_its_own_point(tmp_path):
         matches("of")
 
 
+def test_an_arm_whose_name_looks_like_a_secrets_is_still_the_baseline(tmp_path):
+    store_pair(tmp_path, arms={"mask": {}, "one_token": {"seq_len": 300}}, baseline="one_token")
+    for arm in ("mask", "one_token"):
+        store_arm(tmp_path, arm, {1: 0.1}, seeds=[0])
+    assert [each.baseline.name for each in compared(tmp_path).differences] == ["one_token"]
+
+
 def test_an_unfinished_arm_is_compared_at_a_step_that_both_have_had(tmp_path):
     store_arm(tmp_path, "a", {0: 0.1, 2: 0.2, 4: 0.4})
     store_arm(tmp_path, "b", {0: 0.1, 2: 0.3}, max_steps=4)
@@ -154,6 +161,9 @@ def test_a_model_that_was_only_evaluated_meets_every_seed_of_a_trained_one(tmp_p
     (difference,) = comparison.differences
     assert (fields(difference)["Step"], difference.arm.seeds) == ("2 vs 0", 3)
     assert verdict(difference) == "ahead in these runs"
+    store_arm(tmp_path / "more", "curve", {0: 0.1, 1: 0.2, 2: 0.3})
+    (reverse,) = compared(tmp_path / "more", tmp_path / "0-model").differences
+    assert fields(reverse)["Rollouts to match"] == ""
     assert "steps" not in said(comparison) and str(sections(comparison)["Runs"]["Steps"][0]) == "0"
 
 

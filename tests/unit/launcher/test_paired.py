@@ -95,6 +95,14 @@ def test_flags_replace_add_and_drop_keys_however_the_file_spelt_them(load):
     assert list(planned(load("--no-paired.grid", STUDY))) == ["on", "off", "whole"]
 
 
+def test_arms_and_the_grid_can_unset_a_key_and_be_saved(load):
+    flags = "--orchestrator.eval.interval 5 --paired.arms.a.orchestrator.eval.interval None"
+    config = load(f"{flags} --ckpt.interval 9 --paired.grid.ckpt.interval None,2")
+    saved = RLConfig.model_validate(tomllib.loads(tomli_w.dumps(config.as_data())))
+    found = {name: (run.orchestrator.eval.interval, run.ckpt.interval) for name, run in planned(saved).items()}
+    assert found == {"a,ckpt.interval=unset": (None, None), "a,ckpt.interval=2": (None, 2)}
+
+
 def test_arms_and_the_grid_edit_items_of_a_list(load):
     source = "orchestrator.train.source.0"
     text = f"[paired]\narms.a.{source}.ratio = 2\ngrid.{source}.env.taskset.prompts.generate.max_words = [5, 6]"

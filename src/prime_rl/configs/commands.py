@@ -117,7 +117,7 @@ class RLConfig(CommandConfig):
         if not self.warm_start or not self.orchestrator.eval:
             return False
         sources = self.orchestrator.eval.source or self.orchestrator.train.source
-        return any(self.warm_start.data.shows_eval_prompts_of(source.env["taskset"]) for source in sources)
+        return any(self.warm_start.data.shows_eval_prompts_of(source.env.get("taskset", {})) for source in sources)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

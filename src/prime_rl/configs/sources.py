@@ -1,22 +1,29 @@
 """Where tasks and their rewards come from."""
 
-from typing import Annotated, Any, TypeVar
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AfterValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
 from prime_rl.configs.base import OpenTable, Section
+from prime_rl.configs.data import EVAL_FRACTION, TableConfig
+from prime_rl.configs.rewards import Rewards
 from prime_rl.configs.sampling import SamplingConfig
+from prime_rl.errors import UserError
 
 S = TypeVar("S", bound=SamplingConfig)
 
 
 class SourceConfig(Section):
-    """An environment to draw rollouts from."""
+    """Tasks to draw rollouts from: a table with `data` and `rewards`, or a verifiers environment with `env`."""
 
-    name: str = Field(min_length=1, description="Its name in metrics.")
+    name: str = Field("", description="Its name in metrics. Unset: that of its file, dataset or taskset.")
     ratio: float = Field(1.0, gt=0, description="Its weight among the sources.")
-    env: dict[str, Any] = Field(description="verifiers' settings: `taskset.id`, `agent.harness.id` and so on.")
+    env: dict[str, Any] = Field({}, description="verifiers' settings: `taskset.id`, `agent.harness.id` and so on.")
+    data: TableConfig | None = None
+    rewards: Rewards = []
     group_size: int | None = Field(
         None, ge=1, description="Rollouts of each of its prompts. Unset: `orchestrator.group_size`, or 1 in an eval."
     )
@@ -36,9 +43,21 @@ class SourceConfig(Section):
     @classmethod
     def _names_a_taskset(cls, env: dict[str, Any]) -> dict[str, Any]:
         taskset = env.get("taskset")
-        if not isinstance(taskset, dict) or not isinstance(taskset.get("id"), str) or not taskset["id"]:
+        if env and (not isinstance(taskset, dict) or not isinstance(taskset.get("id"), str) or not taskset["id"]):
             raise ValueError('needs a taskset, such as env.taskset.id = "reverse-text"')
         return env
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if self.env and (self.data or self.rewards):
+            raise ValueError("an `env` brings its own tasks and rewards, so it can't have `data` or `rewards` too")
+        if not self.env and not self.data:
+            raise ValueError(
+                'needs a table, such as data.path = "sums.csv", or a taskset, such as env.taskset.id = "reverse-text"'
+            )
+        origin = Path(self.data.origin if self.data else self.env["taskset"]["id"]).absolute()
+        self.name = self.name or origin.name.lstrip(".").partition(".")[0]
+        return self
 
 
 def _distinct_names(sources: list[SourceConfig]) -> list[SourceConfig]:
@@ -49,3 +68,43 @@ def _distinct_names(sources: list[SourceConfig]) -> list[SourceConfig]:
 
 
 Sources = Annotated[list[SourceConfig], AfterValidator(_distinct_names)]
+
+
+def with_table_defaults(
+    train: Sequence[SourceConfig], evals: Sequence[SourceConfig]
+) -> tuple[list[SourceConfig], list[SourceConfig]]:
+    """The same sources, with the settings of each table that depend on the other sources filled in."""
+
+    def for_training(source: SourceConfig) -> SourceConfig:
+        if source.data is None or source.data.eval_fraction is not None:
+            return source
+        shared = [each.data for each in evals if each.data and each.data.has_rows_of(source.data)]
+        fractions = [EVAL_FRACTION if data.eval_fraction is None else data.eval_fraction for data in shared]
+        return _with_data(source, eval_fraction=max(fractions, default=0 if evals else EVAL_FRACTION))
+
+    def for_evals(source: SourceConfig) -> SourceConfig:
+        if source.data is None:
+            return source
+        shared = [each for each in tables if each.data and each.data.has_rows_of(source.data)]
+        if not source.rewards and len(models := shared or tables) == 1 and (data := models[0].data):
+            taken = data.model_dump(include={"prompt_column", "system_prompt", "json_columns"})
+            source = _with_data(source, **taken | source.data.model_dump(exclude_defaults=True))
+            source = source.model_copy(update={"rewards": models[0].rewards})
+        if source.data and source.data.eval_fraction is None:
+            return _with_data(source, eval_fraction=shared[0].data.eval_fraction if shared and shared[0].data else 1)
+        return source
+
+    trained = list(map(for_training, train))
+    tables = [source for source in trained if source.data]
+    evaluated = list(map(for_evals, evals))
+    for source in (*trained, *evaluated):
+        if source.data and not source.rewards:
+            raise UserError(
+                f'The source {source.name!r} has `data` and no `rewards`. Add some: rewards = ["exact_match"], '
+                'or rewards = ["my_rewards.py:correct"].'
+            )
+    return trained, evaluated
+
+
+def _with_data(source: SourceConfig, **changes: Any) -> SourceConfig:
+    return source.model_copy(update={"data": source.data and source.data.model_copy(update=changes)})

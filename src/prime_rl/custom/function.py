@@ -16,24 +16,13 @@ from typing import Any
 from prime_rl.errors import UserError
 
 
-class UserFunction:
-    """It takes one argument, and `kwargs`. Whatever is wrong with it becomes a `UserError` with its file and line."""
+class LoadedFunction:
+    """Whatever is wrong with it becomes a `UserError` with its file and line."""
 
-    def __init__(self, role: str, import_path: str, kwargs: Mapping[str, Any]) -> None:
-        self.title, self.kwargs = f"custom {role} `{import_path}`", kwargs
+    def __init__(self, title: str, import_path: str) -> None:
+        self.title = title
         self.function = self._load(import_path)
         self.file, self.line = _definition(self.function)
-        if inspect.iscoroutinefunction(self.function):
-            raise self.fault("must be a plain function, not `async`")
-        try:
-            inspect.signature(self.function).bind(None, **kwargs)
-        except (TypeError, ValueError) as error:
-            call = ", ".join(["inputs", *(f"{name}=..." for name in kwargs)])
-            raise self.fault(f"can't be called with ({call}): {error}") from error
-
-    def __call__(self, inputs: Any) -> Any:
-        with self.blamed():
-            return self.function(inputs, **self.kwargs)
 
     def fault(self, problem: str, line: int | None = None) -> UserError:
         return UserError(f"{self.file}, line {line or self.line}: the {self.title} {problem}.")
@@ -44,13 +33,14 @@ class UserFunction:
         return self.fault(f"must return {expected}, and returned {found}")
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def blamed(self, occasion: str = "") -> Iterator[None]:
         """Put an exception down to the function, at the last line of its file that ran."""
         try:
             yield
         except (Exception, SystemExit) as error:
             lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self.file]
-            raise self.fault(f"raised {_describe(error)}", lines[-1] if lines else None) from error
+            problem = f"{occasion}: {_describe(error)}" if occasion else f"raised {_describe(error)}"
+            raise self.fault(problem, lines[-1] if lines else None) from error
 
     def _load(self, import_path: str) -> Callable[..., Any]:
         source, _, name = import_path.rpartition(":" if ":" in import_path else ".")
@@ -72,6 +62,25 @@ class UserFunction:
                 f"It has: {', '.join(own) or 'none'}."
             )
         return function
+
+
+class UserFunction(LoadedFunction):
+    """It takes one argument, and `kwargs`."""
+
+    def __init__(self, role: str, import_path: str, kwargs: Mapping[str, Any]) -> None:
+        super().__init__(f"custom {role} `{import_path}`", import_path)
+        self.kwargs = kwargs
+        if inspect.iscoroutinefunction(self.function):
+            raise self.fault("must be a plain function, not `async`")
+        try:
+            inspect.signature(self.function).bind(None, **kwargs)
+        except (TypeError, ValueError) as error:
+            call = ", ".join(["inputs", *(f"{name}=..." for name in kwargs)])
+            raise self.fault(f"can't be called with ({call}): {error}") from error
+
+    def __call__(self, inputs: Any) -> Any:
+        with self.blamed():
+            return self.function(inputs, **self.kwargs)
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -105,4 +114,4 @@ def _place_in_module(error: BaseException) -> str:
 
 
 def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".rstrip(".: ")
+    return (str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}").rstrip(".: ")

@@ -1,12 +1,14 @@
 """Conversations, in the forms that chat datasets use."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from prime_rl.configs.data import RowsConfig
+from prime_rl.data.datasets import rows_of
 from prime_rl.errors import UserError
-from prime_rl.files.reader import read_rows
 from prime_rl.files.row import Row
 from prime_rl.files.text import require_whole_characters
 
@@ -22,6 +24,7 @@ ROLES = {
     "tool": ("function", "function_response", "observation", "ipython"),
 }
 _MEANINGS = {name: role for role, others in ROLES.items() for name in (role, *others)}
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 
 class Conversation(list[Message]):
@@ -42,28 +45,53 @@ class Conversation(list[Message]):
         return self._place or _quoted(self)
 
 
+def asked_in(messages: Iterable[Message]) -> str:
+    """What the user has said. A held-out prompt is known by this, whatever system message it comes with."""
+    return "\n\n".join(message["content"].strip() for message in messages if message["role"] == "user")
+
+
 def read_conversations(path: Path) -> list[Conversation]:
-    """Each row has a list of messages, or else a `prompt` and its `completion`."""
-    conversations = [_conversation(row) for row in read_rows(path, *LIST_COLUMNS, "completion")]
-    if not conversations:
-        raise UserError(f"{path} has no conversations.")
-    return conversations
+    return load_conversations(RowsConfig(path=path))
 
 
-def _conversation(row: Row) -> Conversation:
-    if column := next((name for name in LIST_COLUMNS if row.get(name)), None):
+def load_conversations(config: RowsConfig, completion_column: str = "completion") -> list[Conversation]:
+    """Each row has a list of messages, or else a prompt and its completion."""
+    # Columns that the config names go before a list of messages that the row also has.
+    lists = LIST_COLUMNS if (config.prompt_column, completion_column) == ("prompt", "completion") else ()
+    rows = rows_of(config, *lists, completion_column)
+    if not rows:
+        raise UserError(f"{config.origin} has no conversations.")
+    return [_conversation(row, lists, config, completion_column) for row in rows]
+
+
+def _conversation(row: Row, lists: tuple[str, ...], config: RowsConfig, completion_column: str) -> Conversation:
+    if column := next((name for name in lists if row.get(name)), None):
         messages = _list(row, column)
-    elif "completion" in row:
-        messages = [*_as_messages(row, "prompt", "user"), *_as_messages(row, "completion", "assistant")]
-    else:
+    elif completion_column in row:
+        messages = [
+            *_as_messages(row, config.prompt_column, "user"),
+            *_as_messages(row, completion_column, "assistant"),
+        ]
+    elif any(name in row for name in lists):
         messages = []
+    else:
+        raise row.lacks(*lists, completion_column)
     conversation = Conversation(messages, row.place, _list(row, "tools") if row.get("tools") else None)
     if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
         raise UserError(f"{row.place}: `messages` must hold a prompt and end with the assistant's answer.")
     if row.get("system") and conversation[0]["role"] != "system":
         conversation[:0] = Conversation(_as_messages(row, "system", "system"), row.place)
+    if config.system_prompt and conversation[0]["role"] != "system":
+        conversation.insert(0, {"role": "system", "content": config.system_prompt})
     require_whole_characters([conversation, conversation.tools], row.place)
     return conversation
+
+
+def listed_messages(row: Row, column: str) -> list[Any] | None:
+    """The cell's list, which a CSV can hold only as text. None if the cell is something else."""
+    value = row[column]
+    value = row.parsed(column) if isinstance(value, str) and _MESSAGES.match(value) else value
+    return value if isinstance(value, list) else None
 
 
 def _list(row: Row, column: str) -> list[Any]:
@@ -78,7 +106,10 @@ def _list(row: Row, column: str) -> list[Any]:
 
 
 def _as_messages(row: Row, column: str, role: str) -> list[Any]:
-    return value if isinstance(value := row[column], list) else [{"role": role, "content": row.text(column)}]
+    if (messages := listed_messages(row, column)) is not None:
+        return messages
+    is_a_number = role == "assistant" and type(row[column]) is int  # a float has lost the way that it was written
+    return [{"role": role, "content": str(row[column]) if is_a_number else row.text(column)}]
 
 
 def _quoted(messages: list[Any]) -> str:

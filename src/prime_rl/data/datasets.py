@@ -3,12 +3,19 @@
 from pathlib import Path
 from typing import Any
 
+from prime_rl.configs.data import RowsConfig
 from prime_rl.errors import UserError
 from prime_rl.files.reader import SUFFIXES, read_rows
 from prime_rl.files.row import Row
 
 
-def dataset_rows(name: str, split: str, column: str) -> list[Row]:
+def rows_of(config: RowsConfig, column: str, *alternatives: str) -> list[Row]:
+    if config.path is not None:
+        return read_rows(config.path, column, *alternatives)
+    return dataset_rows(config.origin, config.dataset_split, column, *alternatives, subset=config.dataset_subset)
+
+
+def dataset_rows(name: str, split: str, *columns: str, subset: str | None = None) -> list[Row]:
     """`datasets` says which of a folder's files are in the split, and `read_rows` reads them."""
     if Path(name).is_file():
         raise UserError(f"{name} is a file, and `dataset` takes a folder or a hub id. Set `path` to it.")
@@ -17,11 +24,11 @@ def dataset_rows(name: str, split: str, column: str) -> list[Row]:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host other than the hub
     try:
         if Path(name).is_dir():
-            files = datasets.load_dataset_builder(name).config.data_files
+            files = datasets.load_dataset_builder(name, subset).config.data_files
             instruction = datasets.ReadInstruction.from_spec("+".join(files) if split == "all" else split)
             if all(_is_readable(Path(file)) for part in files.values() for file in part):
-                return _local_rows(files, instruction, column)
-        loaded = datasets.load_dataset(name, split=split)
+                return _local_rows(files, instruction, columns)
+        loaded = datasets.load_dataset(name, subset, split=split)
     except UserError:
         raise
     except Exception as error:  # the hub, the file readers and the network each have errors of their own
@@ -33,9 +40,9 @@ def _is_readable(path: Path) -> bool:
     return Path(path.name.lower().removesuffix(".gz")).suffix in SUFFIXES
 
 
-def _local_rows(files: dict[str, list[str]], instruction: Any, column: str) -> list[Row]:
+def _local_rows(files: dict[str, list[str]], instruction: Any, columns: tuple[str, ...]) -> list[Row]:
     """A split may also be a slice or a sum, such as `train[:10%]+test`."""
     named = {part.splitname for part in instruction.to_absolute(dict.fromkeys(files, 1000))}
-    rows = {split: [row for file in files[split] for row in read_rows(Path(file), column)] for split in named}
+    rows = {split: [row for file in files[split] for row in read_rows(Path(file), *columns)] for split in named}
     parts = instruction.to_absolute({split: len(found) for split, found in rows.items()})
     return [row for part in parts for row in rows[part.splitname][part.from_ : part.to]]

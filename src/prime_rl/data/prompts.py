@@ -32,5 +32,10 @@ def prompts_of_split(texts: Iterable[str], split: Split, eval_fraction: float, o
 
 def is_held_out(text: str, eval_fraction: float) -> bool:
     """Decided by the text alone, so that no seed, order or origin can move an eval prompt into training."""
+    return rank(text) < eval_fraction
+
+
+def rank(text: str) -> float:
+    """A number from 0 to 1 that looks random."""
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
-    return int.from_bytes(digest) / 2**64 < eval_fraction
+    return int.from_bytes(digest) / 2**64

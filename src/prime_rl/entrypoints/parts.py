@@ -167,6 +167,12 @@ def _check_advantages(config: RLConfig, folder: RunFolder) -> None:
         try_advantage(source.algo or config.orchestrator.algo, source.group_size or config.orchestrator.group_size)
 
 
+def _check_rewards(config: RLConfig, folder: RunFolder) -> None:
+    from prime_rl.custom.reward_trial import try_rewards
+
+    try_rewards(config.orchestrator, config.max_steps)
+
+
 def _check_loss(config: RLConfig, folder: RunFolder) -> None:
     with _importing():
         from prime_rl.custom.loss import try_loss
@@ -209,6 +215,7 @@ ROLES: dict[str, Callable[..., None]] = {
     "checkpoints": _broadcast_checkpoints,
     "sources": _check_sources,
     "advantage": _check_advantages,
+    "rewards": _check_rewards,
     "loss": _check_loss,
 }
 

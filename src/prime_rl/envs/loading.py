@@ -15,6 +15,7 @@ from verifiers.v1.utils import loaders
 
 from prime_rl.configs.sources import SourceConfig
 from prime_rl.envs import in_process, reverse_text
+from prime_rl.envs import table as table_taskset
 from prime_rl.errors import UserError
 
 OWNER = "prime_rl"
@@ -31,7 +32,7 @@ OLD_API = (
 def load_env(source: SourceConfig) -> vf.Env:
     _offer_harness("in-process", in_process)
     try:
-        config = loaders.resolve_env_config(_with_local_defaults(source.env))
+        config = loaders.resolve_env_config(_with_local_defaults(source.env or _env_of_table(source)))
         _refuse_own_sampling(config)
         return loaders.load_environment(config)
     except ValidationError as error:
@@ -39,6 +40,12 @@ def load_env(source: SourceConfig) -> vf.Env:
         raise UserError(f"The source {source.name!r} is not valid: {'; '.join(problems)}") from error
     except (ImportError, AttributeError, TypeError, ValueError, OSError) as error:  # all raised by verifiers' loaders
         raise UserError(f"Can't load the source {source.name!r}: {OLD_API if _is_old_api(error) else error}") from error
+
+
+def _env_of_table(source: SourceConfig) -> dict[str, Any]:
+    return {
+        "taskset": {"id": _register("prime-rl-table", table_taskset), "data": source.data, "rewards": source.rewards}
+    }
 
 
 def has_tools(taskset: type[vf.Taskset]) -> bool:

@@ -1,7 +1,10 @@
 """A row of a user's file, whatever the file's format."""
 
+import ast
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -28,15 +31,15 @@ class Row:
     cells: dict[str, Any]
 
     def __contains__(self, column: str) -> bool:
-        return self._name_of(column) is not None
+        return self.name_of(column) is not None
 
     def __getitem__(self, column: str) -> Any:
-        if (name := self._name_of(column)) is None:
+        if (name := self.name_of(column)) is None:
             raise self.lacks(column)
         return self.cells[name]
 
     def get(self, column: str) -> Any:
-        return None if (name := self._name_of(column)) is None else self.cells[name]
+        return None if (name := self.name_of(column)) is None else self.cells[name]
 
     def text(self, column: str) -> str:
         """A cell that has to hold some text."""
@@ -46,11 +49,22 @@ class Row:
         require_whole_characters(value, self.place)
         return value
 
+    def parsed(self, column: str) -> Any:
+        """A cell's text as JSON, or as Python prints a list, a dict or a truth value, which is how pandas saves one."""
+        text = self[column].strip()
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError) as error:
+            if text.startswith(("[", "{")) or text in ("True", "False"):
+                with suppress(ValueError, TypeError, SyntaxError, RecursionError):
+                    return ast.literal_eval(text)
+            raise UserError(f"{self.place}: {column!r} is read as JSON, and {text!r:.60} isn't ({error}).") from error
+
     def lacks(self, *columns: str) -> UserError:
         found = ", ".join(self.cells) or "none"
         return UserError(f"{self.place}: there is no column {' or '.join(map(repr, columns))}; it has {found:.200}.")
 
-    def _name_of(self, column: str) -> str | None:
+    def name_of(self, column: str) -> str | None:
         if column in self.cells:
             return column
         names = [name for name in self.cells if plain_name(name) == plain_name(column)]

@@ -8,11 +8,14 @@ from prime_rl.configs.commands import CommandConfig, RLConfig, SFTConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.reverse_text import REVERSE_TEXT_IDS
 from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.configs.sources import with_table_defaults
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.launcher.models import is_hub_id, local_model
 from prime_rl.models.chat import check_renderer
 from prime_rl.models.folder import require_positions
+
+CODE_KEYS = (".taskset.id", ".import_path", ".function")
 
 
 def require_sft_inputs(config: SFTConfig) -> None:
@@ -41,12 +44,19 @@ def served_length(config: RLConfig) -> int:
     return 0 if "max_model_len" in config.inference.vllm and not config.warm_start else config.seq_len
 
 
+def has_tables(config: OrchestratorConfig) -> bool:
+    return any(source.data for source in (*config.train.source, *(config.eval.source if config.eval else ())))
+
+
 def _require_source_data(config: OrchestratorConfig) -> None:
-    for table, sources in {"train": config.train.source, "eval": config.eval.source if config.eval else []}.items():
+    train, evals = with_table_defaults(config.train.source, config.eval.source if config.eval else [])
+    for section, sources in {"train": train, "eval": evals}.items():
         for index, source in enumerate(sources):
-            taskset = source.env["taskset"]
-            if taskset["id"] in REVERSE_TEXT_IDS:  # in another taskset, these keys may mean anything
-                _require_prompts(taskset.get("prompts"), f"orchestrator.{table}.source.{index}.env.taskset.prompts")
+            key = f"orchestrator.{section}.source.{index}"
+            if source.data:
+                _require_prompts(source.data.model_dump(), f"{key}.data")
+            elif source.env["taskset"]["id"] in REVERSE_TEXT_IDS:  # in another taskset, these keys may mean anything
+                _require_prompts(source.env["taskset"].get("prompts"), f"{key}.env.taskset.prompts")
 
 
 def _require_model(config: CommandConfig, seq_len: int) -> None:
@@ -62,6 +72,7 @@ def _require_model(config: CommandConfig, seq_len: int) -> None:
 def _require_demonstrations(data: DemonstrationsConfig, key: str) -> None:
     if data.conversations:
         _require_path(data.conversations, f"{key}.conversations")
+    _require_prompts(data.model_dump(), key)
     _require_prompts(data.prompts.model_dump(), f"{key}.prompts")
 
 
@@ -76,7 +87,7 @@ def _require_prompts(prompts: Any, key: str) -> None:
 def _require_code(settings: dict[str, Any], role: str) -> None:
     """A taskset is named as `file.py`, and a function as `file.py:name`."""
     for key, value in flatten(settings, f"{role}.").items():
-        if key.endswith((".taskset.id", ".import_path")) and (file := str(value).rsplit(":", 1)[0]).endswith(".py"):
+        if key.endswith(CODE_KEYS) and (file := str(value).rsplit(":", 1)[0]).endswith(".py"):
             _require_path(file, key)
 
 

@@ -12,7 +12,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher import slurm
 from prime_rl.launcher.claim import claim, save_config
-from prime_rl.launcher.inputs import require_rl_inputs
+from prime_rl.launcher.inputs import has_tables, require_rl_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
@@ -128,6 +128,8 @@ def _try_custom_functions(config: RLConfig, folder: RunFolder, roles: Collection
     algos = [source.algo or config.orchestrator.algo for source in config.orchestrator.train.source]
     if "orchestrator" in local and any(algo.type == "custom" for algo in algos):
         run_check(config, folder, part_process("advantage", folder))
+    if "orchestrator" in local and has_tables(config.orchestrator):
+        run_check(config, folder, part_process("rewards", folder))
     if "trainer" in local and config.trainer.loss.type == "custom":
         run_check(config, folder, part_process("loss", folder))
 

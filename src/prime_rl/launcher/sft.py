@@ -9,7 +9,9 @@ from filelock import FileLock
 
 from prime_rl.configs.commands import RLConfig, SFTConfig, WarmStartConfig
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
+from prime_rl.configs.reverse_text import ReverseTextDemonstrationsConfig
 from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.configs.sources import with_table_defaults
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher.children import Process
@@ -60,7 +62,8 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
         return model
     settings = warm_start_settings(config, config.warm_start)
     files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
-    key = [WARM_START_VERSION, settings, files, config.model.dtype, _digests(config.warm_start.data)]
+    data = DemonstrationsConfig.model_validate(settings["data"])
+    key = [WARM_START_VERSION, settings | {"data": _in_use(data)}, files, config.model.dtype, _digests(data)]
     entry = cache_entry("warm_starts", key)
     with FileLock(entry.with_suffix(".lock")):
         if RunFolder(entry).weights.exists():
@@ -83,14 +86,26 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
 def warm_start_settings(config: RLConfig, own: WarmStartConfig) -> dict[str, Any]:
     """Its own settings, and those that it takes from the run."""
     renderer = (own.renderer or config.orchestrator.renderer).model_dump(mode="json")
+    if own.data.rows and "orchestrator" not in config.deployment.remote:  # else the tables are on another host
+        evals = config.orchestrator.eval
+        train, named = with_table_defaults(config.orchestrator.train.source, evals.source if evals else [])
+        tables = [*own.data.held_out_by, *(source.data for source in (*train, *named) if source.data)]
+        own = own.model_copy(update={"data": own.data.model_copy(update={"held_out_by": tables})})
     return own.model_dump(mode="json") | {"seed": config.starting_seed, "seq_len": config.seq_len, "renderer": renderer}
+
+
+def _in_use(data: DemonstrationsConfig) -> dict[str, Any]:
+    """Without the keys of a user's rows that are unset, so that a new one leaves every cached warm start valid."""
+    always = data.model_dump(mode="json", include={*ReverseTextDemonstrationsConfig.model_fields, "conversations"})
+    return data.model_dump(mode="json", exclude_defaults=True) | always
 
 
 def _digests(data: DemonstrationsConfig) -> list[str]:
     """Of the local files that the data comes from, so that an edit to one is a new warm start."""
-    paths = [path.expanduser() for path in (data.conversations, data.prompts.path) if path is not None]
-    if data.prompts.dataset:
-        paths += sorted(path for path in Path(data.prompts.dataset).rglob("*") if path.is_file())
+    paths = []
+    for origin in (data.rows or data.prompts, *data.held_out_by):
+        paths += [origin.path.expanduser()] if origin.path else []
+        paths += sorted(path for path in Path(origin.dataset).rglob("*") if path.is_file()) if origin.dataset else []
     digests = []
     for path in paths:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -102,10 +103,14 @@ class Collector:
             plays = [members.create_task(self._play_member(group, member)) for member in range(group.source.group_size)]
         group.episodes = list(itertools.chain.from_iterable(play.result() for play in plays))  # in a repeatable order
         if self._score:
-            await self._score(group)
+            with self._ending_the_step():
+                drops = len(group.drops)
+                await self._score(group)
+                if len(group.drops) > drops:
+                    self._require_few_failures()
 
     async def _play_member(self, group: Group, member: int) -> list[Episode]:
-        try:
+        with self._ending_the_step():
             async with self._slots:
                 results = await self._play(group, member)
             episodes = [result for result in results if isinstance(result, Episode)]
@@ -114,10 +119,16 @@ class Collector:
                 group.drops += drops
                 self._require_few_failures()
             return episodes
-        except Exception as error:  # ends the step at once, without waiting for the rest of the group
+        return []
+
+    @contextmanager
+    def _ending_the_step(self) -> Iterator[None]:
+        """An error within it ends the step at once, without waiting for the rest of the group."""
+        try:
+            yield
+        except Exception as error:
             if not self._failure.done():
                 self._failure.set_result(error)
-            return []
 
     def _require_few_failures(self) -> None:
         groups = [*self.taken, *self.under_way]

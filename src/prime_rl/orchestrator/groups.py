@@ -45,7 +45,7 @@ class Episode:
     source: str
     agent: str
     prompt: str
-    reward: float
+    reward: float  # NaN until `score_group` has given it, in a table
     turns: list[Turn]
     out_of_tokens: bool = False  # a limit on its length ended it between two turns
     malformed_tool_calls: int = 0
@@ -93,6 +93,7 @@ class Group:
     first_version: int | None = None  # asked of the servers when it first called the model
     affinity: Affinity = field(default_factory=Affinity)
     opening: list[Message] = field(default_factory=list)  # the task's own messages, once it is being played
+    metrics: dict[str, float] = field(default_factory=dict)  # what its reward functions logged
 
     @property
     def number(self) -> int:

@@ -17,7 +17,24 @@ def reward_metrics(groups: Sequence[Group], prefix: str, overall: str) -> dict[s
         rewards[overall].append(episode.reward)
         rewards[f"{prefix}/{episode.source}/reward/mean"].append(episode.reward)
     dropped = {f"{prefix}/dropped/{reason}": drops[reason] for reason in get_args(DropReason)}
-    return {**{name: fmean(values) for name, values in rewards.items()}, **dropped}
+    return {**{name: fmean(values) for name, values in rewards.items()}, **_part_metrics(groups, prefix), **dropped}
+
+
+def _part_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+    """Each reward before its weight, over the episodes that it applied to, and what reward functions logged."""
+    parts, logged = defaultdict(list), defaultdict(list)
+    for group in groups:
+        for name, value in group.metrics.items():
+            logged[f"{prefix}/{group.source.name}/logged/{name}"].append(value)
+    for episode in episodes_of(groups):
+        for name, part in episode.rewards.items():
+            if part is not None:
+                parts[f"{prefix}/{episode.source}/rewards/{name}"].append(part)
+    return {
+        **{f"{name}/mean": fmean(values) for name, values in parts.items()},
+        **{f"{name}/std": float(np.std(values)) for name, values in parts.items()},
+        **{name: fmean(values) for name, values in logged.items()},
+    }
 
 
 def rollout_metrics(

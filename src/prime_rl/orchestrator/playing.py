@@ -10,7 +10,7 @@ import numpy as np
 
 from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.messages import Call, CallModel, Result
-from prime_rl.orchestrator.environments.tasks import derive_seed, prompt_of
+from prime_rl.orchestrator.environments.tasks import derive_seed, is_scored_in_groups, place_of, prompt_of
 from prime_rl.orchestrator.environments.workers import Workers
 from prime_rl.orchestrator.groups import Dropped, Episode, Group, Turn
 from prime_rl.orchestrator.servers.generation import Completion, Request, RequestFailed
@@ -75,3 +75,24 @@ def _completed(dropped: Dropped, group: Group, turns: list[Turn]) -> Dropped:
 
 async def score_group(workers: Workers, group: Group) -> None:
     """Give its episodes the rewards that need the whole group. A verifiers environment has none."""
+    if not is_scored_in_groups(group.task) or not (episodes := group.episodes):
+        return
+    replies = [episode.turns[-1].completion.token_ids.tolist() for episode in episodes]
+    version = min(episode.policy_version for episode in episodes)
+    result = await workers.score(group.source.env, group.task, replies, version)
+    group.episodes, place = [], place_of(group.task)
+    if result.scores is None:
+        (lost,) = result.dropped
+        group.drops += [
+            episode.dropped(lost.reason, f"in the rewards of {place}, {lost.detail}") for episode in episodes
+        ]
+        return
+    group.metrics = result.scores.metrics
+    for episode, score in zip(episodes, result.scores.each, strict=True):
+        episode = replace(episode, rewards=score.parts)
+        if score.fault:
+            group.drops.append(episode.dropped("error", score.fault))
+        elif score.total is None:
+            group.drops.append(episode.dropped("no_reward", f"every reward with a weight was None for {place}"))
+        else:
+            group.episodes.append(replace(episode, reward=score.total))

@@ -152,7 +152,7 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("max_steps = true", "line 1: max_steps: expected a number"),
         ("trainer.optim.lr = nan", "trainer.optim.lr"),
         ("[trainer.model.lora]\nrank = 8", "prime-rl key for"),
-        ("[[orchestrator.train.source]]\nname = 'a'", "orchestrator.train.source.0.env: this key is required"),
+        ("[[orchestrator.train.source]]\nname = 'a'", "orchestrator.train.source.0: needs a table"),
         ("seed = 1\nmax_steps = = 2", "line 2"),
         ("run.name = '../elsewhere'", "run.name"),
         ("extends = 'bad.toml'", "extends itself"),

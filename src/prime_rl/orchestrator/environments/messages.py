@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from prime_rl.custom.rewards import Scores
 from prime_rl.orchestrator import groups
 from prime_rl.orchestrator.groups import Dropped
 from prime_rl.orchestrator.servers.generation import Completion
@@ -42,6 +43,7 @@ class Result(msgspec.Struct, frozen=True):
     scored: list[Scored] = []
     dropped: list[Dropped] = []
     hung: bool = False  # some of its code may still be running
+    scores: Scores | None = None  # the answer to `ScoreGroup`, unless it is dropped
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -61,6 +63,15 @@ class Play(_Message, frozen=True):
     env: int
     task: bytes  # see `TaskCodec`
     max_tokens: int
+
+
+class ScoreGroup(_Message, frozen=True):
+    episode: int  # it is numbered, cancelled and answered as an episode is
+    env: int
+    task: bytes
+    token_ids: list[list[int]]
+    version: int
+    max_steps: int
 
 
 class Ask(_Message, frozen=True):
@@ -97,7 +108,7 @@ class Close(_Message, frozen=True):
     """Asks the worker to clear up, and is its answer when it has."""
 
 
-Message = Start | Ready | Play | Ask | Answer | Cancel | Played | Failed | Close
+Message = Start | Ready | Play | ScoreGroup | Ask | Answer | Cancel | Played | Failed | Close
 _decoder = msgspec.msgpack.Decoder(Message)
 
 

@@ -59,6 +59,11 @@ class Renderer:
         response.raw = serialize_completion(response, model)
         return response
 
+    def text(self, token_ids: list[int]) -> str:
+        """A whole reply, with its reasoning and without its end token."""
+        kept = [token for token in token_ids if token not in self.stop_token_ids]
+        return self.tokenizer.decode(kept, skip_special_tokens=True)
+
     def malformed_tool_calls(self, turn: PendingTurn, prompt_ids: list[int], completion: Completion) -> int:
         if not turn.tools:
             return 0

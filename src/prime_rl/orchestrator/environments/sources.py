@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from prime_rl.configs.algorithm import CurriculumConfig
+from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import SamplingConfig
-from prime_rl.configs.sources import SourceConfig
+from prime_rl.configs.sources import SourceConfig, with_table_defaults
 from prime_rl.custom.advantage import load_advantage
 from prime_rl.envs.loading import has_tools, load_env
+from prime_rl.envs.table import keep_apart
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
+from prime_rl.orchestrator.environments.tasks import eval_tasks
 from prime_rl.orchestrator.groups import Source
 
 
@@ -24,9 +27,12 @@ def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[
 
     if trains and not config.train.source:
         raise UserError("There is nothing to train on. Add an `[[orchestrator.train.source]]` table.")
-    train = [load(source, config.group_size, config.train.sampling) for source in config.train.source]
-    evals = config.eval
-    return train, [load(source, evals.group_size, evals.sampling) for source in evals.source] if evals else []
+    evals = config.eval or EvalConfig()
+    trained, evaluated = with_table_defaults(config.train.source, evals.source)
+    train = [load(source, config.group_size, config.train.sampling) for source in trained]
+    named = [load(source, evals.group_size, evals.sampling) for source in evaluated]
+    keep_apart([source.env.taskset for source in (*train, *named)])
+    return train, named
 
 
 def sources_to_evaluate(config: OrchestratorConfig, train: Sequence[Source], named: Sequence[Source]) -> list[Source]:
@@ -40,9 +46,11 @@ def check_sources(config: OrchestratorConfig, chat: Chat | None = None) -> None:
     train, evals = load_sources(config)
     if chat is not None:
         require_tools([*train, *evals], chat)
-    for source in (*train, *evals):
+    for source in train:
         if next(iter(source.env.taskset), None) is None:
-            raise UserError(f"The source {source.name!r} has no tasks.")
+            raise UserError(f"The source {source.name!r} has no tasks to train on.")
+    for source in sources_to_evaluate(config, train, evals):
+        eval_tasks(source, 1)
 
 
 def require_tools(sources: Sequence[Source], chat: Chat) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import verifiers.v1 as vf
 
+from prime_rl.envs.table import TableTask
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.environments.difficulty import DifficultyPools
 from prime_rl.orchestrator.groups import Group, Source
@@ -30,7 +31,17 @@ def prompt_of(task: vf.Task) -> str:
 
 def fields_of(task: vf.Task) -> dict[str, Any]:
     """What a transcript says about its task."""
+    if isinstance(task, TableTask):
+        return task.example.row.cells
     return task.data.model_dump(exclude=vf.TaskData.model_fields.keys() - task.data.model_fields_set, warnings=False)
+
+
+def is_scored_in_groups(task: vf.Task) -> bool:
+    return isinstance(task, TableTask)
+
+
+def place_of(task: TableTask) -> str:
+    return task.example.row.place
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -161,5 +172,5 @@ def _unseen(source: Source, held_out: HeldOut) -> Iterator[vf.Task]:
 def _nothing_left(source: Source) -> UserError:
     return UserError(
         f"The source {source.name!r} has no tasks left to train on. Eval tasks are never trained on: "
-        "add tasks, or lower `orchestrator.eval.num_examples`."
+        "add tasks, or lower `orchestrator.eval.num_examples` or, for a table, `data.eval_fraction`."
     )

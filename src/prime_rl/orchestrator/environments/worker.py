@@ -29,11 +29,13 @@ from prime_rl.orchestrator.environments.messages import (
     Play,
     Played,
     Ready,
+    ScoreGroup,
     Start,
     sendable,
 )
 from prime_rl.orchestrator.environments.playing import PolicyClient
 from prime_rl.orchestrator.environments.rendering import Renderer
+from prime_rl.orchestrator.environments.scoring import Scoring, current_scoring
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.hangs import TICKS, DaemonThreads
 from prime_rl.orchestrator.servers.generation import Completion, RequestFailed
@@ -53,13 +55,14 @@ class WorkerProcess:
     renderer: Renderer
     seq_len: int
     env_timeout_s: float
-    _playing: dict[int, PolicyClient] = field(default_factory=dict)
+    _playing: dict[int, PolicyClient | Scoring] = field(default_factory=dict)
     _unfinished: set[asyncio.Task[Any]] = field(default_factory=set)
     _answers: dict[tuple[int, int], asyncio.Future[Answer]] = field(default_factory=dict)
 
     def main(self, connection: socket.socket, pulse: Pulse) -> None:
         def name_the_episode(*_: object) -> None:
-            pulse.episode = next((n for n, client in self._playing.items() if client is current_client.get()), 0)
+            running = current_client.get() or current_scoring.get()
+            pulse.episode = next((number for number, job in self._playing.items() if job is running), 0)
 
         signal.signal(WHO_IS_RUNNING, name_the_episode)
         self._channel, loop = Channel(connection), uvloop.new_event_loop()
@@ -73,12 +76,15 @@ class WorkerProcess:
                 case Start():
                     await self._start(message, held, pulse)
                 case Play():
-                    self._begin(message)
+                    self._begin(message.episode, self._client(message))
+                case ScoreGroup():
+                    taskset, task = self.envs[message.env].taskset, self.tasks.decode(message.task)
+                    self._begin(message.episode, Scoring(taskset, task, message, self.renderer))
                 case Answer() if answer := self._answers.get((message.episode, message.call)):
                     if not answer.done():
                         answer.set_result(message)
-                case Cancel() if client := self._playing.get(message.episode):
-                    client.running.cancel()
+                case Cancel() if job := self._playing.get(message.episode):
+                    job.running.cancel()
                 case Close():
                     await self._close(held)
 
@@ -99,17 +105,20 @@ class WorkerProcess:
             pulse.beats += 1
             await asyncio.sleep(self.env_timeout_s / TICKS / 2)
 
-    def _begin(self, play: Play) -> None:
+    def _client(self, play: Play) -> PolicyClient:
         client = PolicyClient(self.renderer, self.seq_len, play.max_tokens, partial(self._call_model, play.episode))
         client.start(self.envs[play.env], self.tasks.decode(play.task))
-        self._playing[play.episode] = client
-        for task in (client.running, asyncio.create_task(self._report(play.episode, client))):
+        return client
+
+    def _begin(self, episode: int, job: PolicyClient | Scoring) -> None:
+        self._playing[episode] = job
+        for task in (job.running, asyncio.create_task(self._report(episode, job))):
             self._unfinished.add(task)
             task.add_done_callback(self._unfinished.discard)
 
-    async def _report(self, episode: int, client: PolicyClient) -> None:
+    async def _report(self, episode: int, job: PolicyClient | Scoring) -> None:
         try:
-            self._channel.send(Played(episode, await client.result(self.env_timeout_s)))
+            self._channel.send(Played(episode, await job.result(self.env_timeout_s)))
         except Exception as error:
             if not isinstance(error, UserError):
                 logger.exception("An episode failed outside its environment.")
@@ -131,9 +140,9 @@ class WorkerProcess:
 
     async def _close(self, held: AsyncExitStack) -> None:
         """The process then waits to be killed, since code that hangs may keep it from ending by itself."""
-        for client in self._playing.values():
-            if not client.running.cancelling():
-                client.running.cancel()
+        for job in self._playing.values():
+            if not job.running.cancelling():
+                job.running.cancel()
         if self._unfinished:
             await asyncio.wait(self._unfinished, timeout=UNWIND_S)
         try:

@@ -30,6 +30,7 @@ from prime_rl.orchestrator.environments.messages import (
     Played,
     Ready,
     Result,
+    ScoreGroup,
     Start,
 )
 from prime_rl.orchestrator.environments.playing import timed_out
@@ -62,6 +63,7 @@ class Workers:
         self._envs = {id(env): env for env in envs}
         self._tasks = TaskCodec([*tasks, *(env.taskset for env in self._envs.values())])
         self._env_timeout_s, self._start_timeout_s = env_timeout_s, run.wait_timeout_s
+        self._max_steps = run.max_steps
         self._forker = Forker(WorkerProcess(self._envs, self._tasks, renderer, run.seq_len, env_timeout_s).main)
         self._episodes, self._alone = itertools.count(1), asyncio.Semaphore(MAX_ALONE)
         self._alive: set[_Worker] = set()
@@ -81,7 +83,14 @@ class Workers:
                 self._forker.close()
 
     async def play(self, env: vf.Env, task: vf.Task, max_tokens: int, call_model: CallModel) -> Result:
-        play = Play(next(self._episodes), id(env), self._tasks.encode(task), max_tokens)
+        return await self._run(Play(next(self._episodes), id(env), self._tasks.encode(task), max_tokens), call_model)
+
+    async def score(self, env: vf.Env, task: vf.Task, token_ids: list[list[int]], version: int) -> Result:
+        """Call a table's reward functions on the replies of one group, under the same watch as an episode."""
+        address = next(self._episodes), id(env), self._tasks.encode(task)
+        return await self._run(ScoreGroup(*address, token_ids, version, self._max_steps))
+
+    async def _run(self, play: Play | ScoreGroup, call_model: CallModel | None = None) -> Result:
         if self._shared.retired:
             self._shared = self._start(self._envs)
         with suppress(WorkerLost):
@@ -103,7 +112,7 @@ class Workers:
 
 @dataclass
 class _Playing:
-    call_model: CallModel
+    call_model: CallModel | None
     result: asyncio.Future[Result] = field(default_factory=asyncio.Future)
     calls: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -130,7 +139,7 @@ class _Worker:
             lost = isinstance(self._fate, WorkerLost)
             raise UserError("An environment ended its process as it started.") if lost else self._fate
 
-    async def play(self, play: Play, call_model: CallModel) -> Result:
+    async def play(self, play: Play | ScoreGroup, call_model: CallModel | None) -> Result:
         playing = self._playing[play.episode] = _Playing(call_model)
         self._channel.send(play)
         try:
@@ -192,6 +201,7 @@ class _Worker:
                     return
 
     async def _answer(self, ask: Ask, playing: _Playing) -> None:
+        assert playing.call_model is not None
         address = ask.episode, ask.call.number
         try:
             reply = await playing.call_model(ask.call)

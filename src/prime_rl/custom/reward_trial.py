@@ -1,0 +1,56 @@
+"""Trying a table's reward functions on made-up replies, so that a mistake shows before any server starts."""
+
+import asyncio
+import signal
+from contextlib import suppress
+
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sources import with_table_defaults
+from prime_rl.custom.rewards import Replies, RewardFunction, RewardRaised, Rewards, TrainerState
+from prime_rl.data.tables import Example, load_table
+
+# Other errors may be down to the made-up reply, or to a judge that isn't up yet. The run itself will show.
+MISTAKES = (NameError, ImportError, KeyError, TypeError, AttributeError)
+TRIAL_S = 10
+
+
+def try_rewards(config: OrchestratorConfig, max_steps: int) -> None:
+    """Read each table, and try its rewards. Call it on the main thread."""
+    train, evals = with_table_defaults(config.train.source, config.eval.source if config.eval else [])
+    state = TrainerState(0, max_steps)
+    for source in (*train, *evals):
+        if source.data is None:
+            continue
+        table = load_table(source.data)
+        examples = [*table.train, *table.held_out]
+        for function in Rewards(source.rewards, table.columns).functions:
+            if function.is_common:
+                asyncio.run(_try_on_all(function, examples, state))
+            else:  # one call, since it may be slow or cost money
+                replies = _made_up(examples[0], source.group_size or config.group_size, state)
+                _try_once(function, replies, min(TRIAL_S, config.env_timeout_s))
+
+
+def _made_up(example: Example, count: int, state: TrainerState) -> Replies:
+    return Replies(example, [f"The answer is {n}." for n in range(count)], [[1, 2, 3]] * count, state)
+
+
+async def _try_on_all(function: RewardFunction, examples: list[Example], state: TrainerState) -> None:
+    for example in examples:
+        await function(_made_up(example, 1, state), {})
+
+
+def _try_once(function: RewardFunction, replies: Replies, limit_s: float) -> None:
+    """One that is slow has passed."""
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)  # `except Exception` can't catch that
+    signal.setitimer(signal.ITIMER_REAL, limit_s)
+    try:
+        with suppress(KeyboardInterrupt):
+            asyncio.run(function(replies, {}))
+    except RewardRaised as error:
+        # None is what a search of the made-up reply gives.
+        if isinstance(error.__cause__, MISTAKES) and "NoneType" not in str(error.__cause__):
+            raise
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

@@ -1,0 +1,198 @@
+"""Reward functions with TRL's signature: keywords that are lists of one length in, a list of numbers out."""
+
+import copy
+import functools
+import inspect
+import logging
+import math
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from prime_rl.configs.rewards import RewardConfig
+from prime_rl.custom import common_rewards
+from prime_rl.custom.common_rewards import COMMON_REWARDS
+from prime_rl.custom.function import LoadedFunction
+from prime_rl.data.tables import Example
+from prime_rl.errors import UserError
+from prime_rl.files.row import plain_name
+
+logger = logging.getLogger(__name__)
+
+KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The part of transformers' class of this name that has a meaning here."""
+
+    global_step: int  # the policy version that wrote the completions
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Replies:
+    """What the model wrote for one row."""
+
+    example: Example
+    texts: list[str]
+    token_ids: list[list[int]]
+    state: TrainerState
+
+
+@dataclass(frozen=True)
+class Score:
+    parts: dict[str, float | None]  # before their weights
+    total: float | None  # None if no part with a weight applies
+    fault: str = ""  # why it can't be used
+
+
+@dataclass(frozen=True)
+class Scores:
+    each: list[Score]
+    metrics: dict[str, float] = field(default_factory=dict)  # what the functions gave to `log_metric`
+
+
+class RewardRaised(UserError):
+    """Unlike a result of the wrong shape, this may be down to one reply, or to a service that is briefly away."""
+
+
+class Rewards:
+    """The reward functions of one table."""
+
+    def __init__(self, configs: Sequence[RewardConfig], columns: Sequence[str]) -> None:
+        self.functions = [RewardFunction(config, columns) for config in configs]
+
+    async def score(self, replies: Replies) -> Scores:
+        parts: list[dict[str, float | None]] = [{} for _ in replies.texts]
+        faults, metrics = [""] * len(parts), dict[str, float]()
+        for function in self.functions:
+            try:
+                values = await function(replies, metrics)
+            except RewardRaised as error:
+                values, faults = [None] * len(parts), [fault or str(error) for fault in faults]
+            for number, value in enumerate(values):
+                if value is not None and not math.isfinite(value):
+                    problem = f"returned {value} for {replies.example.row.place}. Return None where it doesn't apply"
+                    value, faults[number] = None, faults[number] or str(function.fault(problem))
+                parts[number][function.config.label] = value
+        return Scores([Score(own, self._total(own), fault) for own, fault in zip(parts, faults, strict=True)], metrics)
+
+    def _total(self, parts: Mapping[str, float | None]) -> float | None:
+        weights = {function.config.label: function.config.weight for function in self.functions}
+        terms = [weights[name] * value for name, value in parts.items() if value is not None and weights[name]]
+        return sum(terms) if terms else None
+
+
+class RewardFunction(LoadedFunction):
+    """It is given the keywords that it names, or with `**kwargs` all of them."""
+
+    def __init__(self, config: RewardConfig, columns: Sequence[str]) -> None:
+        self.config, self.is_common, self._own_columns = config, config.function in COMMON_REWARDS, columns
+        if config.function.isidentifier() and not self.is_common:
+            raise UserError(
+                f"There is no built-in reward `{config.function}`. There are: {', '.join(COMMON_REWARDS)}. "
+                f"Name your own as `file.py:{config.function}`."
+            )
+        import_path = f"{common_rewards.__name__}.{config.function}" if self.is_common else config.function
+        super().__init__(f"reward `{config.function}`", import_path)
+        self._read_signature()
+
+    async def __call__(self, replies: Replies, metrics: dict[str, float]) -> list[float | None]:
+        place, keywords = replies.example.row.place, self._keywords_for(replies, metrics)
+        try:
+            with self.blamed(f"failed on {place}"):
+                result = self.function(**keywords)
+                result = await result if inspect.isawaitable(result) else result
+        except UserError as error:
+            raise RewardRaised(f"{error}{self._hint(error.__cause__, replies)}") from error.__cause__
+        expected = f"a list of {len(replies.texts)} numbers for {place}, one for each completion"
+        if not hasattr(result, "__len__") or isinstance(result, str | Mapping | Set) or getattr(result, "ndim", 1) != 1:
+            raise self.wrong_result(result, expected)
+        if len(result) != len(replies.texts):
+            raise self.fault(f"must return {expected}, and returned {len(result)}")
+        try:
+            return [None if value is None else _number(value) for value in result]
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise self.wrong_result(result, expected) from error
+
+    def fault(self, problem: str, line: int | None = None) -> UserError:
+        return UserError(f"The {self.title} {problem}.") if self.is_common else super().fault(problem, line)
+
+    def _read_signature(self) -> None:
+        """Settles which column each keyword stands for. As everywhere, case and separators don't count in a name."""
+        try:
+            signature = inspect.signature(self.function)
+        except (TypeError, ValueError) as error:
+            raise self.fault(f"has no signature that can be read: {error}") from error
+        parameters = signature.parameters.values()
+        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        by_plain_name = {plain_name(column): column for column in self._own_columns}
+        by_name = by_plain_name | {column: column for column in self._own_columns}
+        if self.is_common:  # its parameters are settings, and one of them names the column that it reads
+            named, takes_all = ["completions"], False
+            if column := self.config.kwargs.get("column", signature.parameters["column"].default):
+                if plain_name(str(column)) not in by_plain_name:
+                    raise self.fault(f"needs the column {column!r}, and {self._found()}. Set its `kwargs.column`")
+                named.append(column)
+            if unknown := self.config.kwargs.keys() - signature.parameters.keys():
+                settings = ", ".join(list(signature.parameters)[1:-1])
+                raise self.fault(f"has no setting `{min(unknown)}`. It has: {settings}")
+        wanted = [name for name in (*named, *(by_name if takes_all else ())) if name not in self.config.kwargs]
+        columns = {name: by_name.get(name) or by_plain_name.get(plain_name(name)) for name in wanted}
+        self._columns = {name: column for name, column in columns.items() if column and name not in KEYWORDS}
+        self._keywords = [name for name in KEYWORDS if takes_all or name in named]
+        try:
+            signature.bind(**dict.fromkeys([*self._keywords, *self._columns]) | self.config.kwargs)
+        except TypeError as error:
+            if self.is_common:
+                raise self.fault(f"can't be called with its `kwargs`: {error}") from error
+            raise self.fault(
+                f"can't be called: {error}. It can take `prompts`, `completions`, `completion_ids` and each column by "
+                f"name, and {self._found()}"
+            ) from error
+
+    def _keywords_for(self, replies: Replies, metrics: dict[str, float]) -> dict[str, Any]:
+        """All are copies, since a function may change them."""
+
+        def repeated(value: Any) -> list[Any]:
+            return [copy.deepcopy(value) for _ in replies.texts]
+
+        def log_metric(name: str, value: float) -> None:
+            if math.isfinite(value):
+                metrics[str(name)] = float(value)
+
+        example, is_text = replies.example, isinstance(replies.example.prompt, str)
+        standard = {
+            "prompts": repeated(example.prompt),
+            "completions": [text if is_text else [{"role": "assistant", "content": text}] for text in replies.texts],
+            "completion_ids": list(map(list, replies.token_ids)),
+            "trainer_state": replies.state,
+            "log_metric": log_metric,
+            "log_extra": lambda column, values: _warn_of_log_extra(self.title),
+        }
+        cells = {name: repeated(example.row.get(column)) for name, column in self._columns.items()}
+        return cells | {name: standard[name] for name in self._keywords} | self.config.kwargs
+
+    def _hint(self, error: BaseException | None, replies: Replies) -> str:
+        is_text = isinstance(replies.example.prompt, str)
+        if is_text and isinstance(error, TypeError) and "string indices" in str(error):
+            return " The prompts are text, so each completion is text too, and so is each cell of a CSV."
+        if not is_text and isinstance(error, TypeError | AttributeError) and "'list'" in str(error):
+            return ' The prompts are messages, so each completion is a list: its text is `completion[0]["content"]`.'
+        return f" If that is meant to be a column: {self._found()}." if isinstance(error, KeyError) else ""
+
+    def _found(self) -> str:
+        return f"the table has {', '.join(self._own_columns):.200}"
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str | bytes):
+        raise TypeError("`float` would read it")
+    return float(value)
+
+
+@functools.cache
+def _warn_of_log_extra(title: str) -> None:
+    logger.warning("The %s calls `log_extra`, which has no effect: transcripts have every row and reply.", title)

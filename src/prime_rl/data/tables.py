@@ -1,0 +1,83 @@
+"""A table of tasks: each row's prompt and columns, and which rows are held out for evals."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from hashlib import sha256
+
+from prime_rl.configs.data import EVAL_FRACTION, TableConfig
+from prime_rl.data.conversations import Conversation, Message, asked_in, listed_messages
+from prime_rl.data.datasets import rows_of
+from prime_rl.data.prompts import rank
+from prime_rl.errors import UserError
+from prime_rl.files.row import Row
+from prime_rl.files.text import require_whole_characters
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of a table."""
+
+    row: Row
+    prompt: str | list[Message]
+    key: str  # of the row's content, so it is the same wherever the row stands
+
+    @property
+    def asked(self) -> str:
+        return self.prompt.strip() if isinstance(self.prompt, str) else asked_in(self.prompt)
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]  # those of any row
+    train: list[Example]
+    held_out: list[Example]  # in an order that is random and fixed, so that the first few are a fair sample
+
+
+def load_table(config: TableConfig) -> Table:
+    rows = [_with_json_read(row, config.json_columns) for row in rows_of(config, config.prompt_column)]
+    if not rows:
+        raise UserError(f"{config.origin} has no rows.")
+    for row in rows:
+        require_whole_characters(row.cells, row.place)
+    if missing := [name for name in config.json_columns if not any(name in row for row in rows)]:
+        raise rows[0].lacks(missing[0])
+    copies: Counter[str] = Counter()
+    examples = [Example(row, _prompt(row, config.prompt_column), _key(row, copies)) for row in rows]
+    ranks = [rank(example.asked) for example in examples]
+    bound = _held_out_below(ranks, EVAL_FRACTION if config.eval_fraction is None else config.eval_fraction)
+    held_out = sorted((ranks[n], examples[n].key, n) for n in range(len(rows)) if ranks[n] < bound)
+    return Table(
+        columns=list(dict.fromkeys(name for row in rows for name in row.cells)),
+        train=[example for example, own in zip(examples, ranks, strict=True) if own >= bound],
+        held_out=[examples[n] for *_, n in held_out],
+    )
+
+
+def _held_out_below(ranks: list[float], fraction: float) -> float:
+    """By chance a small table may have no prompt on one side of the fraction. That side then gets the nearest one."""
+    if fraction in (0, 1):
+        return fraction and math.inf
+    return min(max(fraction, math.nextafter(min(ranks), 1)), max(ranks))
+
+
+def _prompt(row: Row, column: str) -> str | list[Message]:
+    if (value := listed_messages(row, column)) is None:
+        return row.text(column)
+    messages = list(Conversation(value, row.place))
+    if not messages or messages[-1]["role"] not in ("user", "tool"):
+        raise UserError(f"{row.place}: the messages in {column!r} must end with the user's, for the model to answer.")
+    return messages
+
+
+def _with_json_read(row: Row, columns: list[str]) -> Row:
+    for column in columns:
+        if (name := row.name_of(column)) and isinstance(text := row.cells[name], str):
+            row = Row(row.place, row.cells | {name: row.parsed(name) if text.strip() else None})
+    return row
+
+
+def _key(row: Row, copies: Counter[str]) -> str:
+    digest = sha256(ascii(sorted(row.cells.items())).encode()).hexdigest()[:16]
+    copies[digest] += 1
+    return digest if copies[digest] == 1 else f"{digest}-{copies[digest]}"

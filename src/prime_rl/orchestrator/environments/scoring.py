@@ -1,0 +1,39 @@
+"""Inside a worker: a table's reward functions, called on one whole group."""
+
+import asyncio
+from contextvars import ContextVar
+from dataclasses import replace
+
+from prime_rl.custom.rewards import Replies, Scores, TrainerState
+from prime_rl.envs.table import TableTask, TableTaskset
+from prime_rl.orchestrator.environments.messages import Result, ScoreGroup, sendable
+from prime_rl.orchestrator.environments.playing import timed_out
+from prime_rl.orchestrator.environments.rendering import Renderer
+from prime_rl.orchestrator.groups import Dropped
+from prime_rl.orchestrator.hangs import patience
+
+current_scoring: ContextVar["Scoring | None"] = ContextVar("scoring", default=None)  # whose code is running
+
+
+class Scoring:
+    """Plain functions run on the main thread, as environments do: some set alarms of their own."""
+
+    def __init__(self, taskset: TableTaskset, task: TableTask, asked: ScoreGroup, renderer: Renderer) -> None:
+        async def run() -> Scores:
+            current_scoring.set(self)
+            texts, state = list(map(renderer.text, asked.token_ids)), TrainerState(asked.version, asked.max_steps)
+            return await taskset.rewards.score(Replies(task.example, texts, asked.token_ids, state))
+
+        self.running = asyncio.create_task(run())
+
+    async def result(self, env_timeout_s: float) -> Result:
+        try:
+            async with patience(env_timeout_s, lambda: False):
+                await asyncio.wait([self.running])
+        except TimeoutError:
+            self.running.cancel()
+            return Result(dropped=[timed_out(env_timeout_s)], hung=True)
+        if self.running.cancelled():
+            return Result(dropped=[Dropped("error", "a reward function was cancelled")])
+        scores = self.running.result()
+        return Result(scores=replace(scores, each=[replace(each, fault=sendable(each.fault)) for each in scores.each]))

@@ -1,0 +1,154 @@
+import asyncio
+import textwrap
+
+import pytest
+
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sources import SourceConfig
+from prime_rl.custom.common_rewards import exact_match, last_number, regex
+from prime_rl.custom.reward_trial import try_rewards
+from prime_rl.custom.rewards import Replies, Rewards, TrainerState
+from prime_rl.data.tables import load_table
+from prime_rl.errors import UserError
+
+TEXT = "prompt,Final answer,answer\n2 + 2?,007,4\n3 + 3?,x,six\n"
+MESSAGES = '{"prompt": [{"role": "user", "content": "Hi"}], "tags": ["a"]}\n{"prompt": "Ho", "rare": 1}\n'
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def make(code, rewards="r.py:f", table=TEXT):
+        (tmp_path / "r.py").write_text(textwrap.dedent(code))
+        (tmp_path / "t.csv").write_text(table)
+        return SourceConfig(data={"path": "t.csv", "eval_fraction": 0}, rewards=rewards)
+
+    return make
+
+
+def score(source):
+    table = load_table(source.data)
+    rewards = Rewards(source.rewards, table.columns)
+    replies = Replies(table.train[0], ["4", "five"], [[1], [2, 3]], TrainerState(3, 10))
+    return asyncio.run(rewards.score(replies)), rewards.functions[0].function
+
+
+def test_a_function_gets_the_keywords_that_trl_gives(source):
+    code = """
+        def f(completions, **kwargs):
+            f.given = kwargs | {"completions": completions}
+            kwargs["log_metric"]("seen", 2)
+            kwargs["log_extra"]("column", completions)
+            return [1, 0]
+    """
+    scores, function = score(source(code))
+    expected = {"prompts": ["2 + 2?"] * 2, "completions": ["4", "five"], "completion_ids": [[1], [2, 3]]}
+    expected |= {"Final answer": ["007"] * 2, "final_answer": ["007"] * 2, "trainer_state": TrainerState(3, 10)}
+    assert {name: function.given[name] for name in expected} == expected and scores.metrics == {"seen": 2}
+    given = score(source(code, table=MESSAGES))[1].given
+    assert given["completions"][1] == [{"role": "assistant", "content": "five"}]
+    assert (given["prompts"][0], given["rare"]) == ([{"role": "user", "content": "Hi"}], [None, None])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(prompts, completions, answer, **columns): return [c == a for c, a in zip(completions, answer)]",
+        "def f(completions, *, final_answer, other=None): return (float(final_answer[0] == '007'), 0)",
+        "async def f(completion_ids): return [2 - len(ids) for ids in completion_ids]",
+        "import numpy\ndef f(**kwargs): return numpy.float32([1, 0])",
+        "import functools\nf = functools.partial(lambda top, completions: [top, 0], 1)",
+        "class Judge:\n  async def __call__(self, completions): return [1, 0]\nf = Judge()",
+    ],
+)
+def test_any_kind_of_function_runs(source, code):
+    assert [each.total for each in score(source(code))[0].each] == [1, 0]
+
+
+def test_the_reward_is_the_weighted_sum_of_the_parts_that_apply(source):
+    code = """
+        def f(completions, tags, give):
+            assert completions.pop() and tags[0].pop() and tags[1]  # no other function sees this
+            return [give, None]
+        def logged(completions): return [5, 6]
+    """
+    rewards = [{"function": "r.py:f", "name": f"f{n}", "weight": n / 4, "kwargs": {"give": n}} for n in (1, 2)]
+    first, second = score(source(code, [*rewards, {"function": "r.py:logged", "weight": 0}], MESSAGES))[0].each
+    assert (first.parts, first.total) == ({"f1": 1, "f2": 2, "logged": 5}, 1.25)
+    assert (second.parts, second.total) == ({"f1": None, "f2": None, "logged": 6}, None)
+
+
+def test_nan_spoils_one_rollout(source):
+    good, bad = score(source("def f(completions): return [1, float('nan')]"))[0].each
+    assert not good.fault and "the reward `r.py:f` returned nan for t.csv, line 2" in bad.fault
+
+
+def test_an_exception_spoils_its_group(source):
+    for each in score(source("def f(completions):\n  return [int(c) for c in completions]"))[0].each:
+        assert "r.py, line 2: the reward `r.py:f` failed on t.csv, line 2: ValueError: invalid literal" in each.fault
+
+
+@pytest.mark.parametrize(
+    ("code", "rewards", "complaint"),
+    [
+        ("def f(completions): return 1.0", "r.py:f", r"`r.py:f` must return a list of 8 numbers for t.csv, line 2"),
+        ("def f(completions): return [1.0]", "r.py:f", "one for each completion, and returned 1"),
+        ("def f(completions): return ['1'] * 8", "r.py:f", r"and returned \['1'"),
+        ("def f(completions): pass", "r.py:f", "and returned None"),
+        ("def f(completions, solution): pass", "r.py:f", "'solution'.* the table has prompt, Final answer, answer"),
+        ("def f(**kw): kw['solution']", "r.py:f", "KeyError: 'solution'.* the table has"),
+        ("def f(completions): completions[0][0]['content']", "r.py:f", "each completion is text"),
+        ("def f(completions): re.search", "r.py:f", "NameError"),
+        ("def g(): pass", "r.py:f", "has no function `f`. It has: g"),
+        ("", "correct", "no built-in reward `correct`. There are: exact_match, last_number, regex"),
+        ("", "last_number", "`last_number` failed on t.csv, line 3: the column 'answer' must hold a number"),
+        ("", {"function": "exact_match", "kwargs": {"column": "a"}}, "needs the column 'a'"),
+        ("", {"function": "exact_match", "kwargs": {"case": 1}}, "no setting `case`. It has: column, ignore_case"),
+        ("", "regex", "missing a required argument: 'pattern'"),
+        ("", {"function": "regex", "kwargs": {"pattern": "("}}, "is not valid"),
+    ],
+)
+def test_a_mistake_shows_before_any_server_starts(source, code, rewards, complaint):
+    with pytest.raises(UserError, match=complaint):
+        try_rewards(OrchestratorConfig(train={"source": [source(code, rewards)]}), max_steps=1)
+
+
+@pytest.mark.parametrize("body", ["int(completions[0])", "re.search('<a>', completions[0])[0]", "time.sleep(60)"])
+def test_the_trial_leaves_to_the_run_what_a_made_up_reply_may_have_caused(source, body, tmp_path):
+    code = f"import re, time\ndef f(completions):\n  open('called', 'w').close()\n  {body}"
+    try_rewards(OrchestratorConfig(train={"source": [source(code)]}, env_timeout_s=0.2), max_steps=1)
+    assert (tmp_path / "called").exists()
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "expected"),
+    [
+        ("3 + 4 = 7.", "007", 1),
+        ("7, or rather 8", 7, 0),
+        ("It is -$1,000.50", "so\n#### -1000.5", 1),
+        ("1,2,3", "3", 1),
+        ("pages 3-4", "4", 1),
+        ("x = \N{MINUS SIGN}4", "4", 0),
+        ("about .5", "1/2", 1),
+        ("0.0000001", 1e-07, 1),
+        ("9007199254740993", "9007199254740992", 0),
+        ("9" * 5000, "9", 0),
+        ("<think>7</think>no idea", "7", 0),
+        ("2", [1, 2], 1),
+        ("0", 0, 1),
+        ("7", " ", None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_last_number(reply, answer, expected):
+    assert last_number([reply], answer=[answer]) == [expected]
+
+
+def test_exact_match_and_regex():
+    assert exact_match([" 007\n", "7", "a", "7"], answer=["007", "007", "A", 7]) == [1, 0, 0, 1]
+    assert exact_match([[{"role": "assistant", "content": "a"}]], "key", ignore_case=True, key=["A"]) == [1]
+    assert last_number(["3.14", "3.2"], tolerance=0.01, answer=["3.15"] * 2) == [1, 0]
+    replies = ["<a>1</a> <a>\n2</a>", "<a>1</a>", "2"]
+    assert regex(replies, "<a>(.*?)</a>") == [1, 1, 0]
+    assert regex(replies, "<a>(.*?)</a>", "answer", answer=["2"] * 3) == [1, 0, 0]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from prime_rl.compare.runs import read_settings
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.dashboard.steps import edition
 from prime_rl.errors import UserError
 from prime_rl.models import folder as models
 from prime_rl.models.tokenizer import encode, load_tokenizer
@@ -19,8 +20,9 @@ _LOADING = threading.Lock()  # transformers' lazy imports are not safe from two 
 def vocabulary(folder: RunFolder) -> tuple[Decode, str]:
     """Without a tokenizer a token shows as its id, and the second value says why."""
     try:
+        model = _model_folder(folder)
         with _LOADING:
-            return _decoder(_model_folder(folder)), ""
+            return _decoder(model, edition(model)), ""
     except UserError as error:
         return "<{}>".format, f"Tokens are shown as ids. {error}"
 
@@ -35,7 +37,8 @@ def _model_folder(folder: RunFolder) -> Path:
 
 
 @lru_cache(4)
-def _decoder(model: Path) -> Decode:
+def _decoder(model: Path, edition: object) -> Decode:
+    """`--clean` can put another model's tokenizer in the same place."""
     tokenizer = load_tokenizer(ModelConfig(name=str(model), trust_remote_code=False))
     # Many tokenizers drop the space that the first token of a text begins with, so each is decoded after another.
     lead = encode(tokenizer, "a")

@@ -6,7 +6,7 @@ import { count, number, percent, printable, visible } from "./text.js";
 
 const FIRST_IDS = 50;
 const NEW_SEQUENCE = "The history was rewritten, so a new sequence starts here.";
-const KEY = "A stronger shade is a less likely token, and a dotted one had a mask of one id. Grey text was given.";
+const KEY = "A stronger shade is a less likely token, and a dotted one had a mask of one id. Grey is not sampled.";
 
 function tokenElement({ text, sampled, probability, mask_size, starts_sequence }, href) {
   const shown = printable(text).replaceAll("\n", "↵") || "∅";

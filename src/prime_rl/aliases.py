@@ -46,6 +46,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "trainer.loss": ("compat.loss",),
     "trainer.rl": (),
     "trainer.rl.loss": ("algorithm",),  # where Prime Intellect's prime-rl has `LossInputs` and `LossOutputs`
+    "trainer.tokens": ("trainer.checks",),
     "transport.batch": ("rollouts.batch",),
     "transport.checkpoints": ("run.checkpoints",),
     "transport.files": ("files.atomic",),

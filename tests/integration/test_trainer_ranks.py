@@ -17,8 +17,9 @@ from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.trainer.rl import train
+from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch
 from tests.integration.servers import free_port
-from tests.integration.two_ranks import CONFIG, GRADIENT_CASES, LOSS_RUNS, fine_tuning_losses, run_of
+from tests.integration.two_ranks import CONFIG, GRADIENT_CASES, LOSS_RUNS, distillation_runs, fine_tuning_losses, run_of
 from tests.trainer_cases import (
     assert_same_gradients,
     make_batch,
@@ -43,6 +44,8 @@ def folder(tiny_model, tmp_path_factory):
     write_batch(folder / "single.batch", make_batch(model, groups=1, group_size=1))
     write_batch(folder / "episodes.batch", make_episodes(model))
     write_batch(folder / "full_episodes.batch", make_episodes(model, replay=False))
+    teacher = save_teacher(TEACHERS["biased"], tiny_model, folder / "teacher")
+    write_batch(folder / "scored.batch", scored_batch(model, plain_model(teacher)))
     batches = [make_batch(model, step) for step in (1, 2, 3)]
     for name in ("one", "run", "failed", "signalled"):
         make_run(folder / name, tiny_model, batches)
@@ -88,6 +91,17 @@ def test_each_loss_is_its_plain_formula_when_episodes_are_split_over_ranks(case,
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), model)
     alone = forward_backward(make_policy(folder / "tied", config), batch, config)
     assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=1e-4)
+
+
+@pytest.mark.parametrize("case", ["masks", "dense"])
+def test_sharded_teachers_and_references_give_the_plain_terms(case, folder):
+    (loss, algos), model = distillation_runs(folder)[case], plain_model(folder / "tied").double()
+    batch, loss = read_batch(folder / "scored.batch"), TrainerConfig(loss=loss).loss
+    total, expected = plain_objective(model, batch, loss, algos, str(folder / "untied"))
+    total.backward()
+    assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), model)
+    assert results_of(folder, 0)[case] == results_of(folder, 1)[case]
+    assert {name: results_of(folder, 0)[case][name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("case", ["gspo on episodes", "gspo on full_episodes"])

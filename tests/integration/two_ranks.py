@@ -21,6 +21,7 @@ from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
+from tests.distillation_cases import SERVER, load_frozen, opd
 from tests.trainer_cases import LOSS_CASES, SEQ_LEN, chat, make_run
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
@@ -39,6 +40,16 @@ LOSS_RUNS = {
     for case, loss in LOSS_CASES.items()
     for batch, tokens in (("episodes", 24), ("full_episodes", 2048))
 } | {"custom with an idle rank": (LOSS_CASES["custom"], "single", 24)}
+
+
+def distillation_runs(folder):
+    """A name, and its loss and algorithms. Some packs have no rollout for the teacher, which must still take part."""
+    served, centred = opd(folder / "teacher", base_url=SERVER), {"type": "reinforce", "score_centering": True}
+    dense = {**LOSS_CASES["gspo"], "reference_kl": 0.3, "reference_kl_over": "vocabulary"}
+    return {
+        "masks": ({**centred, "reference_kl": 0.3}, {"a": served, "b": opd(folder / "teacher", top_k=3)}),
+        "dense": (dense, {"a": served, "b": opd(folder / "teacher", kl_over="vocabulary", kl="forward")}),
+    }
 
 
 def fails_on_the_second_rank(inputs):
@@ -83,6 +94,15 @@ def main(model, folder):
             policy.zero_grad()
             results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), TrainerConfig(loss=loss))
             save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
+        policy.pack_tokens, start = 24, ModelConfig(name=str(folder / "untied"), dtype="float32")
+        for case, (loss, algos) in distillation_runs(folder).items():
+            config = TrainerConfig(loss=loss)
+            frozen = load_frozen(policy, start, config.loss, algos)
+            policy.zero_grad()
+            results[case] = forward_backward(policy, read_batch(folder / "scored.batch"), config, frozen=frozen)
+            save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
+            layers = frozen.teachers["b"].model.model.layers
+            assert all(2 * weight.to_local().numel() == weight.numel() for weight in layers.parameters())
         failing = TrainerConfig(loss={"type": "custom", "import_path": f"{__name__}:fails_on_the_second_rank"})
         for batch in ("replay", "episodes"):
             with pytest.raises(UserError, match="rank 1 failed" if ranks.first else r"two_ranks\.py, line \d+"):

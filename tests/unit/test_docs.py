@@ -17,6 +17,7 @@ def test_the_replay_head_works_as_the_docs_show():
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/replay.md").read_text(), re.DOTALL)[1], names)
     assert names["logprobs"].exp().tolist() == pytest.approx([0.625, 1])
+    assert names["distributions"].exp().tolist() == pytest.approx([0.625, 0.375, 1])
     assert names["weight"].grad[:, 0].tolist() == pytest.approx([0.375, -0.375, 0, 0])
 
 

@@ -40,7 +40,14 @@ def max_rl(outcomes: Sequence[Outcome]) -> list[float]:
     return [value / mean if mean else 0.0 for value in grpo(outcomes)]
 
 
+def opd(outcomes: Sequence[Outcome], reward_weight: float) -> list[float]:
+    """What the rewards add to distillation. The teacher's part is a KL term, which the trainer computes."""
+    return [reward_weight * value if reward_weight else 0.0 for value in grpo(outcomes)]
+
+
 def built_in(config: AlgoConfig) -> Advantage:
+    if config.type == "opd":
+        raise UserError('The orchestrator can\'t make batches for algo.type = "opd" yet.')
     return {"grpo": lambda outcomes: grpo(outcomes, bool(config.scale_by_std)), "max_rl": max_rl}[config.type]
 
 

@@ -12,6 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from prime_rl.algorithm.centering import centering
 from prime_rl.algorithm.sequences import Sequences
 from prime_rl.configs.algorithm import LossConfig
 
@@ -68,7 +69,7 @@ def built_in(config: LossConfig) -> Loss:
 
 
 def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
-    """A loss with the entropy bonus, and without the episodes whose ratio is out of bounds."""
+    """A loss with centering, the KL terms and the entropy bonus. An episode whose ratio is out of bounds has none."""
     left_out = ~inputs.loss_mask
     if config.drops_sequences:
         bounds = config.sequence_ratio_low or 0, config.sequence_ratio_high or math.inf
@@ -76,6 +77,10 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
         logprobs = inputs.trainer_logprobs  # cut off, since a ratio may have overflowed, and zero times that is NaN
         inputs = replace(inputs, trainer_logprobs=torch.where(left_out, logprobs.detach(), logprobs))
     losses, dropped = loss(inputs)
+    if config.score_centering:
+        losses = losses + centering(lambda draws: loss(draws)[0], inputs)
+    if inputs.kl_terms is not None:
+        losses = losses + inputs.kl_terms
     if config.entropy_coef:
         assert inputs.entropy is not None
         losses = losses - config.entropy_coef * inputs.entropy

@@ -1,12 +1,14 @@
 """The loss inputs of many episodes at once, so that a built-in loss needs no loop over them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
 from prime_rl.algorithm.inputs import LossInputs
+
+_TENSORS = [field.name for field in fields(LossInputs) if field.name != "fields"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -14,6 +16,8 @@ class Sequences(LossInputs):
     """Episodes end to end. They are whole if the loss's config says that it `needs_whole_sequences`."""
 
     lengths: Tensor
+    kl_terms: Tensor | None = None  # each token's weighted KL to its teacher and to the reference; differentiable
+    hypothetical: bool = False  # these tokens were not sampled: score centering asks what the loss would make of them
 
     def sums(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its episode."""
@@ -33,11 +37,11 @@ class Sequences(LossInputs):
                 sizes = [int(part.sum()) for part in self.mask_sizes.split(lengths)]
             return [piece.clone() for piece in values.split(sizes)]
 
-        given = {name: values for name, values in vars(self).items() if name not in ("lengths", "fields")}
+        given = {name: getattr(self, name) for name in _TENSORS}
         columns = {name: [None] * len(lengths) if values is None else pieces(values) for name, values in given.items()}
-        fields = {name: pieces(values) for name, values in self.fields.items()}
+        extras = {name: pieces(values) for name, values in self.fields.items()}
         for index in range(len(lengths)):
             yield LossInputs(
                 **{name: column[index] for name, column in columns.items()},  # type: ignore[arg-type]
-                fields={name: column[index] for name, column in fields.items()},
+                fields={name: column[index] for name, column in extras.items()},
             )

@@ -2,12 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from prime_rl.algorithm import LossInputs, LossOutputs
+from prime_rl.algorithm.centering import slopes
+from prime_rl.algorithm.distributions import normalize
 from prime_rl.algorithm.losses import Losses
 from prime_rl.algorithm.sequences import Sequences
 from prime_rl.configs.algorithm import LossConfig
@@ -25,10 +28,10 @@ class CustomLoss:
 
     def __call__(self, inputs: Sequences) -> Losses:
         """An episode's loss is shared evenly among its tokens."""
-        losses = torch.stack([self._one(sequence) for sequence in inputs.split()])
+        losses = torch.stack([self._one(sequence, logged=not inputs.hypothetical) for sequence in inputs.split()])
         return inputs.per_token(losses / inputs.lengths), ~inputs.loss_mask
 
-    def _one(self, inputs: LossInputs) -> Tensor:
+    def _one(self, inputs: LossInputs, *, logged: bool) -> Tensor:
         outputs, device = self.function(inputs), inputs.advantages.device
         if not isinstance(outputs, LossOutputs):
             raise self.function.wrong_result(outputs, "a `LossOutputs`")
@@ -41,7 +44,8 @@ class CustomLoss:
                 raise self.function.fault(f"can't name a metric {name!r}: it needs a string, and `loss/mean` is taken")
             if not isinstance(value, Tensor | Real):
                 raise self.function.wrong_result(value, f"as the metric `{name}` a tensor or a number")
-            self.metrics[name].append(torch.as_tensor(value).detach().to(device, torch.float64).flatten())
+            if logged:
+                self.metrics[name].append(torch.as_tensor(value).detach().to(device, torch.float64).flatten())
         return outputs.loss.to(device, torch.float32)
 
 
@@ -49,18 +53,8 @@ def try_loss(config: LossConfig, replay: bool = True) -> None:
     """Load a custom loss and run it on two made-up episodes, so that a mistake shows before any server starts."""
     if config.type != "custom":
         return
-    loss, lengths = CustomLoss(config), torch.tensor([5, 3])
-    logprobs, entropy = torch.linspace(-2, -0.1, 8).requires_grad_(), torch.linspace(1, 0.3, 8).requires_grad_()
-    inputs = Sequences(
-        trainer_logprobs=logprobs,
-        inference_logprobs=logprobs.detach() + torch.linspace(-1e-4, 1e-4, 8),
-        ref_logprobs=None,
-        advantages=torch.tensor([0.5, -0.5]).repeat_interleave(lengths),
-        loss_mask=torch.ones(8, dtype=torch.bool),
-        entropy=entropy,
-        mask_sizes=torch.arange(10, 2, -1) if replay else None,
-        lengths=lengths,
-    )
+    try_centering(config)
+    loss, inputs = CustomLoss(config), _made_up_inputs(config, replay)
     try:
         losses, _ = loss(inputs)
     except UserError as error:  # only a server can say what shape a field has
@@ -71,3 +65,46 @@ def try_loss(config: LossConfig, replay: bool = True) -> None:
         raise loss.function.fault("has no gradient: compute it from `inputs.trainer_logprobs`, without detaching")
     with loss.function.blamed():
         losses.sum().backward()
+
+
+def try_centering(config: LossConfig) -> None:
+    """Refuse to centre a custom loss in which a token's gradient depends on the rest of its episode.
+
+    Centering hands the function every id of every mask as if it were a token, which only a token-level loss allows.
+    """
+    if config.type != "custom" or not config.score_centering:
+        return
+    loss, inputs = CustomLoss(config), _made_up_inputs(config, replay=True)
+    inputs = replace(inputs, **dict.fromkeys(name for name in config.inputs if "_mask_" in name))  # type: ignore[arg-type]
+    for gap in (1e-3, 0.1, 0.6, 3.0, -0.1, -0.6, -3.0):  # a rule about whole episodes may act only on some ratios
+        shifted = replace(inputs, inference_logprobs=inputs.trainer_logprobs.detach() - gap * torch.linspace(0.2, 1, 8))
+        alone = replace(shifted, lengths=torch.ones(8, dtype=torch.int64))
+        if not torch.allclose(*(slopes(lambda each: loss(each)[0], each) for each in (shifted, alone)), 1e-4, 1e-7):
+            raise loss.function.fault(
+                "can't be used with `score_centering`, because a token's gradient depends on the rest of its episode. "
+                "Make it a sum with one term for each token, or centre it yourself with `trainer.loss.needs`"
+            )
+
+
+def _made_up_inputs(config: LossConfig, replay: bool) -> Sequences:
+    lengths, sizes = torch.tensor([5, 3]), torch.arange(10, 2, -1)
+    logprobs, entropy = torch.linspace(-2, -0.1, 8).requires_grad_(), torch.linspace(1, 0.3, 8).requires_grad_()
+    angles = torch.arange(int(sizes.sum()), dtype=torch.float32)
+    asked = {
+        name: normalize((angles + shift).sin(), sizes) if "_mask_" in name else logprobs.detach() - 0.1
+        for shift, name in enumerate(sorted(config.inputs))
+    }
+    if "trainer_mask_logprobs" in asked:
+        asked["trainer_mask_logprobs"].requires_grad_()
+    return Sequences(
+        trainer_logprobs=logprobs,
+        inference_logprobs=logprobs.detach() + torch.linspace(-1e-4, 1e-4, 8),
+        ref_logprobs=asked.pop("ref_logprobs", None),
+        advantages=torch.tensor([0.5, -0.5]).repeat_interleave(lengths),
+        loss_mask=torch.ones(8, dtype=torch.bool),
+        entropy=entropy,
+        mask_sizes=sizes if replay else None,
+        mask_ids=torch.cat([torch.arange(size) for size in sizes.tolist()]) if config.needs_mask_ids else None,
+        lengths=lengths,
+        **asked,  # type: ignore[arg-type]
+    )

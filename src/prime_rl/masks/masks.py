@@ -123,6 +123,20 @@ class SamplingMasks:
         ids = self._ids[np.repeat(shifts, sizes) + np.arange(sizes.sum())]
         return SamplingMasks(self.vocab_size, counts, ids, self._bitsets[self._bitset_offsets[rows[packed]]])
 
+    def widened(self, extra: ArrayLike) -> tuple["SamplingMasks", NDArray[np.intp]]:
+        """Each row's union with its row of `extra`, [rows, k], and where each id of the result came from.
+
+        That is an index into this one's ids followed by `extra`'s, both laid end to end. The first place counts.
+        """
+        extra = np.asarray(extra)
+        if extra.ndim != 2 or len(extra) != len(self):
+            raise ValueError(f"expected a row of further ids for each of {len(self)} masks, got shape {extra.shape}")
+        ids = np.concatenate([self.to_ids()[0], _bounded(extra.ravel(), self.vocab_size - 1, "mask id").astype(int)])
+        rows = np.concatenate([np.arange(len(self)).repeat(counts) for counts in (self.counts, extra.shape[1])])
+        _, origins = np.unique(rows << 32 | ids, return_index=True)
+        counts = np.bincount(rows[origins], minlength=len(self)).astype(np.int32)
+        return self.from_sorted_ids(ids[origins].astype(np.int32), counts, self.vocab_size), origins
+
     def contains(self, tokens: ArrayLike) -> NDArray[np.bool_]:
         """[rows] Whether each row holds its own token."""
         tokens = np.asarray(tokens, np.int64)

@@ -1,7 +1,7 @@
 """From a batch to its gradient: pack, score, back-propagate."""
 
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
 from functools import partial
 
 import numpy as np
@@ -9,42 +9,56 @@ import torch
 from torch import Tensor
 
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch
-from prime_rl.trainer.metrics import summarize
+from prime_rl.trainer.checks import check_signals
+from prime_rl.trainer.frozen import FrozenModel, FrozenModels
+from prime_rl.trainer.metrics import Means, summarize
 from prime_rl.trainer.objective import Objective
-from prime_rl.trainer.packing import Pack
+from prime_rl.trainer.packing import Pack, pack_sequences
 from prime_rl.trainer.policy import Logits, Policy
-from prime_rl.trainer.replay import full_scores, mask_mass, replay_scores
+from prime_rl.trainer.replay import mask_mass
+from prime_rl.trainer.scoring import Scorer
 from prime_rl.trainer.tokens import SampledTokens, Scores
+
+# What to do with a group of rollouts, given the policy's logits at their sampled tokens and each frozen model's.
+Visit = Callable[[list[int], Logits, dict[FrozenModel, Logits]], Tensor]
 
 
 def forward_backward(
-    policy: Policy, batch: Batch, config: TrainerConfig, after_pass: Callable[[], None] = lambda: None
+    policy: Policy,
+    batch: Batch,
+    config: TrainerConfig,
+    after_pass: Callable[[], None] = lambda: None,
+    frozen: FrozenModels | None = None,
 ) -> dict[str, float]:
     """Add the gradient of the batch's loss to the masters, and return the metrics of the whole batch."""
-    step = _Step(policy, batch, config)
-    packs = policy.pack(step.inputs)
+    frozen = frozen or FrozenModels()
+    check_signals(batch, config.loss, frozen.algos)
+    step = _Step(policy, batch, config, frozen)
+    packs = step.pack(step.inputs)
     if config.loss.needs_whole_sequences:
         step.settle_split_episodes(packs, after_pass)
     for pack in packs:
-        policy(pack, pack.nodes(step.predicts), partial(step.loss_of, pack.members)).backward()
+        step.forward(pack, step.loss_of).backward()
         step.objective.check()
         after_pass()
     policy.ranks.sum(step.table)
-    return summarize(step.sampled, step.scores) | step.objective.metrics()
+    return summarize(step.sampled, step.scores) | step.objective.metrics() | step.means.over(policy.ranks)
 
 
 class _Step:
     """What the passes over one batch share."""
 
-    def __init__(self, policy: Policy, batch: Batch, config: TrainerConfig) -> None:
-        self.policy, self.rollouts, self.loss = policy, batch.rollouts, config.loss
+    def __init__(self, policy: Policy, batch: Batch, config: TrainerConfig, frozen: FrozenModels) -> None:
+        self.policy, everyone = policy, range(len(batch.rollouts))
         self.sampled = SampledTokens.of(batch, policy.ranks.device)
         count = len(self.sampled.ids)
         self.table = torch.zeros(len(fields(Scores)), count, device=policy.ranks.device)
         self.scores = Scores(*self.table)
-        self.objective = Objective(config.loss, self.sampled, self.scores, policy.ranks)
+        self.scorer = Scorer(batch, self.sampled, config.loss, frozen)
+        columns = {name for group in self.scorer.groups(everyone) for name in self.scorer.columns(group)}
+        self.objective = Objective(config.loss, self.sampled, self.scores, policy.ranks, sorted(columns))
+        self.means = Means(self.scorer.metrics(), policy.ranks.device)
         self.settled = np.zeros(len(batch.rollouts), bool)  # rollouts whose slopes are known before their pass
         few = np.random.default_rng(batch.step).choice(count, min(count, config.full_vocab_tokens), replace=False)
         self.measured = np.zeros(count, bool)
@@ -53,19 +67,41 @@ class _Step:
         ends = [np.flatnonzero(rollout.sampled).max(initial=0) for rollout in batch.rollouts]
         self.inputs = [rollout.token_ids[:end] for rollout, end in zip(batch.rollouts, ends, strict=True)]
         self.predicts = [rollout.sampled[1 : end + 1] for rollout, end in zip(batch.rollouts, ends, strict=True)]
+        self.scored_by: dict[FrozenModel, set[int]] = {}  # in the same order on every rank
+        for member, rollout in enumerate(batch.rollouts):
+            for model in frozen.of(rollout.source):
+                self.scored_by.setdefault(model, set()).add(member)
 
-    def loss_of(self, members: list[int], logits: Logits) -> Tensor:
-        rows, masks = self.sampled.rows_of(members), self._masks(members)
-        logprobs, entropy = self._score(rows, masks, logits, self.scores)
-        if masks is not None:
-            self._measure_whole_vocabulary(rows, masks, logits)
-        self.objective.add([member for member in members if not self.settled[member]], self.scores)
-        return self.objective.surrogate(rows, logprobs, entropy)
+    def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
+        if all(model.takes_packs for model in self.scored_by):
+            return self.policy.pack(sequences)
+        return pack_sequences(sequences, 0, self.policy.ranks.rank, self.policy.ranks.world_size)
+
+    def forward(self, pack: Pack, visit: Visit) -> Tensor:
+        """The frozen models' passes and then the policy's. Returns the sum of `visit` over the pack's groups."""
+        return self.policy(pack, pack.nodes(self.predicts), partial(self._visit, visit, pack, [*self._frozen(pack)]))
+
+    def loss_of(self, group: list[int], logits: Logits, frozen: dict[FrozenModel, Logits]) -> Tensor:
+        rows = self.sampled.rows_of(group)
+        few = np.flatnonzero(self.measured[rows.cpu().numpy()])
+        draws = self.scorer.draws(group)
+        columns, metrics = self.scorer.score(group, draws, logits, frozen, few)
+        self.means.add(metrics)
+        self.scores.logprobs[rows] = columns["trainer_logprobs"].detach()
+        self.scores.entropy[rows] = columns["entropy"].detach()
+        if draws.masks is not None and len(few):
+            self.scores.measured[rows[few]] = 1
+            self.scores.kept_mass[rows[few]], self.scores.full_entropy[rows[few]] = mask_mass(
+                logits.hidden[few], logits.weight, draws.masks.take(few), draws.temperatures[few] / logits.scale
+            )
+        self.objective.inputs.write(group, columns)
+        self.objective.add([member for member in group if not self.settled[member]], list(columns))
+        return self.objective.surrogate(group, columns)
 
     @torch.no_grad()
     def settle_split_episodes(self, packs: list[Pack], after_pass: Callable[[], None]) -> None:
         """Find the slopes of the episodes that no one pack holds whole, from a forward pass over those alone."""
-        policy, ranks, episodes = self.policy, self.policy.ranks, self.sampled.episodes
+        ranks, episodes, objective = self.policy.ranks, self.sampled.episodes, self.objective
         packs_of = np.zeros(episodes.max() + 1, np.int64)
         for pack in packs:
             packs_of[np.unique(episodes[pack.members])] += 1
@@ -73,39 +109,38 @@ class _Step:
         self.settled = split[episodes]
         if not split.any():
             return
-        table = torch.zeros_like(self.table)
-        scores = Scores(*table)
 
-        def score(members: list[int], logits: Logits) -> Tensor:
-            return self._score(self.sampled.rows_of(members), self._masks(members), logits, scores)[0].sum()
+        def score(group: list[int], logits: Logits, frozen: dict[FrozenModel, Logits]) -> Tensor:
+            columns, _ = self.scorer.score(group, self.scorer.draws(group), logits, frozen, np.empty(0, np.int64))
+            objective.inputs.write(group, columns)
+            return columns["trainer_logprobs"].sum()
 
-        for pack in policy.pack([ids if own else ids[:0] for ids, own in zip(self.inputs, self.settled, strict=True)]):
-            policy(pack, pack.nodes(self.predicts), partial(score, pack.members))
+        for pack in self.pack([ids if own else ids[:0] for ids, own in zip(self.inputs, self.settled, strict=True)]):
+            self.forward(pack, score)
             after_pass()
-        ranks.sum(table)
+        ranks.sum(objective.inputs.numbers)
         ours = np.isin(episodes, np.flatnonzero(split)[ranks.rank :: ranks.world_size])
-        self.objective.add(np.flatnonzero(ours).tolist(), scores)
-        self.objective.check()
-        ranks.sum(self.objective.slopes)
+        for group in self.scorer.groups(np.flatnonzero(ours).tolist()):
+            objective.add(group, self.scorer.columns(group))
+        objective.check()
+        ranks.sum(objective.slopes.numbers)
 
-    def _masks(self, members: list[int]) -> SamplingMasks | None:
-        parts = [masks for member in members if (masks := self.rollouts[member].masks) is not None]
-        return SamplingMasks.concat(parts) if parts else None
+    def _frozen(self, pack: Pack) -> Iterator[tuple[FrozenModel, Pack, Logits]]:
+        """Each model reads only the rollouts that it scores. A sharded one runs on every rank, even with none."""
+        for model, members in self.scored_by.items():
+            part = pack.only(members)
+            if part.members or self.policy.ranks.world_size > 1:
+                yield model, part, model(part, part.nodes(self.predicts))
 
-    def _score(self, rows: Tensor, masks: SamplingMasks | None, logits: Logits, into: Scores) -> tuple[Tensor, Tensor]:
-        head = logits.hidden, logits.weight, self.sampled.ids[rows]
-        temperatures, entropy_grad = self.sampled.temperatures[rows] / logits.scale, self.loss.needs_entropy_gradient
-        if masks is None:
-            logprobs, entropy = full_scores(*head, temperatures, entropy_grad=entropy_grad)
-        else:
-            logprobs, entropy = replay_scores(*head, masks, temperatures, entropy_grad=entropy_grad)
-        into.logprobs[rows], into.entropy[rows] = logprobs.detach(), entropy.detach()
-        return logprobs, entropy
+    def _visit(self, visit: Visit, pack: Pack, frozen: list[tuple[FrozenModel, Pack, Logits]], own: Logits) -> Tensor:
+        results = []
+        for group in self.scorer.groups(pack.members):
+            theirs = {model: self._of(group, part, each) for model, part, each in frozen if group[0] in part.members}
+            results.append(visit(group, self._of(group, pack, own), theirs))
+        return torch.stack(results).sum()
 
-    def _measure_whole_vocabulary(self, rows: Tensor, masks: SamplingMasks, logits: Logits) -> None:
-        if len(few := np.flatnonzero(self.measured[rows.cpu().numpy()])):
-            rows, scores = rows[few], self.scores
-            scores.measured[rows] = 1
-            scores.kept_mass[rows], scores.full_entropy[rows] = mask_mass(
-                logits.hidden[few], logits.weight, masks.take(few), self.sampled.temperatures[rows] / logits.scale
-            )
+    def _of(self, group: list[int], pack: Pack, logits: Logits) -> Logits:
+        if len(group) == len(pack.members):
+            return logits
+        rows = np.isin(pack.members, group).repeat([len(self.sampled.rows[member]) for member in pack.members])
+        return replace(logits, hidden=logits.hidden[np.flatnonzero(rows)])

@@ -2,9 +2,12 @@
 
 import math
 import resource
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import Tensor
 
+from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.tokens import SampledTokens, Scores
 
 
@@ -35,6 +38,24 @@ def summarize(sampled: SampledTokens, scores: Scores) -> dict[str, float]:
             kept_mass = scores.kept_mass[measured & (sampled.staleness == staleness)]
             metrics[f"replay/kept_mass/staleness_{staleness}"] = kept_mass.mean()
     return {name: value.item() for name, value in metrics.items()}
+
+
+class Means:
+    """Metrics that only some tokens have. Every rank must give the same names."""
+
+    def __init__(self, names: Sequence[str], device: torch.device) -> None:
+        self._names = names
+        self._totals = torch.zeros(len(names), 2, dtype=torch.float64, device=device)
+
+    def add(self, metrics: Mapping[str, Tensor]) -> None:
+        for name, values in metrics.items():
+            totals = self._totals[self._names.index(name)]
+            totals[0] += values.double().sum()
+            totals[1] += len(values)
+
+    def over(self, ranks: Ranks) -> dict[str, float]:
+        totals = ranks.sum(self._totals).tolist() if self._names else []
+        return {name: total / count for name, (total, count) in zip(self._names, totals, strict=True) if count}
 
 
 def performance(tokens: int, step_s: float, device: torch.device) -> dict[str, float]:

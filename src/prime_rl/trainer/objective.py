@@ -1,4 +1,4 @@
-"""The batch's loss as a function of its tokens' logprobs and entropies, apart from the model that gives those."""
+"""The batch's loss as a function of what the heads say about its tokens, apart from the models behind them."""
 
 import json
 from collections import defaultdict
@@ -15,28 +15,34 @@ from prime_rl.configs.algorithm import LossConfig
 from prime_rl.custom.loss import CustomLoss
 from prime_rl.errors import UserError
 from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.table import Columns, Table
 from prime_rl.trainer.tokens import SampledTokens, Scores
+
+DIFFERENTIABLE = ("trainer_logprobs", "entropy", "kl_terms", "trainer_mask_logprobs")
 
 
 class Objective:
-    """Finds `slopes`: the derivatives of the batch's loss by each token's logprob and by its entropy.
+    """Finds `slopes`: the derivatives of the batch's loss by those of its `inputs` that depend on the policy.
 
     A pass then needs only the slopes of its own tokens, even where the loss ties them to tokens of other passes.
     """
 
-    def __init__(self, config: LossConfig, sampled: SampledTokens, scores: Scores, ranks: Ranks) -> None:
+    def __init__(
+        self, config: LossConfig, sampled: SampledTokens, scores: Scores, ranks: Ranks, columns: Sequence[str]
+    ) -> None:
         self.config, self.sampled, self.scores, self.ranks = config, sampled, scores, ranks
         self.custom = CustomLoss(config) if config.type == "custom" else None
         self.weights = token_weights(sampled.per_token(sampled.episodes), config)
-        self.slopes = torch.zeros(2, len(sampled.ids), device=ranks.device)
+        self.inputs = Table(sampled, columns)
+        self.slopes = Table(sampled, [name for name in columns if name in DIFFERENTIABLE])
         self._error: UserError | None = None
 
-    def add(self, members: Sequence[int], scores: Scores) -> None:
-        """Take in these rollouts, whose logprobs and entropies are in `scores`."""
+    def add(self, members: Sequence[int], columns: Sequence[str]) -> None:
+        """Take in these rollouts, for which these columns of `inputs` have been written."""
         members = sorted(members, key=lambda member: (self.sampled.episodes[member], member))
         if members and self._error is None:
             try:
-                self._differentiate(members, scores)
+                self._differentiate(members, columns)
             except UserError as error:  # the other ranks are in the same pass, and can't finish it without this one
                 self._error = error
 
@@ -47,11 +53,11 @@ class Objective:
                 if self._error is not None:
                     raise self._error
 
-    def surrogate(self, rows: Tensor, logprobs: Tensor, entropy: Tensor) -> Tensor:
-        """A scalar that has the loss's gradient for these tokens."""
-        by_logprob, by_entropy = self.slopes[:, rows]
-        total = (by_logprob * logprobs).sum()
-        return total + (by_entropy * entropy).sum() if entropy.requires_grad and by_entropy.any() else total
+    def surrogate(self, members: Sequence[int], columns: Columns) -> Tensor:
+        """A scalar that has the loss's gradient for these rollouts. A column that the loss ignores costs nothing."""
+        slopes = self.slopes.read(members, [name for name, values in columns.items() if values.requires_grad])
+        terms = [(slope * columns[name]).sum() for name, slope in slopes.items() if slope.any()]
+        return sum(terms, torch.zeros((), device=self.ranks.device))
 
     def metrics(self) -> dict[str, float]:
         """A custom loss's own: the mean of all the values that it gave under each name, on any rank."""
@@ -65,18 +71,18 @@ class Objective:
         return {f"loss/{name}": float(total / count) for name, (total, count) in totals.items() if count}
 
     @torch.enable_grad()
-    def _differentiate(self, members: list[int], scores: Scores) -> None:
-        sampled = self.sampled
+    def _differentiate(self, members: list[int], columns: Sequence[str]) -> None:
+        sampled, given = self.sampled, self.inputs.read(members, columns)
         rows = sampled.rows_of(members)
-        logprobs, entropy = scores.logprobs[rows].requires_grad_(), scores.entropy[rows].requires_grad_()
+        free = {name: values.requires_grad_() for name, values in given.items() if name in DIFFERENTIABLE}
         inputs = Sequences(
-            trainer_logprobs=logprobs,
+            ref_logprobs=given.pop("ref_logprobs", None),
+            **given,  # type: ignore[arg-type]
             inference_logprobs=sampled.logprobs[rows],
-            ref_logprobs=None,
             advantages=sampled.advantages[rows],
             loss_mask=torch.ones_like(rows, dtype=torch.bool),
-            entropy=entropy,
             mask_sizes=None if sampled.mask_sizes is None else sampled.mask_sizes[rows],
+            mask_ids=sampled.mask_ids_of(members) if self.config.needs_mask_ids else None,
             fields=sampled.fields_of(members),
             lengths=sampled.episode_lengths(members),
         )
@@ -86,8 +92,8 @@ class Objective:
         if losses.requires_grad:  # a custom loss may give a constant for some episodes
             with self.custom.function.blamed() if self.custom else nullcontext():
                 share = losses.sum() / len(self.weights)
-                slopes = torch.autograd.grad(share, (logprobs, entropy), materialize_grads=True)
-            self.slopes[:, rows] = torch.stack(slopes)
+                slopes = torch.autograd.grad(share, list(free.values()), materialize_grads=True)
+            self.slopes.write(members, dict(zip(free, slopes, strict=True)))
 
 
 def _gather(text: str, ranks: Ranks) -> list[bytes]:

@@ -5,7 +5,7 @@ prompt or the start of an answer can therefore share those tokens, with the same
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -28,6 +28,15 @@ class Pack:
         """The nodes of the tokens flagged in `chosen`, which has an entry for each sequence of the batch."""
         parts = [path[chosen[member]] for member, path in zip(self.members, self.paths, strict=True)]
         return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def only(self, members: Container[int]) -> "Pack":
+        """The part of the tree that these sequences pass through."""
+        paths = {member: path for member, path in zip(self.members, self.paths, strict=True) if member in members}
+        if len(paths) in (0, len(self.members)):
+            return self if paths else IDLE
+        nodes = np.unique(np.concatenate(list(paths.values())))
+        renumbered = [nodes.searchsorted(path) for path in paths.values()]
+        return Pack(self.token_ids[nodes], self.positions[nodes], list(paths), renumbered)
 
 
 # Ranks take their passes together, so one with nothing left to do runs this.

@@ -46,11 +46,8 @@ class Policy(nn.Module):
         self.model = load_model(source).eval()  # no dropout: the trainer must score what the server sampled
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
-        self.pack_tokens = config.micro_batch_tokens
-        if reason := switch_to_tree_attention(self.model, seq_len):
-            logger.warning("%s takes one sequence a pass, which is slower: %s.", type(self.model).__name__, reason)
-            self.pack_tokens = 0
-        layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
+        layers = decoder_layers(self.model)
         if config.activation_checkpointing:
             if not layers:
                 raise UserError(f"{type(self.model).__name__} does not support `activation_checkpointing`.")
@@ -63,16 +60,9 @@ class Policy(nn.Module):
 
     def forward(self, pack: Pack, nodes: Indices, loss_of: Callable[[Logits], Tensor]) -> Tensor:
         """The loss of the logits at `nodes`. It is taken in here because only in here is a sharded head whole."""
-        hidden = hidden_states(self.model, pack, self.dtype, self.ranks.device)
-        hidden = hidden.index_select(0, torch.from_numpy(nodes).to(hidden.device)).to(self.dtype)
-        nothing = hidden[:0].sum().float()  # the backward pass must reach every layer on every rank
-        if not len(nodes):
-            return nothing
-        head = self.model.get_output_embeddings()
-        weight = head.weight
-        if head.bias is not None:  # one more column of the product
-            hidden, weight = functional.pad(hidden, (0, 1), value=1.0), torch.cat([weight, head.bias[:, None]], dim=1)
-        return nothing + loss_of(Logits(hidden, weight, self.logit_scale))
+        logits = logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
+        nothing = logits.hidden[:0].sum().float()  # the backward pass must reach every layer on every rank
+        return nothing + loss_of(logits) if len(nodes) else nothing
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -105,6 +95,28 @@ class Policy(nn.Module):
             sharded.set_force_sum_reduction_for_comms(True)
             sharded.set_reduce_scatter_unused_params(True)
         return dict(self.model.named_parameters())
+
+
+def logits_at(
+    model: PreTrainedModel, pack: Pack, nodes: Indices, dtype: torch.dtype, scale: float, device: torch.device
+) -> Logits:
+    hidden = hidden_states(model, pack, dtype, device).index_select(0, torch.from_numpy(nodes).to(device)).to(dtype)
+    head = model.get_output_embeddings()
+    if head.bias is None:
+        return Logits(hidden, head.weight, scale)
+    weight = torch.cat([head.weight, head.bias[:, None]], dim=1)  # one more column of the product
+    return Logits(functional.pad(hidden, (0, 1), value=1.0), weight, scale)
+
+
+def takes_packs(model: PreTrainedModel, seq_len: int) -> bool:
+    """Switch the model to tree attention if it can be, and say if not."""
+    if reason := switch_to_tree_attention(model, seq_len):
+        logger.warning("%s takes one sequence a pass, which is slower: %s.", type(model).__name__, reason)
+    return not reason
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def load_model(source: ModelConfig) -> PreTrainedModel:

@@ -2,14 +2,18 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.custom.loss import try_centering
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import set_aside
+from prime_rl.models.teacher import check_teacher
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.rollouts.batch import Batch, read_batch
 from prime_rl.run.checkpoints import keep_checkpoint
@@ -17,7 +21,9 @@ from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run
 from prime_rl.run.waiting import wait_until
 from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
+from prime_rl.trainer.checks import check_batch
 from prime_rl.trainer.export import save_model
+from prime_rl.trainer.frozen import FrozenModels, local_teachers
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.metrics import performance
 from prime_rl.trainer.optimizer import Optimizer
@@ -26,18 +32,24 @@ from prime_rl.trainer.ranks import Ranks, join_ranks
 from prime_rl.trainer.sink import WeightSink
 from prime_rl.trainer.sources import batch_source
 from prime_rl.trainer.stopping import Stopped, StopRequest, deferring_signals
-from prime_rl.trainer.tokens import check_batch
 from prime_rl.transport.weights import WeightSender
 
 logger = logging.getLogger(__name__)
 
+Algos = Mapping[str, AlgoConfig]
 
-def train(config: TrainerConfig, run: Run, send_weights: WeightSender | None = None) -> None:
-    """Train to `run.max_steps`. A signal or a `UserError` ends it early, with a checkpoint of the last whole step."""
+
+def train(
+    config: TrainerConfig, run: Run, send_weights: WeightSender | None = None, algos: Algos | None = None
+) -> None:
+    """Train to `run.max_steps`. A signal or a `UserError` ends it early, with a checkpoint of the last whole step.
+
+    `algos` has the algorithm of each source, by the source's name. Without it, no source has a teacher.
+    """
     torch.manual_seed(run.seed)
     with join_ranks(run.wait_timeout_s) as ranks:
         tokenizer = load_tokenizer(run.model)
-        trainer = Trainer(config, run, ranks, send_weights)
+        trainer = Trainer(config, run, ranks, send_weights, algos)
         with deferring_signals(ranks, run.folder.stop_request) as stop:
             try:
                 if run.start_step:
@@ -55,10 +67,21 @@ def train(config: TrainerConfig, run: Run, send_weights: WeightSender | None = N
 
 
 class Trainer:
-    def __init__(self, config: TrainerConfig, run: Run, ranks: Ranks, send_weights: WeightSender | None = None) -> None:
-        self.config, self.run, self.ranks = config, run, ranks
+    def __init__(
+        self,
+        config: TrainerConfig,
+        run: Run,
+        ranks: Ranks,
+        send_weights: WeightSender | None = None,
+        algos: Algos | None = None,
+    ) -> None:
+        self.config, self.run, self.ranks, algos = config, run, ranks, algos or {}
+        try_centering(config.loss)
+        for name in dict.fromkeys(local_teachers(algos).values()):
+            check_teacher(name, run.model, run.seq_len)
         self.batches, self.sink = batch_source(config, run), WeightSink(run, ranks, send_weights)
         self.policy = Policy(run.model, config, run.seq_len, ranks)
+        self.frozen = FrozenModels.load(run.model, config.loss, algos, self.policy.vocab_size, run.seq_len, ranks)
         self.optimizer = Optimizer(self.policy, config, run.max_steps)
         self.done = self.checkpointed = run.start_step
         self.data_position = run.data_position
@@ -84,7 +107,7 @@ class Trainer:
         started = time.perf_counter()
         batch = self._receive(step, stop)
         received = time.perf_counter()
-        metrics = forward_backward(self.policy, batch, self.config, after_pass=stop.check)
+        metrics = forward_backward(self.policy, batch, self.config, after_pass=stop.check, frozen=self.frozen)
         computed = time.perf_counter()
         metrics |= self.optimizer.step(step, metrics["loss/mean"])
         self.done, self.data_position = step, batch.data_position

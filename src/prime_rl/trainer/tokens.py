@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prime_rl.errors import UserError
-from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.masks import SamplingMasks
+from prime_rl.rollouts.batch import Batch
 from prime_rl.rollouts.fields import Fields, at_sampled
 
 
@@ -22,15 +22,16 @@ class SampledTokens:
     advantages: Tensor
     staleness: Tensor
     mask_sizes: Tensor | None  # None when replay is off
-    rows: list[np.ndarray]  # of each rollout, as are the next two
+    rows: list[np.ndarray]  # of each rollout, as are the next three
     episodes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     fields: Sequence[Fields] = ()
+    masks: Sequence[SamplingMasks] = ()
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device) -> "SampledTokens":
         rollouts = batch.rollouts
         counts = [len(rollout.logprobs) for rollout in rollouts]
-        mask_sizes = [rollout.masks.counts for rollout in rollouts if rollout.masks is not None]
+        masks = [rollout.masks for rollout in rollouts if rollout.masks is not None]
 
         def joined(parts: list[np.ndarray], dtype: torch.dtype) -> Tensor:
             return torch.from_numpy(np.concatenate(parts)).to(device, dtype)
@@ -44,14 +45,21 @@ class SampledTokens:
             temperatures=repeated([rollout.temperature for rollout in rollouts]),
             advantages=repeated([rollout.advantage for rollout in rollouts]),
             staleness=repeated([batch.staleness(rollout) for rollout in rollouts]).long(),
-            mask_sizes=joined(mask_sizes, torch.int64) if mask_sizes else None,
+            mask_sizes=joined([each.counts for each in masks], torch.int64) if masks else None,
             rows=np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1]),
             episodes=batch.episodes(),
             fields=[at_sampled(rollout.fields, rollout.sampled) for rollout in rollouts],
+            masks=masks,
         )
 
     def rows_of(self, members: Sequence[int]) -> Tensor:
         return self._tensor(np.concatenate([self.rows[member] for member in members]))
+
+    def masks_of(self, members: Sequence[int]) -> SamplingMasks | None:
+        return SamplingMasks.concat(self.masks[member] for member in members) if self.masks else None
+
+    def mask_ids_of(self, members: Sequence[int]) -> Tensor:
+        return self._tensor(np.concatenate([self.masks[member].to_ids()[0] for member in members])).long()
 
     def fields_of(self, members: Sequence[int]) -> dict[str, Tensor]:
         parts = [self.fields[member] for member in members]
@@ -81,31 +89,3 @@ class Scores:
     measured: Tensor  # 1 for the few tokens that have the next two
     kept_mass: Tensor
     full_entropy: Tensor
-
-
-def check_batch(batch: Batch, vocab_size: int, seq_len: int) -> None:
-    """Refuse, before any work, a batch that was not made for this model or can't be replayed."""
-    if not any(len(rollout.logprobs) for rollout in batch.rollouts):
-        raise UserError(f"Can't train on batch {batch.step}: it has no sampled tokens.")
-    replay = any(rollout.masks is not None for rollout in batch.rollouts)
-    fields = {name for rollout in batch.rollouts for name in rollout.fields}
-    for index, rollout in enumerate(batch.rollouts):
-        if fault := _fault(rollout, vocab_size, seq_len, replay, fields):
-            raise UserError(f"Can't train on batch {batch.step}: rollout {index} {fault}.")
-
-
-def _fault(rollout: Rollout, vocab_size: int, seq_len: int, replay: bool, fields: set[str]) -> str | None:
-    if len(rollout.token_ids) > seq_len:
-        return f"has {len(rollout.token_ids)} tokens, and `seq_len` is {seq_len}"
-    if ((rollout.token_ids < 0) | (rollout.token_ids >= vocab_size)).any():
-        return f"has a token outside the model's vocabulary of {vocab_size}"
-    if not 0 < rollout.temperature < np.inf:
-        return f"has temperature {rollout.temperature}"
-    if missing := fields - rollout.fields.keys():
-        return f"has no `{min(missing)}`, and others do"
-    if rollout.masks is None:
-        return "has no masks, and others do" if replay else None
-    if rollout.masks.vocab_size != vocab_size:
-        return f"has masks over a vocabulary of {rollout.masks.vocab_size}, and the model's is {vocab_size}"
-    outside = np.flatnonzero(~rollout.masks.contains(rollout.token_ids[rollout.sampled]))
-    return f"has a sampled token (number {outside[0]}) that is not in its mask" if len(outside) else None

@@ -5,6 +5,7 @@ import pytest
 import tomli_w
 from pydantic import ValidationError
 
+from prime_rl.algorithm.advantages import Outcome, opd
 from prime_rl.configs.algorithm import MISSING_ALGORITHMS, AlgoConfig, CurriculumConfig, LossConfig
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
@@ -13,6 +14,7 @@ from prime_rl.errors import UserError
 from prime_rl.launcher.paired import arm_configs
 
 BUILT_IN = [name for name in LossConfig.KEYS if name != "custom"]
+OPD, SERVER = {"type": "opd", "teacher": {"name": "big"}}, "http://127.0.0.1:1"
 
 
 def load(*arguments):
@@ -53,7 +55,8 @@ def test_another_type_can_be_chosen_on_top_of_a_resolved_config(tmp_path):
 def test_a_layer_that_changes_the_type_leaves_its_keys_behind_and_the_resolved_config_has_them_all(tmp_path):
     (tmp_path / "a.toml").write_text("trainer.loss.eps = 0.2\norchestrator.algo.scale_by_std = true")
     config = load("@", tmp_path / "a.toml", *flags("--ratio-high 3 --type ppo"), "--orchestrator.algo.type", "max_rl")
-    assert config.as_data()["trainer"]["loss"] == {"type": "ppo", "ratio_low": 0.8, "ratio_high": 3, "entropy_coef": 0}
+    shared = {"entropy_coef": 0, "score_centering": False, "reference_kl": 0, "reference_top_k": 0}
+    assert config.as_data()["trainer"]["loss"] == {"type": "ppo", "ratio_low": 0.8, "ratio_high": 3, **shared}
     assert config.as_data()["orchestrator"]["algo"] == {"type": "max_rl"}
     assert load("@", tmp_path / "a.toml", *flags("--max-prob-gap 0.1")).trainer.loss.max_prob_gap == 0.1
     with pytest.raises(UserError, match="does not use this key"):
@@ -86,6 +89,11 @@ def test_the_loss_of_a_version_1_run_is_ipo():
         ("max_prob_gap = 0.1\neps = 0.2", "two names for one key"),
         ("kl_tau = true", "expected a number"),
         ('type = "dapo"\nratio_low = 0.8', "this should be 'ipo', 'reinforce'"),
+        ('type = "gspo"\nscore_centering = true', "needs a token-level loss, and gspo"),
+        ("sequence_ratio_high = 2\nscore_centering = true", "needs a token-level loss"),
+        ("reference_top_k = 2", "unless reference_kl is above 0"),
+        ('reference_kl = 1\nreference_top_k = 2\nreference_kl_over = "token"', "widens the mask"),
+        ('needs = ["ref_logprobs"]', "which is for custom"),
         ("entropy_coeff = 0.1", "The nearest valid one is `entropy_coef`"),
     ],
 )
@@ -109,6 +117,19 @@ def test_groups_without_signal_stay_only_if_the_loss_learns_from_them():
     custom = {"type": "custom", "import_path": "a.py:f"}
     tables = [{"kl_tau": 0.1}, {"type": "ppo", "entropy_coef": 0.1}, {**custom, "keep_all_groups": True}, custom]
     assert [LossConfig(**table).learns_without_signal for table in tables] == [True, True, True, False]
+    assert LossConfig(reference_kl=0.1).learns_without_signal
+
+
+def test_distillation_needs_no_reward_unless_it_is_given_a_weight(tmp_path):
+    config = load("--orchestrator.algo.type", "opd", "--orchestrator.algo.teacher.name", "big")
+    (tmp_path / "resolved.toml").write_text(tomli_w.dumps(config.as_data()))
+    alone, mixed = config.orchestrator.algo, AlgoConfig(**OPD, reward_weight=0.5)
+    assert load("@", tmp_path / "resolved.toml").orchestrator.algo == alone
+    assert load("@", tmp_path / "resolved.toml", "--orchestrator.algo.type", "grpo").orchestrator.algo == AlgoConfig()
+    facts = [(algo.uses_rewards, algo.learns_without_signal) for algo in (alone, mixed, AlgoConfig())]
+    assert facts == [(False, True), (True, True), (True, False)]
+    group = [Outcome(reward, 1, 1, 1) for reward in (0, 1)]
+    assert [opd(group, algo.reward_weight) for algo in (alone, mixed)] == [[0, 0], [-0.25, 0.25]]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +139,17 @@ def test_groups_without_signal_stay_only_if_the_loss_learns_from_them():
         (AlgoConfig, {"type": "max_rl", "scale_by_std": True}, "which is for grpo"),
         (AlgoConfig, {"type": "max_rl", "length_penalty": {"num_output_tokens_weight": 1}}, "sum to under 1"),
         (AlgoConfig, {"type": "custom"}, "needs this key"),
+        (AlgoConfig, {"type": "opd"}, "needs this key"),
+        (AlgoConfig, {"teacher": {"name": "big"}}, "which is for opd"),
+        (AlgoConfig, {**OPD, "length_penalty": {}}, "unless reward_weight"),
+        (AlgoConfig, {**OPD, "kl": "forward", "kl_over": "token"}, "only the reverse KL"),
+        (AlgoConfig, {**OPD, "teacher": {"name": "big", "top_k": 2}, "kl_over": "token"}, "widens the mask"),
+        (AlgoConfig, {**OPD, "teacher": {"name": "big", "api_key_var": "KEY"}}, "set base_url too"),
+        (
+            AlgoConfig,
+            {**OPD, "teacher": {"name": "big", "base_url": SERVER}, "kl_over": "vocabulary"},
+            "in the trainer",
+        ),
         (CurriculumConfig, {"sampler": {"pools": {"a": {"threshold": 1, "weight": 1}}}}, "for difficulty_pool"),
         (
             CurriculumConfig,

@@ -167,3 +167,18 @@ def test_the_decoded_size_is_limited():
 def test_bad_base64_is_refused(text):
     with pytest.raises(ValueError, match="masks"):
         SamplingMasks.from_base64(text)
+
+
+@pytest.mark.parametrize("k", [0, 1, 5])
+def test_widened_masks_are_unions_and_say_where_each_id_came_from(k):
+    rng = np.random.default_rng(k)
+    rows = random_rows(rng, 2000)
+    extra = rng.integers(0, 2000, (len(rows), k))
+    union, origins = SamplingMasks.from_lists(rows, 2000).widened(extra)
+    expected = [sorted({*row, *more}) for row, more in zip(rows, extra.tolist(), strict=True)]
+    assert union == SamplingMasks.from_lists(expected, 2000)
+    sources = [(at, token, table is rows) for table in (rows, extra) for at, row in enumerate(table) for token in row]
+    owns = [set(row) for row in rows]
+    assert [sources[at] for at in origins] == [(at, i, i in owns[at]) for at, row in enumerate(expected) for i in row]
+    with pytest.raises(ValueError, match="between 0 and 1999"):
+        union.widened(np.full((len(rows), 1), 2000))

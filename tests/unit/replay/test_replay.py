@@ -10,7 +10,15 @@ from torch.utils._pytree import tree_leaves
 
 from prime_rl.inference.sampler import sample
 from prime_rl.masks import SamplingMasks
-from prime_rl.trainer.replay import full_scores, mask_mass, replay_logprobs, replay_scores
+from prime_rl.trainer.replay import (
+    full_kl,
+    full_scores,
+    mask_logprobs,
+    mask_mass,
+    replay_logprobs,
+    replay_scores,
+    top_ids,
+)
 
 F32, BF16 = torch.float32, torch.bfloat16
 DTYPES = [(F32, F32), (BF16, BF16), (BF16, F32), (F32, BF16)]
@@ -95,6 +103,52 @@ def test_the_entropy_has_a_gradient_when_asked(logprob_weight, replay, device):
     torch.testing.assert_close(gradients(*scores), gradients(*expected), atol=2e-5, rtol=1e-5)
 
 
+def assert_same_distributions(hidden, weight, _, masks, temperature, tolerance=2e-5):
+    logits = hidden.double() @ weight.double().T / temperature[:, None]
+    rows = [row[ids].log_softmax(0) for row, ids in zip(logits.unbind(), masks.to_lists(), strict=True)]
+    found, expected = mask_logprobs(hidden, weight, masks, temperature), torch.cat(rows).float()
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+    nothing = torch.zeros(())
+    assert_same_scores((found.exp(), nothing), (expected.exp(), nothing), (hidden, weight), tolerance)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtypes", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("widths", [[1, 511, 4500, 512, 2, 513, 1, 13], [513] * 515], ids=["mixed", "many wide"])
+def test_mask_logprobs_are_a_softmax_over_each_mask(widths, dtypes, device):
+    rounds_wide_logits = device == "cuda" and dtypes == (BF16, BF16)
+    assert_same_distributions(*case(widths, dtypes=dtypes, device=device), 0.1 if rounds_wide_logits else 2e-5)
+
+
+def test_a_mask_of_a_whole_large_vocabulary_keeps_its_precision():
+    hidden, weight, *rest = case([150_000], vocab_size=150_000, width=8)
+    assert_same_distributions(hidden, (5 * weight).detach().requires_grad_(), *rest)
+
+
+@pytest.mark.parametrize("rows", [[], [[]], [[], [3], [], [7]]], ids=str)
+def test_mask_logprobs_of_no_ids_and_of_single_ids_read_nothing(rows):
+    hidden, weight = torch.full((len(rows), 4), torch.nan), torch.ones(10, 4, requires_grad=True)
+    logprobs = mask_logprobs(hidden, weight, SamplingMasks.from_lists(rows, 10))
+    logprobs.sum().backward()
+    assert logprobs.tolist() == [0.0] * sum(map(len, rows)) and not weight.grad.any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("forward", [False, True])
+def test_the_full_kl_and_the_top_ids_match_all_the_logits(forward, device):
+    hidden, weight, _, _, temperature = case([1] * 520, device=device)
+    other = case([1] * 520, width=24, device=device)[:2]
+    log_p, log_t = (
+        (h.double() @ w.double().T / temperature[:, None]).log_softmax(1) for h, w in ((hidden, weight), other)
+    )
+    assert top_ids(hidden, weight, 3).equal(log_p.topk(3).indices)
+    first, second = (log_t, log_p) if forward else (log_p, log_t)
+    expected, nothing = (first.exp() * (first - second)).sum(1).float(), torch.zeros(())
+    found = full_kl(hidden, weight, *other, temperature, temperature, forward=forward)
+    assert torch.autograd.grad(found.sum(), other, retain_graph=True, allow_unused=True) == (None, None)
+    assert_same_scores((found, nothing), (expected, nothing), (hidden, weight), 1e-4)
+
+
 def test_a_wide_mask_may_miss_whole_tiles_and_the_largest_logit():
     hidden, weight, _, _, temperature = case([1, 1])
     weight.data[2100] = 100 * hidden.data.sum(0)
@@ -171,6 +225,8 @@ def test_no_tensor_is_near_tokens_by_vocabulary():
     inputs = case([2, 1300] * 150, vocab_size=40_000, width=8)
     with LargestNewTensor() as largest:
         replay_logprobs(*inputs).sum().backward()
+        mask_logprobs(*inputs[:2], *inputs[3:]).sum().backward()
+        full_kl(*inputs[:2], *inputs[:2]).sum().backward()
     assert 0 < largest.elements < 300 * 40_000 / 10
 
 
@@ -254,6 +310,7 @@ def interpret_the_triton_kernels():
     for dtypes in DTYPES[:3]:
         inputs = case([1, 2, 16, 17, 33, 40], vocab_size=40, width=300, dtypes=dtypes)
         assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2])
+    assert_same_distributions(*inputs)
     assert "prime_rl.trainer.replay.cpu_kernels" not in sys.modules
 
 

@@ -15,8 +15,8 @@ from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch
 from prime_rl.tiny_model import save_random_model
+from prime_rl.trainer.checks import check_batch
 from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.tokens import check_batch
 from tests.trainer_cases import (
     SEQ_LEN,
     assert_same_gradients,

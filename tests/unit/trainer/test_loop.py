@@ -16,7 +16,7 @@ from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import steps_in
-from prime_rl.trainer import gradient
+from prime_rl.trainer import heads
 from prime_rl.trainer.rl import train
 from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
 
@@ -117,7 +117,7 @@ def test_a_signal_abandons_the_step_and_a_resume_reaches_the_same_weights(
     number, unbroken, tiny_model, batches, tmp_path, monkeypatch
 ):
     run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", ckpt=CheckpointConfig())
-    replay_scores, handler = gradient.replay_scores, signal.getsignal(number)
+    replay_scores, handler = heads.replay_scores, signal.getsignal(number)
 
     def signal_in_step_three(*arguments, **options):
         if run.folder.broadcast(2).exists():
@@ -125,7 +125,7 @@ def test_a_signal_abandons_the_step_and_a_resume_reaches_the_same_weights(
         return replay_scores(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stopped:
-        patch.setattr(gradient, "replay_scores", signal_in_step_three)
+        patch.setattr(heads, "replay_scores", signal_in_step_three)
         train(CONFIG, run)
     assert stopped.value.code == 128 + number and signal.getsignal(number) == handler
     assert steps_in(run.folder.checkpoints) == steps_in(run.folder.reports)[-1:] == [2]
@@ -195,14 +195,14 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted_across_a_resume(tiny_m
 
 
 def test_gradients_that_are_not_finite_stop_the_run_when_they_go_on(tiny_model, batches, tmp_path, monkeypatch):
-    replay_scores = gradient.replay_scores
+    replay_scores = heads.replay_scores
 
     def with_infinite_gradient(*arguments, **options):
         logprobs, entropy = replay_scores(*arguments, **options)
         logprobs.register_hook(lambda grad: grad * torch.inf)
         return logprobs, entropy
 
-    monkeypatch.setattr(gradient, "replay_scores", with_infinite_gradient)
+    monkeypatch.setattr(heads, "replay_scores", with_infinite_gradient)
     run = make_run(tmp_path, tiny_model, batches)
     with pytest.raises(UserError, match="not finite in 3 steps in a row"):
         train(TrainerConfig(optim={"max_skipped_steps": 2}), run)

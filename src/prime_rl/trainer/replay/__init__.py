@@ -1,5 +1,13 @@
 """Output heads that score sampled tokens without forming a tokens x vocabulary tensor."""
 
-from prime_rl.trainer.replay.scores import full_scores, mask_mass, replay_logprobs, replay_scores
+from prime_rl.trainer.replay.scores import (
+    full_kl,
+    full_scores,
+    mask_logprobs,
+    mask_mass,
+    replay_logprobs,
+    replay_scores,
+    top_ids,
+)
 
-__all__ = ["full_scores", "mask_mass", "replay_logprobs", "replay_scores"]
+__all__ = ["full_kl", "full_scores", "mask_logprobs", "mask_mass", "replay_logprobs", "replay_scores", "top_ids"]

@@ -1,17 +1,21 @@
 """Log-probabilities of sampled tokens, over their masks or over the whole vocabulary.
 
 Throughout: `hidden` is [n, d], `weight` [vocab, d], `tokens` [n], `temperature` a scalar or [n], and each result is
-float32 [n]. `hidden` and `weight` may differ in dtype. Under FSDP2, pass the weight while it is unsharded.
+float32 [n] unless it says otherwise. `hidden` and `weight` may differ in dtype. Under FSDP2, pass the weight while it
+is unsharded.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prime_rl.algorithm.distributions import normalize
 from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import max_listed_ids
-from prime_rl.trainer.replay.dense import dense_mass, dense_scores
-from prime_rl.trainer.replay.sparse import sparse_scores
+from prime_rl.trainer.replay.dense import dense_mass, dense_scores, dense_top_ids
+from prime_rl.trainer.replay.dense_kl import dense_kl
+from prime_rl.trainer.replay.sparse import sparse_logits, sparse_scores
+from prime_rl.trainer.replay.wide import wide_logits
 
 
 def replay_logprobs(
@@ -38,18 +42,33 @@ def replay_scores(
         at = int(outside[0])
         raise ValueError(f"token {int(tokens[at])} at position {at} is not in its mask of {masks.counts[at]} ids")
 
-    # A single id has logprob 0 whatever the weights are. A row kept as a bitset holds over 1/32 of the
-    # vocabulary, which is also about where a matrix product overtakes separate dot products.
-    wide = masks.counts > max_listed_ids(masks.vocab_size)
+    narrow, wide = _narrow_and_wide(masks)
     logprobs, entropy = torch.zeros_like(temperature), torch.zeros_like(temperature)
     # The sparse head runs even with no rows, so that the result always has a gradient.
-    heads = [(sparse_scores, ~wide & (masks.counts > 1))] + ([(dense_scores, wide)] if wide.any() else [])
+    heads = [(sparse_scores, narrow)] + ([(dense_scores, wide)] if wide.any() else [])
     for head, picked in heads:
         rows = torch.from_numpy(np.flatnonzero(picked)).to(hidden.device)
         logprobs[rows], entropy[rows] = head(
             hidden.index_select(0, rows), weight, tokens[rows], masks.take(picked), temperature[rows], entropy_grad
         )
     return logprobs, entropy
+
+
+def mask_logprobs(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0) -> Tensor:
+    """The differentiable logprob of every id of every mask, normalised within its mask.
+
+    The result is float32 [total ids], row after row in the order of `masks.to_lists()`.
+    """
+    _check_head(hidden, weight, masks)
+    temperature, sizes = _temperatures(temperature, hidden), torch.from_numpy(masks.counts).to(hidden.device)
+    narrow, wide = _narrow_and_wide(masks)
+    logits = torch.zeros(int(masks.counts.sum()), device=hidden.device)
+    for head, picked in [(sparse_logits, narrow)] + ([(wide_logits, wide)] if wide.any() else []):
+        rows, entries = (
+            torch.from_numpy(np.flatnonzero(flags)).to(hidden.device) for flags in (picked, picked.repeat(masks.counts))
+        )
+        logits[entries] = head(hidden.index_select(0, rows), weight, masks.take(picked))
+    return normalize(logits, sizes, temperature)
 
 
 def full_scores(
@@ -72,6 +91,43 @@ def mask_mass(
     """The probability that the whole vocabulary's softmax puts inside each mask, and that softmax's entropy."""
     _check_head(hidden, weight, masks)
     return dense_mass(hidden, weight, masks, _temperatures(temperature, hidden))
+
+
+def full_kl(
+    hidden: Tensor,
+    weight: Tensor,
+    other_hidden: Tensor,
+    other_weight: Tensor,
+    temperature: float | Tensor = 1.0,
+    other_temperature: float | Tensor = 1.0,
+    *,
+    forward: bool = False,
+) -> Tensor:
+    """KL(own || other) over the whole vocabulary, or with `forward` KL(other || own). The other gets no gradient."""
+    _check_head(hidden, weight)
+    _check_head(other_hidden, other_weight)
+    if (len(hidden), len(weight)) != (len(other_hidden), len(other_weight)):
+        shapes = [(len(hidden), len(weight)), (len(other_hidden), len(other_weight))]
+        raise ValueError(f"expected two heads with the same tokens and vocabulary, got {shapes[0]} and {shapes[1]}")
+    own = hidden, weight, _temperatures(temperature, hidden)
+    return dense_kl(*own, other_hidden, other_weight, _temperatures(other_temperature, hidden), forward)
+
+
+@torch.no_grad()
+def top_ids(hidden: Tensor, weight: Tensor, k: int) -> Tensor:
+    """[n, k] The ids of each token's largest logits, the largest first. This takes all the logits, a tile at a time."""
+    _check_head(hidden, weight)
+    return dense_top_ids(hidden, weight, min(k, len(weight)))
+
+
+def _narrow_and_wide(masks: SamplingMasks) -> tuple[np.ndarray, np.ndarray]:
+    """The rows for the sparse head, and those for a dense one.
+
+    A single id needs neither: it has logprob 0 whatever the weights are. A row kept as a bitset holds over 1/32 of
+    the vocabulary, which is also about where a matrix product overtakes separate dot products.
+    """
+    wide = masks.counts > max_listed_ids(masks.vocab_size)
+    return ~wide & (masks.counts > 1), wide
 
 
 def _check_head(hidden: Tensor, weight: Tensor, masks: SamplingMasks | None = None) -> None:

@@ -22,9 +22,7 @@ def sparse_scores(
 
     An entry is one id of one mask. `rows`, `ids` and `logits` have an element for each entry.
     """
-    ids, counts = (torch.from_numpy(array).to(hidden.device) for array in masks.to_ids())
-    rows = torch.repeat_interleave(counts, output_size=len(ids))
-    offsets = _offsets(counts)
+    offsets, rows, ids = entries(masks, hidden.device)
     logits = _MaskedLogits.apply(hidden, weight, offsets, rows, ids)
     if not len(masks):
         return logits, logits if entropy_grad else logits.detach()
@@ -41,6 +39,17 @@ def sparse_scores(
     logprobs = per_row(torch.where(ids == per_entry(tokens), logits, 0), "sum") - total.log()
     with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
         return logprobs, total.log() - per_row(weights * logits, "sum") / total
+
+
+def sparse_logits(hidden: Tensor, weight: Tensor, masks: SamplingMasks) -> Tensor:
+    """The float32 logit of each entry."""
+    return _MaskedLogits.apply(hidden, weight, *entries(masks, hidden.device))
+
+
+def entries(masks: SamplingMasks, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each row's entries begin, and each entry's row and id."""
+    ids, counts = (torch.from_numpy(array).to(device) for array in masks.to_ids())
+    return _offsets(counts), torch.repeat_interleave(counts, output_size=len(ids)), ids
 
 
 class _MaskedLogits(torch.autograd.Function):

@@ -1,0 +1,99 @@
+"""The models that the trainer holds and does not train: teachers, and the starting model as the reference."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from prime_rl.configs.algorithm import AlgoConfig, LossConfig
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.trainer.packing import Indices, Pack
+from prime_rl.trainer.policy import Logits, decoder_layers, load_model, logits_at, takes_packs
+from prime_rl.trainer.probe import logit_scale
+from prime_rl.trainer.ranks import Ranks
+
+
+class FrozenModel(nn.Module):
+    """It is held in `dtype` alone. Its layers are sharded and its head is not, so its logits outlive its pass."""
+
+    def __init__(self, source: ModelConfig, vocab_size: int, seq_len: int, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks, self.dtype = ranks, getattr(torch, source.dtype)
+        self.model = load_model(source).eval()
+        self.logit_scale = logit_scale(self.model)
+        self.takes_packs = takes_packs(self.model, seq_len)
+        self._fit_vocabulary(vocab_size)
+        for parameter in self.model.requires_grad_(False).parameters():
+            parameter.data = parameter.data.to(self.dtype)  # buffers stay float32, as the policy's do
+        if ranks.world_size > 1:
+            self._shard()
+        self.model.to(ranks.device)
+
+    @torch.no_grad()
+    def forward(self, pack: Pack, nodes: Indices) -> Logits:
+        return logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
+
+    @torch.no_grad()
+    def _fit_vocabulary(self, size: int) -> None:
+        """Models of one family pad their heads with different numbers of unused rows. A missing one gets the mean."""
+        rows = len(self.model.get_output_embeddings().weight)
+        if rows != size:
+            self.model.resize_token_embeddings(size, mean_resizing=False)
+            for layer in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
+                for table in layer.parameters():
+                    table[rows:] = table[:rows].mean(dim=0)
+
+    def _shard(self) -> None:
+        from torch.distributed.device_mesh import init_device_mesh  # slow imports that one rank can do without
+        from torch.distributed.fsdp import fully_shard
+
+        mesh, layers = init_device_mesh(self.ranks.device.type, (self.ranks.world_size,)), decoder_layers(self.model)
+        whole = set(self.parameters()) - {parameter for layer in layers for parameter in layer.parameters()}
+        for layer in layers:
+            fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+        fully_shard(self, mesh=mesh, ignored_params=whole)
+
+
+@dataclass(frozen=True)
+class FrozenModels:
+    """What the policy is measured against. A model that has several of these roles is held once."""
+
+    algos: Mapping[str, AlgoConfig] = field(default_factory=dict)  # by source, as is the next
+    teachers: Mapping[str, FrozenModel] = field(default_factory=dict)  # those that no server holds
+    reference: FrozenModel | None = None
+
+    @classmethod
+    def load(
+        cls,
+        start: ModelConfig,
+        loss: LossConfig,
+        algos: Mapping[str, AlgoConfig],
+        vocab_size: int,
+        seq_len: int,
+        ranks: Ranks,
+    ) -> "FrozenModels":
+        """`start` is the model that the run began with, whatever checkpoint it goes on from."""
+
+        @cache
+        def load(name: str) -> FrozenModel:
+            return FrozenModel(start.model_copy(update={"name": name}), vocab_size, seq_len, ranks)
+
+        teachers = {source: load(_resolved(name)) for source, name in local_teachers(algos).items()}
+        return cls(algos, teachers, load(_resolved(start.name)) if loss.needs_reference else None)
+
+    def of(self, source: str) -> list[FrozenModel]:
+        """Those that score this source's rollouts."""
+        return [model for model in (self.teachers.get(source), self.reference) if model is not None]
+
+
+def local_teachers(algos: Mapping[str, AlgoConfig]) -> dict[str, str]:
+    """By source, the name of each teacher that the trainer holds."""
+    return {source: algo.teacher.name for source, algo in algos.items() if algo.teacher and not algo.teacher.served}
+
+
+def _resolved(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name

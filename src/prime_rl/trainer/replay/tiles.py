@@ -1,0 +1,91 @@
+"""Walking over all the logits one tile at a time: a block of ids, by a span of tokens."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+# Tokens and ids in a tile: it should fit a CPU's cache, and keep a GPU busy.
+_CPU_TILE = (512, 2048)
+_GPU_TILE = (4096, 8192)
+# Stands in for -inf outside a mask, so that 0 * logit and logit - logit are numbers.
+EXCLUDED = -1e30
+
+
+class RunningSoftmax:
+    """Each row's largest logit so far and, with x = logit - peak, its sums of exp(x) and of x * exp(x)."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.peak = torch.full_like(like, EXCLUDED)
+        self.total = torch.zeros_like(like)
+        self.moment = torch.zeros_like(like)
+
+    def add(self, rows: slice, logits: Tensor) -> None:
+        """Take in a tile, and overwrite it."""
+        peak = torch.maximum(self.peak[rows], logits.amax(dim=1))
+        shift = self.peak[rows] - peak
+        weights = fast_exp(logits.sub_(peak[:, None]))
+        carried = shift.exp() * (self.moment[rows] + shift * self.total[rows])
+        self.moment[rows] = carried + logits.mul_(weights).sum(dim=1)
+        self.total[rows] = shift.exp() * self.total[rows] + weights.sum(dim=1)
+        self.peak[rows] = peak
+
+    def entropy(self) -> Tensor:
+        return self.total.log() - self.moment / self.total
+
+
+def fast_exp(logits: Tensor) -> Tensor:
+    """On some CPUs torch's exp is several times slower than its exp2, and far slower where it underflows."""
+    return (logits * math.log2(math.e)).exp2_()
+
+
+def product_dtype(hidden: Tensor, weight: Tensor, *, replay: bool) -> torch.dtype:
+    if torch.is_autocast_enabled(hidden.device.type):
+        return torch.get_autocast_dtype(hidden.device.type)
+    if replay and hidden.device.type == "cpu":
+        return torch.float32  # as exact as the narrow rows beside these; on a GPU it would forgo the tensor cores
+    return torch.promote_types(hidden.dtype, weight.dtype)
+
+
+def tile_shape(device: torch.device) -> tuple[int, int]:
+    return _CPU_TILE if device.type == "cpu" else _GPU_TILE
+
+
+def spans(tensor: Tensor, axis: int) -> list[slice]:
+    step = tile_shape(tensor.device)[axis]
+    return [slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor), step)]
+
+
+def weight_blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    return ((ids, weight[ids].to(dtype)) for ids in spans(weight, axis=1))
+
+
+def logit_tiles(hidden: Tensor, block: Tensor, temperature: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+    for rows in spans(hidden, axis=0):
+        logits = (hidden[rows] @ block.T).float()
+        yield rows, logits if temperature is None else logits.div_(temperature[rows, None])
+
+
+class HeadGradients:
+    """The gradients of `hidden` and `weight`, added up from those of the tiles of `hidden @ weight.T`."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> None:
+        self._hidden, self._weight = hidden, weight
+        self.by_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wanted[0] else None
+        self.by_weight = torch.empty_like(weight) if wanted[1] else None
+
+    def blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """`weight_blocks`. Add all the tiles of one block before taking the next."""
+        for ids, block in weight_blocks(self._weight, self._hidden.dtype):
+            self._block, self._by_block = block, torch.zeros_like(block, dtype=torch.float32)
+            yield ids, block
+            if self.by_weight is not None:
+                self.by_weight[ids] = self._by_block
+
+    def add(self, rows: slice, tile: Tensor) -> None:
+        tile = tile.to(self._hidden.dtype)
+        if self.by_hidden is not None:
+            self.by_hidden[rows] += tile @ self._block
+        if self.by_weight is not None:
+            self._by_block += tile.T @ self._hidden[rows]

@@ -1,0 +1,151 @@
+"""Teachers, batches with their scores, and the KL terms and centering in plain float64 over all the logits."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, GraniteConfig, MistralConfig, PhiConfig
+
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.trainer.frozen import FrozenModels
+from tests.trainer_cases import SEQ_LEN, make_episodes, plain_episode_loss, plain_model
+
+SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
+TEACHERS = {
+    "biased": PhiConfig(vocab_size=128, **SHAPE, **HEADS),
+    "scaled and padded": GraniteConfig(vocab_size=160, logits_scaling=2.0, **SHAPE, **HEADS),
+    "unpackable": MistralConfig(vocab_size=128, sliding_window=4, **SHAPE, **HEADS),
+}
+SERVER = "http://127.0.0.1:1"  # never called: the scores are in the batch
+
+
+def save_teacher(config, student, folder):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    if model.lm_head.bias is not None:
+        model.lm_head.bias.data.normal_()
+    shutil.copytree(student, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    model.save_pretrained(folder)
+    return folder
+
+
+def opd(teacher, top_k=0, base_url=None, **keys):
+    return AlgoConfig(type="opd", teacher={"name": str(teacher), "top_k": top_k, "base_url": base_url}, **keys)
+
+
+def load_frozen(policy, start, loss, algos):
+    return FrozenModels.load(start, loss, algos, policy.vocab_size, SEQ_LEN, policy.ranks)
+
+
+def all_logits(model, rollout):
+    """At temperature 1, a row for each sampled token."""
+    logits = model(torch.tensor(rollout.token_ids)[None].long(), use_cache=False).logits
+    return logits[0, :-1][rollout.sampled[1:]].double()
+
+
+@torch.no_grad()
+def scored_batch(model, teacher, replay=True):
+    """Episodes of the sources "a" and "b". A mask has a coarse sampler's logprobs, and "a" has a served teacher's."""
+    batch, rollouts = make_episodes(model, replay=replay, temperature=0.8 if replay else 1.0), []
+    torch.manual_seed(0)
+    for rollout, source in zip(batch.rollouts, "ababaabab", strict=True):
+        tokens, served = rollout.token_ids[rollout.sampled].tolist(), all_logits(teacher, rollout).log_softmax(1)
+        fields = {"teacher_token_logprobs": served[range(len(tokens)), tokens]}
+        if replay:
+            masks, logits = rollout.masks.to_lists(), all_logits(model, rollout) / rollout.temperature
+            sampler = [
+                (row[mask] + 0.5 * torch.randn(len(mask))).log_softmax(0)
+                for row, mask in zip(logits, masks, strict=True)
+            ]
+            logprobs = [row[mask.index(token)] for row, mask, token in zip(sampler, masks, tokens, strict=True)]
+            rollout, top = replace(rollout, logprobs=np.float32(logprobs)), served.topk(5)
+            fields = {"teacher_top_ids": top.indices.int(), "teacher_top_logprobs": top.values}
+            fields["teacher_logprobs"] = torch.cat([row[mask] for row, mask in zip(served, masks, strict=True)])
+        fields = {name: (rows.float() if rows.is_floating_point() else rows).numpy() for name, rows in fields.items()}
+        fields = (fields if source == "a" else {}) | (
+            {"mask_logprobs": torch.cat(sampler).half().numpy()} if replay else {}
+        )
+        rollouts.append(replace(rollout, source=source, fields=fields))
+    return replace(batch, rollouts=rollouts)
+
+
+def plain_kl(own, other, mask, token, sampler, over, top_k=0, direction="reverse"):
+    """Of one token, from two rows of logits. `other` may have a longer head."""
+    if over == "vocabulary" or mask is None:
+        mask = range(len(own))
+    ids = sorted({*mask, *other[: len(own)].topk(top_k).indices.tolist()})
+    log_p, log_t = own[ids].log_softmax(0), other[ids].log_softmax(0)
+    if over == "token":
+        log_p, log_t = log_p[ids.index(token)], log_t[ids.index(token)]
+        ratio = (log_p - sampler).exp()
+        return ratio * (8 / ratio.detach()).clamp(max=1) * (log_p - log_t).detach()
+    if direction == "forward":
+        return (log_t.exp() * (log_t - log_p)).sum()
+    return (log_p.exp() * (log_p - log_t)).sum()
+
+
+def plain_weights(log_p, log_q, advantage, loss):
+    """The `w` of each id, by hand."""
+    ratio = (log_p - log_q).exp().detach()
+    match loss.type:
+        case "reinforce":
+            return torch.ones_like(ratio)
+        case "ipo":
+            near = (log_p.exp() - log_q.exp()).abs() <= loss.max_prob_gap
+            return loss.adv_tau * ratio.clamp(max=loss.max_ratio) * near
+        case "ppo":
+            return ratio * (ratio <= loss.ratio_high if advantage > 0 else ratio >= loss.ratio_low)
+        case "cispo":
+            return ratio.clamp(loss.ratio_low, loss.ratio_high)
+        case "icepop":
+            return ratio * (loss.ratio_low <= ratio) * (ratio <= loss.ratio_high)
+
+
+def plain_objective(model, batch, loss, algos, start=None):
+    """The batch's loss, and the metrics of its KL terms. `start` is the reference model's folder."""
+    episodes, metrics = {}, {}
+    names = {algo.teacher.name for algo in algos.values() if algo.teacher} | ({start} if start else set())
+    frozen = {name: plain_model(name).double().requires_grad_(False) for name in names}
+    for at, rollout in enumerate(batch.rollouts):
+        masks = [None] * len(rollout.logprobs) if rollout.masks is None else rollout.masks.to_lists()
+        default, algo, terms = "token" if rollout.masks is None else "mask", algos.get(rollout.source), {}
+        if algo and algo.teacher:
+            settings = algo.kl_over or default, algo.teacher.top_k, algo.kl
+            terms["teacher_kl"] = algo.kl_weight, all_logits(frozen[algo.teacher.name], rollout), settings
+        if loss.reference_kl:
+            settings = loss.reference_kl_over or default, loss.reference_top_k, "reverse"
+            terms["reference_kl"] = loss.reference_kl, all_logits(frozen[start], rollout), settings
+        logits, tokens = all_logits(model, rollout) / rollout.temperature, rollout.token_ids[rollout.sampled].tolist()
+        if "mask_logprobs" in rollout.fields:
+            samplers = torch.tensor(rollout.fields["mask_logprobs"]).double().split(rollout.masks.counts.tolist())
+        for n, (own, mask, token, sampler) in enumerate(zip(logits, masks, tokens, rollout.logprobs, strict=True)):
+            ids, added = mask or list(range(len(own))), 0 * own[0]
+            log_p = own[ids].log_softmax(0)
+            for name, (weight, other, settings) in terms.items():
+                both = own, other[n] / rollout.temperature, mask, token, float(sampler)
+                added = added + weight * (value := plain_kl(*both, *settings))
+                metrics.setdefault(f"{name}/all/mean", []).append(value.item())
+                if name == "reference_kl" or not algo.teacher.served:
+                    dense = plain_kl(*both, "vocabulary", 0, settings[2])
+                    metrics.setdefault(f"{name}/full_vocab/mean", []).append(dense.item())
+            if "mask_logprobs" in rollout.fields:
+                log_q = samplers[n].log_softmax(0)
+                metrics.setdefault("mismatch_kl/mask/mean", []).append((log_q.exp() * (log_q - log_p)).sum().item())
+            if loss.score_centering:
+                weights = plain_weights(log_p, log_q, rollout.advantage, loss)
+                added = added + rollout.advantage * (log_q.exp() * weights * log_p).sum()
+            numbers = log_p[ids.index(token)], own.new_tensor(sampler), -(log_p.exp() * log_p).sum(), added
+            key = (at if rollout.episode is None else str(rollout.episode), rollout.advantage)
+            episodes.setdefault(key, []).append(torch.stack([*numbers, own.new_tensor(len(ids))]))
+
+    losses, lengths = [], torch.tensor([len(rows) for rows in episodes.values()])
+    for (_, advantage), rows in episodes.items():
+        logprobs, sampler, entropy, added, sizes = torch.stack(rows).T
+        kept = (
+            (loss.sequence_ratio_low or 0) <= (logprobs - sampler).sum().exp() <= (loss.sequence_ratio_high or np.inf)
+        )
+        losses.append(plain_episode_loss(logprobs, sampler, entropy, advantage, sizes, loss) + added.sum() * kept)
+    total = (torch.stack(losses) / lengths).mean() if loss.averages_sequences else sum(losses) / lengths.sum()
+    return total, {"loss/mean": total.item()} | {name: np.mean(values) for name, values in metrics.items()}

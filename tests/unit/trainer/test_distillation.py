@@ -1,0 +1,331 @@
+"""The KL terms and score centering, through the trainer, against float64 over all the logits."""
+
+import json
+import re
+import shutil
+import tomllib
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from prime_rl.algorithm import LossOutputs
+from prime_rl.configs.algorithm import AlgoConfig, LossConfig
+from prime_rl.configs.shared import CheckpointConfig, ModelConfig
+from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.custom.loss import try_loss
+from prime_rl.errors import UserError
+from prime_rl.masks import SamplingMasks
+from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.trainer.frozen import FrozenModel, FrozenModels
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.packing import IDLE
+from prime_rl.trainer.rl import train
+from tests.distillation_cases import (
+    SERVER,
+    TEACHERS,
+    all_logits,
+    load_frozen,
+    opd,
+    plain_objective,
+    save_teacher,
+    scored_batch,
+)
+from tests.trainer_cases import (
+    LOSS_CASES,
+    SEQ_LEN,
+    assert_same_gradients,
+    make_batch,
+    make_policy,
+    make_run,
+    metrics_of,
+    plain_model,
+)
+
+GRPO = AlgoConfig()
+
+
+class Bench:
+    """One policy and its frozen models, loaded once. The "biased" teacher also stands in for a starting model."""
+
+    def __init__(self, student, folder):
+        self.teachers = {name: save_teacher(config, student, folder / name) for name, config in TEACHERS.items()}
+        self.teacher, self.start = self.teachers["biased"], str(self.teachers["biased"])
+        self.model, self.policy = plain_model(student).double(), make_policy(student, TrainerConfig())
+        self.batches = {on: scored_batch(self.model, plain_model(self.teacher), on) for on in (True, False)}
+        source = ModelConfig(dtype="float32")
+        self.load = cache(
+            lambda name: FrozenModel(source.model_copy(update={"name": name}), 128, SEQ_LEN, self.policy.ranks)
+        )
+
+    def train(self, batch, loss, algos, pack_tokens=2048):
+        config, self.policy.pack_tokens = TrainerConfig(loss=loss), pack_tokens
+        local = {name: algo.teacher.name for name, algo in algos.items() if algo.teacher and not algo.teacher.served}
+        reference = self.load(self.start) if config.loss.needs_reference else None
+        frozen = FrozenModels(algos, {source: self.load(name) for source, name in local.items()}, reference)
+        for master in self.policy.masters.values():
+            master.grad.zero_()
+        metrics = forward_backward(self.policy, batch, config, frozen=frozen)
+        return metrics, {name: master.grad.clone() for name, master in self.policy.masters.items()}
+
+    def assert_plain(self, batch, loss, algos, plain_loss=None, plain_algos=None):
+        self.model.zero_grad()
+        plain = LossConfig(**(loss if plain_loss is None else plain_loss))
+        total, expected = plain_objective(self.model, batch, plain, plain_algos or algos, self.start)
+        total.backward()
+        for pack_tokens in (2048, 40):
+            metrics, gradients = self.train(batch, loss, algos, pack_tokens)
+            assert_same_gradients(gradients, self.model, 2e-5)
+            if plain_loss is None:
+                found = {
+                    name: value for name, value in metrics.items() if re.search("r_kl|e_kl|/mask/|^loss/mean", name)
+                }
+                assert found == pytest.approx(expected, abs=1e-5, rel=1e-5)
+        return metrics
+
+
+@pytest.fixture(scope="module")
+def bench(tiny_model, tmp_path_factory):
+    return Bench(tiny_model, tmp_path_factory.mktemp("teachers"))
+
+
+def without_rewards(batch):
+    return replace(batch, rollouts=[replace(rollout, advantage=0.0) for rollout in batch.rollouts])
+
+
+def only(batch, source):
+    return replace(batch, rollouts=[rollout for rollout in batch.rollouts if rollout.source == source])
+
+
+@pytest.mark.parametrize(
+    ("replay", "keys"),
+    [
+        *((True, {**keys, "base_url": url}) for url in (None, SERVER) for keys in ({}, {"kl_over": "token"})),
+        (True, {"kl": "forward"}),
+        (True, {"top_k": 4}),
+        (True, {"top_k": 4, "kl": "forward", "base_url": SERVER}),
+        (True, {"kl_over": "vocabulary"}),
+        (False, {}),
+        (False, {"base_url": SERVER}),
+        (False, {"kl_over": "vocabulary", "kl": "forward"}),
+    ],
+    ids=str,
+)
+def test_distillation_alone_is_its_plain_formula(bench, replay, keys):
+    batch = without_rewards(only(bench.batches[replay], "a"))
+    assert bench.assert_plain(batch, {}, {"a": opd(bench.teacher, **keys)})["teacher_kl/all/mean"] > 0.1
+
+
+@pytest.mark.parametrize("keys", [{}, {"reference_top_k": 3}, {"reference_kl_over": "vocabulary"}, None], ids=str)
+def test_the_reference_kl_is_its_plain_formula(bench, keys):
+    bench.assert_plain(bench.batches[keys is not None], {"reference_kl": 0.3, **(keys or {})}, {})
+
+
+@pytest.mark.parametrize("case", ["gspo", "dropped sequences", "custom"])
+def test_each_source_has_its_own_teacher_beside_rewards_and_a_reference(bench, case):
+    own = opd(bench.teachers["scaled and padded"], top_k=2, kl_weight=0.5)
+    algos = {"a": opd(bench.teacher, base_url=SERVER), "b": own} if case == "gspo" else {"a": GRPO, "b": own}
+    bench.assert_plain(bench.batches[True], {**LOSS_CASES[case], "reference_kl": 0.2}, algos)
+
+
+def test_a_teacher_that_cannot_be_packed_reads_each_sequence_alone(bench):
+    bench.assert_plain(bench.batches[True], {}, {"a": opd(bench.teachers["unpackable"]), "b": GRPO})
+
+
+def test_a_teacher_reads_only_its_own_sources_rollouts_and_their_shared_prefix_once(bench):
+    teacher, batch, packs = bench.load(str(bench.teacher)), bench.batches[True], []
+    with teacher.register_forward_pre_hook(lambda _, inputs: packs.append(inputs[0])):
+        bench.train(batch, {}, {"a": GRPO, "b": opd(bench.teacher)})
+    sequences = [rollout.token_ids[:-1].tolist() for rollout in only(batch, "b").rollouts]
+    prefixes = {tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}
+    assert [len(pack.token_ids) for pack in packs] == [len(prefixes)]
+
+
+def test_a_teacher_with_a_shorter_head_gives_the_missing_ids_its_mean_logit(bench):
+    source = ModelConfig(name=str(bench.teacher), dtype="float32")
+    found = FrozenModel(source, 140, SEQ_LEN, bench.policy.ranks)(
+        replace(IDLE, token_ids=np.array([139])), np.array([0])
+    )
+    (logits,) = found.hidden @ found.weight.T
+    torch.testing.assert_close(logits[128:], logits[:128].mean().expand(12))
+
+
+def test_only_the_teachers_top_ids_can_correct_a_student_that_is_sure_and_wrong(bench):
+    masks = SamplingMasks.from_lists([[6]], 128)
+    batch = Batch(1, [Rollout(np.int32([5, 6]), np.array([False, True]), np.float32([0]), masks, 1, 0, 0, 0, 0, "a")])
+    (best,) = all_logits(plain_model(bench.teacher), batch.rollouts[0]).argmax(1).tolist()
+    metrics, gradients = bench.train(batch, {}, {"a": opd(bench.teacher)})
+    assert metrics["teacher_kl/all/mean"] == 0 < metrics["teacher_kl/full_vocab/mean"]
+    assert not any(gradient.any() for gradient in gradients.values())
+
+    metrics, gradients = bench.train(batch, {}, {"a": opd(bench.teacher, top_k=1)})
+    assert metrics["replay/ratio/mean"] == 1
+    stepped = {name: weight - 1e-3 * gradients[name] for name, weight in bench.model.named_parameters()}
+    before, after = (
+        torch.func.functional_call(bench.model, weights, torch.tensor([[5]])).logits[0, 0] for weights in ({}, stepped)
+    )
+    assert after[best] - after[6] > before[best] - before[6]
+
+
+@pytest.mark.parametrize("case", ["ipo", "reinforce", "ppo by sequence", "cispo", "icepop"])
+def test_centering_is_its_plain_formula(bench, case):
+    loss = LOSS_CASES[case] | ({"eps": 0.1} if case == "ipo" else {})
+    bench.assert_plain(bench.batches[True], {**loss, "score_centering": True}, {})
+
+
+def clipped_weight(inputs):
+    weights = inputs.log_ratio.detach().exp().clamp(0.7, 1.3)
+    return LossOutputs(-(inputs.advantages * weights * inputs.trainer_logprobs).sum(), {"tokens": len(weights)})
+
+
+def custom(function, **keys):
+    return {"type": "custom", "import_path": f"{__name__}:{function.__name__}", **keys}
+
+
+def test_a_custom_loss_is_centred_as_a_built_in_one_is(bench):
+    loss, batch = custom(clipped_weight, score_centering=True), bench.batches[True]
+    try_loss(LossConfig(**loss))
+    metrics = bench.assert_plain(batch, loss, {}, {**LOSS_CASES["cispo"], "score_centering": True})
+    assert metrics["loss/tokens"] == pytest.approx(sum(len(rollout.logprobs) for rollout in batch.rollouts) / 6)
+
+
+def by_hand(inputs):
+    """Forward KL to the teacher, reverse KL to the reference, and centred REINFORCE."""
+    log_p, places = inputs.trainer_mask_logprobs, []
+    centred = inputs.trainer_logprobs - inputs.mask_sums(inputs.inference_mask_logprobs.exp() * log_p)
+    loss = -(inputs.advantages * centred).sum() + 0.3 * (log_p.exp() * (log_p - inputs.ref_mask_logprobs)).sum()
+    if (log_t := inputs.teacher_mask_logprobs) is not None:
+        loss, places = loss + (log_t.exp() * (log_t - log_p)).sum(), [(log_t, inputs.teacher_logprobs)]
+    sampled = log_p == inputs.per_id(inputs.trainer_logprobs)
+    gaps = [
+        inputs.mask_sums(each * sampled) - own
+        for each, own in [*places, (inputs.ref_mask_logprobs, inputs.ref_logprobs)]
+    ]
+    return LossOutputs(loss, {"gap": torch.cat(gaps).abs(), "id": inputs.mask_ids[sampled].double()})
+
+
+def test_a_custom_loss_gets_the_distributions_that_it_asks_for(bench):
+    needs = [f"{whose}_mask_logprobs" for whose in ("trainer", "inference", "teacher", "ref")]
+    loss, batch = custom(by_hand, needs=[*needs, "teacher_logprobs", "ref_logprobs"]), bench.batches[True]
+    try_loss(LossConfig(**loss))
+    teacher, plain = bench.teachers["scaled and padded"], {"type": "reinforce", "score_centering": True}
+    algos, plain_algos = ({"a": GRPO, "b": opd(teacher, kl="forward", kl_weight=weight)} for weight in (0, 1))
+    metrics = bench.assert_plain(batch, loss, algos, {**plain, "reference_kl": 0.3}, plain_algos)
+    sampled = np.concatenate([rollout.token_ids[rollout.sampled] for rollout in batch.rollouts])
+    assert (metrics["loss/gap"], metrics["loss/id"]) == (0, pytest.approx(sampled.mean()))
+
+
+def test_the_loss_in_the_docs_is_the_jensen_shannon_divergence(bench, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/distillation.md").read_text()
+    code, toml = re.search(r"```python\n(.*?)```.*?```toml\n(.*?)```", page, re.DOTALL).groups()
+    settings, batch = tomllib.loads(toml), only(bench.batches[True], "a")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path(re.search(r'"(\w+\.py):', toml)[1]).write_text(code)
+    try_loss(LossConfig(**settings["trainer"]["loss"]))
+    algo = AlgoConfig(**settings["orchestrator"]["algo"] | {"teacher": {"name": str(bench.teacher)}})
+    teacher, expected = plain_model(bench.teacher), []
+    for rollout in batch.rollouts:
+        for *rows, mask in zip(
+            all_logits(bench.model, rollout), all_logits(teacher, rollout), rollout.masks.to_lists(), strict=True
+        ):
+            p, t = ((row[mask] / rollout.temperature).softmax(0) for row in rows)
+            expected.append(sum((each * (2 * each / (p + t)).log()).sum().item() for each in (p, t)) / 2)
+    metrics, _ = bench.train(batch, settings["trainer"]["loss"], {"a": algo})
+    assert metrics["loss/mean"] == pytest.approx(np.mean(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("replay", "loss", "keys", "message"),
+    [
+        (False, {"score_centering": True}, None, "score_centering needs masks"),
+        (False, {"reference_kl": 1, "reference_top_k": 2}, None, "reference_top_k needs masks"),
+        (False, custom(by_hand, needs=["trainer_mask_logprobs"]), None, "`trainer_mask_logprobs` .* needs masks"),
+        (True, custom(by_hand, needs=["teacher_logprobs"]), None, "has no teacher"),
+        (False, {}, {"top_k": 2}, "teacher.top_k needs masks"),
+        (False, {}, {"kl_over": "mask"}, '"mask" needs masks'),
+        (False, {}, {"kl": "forward"}, '"forward" needs masks'),
+        (True, {}, {"base_url": SERVER, "top_k": 6}, "`teacher_top_ids` has fewer"),
+    ],
+)
+def test_a_term_that_the_batch_cannot_give_is_refused(bench, replay, loss, keys, message):
+    with pytest.raises(UserError, match=f"batch 1: .*{message}"):
+        bench.train(only(bench.batches[replay], "a"), loss, {"a": opd(bench.teacher, **keys)} if keys else {})
+
+
+def test_a_batch_that_was_made_for_another_config_is_refused(bench):
+    served, plain = opd(bench.teacher, base_url=SERVER), make_batch(bench.model)
+    cooled = Batch(1, [replace(bench.batches[False].rollouts[0], temperature=0.5)])
+    for batch, loss, algos, message in [
+        (plain, {"score_centering": True}, {}, "'test' lacks the sampler's probabilities"),
+        (plain, {}, {"test": served}, "lacks its `teacher_logprobs`"),
+        (plain, {}, {"other": served}, "'test' is not in the config"),
+        (cooled, {}, {"a": served}, "temperature = 1"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            bench.train(batch, loss, algos)
+
+
+@pytest.mark.parametrize("change", ["vocabulary", "normalizer", "positions", "folder"])
+def test_a_teacher_that_does_not_fit_is_refused_at_the_start(bench, tiny_model, tmp_path, change):
+    folder = shutil.copytree(bench.teacher, tmp_path / "teacher")
+    path = folder / ("config.json" if change == "positions" else "tokenizer.json")
+    content = json.loads(path.read_text())
+    if change == "vocabulary":
+        ids = content["model"]["vocab"]
+        ids["a"], ids["b"] = ids["b"], ids["a"]
+    changes = {"normalizer": {"normalizer": {"type": "Lowercase"}}, "positions": {"max_position_embeddings": 32}}
+    path.write_text(json.dumps(content | changes.get(change, {})))
+    message = {
+        "vocabulary": "another tokenizer .* is 'a' for the student, and 'b' for the teacher",
+        "normalizer": "another tokenizer .* splits the same text",
+        "positions": "has only 32 positions",
+        "folder": "not a model folder. Check `teacher.name`",
+    }[change]
+    algo = opd(tmp_path / "absent" if change == "folder" else folder)
+    with pytest.raises(UserError, match=message):
+        train(TrainerConfig(), make_run(tmp_path / "run", tiny_model, max_steps=1), algos={"test": algo})
+
+
+def test_a_model_with_two_roles_is_held_once_and_none_is_held_unless_it_is_used(bench):
+    start, algos = ModelConfig(name=bench.start, dtype="bfloat16"), {"a": opd(f"{bench.start}/"), "b": GRPO}
+    frozen = load_frozen(bench.policy, start, LossConfig(reference_kl=1), algos)
+    assert frozen.teachers == {"a": frozen.reference}
+    assert {(weight.dtype, weight.requires_grad) for weight in frozen.reference.parameters()} == {
+        (torch.bfloat16, False)
+    }
+    assert not load_frozen(bench.policy, start, LossConfig(), {"a": opd("absent", base_url=SERVER)}).of("a")
+
+
+def test_a_run_nears_its_teacher_and_after_a_resume_its_reference_is_still_the_start(bench, tiny_model, tmp_path):
+    config = TrainerConfig(optim={"lr": 1e-4}, loss={"reference_kl": 0.01})
+    batches = [replace(without_rewards(make_batch(bench.model)), step=step) for step in (1, 2, 3)]
+    whole, resumed = (
+        make_run(tmp_path / name, tiny_model, batches, dtype="bfloat16", ckpt=CheckpointConfig(interval=2))
+        for name in ("whole", "resumed")
+    )
+    train(config, whole, algos=(algos := {"test": opd(bench.teacher)}))
+    shutil.copytree(whole.folder.checkpoint(2), resumed.folder.checkpoint(2))
+    train(config, replace(resumed, start_step=2), algos=algos)
+    first, last, again = metrics_of(whole, 1), metrics_of(whole, 3), metrics_of(resumed, 3)
+    assert last["teacher_kl/all/mean"] < first["teacher_kl/all/mean"]
+    for name in ("reference_kl/all/mean", "reference_kl/full_vocab/mean"):
+        assert first[name] == 0 < last[name] == again[name]
+    weights = (load_file(run.folder.weights / "model.safetensors") for run in (whole, resumed))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("keys", [{"top_k": 4}, {"top_k": 4, "base_url": SERVER}, {"kl_over": "vocabulary"}], ids=str)
+def test_a_gpu_gives_the_plain_terms(bench, tiny_model, keys):
+    config = TrainerConfig(loss={"type": "reinforce", "score_centering": True, "reference_kl": 0.3})
+    policy, algos = make_policy(tiny_model, config, device="cuda"), {"a": opd(bench.teacher, **keys), "b": GRPO}
+    frozen = load_frozen(policy, ModelConfig(name=bench.start, dtype="float32"), config.loss, algos)
+    forward_backward(policy, bench.batches[True], config, frozen=frozen)
+    bench.model.zero_grad()
+    plain_objective(bench.model, bench.batches[True], config.loss, algos, bench.start)[0].backward()
+    assert_same_gradients({name: master.grad.cpu() for name, master in policy.masters.items()}, bench.model, 1e-3)

@@ -71,7 +71,7 @@ def heads(options: argparse.Namespace) -> None:
 
 
 def steps(options: argparse.Namespace) -> None:
-    batch = Batch(1, sample_rollouts()[: options.rollouts])
+    batch = Batch(1, sample_rollouts(options.dtype)[: options.rollouts])
     model, ranks = ModelConfig(name=benchlib.MODEL, dtype=options.dtype), Ranks(torch.device(options.device))
     policy = Policy(model, CONFIG, SEQ_LEN, ranks)
     teacher, optimizer = FrozenModel(model, policy.vocab_size, SEQ_LEN, ranks), Optimizer(policy, CONFIG, max_steps=1)

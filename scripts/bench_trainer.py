@@ -31,9 +31,9 @@ CONFIG = TrainerConfig(optim=OptimConfig(lr=1e-9))  # so that every turn sees th
 
 
 @torch.no_grad()
-def sample_rollouts() -> list[Rollout]:
+def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:
     tokenizer = AutoTokenizer.from_pretrained(benchlib.MODEL)
-    model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=getattr(torch, dtype))
     texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=400)), "train")
     chats = [prompt_messages(text, REVERSE_TEXT_INSTRUCTION) for text in texts]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]

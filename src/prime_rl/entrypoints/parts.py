@@ -125,7 +125,8 @@ def _train(config: RLConfig, folder: RunFolder) -> None:
         apart = "trainer" in config.deployment.remote or (config.slurm and config.slurm.num_infer_nodes)
         host = config.weight_broadcast.host or (socket.gethostname() if apart else LOOPBACK)
         sender = NcclSender(host, config.weight_broadcast.port, config.deployment.num_infer_gpus or 1)
-    train(config.trainer, _run(config, folder), sender)
+    algos = {source.name: source.algo or config.orchestrator.algo for source in config.orchestrator.train.source}
+    train(config.trainer, _run(config, folder), sender, algos or {"": config.orchestrator.algo})
 
 
 def _orchestrate(config: RLConfig, folder: RunFolder) -> None:

@@ -14,6 +14,7 @@ import pytest
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
 from prime_rl.monitors.monitor import Monitor
+from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import write_report
 from tests import wandb_log
@@ -111,12 +112,17 @@ def test_without_a_login_the_offline_run_holds_the_metrics_and_nothing_private(f
 
 def test_with_a_login_a_resumed_run_sends_the_steps_that_the_service_lacks(folder, service, capsys, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    played = Transcript(source="a", group=0, messages=[], task={"api_key": "hush", "answer": 4242})
+    write_transcripts(folder.transcript(1), [played])
     with monitor(folder):
         report(folder, 1)
     report(folder, 2)
     with monitor(folder, start_step=2):
         report(folder, 3)
     sent = [{key: value for key, value in json.loads(line).items() if key[0] != "_"} for line in service.history]
+    assert sent[0].pop("samples/train")["nrows"] == 1
+    (table,) = folder.path.glob("wandb/run-*/files/media/table/samples/*")
+    assert "4242" in table.read_text() and "hush" not in table.read_text()
     assert sent == rows(folder) and len(sent) == 3
     assert capsys.readouterr().out.count(f"W&B: {service.url}/team/tests/runs/abc123") == 2
 

@@ -12,6 +12,7 @@ from prime_rl.run.folder import RunFolder
 LABEL_WIDTH = 10
 MAX_FIELD_CHARS = 300
 MAX_GLIMPSE_CHARS = 160
+PROMPT_FIELDS = ("prompt", "system_prompt")
 
 Message = dict[str, Any]
 
@@ -84,8 +85,12 @@ def outcome(transcript: Transcript) -> str:
 
 def own_fields(transcript: Transcript) -> dict[str, Any]:
     """The row's fields, but for the prompt, which its messages show."""
-    shown = ("prompt", "system_prompt") if transcript.messages else ()
-    return {name: value for name, value in transcript.task.items() if name not in shown}
+    said = [message.get("content") for message in transcript.messages]
+
+    def is_shown(prompt: Any) -> bool:
+        return bool(said) and (not isinstance(prompt, str) or prompt in said)
+
+    return {name: value for name, value in transcript.task.items() if not (name in PROMPT_FIELDS and is_shown(value))}
 
 
 def _parts(message: Message) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """Writing down every episode that a step or an eval has played."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +20,7 @@ from prime_rl.run.folder import RunFolder
 from prime_rl.run.retention import TranscriptFiles
 
 SHOWN_AT_A_STOP = 3  # the launcher shows twenty lines of a log
-UNFINISHED = "the run stopped before the rest of its group was done"
+UNFINISHED = "the run stopped before its group was done"
 
 
 class Transcriber:
@@ -67,13 +68,11 @@ class Transcriber:
 def _so_far(collector: Collector, weighed: Mapping[Group, list[Weighed]]) -> list[Transcript]:
     played = list(_transcripts(collector.taken, weighed, {}))
     for group, task in collector.under_way.items():
-        is_scored = task.done() and not task.cancelled() and not task.exception()
         for each in _transcripts([group], {}, {}):
-            if is_scored or each.dropped:
-                played.append(each)
-            else:  # rewards that need the whole group have not been given
-                reward = each.reward if each.rewards else None
-                played.append(replace(each, dropped="unfinished", detail=UNFINISHED, reward=reward))
+            if each.reward is not None and math.isnan(each.reward):  # rewards that need the whole group were not given
+                each = replace(each, reward=None)
+            is_done = each.dropped or (task.done() and each.reward is not None)
+            played.append(each if is_done else replace(each, dropped="unfinished", detail=UNFINISHED))
     return played
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -75,16 +76,21 @@ def test_with_several_agents_each_transcript_finds_its_own_rollout(folder):
     }
 
 
-def test_a_stop_keeps_the_episodes_of_groups_that_are_under_way(folder):
+@pytest.mark.parametrize(("reward", "written"), [(7, 7), (math.nan, None)], ids=["scored", "not yet"])
+def test_a_stop_keeps_the_episodes_of_groups_that_are_under_way(folder, reward, written):
     async def play(group, member):
         if (group.number, member) == (0, 1):
             await asyncio.Event().wait()
-        return [Dropped("error", "\x1b[2J\nerror: forged")] if group.number else [said(7)]
+        return [Dropped("error", "\x1b[2J\nerror: forged")] if group.number else [replace(said(7), reward=reward)]
 
     with pytest.raises(UserError, match="Too many") as stop:
         step(folder, play, max_failed_fraction=0.3)
     played = read_transcripts(folder.transcript(1))
-    assert [(each.dropped, each.reward) for each in played] == [("unfinished", 7), ("error", None), ("error", None)]
+    assert [(each.dropped, each.reward) for each in played] == [
+        ("unfinished", written),
+        ("error", None),
+        ("error", None),
+    ]
     shown = str(stop.value).partition("3 of its 3 rollouts:")[2]
     assert '"worth 7"' in shown and "\x1b" not in shown and "\nerror" not in shown
 

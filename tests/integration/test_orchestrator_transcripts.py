@@ -27,6 +27,7 @@ def test_every_rollout_has_a_transcript_that_agrees_with_the_batch(tiny_server, 
     assert all([message["role"] for message in each.messages] == ["user", "assistant"] for each in played)
     assert {each.advantage for each in played if each.task["prompt"] == "flat"} == {0}
     assert all("the reward broke" in each.detail and each.policy_version == 0 for each in played if each.dropped)
+    assert all(1 <= each.output_tokens <= 6 for each in played)
     cut_off = [each.finish_reason == "length" for each in played if not each.dropped]
     assert sum(cut_off) / 12 == metrics(folder)["train/truncated_fraction"]
 

@@ -64,8 +64,13 @@ class Episode:
     def finish_reason(self) -> str:
         return "length" if self.truncated else "stop"
 
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(turn.completion.token_ids) for turn in self.turns)
+
     def dropped(self, reason: DropReason, detail: str) -> "Dropped":
-        return Dropped(reason, detail, self.messages, self.rewards, self.finish_reason, self.policy_version)
+        said = self.messages, self.rewards, self.finish_reason, self.policy_version
+        return Dropped(reason, detail, *said, self.agent, self.output_tokens, self.malformed_tool_calls)
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,9 @@ class Dropped:
     rewards: dict[str, float | None] = field(default_factory=dict)
     finish_reason: str | None = None  # this and the next are None if the model never answered
     policy_version: int | None = None
+    agent: str = "agent"
+    output_tokens: int = 0
+    malformed_tool_calls: int = 0
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -13,7 +14,7 @@ from prime_rl.monitors.reading import glimpse, rollouts_command
 from prime_rl.orchestrator.batching import Batcher, Weighed
 from prime_rl.orchestrator.collecting import Collector
 from prime_rl.orchestrator.environments.tasks import fields_of
-from prime_rl.orchestrator.groups import Group
+from prime_rl.orchestrator.groups import Dropped, Episode, Group
 from prime_rl.rollouts.selection import sample
 from prime_rl.rollouts.transcripts import Transcript, encode_transcripts
 from prime_rl.run.folder import RunFolder
@@ -82,29 +83,24 @@ def _transcripts(
     """`places` are those in the batch."""
     for group in groups:
         source, task = group.source, fields_of(group.task)
-        line = partial(Transcript, source=source.name, sampling=source.sampling_name, group=group.number, task=task)
+        line = partial(_transcript, source=source.name, sampling=source.sampling_name, group=group.number, task=task)
         weights = {id(each.episode): each for each in weighed.get(group, [])}
         for episode in group.episodes:
-            weight = weights.get(id(episode))
-            yield line(
-                messages=episode.messages,
-                rewards=episode.rewards,
-                reward=episode.reward,
-                advantage=float(weight.advantage) if weight else None,
-                finish_reason=episode.finish_reason,
-                policy_version=episode.policy_version,
-                detail=weight.left_out if weight else "",
-                episode=places.get(weight) if weight else None,
-                agent=episode.agent,
-                output_tokens=sum(len(turn.completion.token_ids) for turn in episode.turns),
-                malformed_tool_calls=episode.malformed_tool_calls,
-            )
-        for dropped in group.drops:
-            yield line(
-                messages=dropped.messages,
-                rewards=dropped.rewards,
-                finish_reason=dropped.finish_reason,
-                policy_version=dropped.policy_version,
-                dropped=dropped.reason,
-                detail=dropped.detail,
-            )
+            known: dict[str, Any] = {}
+            if weight := weights.get(id(episode)):
+                known = {"advantage": float(weight.advantage), "detail": weight.left_out, "episode": places.get(weight)}
+            yield line(episode, reward=episode.reward, **known)
+        yield from (line(dropped, dropped=dropped.reason, detail=dropped.detail) for dropped in group.drops)
+
+
+def _transcript(played: Episode | Dropped, **fields: Any) -> Transcript:
+    return Transcript(
+        messages=played.messages,
+        rewards=played.rewards,
+        finish_reason=played.finish_reason,
+        policy_version=played.policy_version,
+        agent=played.agent,
+        output_tokens=played.output_tokens,
+        malformed_tool_calls=played.malformed_tool_calls,
+        **fields,
+    )

@@ -57,6 +57,7 @@ def test_each_rollout_says_why_it_is_in_the_batch_or_not(folder):
     played = read_transcripts(folder.transcript(1))
     assert [each.dropped for each in played] == ["stale"] * 2 + [None] * 8
     assert (played[1].messages, played[1].rewards, played[1].policy_version) == (said(4).messages, {"r": 4}, 0)
+    assert {each.output_tokens for each in played} == {1}
     assert [(each.advantage, each.detail, each.episode) for each in played[3::2]] == [
         (0, NO_SIGNAL, None),
         (0.5, GATED, None),

@@ -38,6 +38,7 @@ class _Calls:
     """Those of one trace. A retry makes a new trace, so it starts with a clean record."""
 
     answered: list[int] = field(default_factory=list)
+    output_tokens: int = 0
     malformed_tool_calls: int = 0
     failure: Dropped | None = None  # of the latest
     conversation: Conversation = field(default_factory=Conversation)
@@ -121,6 +122,7 @@ class PolicyClient(Client):
             calls.failure = Dropped("error", str(error))
             raise ProviderError(str(error), status_code=400) from error
         calls.answered.append(call.number)
+        calls.output_tokens += len(completion.token_ids)
         calls.malformed_tool_calls += self._renderer.malformed_tool_calls(turn, prompt_ids, completion)
         calls.failure = None
         response = self._renderer.response(turn, prompt_ids, completion, "policy", stop)
@@ -160,7 +162,15 @@ class PolicyClient(Client):
     def _so_far(self, dropped: Dropped, trace: vf.Trace | None) -> Dropped:
         if trace is None:
             return dropped
-        return replace(dropped, messages=self._traces[trace.id].conversation.messages, rewards=_rewards(trace))
+        calls = self._traces[trace.id]
+        return replace(
+            dropped,
+            messages=calls.conversation.messages,
+            rewards=_rewards(trace),
+            agent=trace.agent.name or "agent",
+            output_tokens=calls.output_tokens,
+            malformed_tool_calls=calls.malformed_tool_calls,
+        )
 
 
 def _unusable(trace: vf.Trace) -> Dropped | None:

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -156,6 +157,22 @@ def test_the_command_is_light_and_ends_quietly_when_its_reader_has_gone(folder):
     assert process.returncode == -signal.SIGPIPE
     assert all(line.startswith("import time:") for line in imports)
     assert not {line.rpartition(" ")[2] for line in imports} & {"torch", "transformers", "verifiers", "wandb"}
+
+
+def test_stored_transcripts_open_whole(rollouts):
+    """Those of real runs in format version 1. Every release must open them."""
+    folder = RunFolder(STORED / "transcripts_v1")
+    assert stored_transcripts(folder) == [(0, True), (1, False), (3, False)]
+    for step, is_eval in stored_transcripts(folder):
+        written = folder.transcript(step, is_eval=is_eval).read_text().splitlines()
+        read = rollouts(folder.path, f"--step {step} --json").splitlines()
+        assert all(json.loads(old).items() <= json.loads(new).items() for old, new in zip(written, read, strict=True))
+
+
+def test_the_example_in_the_docs_is_what_the_command_prints(rollouts):
+    page = (STORED.parents[1] / "docs/transcripts.md").read_text()
+    flags, printed = re.search(r"\$ uv run rollouts \S+ (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert rollouts(STORED / "transcripts_v1", flags) == printed
 
 
 def test_a_sample_spans_the_rewards_and_has_a_dropped_rollout():

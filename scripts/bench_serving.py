@@ -1,6 +1,7 @@
-"""Time serving SmolLM2: sparse masks, no masks, vLLM's own sampler and masks, and `transformers.generate`."""
+"""Time serving SmolLM2: sparse masks, with probabilities too, no masks, vLLM's own sampler, and `transformers`."""
 
 import asyncio
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -13,11 +14,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prime_rl.masks import SamplingMasks
+from prime_rl.rollouts.fields import read_field
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.integration.servers import GENERATE_ROUTE, Server, local_folder, start_server
 
-ARMS = ("sparse", "masks-off", "stock", "transformers")
+ARMS = ("sparse", "probabilities", "masks-off", "stock", "transformers")
 SAMPLING = {"temperature": 1.0, "top_k": benchlib.TOP_K, "top_p": benchlib.TOP_P}
 
 
@@ -26,17 +28,24 @@ def chat_prompts(folder: Path, count: int) -> list[list[int]]:
     return AutoTokenizer.from_pretrained(folder).apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
 
 
-def served(server: Server, prompts: list[list[int]], tokens: int, form: str) -> Callable[[], None]:
+def served(
+    server: Server, prompts: list[list[int]], tokens: int, stream: bool, form: str, logprobs: bool = False
+) -> Callable[[], None]:
     """Send all prompts at once and decode the replies. A new salt each turn keeps earlier turns out of the cache."""
     sampling = {**SAMPLING, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
-    sampling["extra_args"] = {"sampling_mask": form}
+    sampling["extra_args"] = {"sampling_mask": form, "mask_logprobs": logprobs}
 
     async def request(http: httpx.AsyncClient, prompt: list[int], seed: int, salt: str) -> None:
         body = {"token_ids": prompt, "sampling_params": {**sampling, "seed": seed}, "cache_salt": salt}
-        choice = (await http.post(GENERATE_ROUTE, json=body)).raise_for_status().json()["choices"][0]
-        masks = choice.get("sampling_mask") or []
-        masks = SamplingMasks.from_base64(masks) if form == "packed" else masks
-        assert len(choice["token_ids"]) == tokens and len(masks) == (0 if form == "none" else tokens)
+        reply = (await http.post(GENERATE_ROUTE, json=body | {"stream": stream})).raise_for_status().text
+        chunks = [json.loads(line.removeprefix("data: "))["choices"][0] for line in reply.split("\n") if "{" in line]
+        masks = [chunk.get("sampling_mask") or [] for chunk in chunks]
+        masks = [SamplingMasks.from_base64(each) for each in masks] if form == "packed" else masks
+        assert sum(len(chunk["token_ids"]) for chunk in chunks) == tokens
+        assert sum(map(len, masks)) == (0 if form == "none" else tokens)
+        if logprobs:
+            values = read_field("mask_logprobs", [chunk["mask_logprobs"] for chunk in chunks])
+            assert len(values) == sum(each.counts.sum() for each in masks)
 
     async def turn() -> None:
         salt, limits = os.urandom(8).hex(), httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -59,6 +68,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float32"])
     parser.add_argument("--requests", type=int, default=64, help="they take turns at eight prompts, as groups do")
     parser.add_argument("--tokens", type=int, default=48)
+    parser.add_argument("--stream", action="store_true", help="take the replies token by token")
     parser.add_argument("--arms", nargs="+", default=ARMS, choices=ARMS)
     args = parser.parse_args()
 
@@ -69,13 +79,14 @@ def main() -> None:
 
     arms = {}
     with ExitStack() as servers:
-        if {"sparse", "masks-off"} & set(args.arms):
+        if {"sparse", "probabilities", "masks-off"} & set(args.arms):
             sparse = servers.enter_context(start_server(folder, **settings))
-            arms["sparse"] = served(sparse, prompts, args.tokens, "packed")
-            arms["masks-off"] = served(sparse, prompts, args.tokens, "none")
+            arms["sparse"] = served(sparse, prompts, args.tokens, args.stream, "packed")
+            arms["probabilities"] = served(sparse, prompts, args.tokens, args.stream, "packed", logprobs=True)
+            arms["masks-off"] = served(sparse, prompts, args.tokens, args.stream, "none")
         if "stock" in args.arms:
             stock = servers.enter_context(start_server(folder, mask_path="stock", **settings))
-            arms["stock"] = served(stock, prompts, args.tokens, "lists")
+            arms["stock"] = served(stock, prompts, args.tokens, args.stream, "lists")
         if "transformers" in args.arms:
             arms["transformers"] = generated(folder, prompts, args.tokens, args.dtype, args.device)
         timings = benchlib.interleave({name: arms[name] for name in args.arms}, args.rounds, args.device)
@@ -87,6 +98,7 @@ def main() -> None:
         ("stock", "sparse", {"at_least": 2.5}),
         ("transformers", "sparse", {"at_least": 3}),
         ("sparse", "masks-off", {"at_most": 1.02}),
+        ("probabilities", "sparse", {"at_most": 1.05}),
     ):
         if {slower, faster} <= timings.keys():
             benchlib.verdict(f"{slower} / {faster}", timings[slower].median / timings[faster].median, **target)

@@ -89,6 +89,9 @@ class Reference:
             kept[row, ids] = logits[row, ids]
         expected = kept.log_softmax(-1).gather(1, tokens[sampled, None])[:, 0]
         np.testing.assert_allclose(rollout.logprobs, expected, atol=1e-4)
+        if (sent := rollout.fields.get("mask_logprobs")) is not None:
+            assert sent.dtype == np.float16
+            np.testing.assert_allclose(sent, kept.log_softmax(-1)[kept.isfinite()], rtol=2**-11, atol=1e-4)
 
 
 class Proxy:

@@ -91,6 +91,12 @@ def test_only_allowed_tokens_are_in_a_mask(tiny_server):
         {"bad_words": ["a"]},
         {"logprob_token_ids": [5]},
         {"seed": 2**63},
+        {"extra_args": {"min_tokens_to_keep": 0}},
+        {"extra_args": {"min_tokens_to_keep": "2"}},
+        {"extra_args": {"min_tokens_to_keep": 513}},
+        {"extra_args": {"mask_logprobs": "yes"}, "top_k": 5},
+        {"extra_args": {"mask_logprobs": True}},
+        {"extra_args": {"mask_logprobs": True, "sampling_mask": "none"}, "top_k": 5},
         {"max_tokens": 2**40},
         {"logit_bias": {"5": 1e39}},
         {"repetition_penalty": 1e-46},
@@ -117,14 +123,18 @@ def test_500_requests_at_once_each_get_what_they_would_get_alone(tiny_server):
     async def crowd():
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         async with httpx.AsyncClient(base_url=tiny_server.url, limits=limits, timeout=120, trust_env=False) as http:
-            bodies = [{"token_ids": PROMPT, "sampling_params": {**TRUNCATED, "seed": i % 5}} for i in range(500)]
+            bodies = [{"token_ids": PROMPT, "sampling_params": kinds[i % 5]} for i in range(500)]
             return await asyncio.gather(*(http.post(GENERATE_ROUTE, json=body) for body in bodies))
 
-    alone = [tiny_server.generate(PROMPT, **{**TRUNCATED, "seed": seed}) for seed in range(5)]
+    kinds = [{**TRUNCATED, "seed": seed} for seed in range(5)]
+    kinds[1]["extra_args"], kinds[2]["extra_args"] = {"mask_logprobs": True}, {"min_tokens_to_keep": 16}
+    alone = [tiny_server.generate(PROMPT, **sampling) for sampling in kinds]
     for i, response in enumerate(asyncio.run(crowd())):
         (choice,) = response.json()["choices"]
         assert choice["token_ids"] == alone[i % 5]["token_ids"]
         assert choice["sampling_mask"] == alone[i % 5]["sampling_mask"]
+        assert len(choice.get("mask_logprobs", "")) == len(alone[i % 5].get("mask_logprobs", ""))
+        assert ("mask_logprobs" in choice) == (i % 5 == 1)
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from prime_rl.configs.base import Section
 
 DEFAULT_TOP_K = 512
+MAX_TOKENS_TO_KEEP = 512
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # vLLM raises a lower one without telling us, and refuses a higher
 # vLLM's sampling keys that change the logits, or the choice among them, in ways that the trainer doesn't repeat.
 UNREPLAYABLE_KEYS = (
@@ -33,6 +34,12 @@ class SamplingConfig(Section):
         None, ge=-1, description="Keep at most this many tokens. Unset under truncation: 512. 0 or -1: no bound."
     )
     min_p: float = Field(0.0, ge=0, le=1, description="Keep tokens at least this share as likely as the likeliest.")
+    min_tokens_to_keep: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_TOKENS_TO_KEEP,
+        description="Keep at least this many tokens, whatever top_p and min_p say, so that a mask has alternatives.",
+    )
     max_completion_tokens: int = Field(128, ge=1, description="Most tokens in one reply.")
 
     @property
@@ -45,11 +52,21 @@ class SamplingConfig(Section):
         return False
 
     @property
+    def wants_mask_logprobs(self) -> bool:
+        return False
+
+    @property
     def top_k_bound(self) -> int:
         """The top-k in force, or -1 for none."""
         if self.top_k is None:
             return DEFAULT_TOP_K if self.truncates else -1
         return self.top_k if self.top_k > 0 else -1
+
+    @model_validator(mode="after")
+    def _room_for_the_kept(self) -> Self:
+        if 0 < self.top_k_bound < (self.min_tokens_to_keep or 1):
+            raise ValueError(f"min_tokens_to_keep ({self.min_tokens_to_keep}) can't be more than top_k ({self.top_k})")
+        return self
 
 
 class TrainSamplingConfig(SamplingConfig):
@@ -64,10 +81,17 @@ class TrainSamplingConfig(SamplingConfig):
     replay: bool | None = Field(
         None, description="Normalise over each token's mask in the trainer. Unset: on exactly when sampling truncates."
     )
+    mask_logprobs: bool | None = Field(
+        None, description="Send the sampler's logprob of each id of each mask. Unset: only if the loss needs them."
+    )
 
     @property
     def replays(self) -> bool:
         return self.truncates if self.replay is None else self.replay
+
+    @property
+    def wants_mask_logprobs(self) -> bool:
+        return bool(self.mask_logprobs)
 
     @model_validator(mode="before")
     @classmethod
@@ -75,7 +99,7 @@ class TrainSamplingConfig(SamplingConfig):
         if isinstance(table, dict) and (keys := [key for key in UNREPLAYABLE_KEYS if key in table]):
             raise ValueError(
                 f"{' and '.join(keys)} can't be replayed: the trainer would score another distribution than the one "
-                "that was sampled. Training takes temperature, top_p, top_k and min_p"
+                "that was sampled. Training takes temperature, top_p, top_k, min_p and min_tokens_to_keep"
             )
         return table
 
@@ -83,4 +107,8 @@ class TrainSamplingConfig(SamplingConfig):
     def _something_to_replay(self) -> Self:
         if self.replay and not self.truncates:
             raise ValueError("replay = true needs top_p, top_k or min_p to truncate; set one, or leave replay unset")
+        if self.mask_logprobs and not self.replays:
+            raise ValueError(
+                "mask_logprobs = true needs masks; let top_p, top_k or min_p truncate, and leave replay on"
+            )
         return self

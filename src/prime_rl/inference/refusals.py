@@ -1,6 +1,7 @@
 """Requests to refuse on arrival.
 
-vLLM admits these, then raises inside the engine, which ends the server and everybody's requests with it.
+vLLM admits these, then raises inside the engine, which ends the server and everybody's requests with it. Or, with
+`mask_path = "stock"`, it ignores what they ask of the patches.
 """
 
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import Any
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
+
+from prime_rl.inference.patches.settings import check_extra_args
 
 MAX_LISTED_IDS = 1024  # the size of the sampler's tables
 MAX_STOP_IDS = 120  # of 128 places, with room for the model's own end tokens
@@ -22,6 +25,7 @@ def refuse_on_arrival(input_processor: Any) -> None:
     def checks(params: SamplingParams) -> None:
         for name, reason in _problems(params):
             raise VLLMValidationError(f"{name} {reason}.", parameter=name)
+        check_extra_args(params, returns_masks=input_processor.model_config.return_sampling_mask)
         vllm_checks(params)
 
     input_processor.validate_logits_processors_params = checks

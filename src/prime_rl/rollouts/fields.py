@@ -5,6 +5,7 @@ handed to the loss as `inputs.fields[name]`. A run whose requests don't ask for 
 """
 
 import base64
+import functools
 import io
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from itertools import pairwise
 from typing import Literal
 
 import numpy as np
+from numpy.lib import format as npy
 
 from prime_rl.masks import SamplingMasks
 
@@ -44,12 +46,33 @@ FIELDS: dict[str, TokenField] = {
 def read_field(name: str, pieces: Iterable[str | None]) -> np.ndarray:
     """A field from the chunks of one reply, any of which may hold some of its rows as a `.npy` file in base64."""
     try:
-        arrays = [np.load(io.BytesIO(base64.b64decode(piece)), allow_pickle=False) for piece in pieces if piece]
+        arrays = [_read_npy(base64.b64decode(piece)) for piece in pieces if piece]
         if not arrays:
             raise ValueError("the server sent none")
         return np.concatenate(arrays, dtype=FIELDS[name].dtype)
     except (ValueError, TypeError, EOFError) as error:
         raise ValueError(f"its `{name}` can't be read: {error}") from error
+
+
+# A stream has a file for each token, and NumPy takes longer over a header than over all else, so those are cached.
+@functools.lru_cache(1024)
+def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """What comes before an array's bytes in a `.npy` file."""
+    npy.write_array_header_1_0(file := io.BytesIO(), {"descr": dtype, "fortran_order": False, "shape": shape})
+    return file.getvalue()
+
+
+@functools.lru_cache(1024)
+def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if (version := npy.read_magic(file := io.BytesIO(header))) != (1, 0):
+        raise ValueError(f"its .npy format is {version}, and not (1, 0)")
+    return npy.read_array_header_1_0(file)
+
+
+def _read_npy(data: bytes) -> np.ndarray:
+    start = npy.MAGIC_LEN + 2 + int.from_bytes(data[npy.MAGIC_LEN : npy.MAGIC_LEN + 2], "little")
+    shape, fortran_order, dtype = _parse_npy_header(data[:start])
+    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran_order else "C")
 
 
 def check_fields(fields: Fields, tokens: int, sampled: int, masks: SamplingMasks | None) -> None:

@@ -21,6 +21,28 @@ def test_a_patch_is_needed_for_the_source_that_has_no_top_k_bound():
     assert needed_patches(with_second_source(temperature=0.5), "sparse") == {}
 
 
+@pytest.mark.parametrize("setting", [{"mask_logprobs": True}, {"min_tokens_to_keep": 2}], ids=str)
+def test_a_server_that_would_ignore_a_setting_is_refused(setting):
+    (name,), config = setting, with_second_source(0.9, **setting)
+    patches = ["packed_masks", "sparse_capture"]
+    check_server("url", ServerStatus("model", 128, 0, [*patches, name], "sparse", "processed"), config, 128)
+    with pytest.raises(UserError, match=rf"lacks the patch {name}.*source\.1\.sampling\.{name}"):
+        check_server("url", ServerStatus("model", 128, 0, patches, "sparse", "processed"), config, 128)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "complaint"),
+    [
+        ({"mask_logprobs": True}, "needs masks"),
+        ({"mask_logprobs": True, "top_p": 0.9, "replay": False}, "needs masks"),
+        ({"min_tokens_to_keep": 3, "top_k": 2}, "more than top_k"),
+    ],
+)
+def test_sampling_that_contradicts_itself_is_refused(sampling, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        OrchestratorConfig(train={"sampling": sampling})
+
+
 def test_raw_logprobs_are_refused_for_the_source_that_they_would_mislead():
     raw = ServerStatus("model", 128, 0, [], "stock", "raw")
     check_server("url", raw, with_second_source(max_completion_tokens=4), 128)

@@ -9,7 +9,7 @@ def restore_vllm(monkeypatch):
     """Undoes whatever patches a test applies."""
     from prime_rl.inference import patches
 
-    for module in ("sparse_capture", "packed_masks", "streaming", "per_request_masks"):
+    for module in ("sparse_capture", "packed_masks", "streaming", "per_request_masks", "min_tokens_to_keep"):
         for target in getattr(patches, module).PATCH.wrappers:
             path, _, name = target.rpartition(".")
             owner = pkgutil.resolve_name(path)

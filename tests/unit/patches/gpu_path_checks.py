@@ -22,7 +22,8 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from prime_rl.inference.patches import SparseSamplingMaskTensors, apply_shared_vllm_patches, capture_kernel
 from prime_rl.inference.patches.bitset_capture import BitsetSamplingMaskTensors
-from tests.unit.patches.steps import VOCAB_SIZE, by_request, random_step
+from prime_rl.inference.patches.mask_logprobs import SCORED_ID
+from tests.unit.patches.steps import VOCAB_SIZE, assert_float16_of, by_request, random_step
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 REQUESTS = [
@@ -58,6 +59,13 @@ def test_kernels_capture_exactly_the_finite_logits(launches, tensors, top_k, dty
     step = random_step(top_k + rows_per_request, dtype, rows_per_request, DEVICE)
     assert step.read(step.capture(tensors, top_k)) == step.expected()
     assert len(launches) == (tensors is not SamplingMaskTensors)
+
+
+@pytest.mark.parametrize(("top_k", "dtype", "rows_per_request"), [(512, torch.float32, 1), (16, torch.bfloat16, 3)])
+def test_the_kernel_gives_each_id_of_a_narrow_or_wide_mask_its_logprob(top_k, dtype, rows_per_request):
+    step = random_step(top_k, dtype, rows_per_request, DEVICE)
+    captured = step.capture(SparseSamplingMaskTensors, top_k).with_logprobs(step.logits, step.cu_num_logits)
+    step.assert_has_logprobs(captured)
 
 
 @pytest.fixture(params=["sparse", "bitset"])
@@ -143,3 +151,22 @@ def test_speculative_decoding_in_chunks_gives_a_mask_for_each_accepted_token(sam
     assert masks[0] == [best(logits[0], 8)]
     assert masks[1:4] == [[[]] * len(row) for row in tokens[1:4]]
     assert masks[4] == [best(logits[8], 4), list(range(100, 110))]
+
+
+@pytest.mark.parametrize("sampler", ["sparse"], indirect=True)
+def test_min_tokens_to_keep_widens_the_mask_its_logprobs_and_the_tokens_logprob_alike(sampler):
+    batch, logits = batch_and_logits(1)
+    cases = [({"top_p": 1e-4}, 3, 3), ({"min_p": 1.0}, 2, 2), ({"top_k": 6}, 2, 6), ({"top_p": 1e-4}, 1, 1)]
+    cases.append(({"top_k": 4}, 12, 12))  # its ten best are tied
+    for slot, (truncation, least, _) in zip(batch.idx_mapping_np, cases, strict=True):
+        extra_args = {"min_tokens_to_keep": least, "mask_logprobs": least == 3}
+        sampler.add_request(slot, SamplingParams(temperature=0.5, logprobs=0, extra_args=extra_args, **truncation))
+    sampler.apply_staged_writes()
+    sampled = sampler(logits.clone(), batch)
+    tokens, masks = through_async_output(batch, sampled)
+
+    assert masks == [[best(row, size)] for row, (_, _, size) in zip(logits, cases, strict=True)]
+    exact = [(row[mask].double().cpu() / 0.5).log_softmax(0) for row, (mask,) in zip(logits, masks, strict=True)]
+    assert_float16_of(sampled.sampling_mask_tensors.tolists().token_ids.view(SCORED_ID)["logprob"], torch.cat(exact))
+    own = [row[mask.index(token)].item() for row, (mask,), (token,) in zip(exact, masks, tokens, strict=True)]
+    assert sampled.logprobs_tensors.logprobs[:, 0].tolist() == pytest.approx(own, abs=1e-5)

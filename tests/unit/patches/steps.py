@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, SCORED_ID, is_scored
+
 VOCAB_SIZE = 4_203  # Over one block of the kernel, and not a whole number of bytes.
 EDGE_WIDTHS = [1, 511, 512, 513, VOCAB_SIZE]
 
@@ -30,9 +32,23 @@ class Step:
             for first, sampled in zip(self.cu_num_logits.tolist(), self.num_sampled.tolist(), strict=False)
         ]
 
+    def assert_has_logprobs(self, captured):
+        records = captured.tolists(self.num_sampled.cpu().numpy()).token_ids.view(SCORED_ID)
+        firsts = zip(self.cu_num_logits.tolist(), self.num_sampled.tolist(), strict=False)
+        rows = [self.logits[first + slot].double().cpu() for first, sampled in firsts for slot in range(sampled)]
+        assert records["id"].tolist() == [token for masks in self.expected() for mask in masks for token in mask]
+        assert_float16_of(records["logprob"], torch.cat([row[row.isfinite()].log_softmax(0) for row in rows]))
+
+
+def assert_float16_of(found, exact):
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found.astype(float), exact.clamp(min=LEAST_LOGPROB), rtol=2**-11, atol=2e-6)
+
 
 def by_request(lists, num_sampled):
     """Reads masks as vLLM's scheduler does."""
+    if is_scored(lists.token_ids):
+        lists = lists._replace(token_ids=lists.token_ids.view(SCORED_ID)["id"])
     assert lists.token_ids.dtype == np.int32
     return [lists.slice_request(i, n).to_nested_list() if n else [] for i, n in enumerate(num_sampled)]
 
@@ -60,6 +76,7 @@ def _row(rng, width):
     if width == "ties":
         values = values.round()
         return values.masked_fill(values < values.topk(512).values[-1], -torch.inf)
+    values[::7] -= 1e5 * (width > 500)  # further down than a float16 reaches
     dropped = rng.permutation(VOCAB_SIZE)[width:]
     values[dropped] = -torch.inf
     values[dropped[:1]], values[dropped[1:2]] = torch.nan, torch.inf

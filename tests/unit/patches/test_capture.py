@@ -42,6 +42,16 @@ def test_tokens_discarded_after_capture_do_not_shift_the_other_masks(path):
     assert step.read(captured) == step.expected()
 
 
+@pytest.mark.parametrize("rows_per_request", [1, 3])
+@pytest.mark.parametrize("top_k", [1, 16, 512])
+def test_each_id_of_a_narrow_or_wide_mask_gets_its_logprob(top_k, rows_per_request):
+    step = random_step(top_k, torch.bfloat16, rows_per_request)
+    captured = step.capture(SparseSamplingMaskTensors, top_k).with_logprobs(step.logits, step.cu_num_logits)
+    if rows_per_request > 1:
+        step.num_sampled[::3] = 0  # discarded after capture
+    step.assert_has_logprobs(SparseSamplingMaskTensors.cat([captured]))
+
+
 def test_chunks_of_different_widths_are_not_joined():
     with pytest.raises(ValueError, match="width"):
         SparseSamplingMaskTensors.cat([random_step(0).capture(SparseSamplingMaskTensors, k) for k in (8, 16)])
@@ -79,18 +89,22 @@ def test_vllms_from_logits_builds_sparse_tensors_once_patched(stock):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("logits", "list_ids"), [("*fp32", True), ("*bf16", True), ("*fp32", False)])
-def test_the_kernel_compiles_for_gpus(capability, logits, list_ids):
+@pytest.mark.parametrize(
+    ("logits", "job"), [("*fp32", "ids"), ("*bf16", "ids"), ("*fp32", "bitsets"), ("*fp32", "logprobs")]
+)
+def test_the_kernels_compile_for_gpus(capability, logits, job):
     import triton
     from triton.backends.compiler import GPUTarget
 
     from prime_rl.inference.patches.capture_kernel import BLOCK, capture_kernel
+    from prime_rl.inference.patches.logprobs_kernel import LEAST_LOGPROB, MAX_NARROW_IDS, logprobs_kernel
 
-    constants = {"LIST_IDS": list_ids, "BLOCK": BLOCK}
-    signature = dict.fromkeys(capture_kernel.arg_names, "i32") | dict.fromkeys(constants, "constexpr")
-    signature |= dict.fromkeys(["first_logit_rows", "num_sampled", "ids", "counts"], "*i32")
-    signature |= {"logits": logits, "bitsets": "*u8"}
-    source = triton.compiler.ASTSource(capture_kernel, signature, constants)
+    kernel, constants = capture_kernel, {"LIST_IDS": job == "ids", "BLOCK": BLOCK}
+    if job == "logprobs":
+        kernel, constants = logprobs_kernel, {"LEAST": LEAST_LOGPROB, "MAX_WIDTH": MAX_NARROW_IDS, "BLOCK": BLOCK}
+    types = dict.fromkeys(["first_logit_rows", "num_sampled", "ids", "counts"], "*i32")
+    types |= {"logits": logits, "bitsets": "*u8", "logprobs": "*fp16"} | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(kernel, {name: types.get(name, "i32") for name in kernel.arg_names}, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
     assert f"sm_{capability}" in compiled.asm["ptx"]
     assert compiled.asm["cubin"]

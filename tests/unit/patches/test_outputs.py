@@ -1,6 +1,8 @@
 """Scripted engine steps through vLLM's own output processor, collector and reply generators."""
 
 import asyncio
+import base64
+import io
 import json
 from types import SimpleNamespace
 
@@ -16,10 +18,13 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from prime_rl.inference.patches import monkey_patch_streaming_sampling_mask
+from prime_rl.inference.patches import apply_shared_vllm_patches
+from prime_rl.inference.patches.mask_logprobs import scored_ids
 from prime_rl.inference.patches.packed_masks import VOCAB_SIZE_KEY
 from prime_rl.masks import SamplingMasks
+from prime_rl.rollouts.fields import read_field
 from prime_rl.transport.wire import MISSING_MASK
 
 VOCAB_SIZE = 20_000
@@ -31,12 +36,29 @@ MASKS = [sorted(np.random.default_rng(n).permutation(VOCAB_SIZE)[:n].tolist()) f
 
 @pytest.fixture(autouse=True)
 def patched(restore_vllm):
-    monkey_patch_streaming_sampling_mask()
+    apply_shared_vllm_patches()
+
+
+def logprobs_of(masks):
+    """Each value tells its id."""
+    return (np.concatenate(masks) / -1000).astype(np.float16)
 
 
 class Engine:
-    def __init__(self, kind, form="lists", *, interval=1, tokenizer=None, vocab_size=VOCAB_SIZE, queue=True, **params):
-        extra_args = {"sampling_mask": form, VOCAB_SIZE_KEY: vocab_size}
+    def __init__(
+        self,
+        kind,
+        form="lists",
+        *,
+        interval=1,
+        tokenizer=None,
+        vocab_size=VOCAB_SIZE,
+        queue=True,
+        mask_logprobs=False,
+        **params,
+    ):
+        extra_args = {"sampling_mask": form, VOCAB_SIZE_KEY: vocab_size, "mask_logprobs": mask_logprobs}
+        self.scored = mask_logprobs  # a step's ids come with logprobs if any of its requests asks for them
         self.params = SamplingParams(top_p=0.9, logprobs=0, output_kind=kind, extra_args=extra_args, **params)
         self.processor = OutputProcessor(tokenizer, collect_stats=False, stream_interval=interval)
         self.queue = RequestOutputCollector(kind, "r") if queue else None
@@ -54,12 +76,16 @@ class Engine:
         lists = None
         if masks is not None:
             offsets = np.cumsum([0, *map(len, masks)])
-            lists = SamplingMaskLists(np.concatenate(masks).astype(np.int32), offsets).slice_request(0, len(masks))
+            ids = np.concatenate(masks).astype(np.int32)
+            if self.scored:
+                ids = scored_ids(ids, logprobs_of(masks))
+            lists = SamplingMaskLists(ids, offsets).slice_request(0, len(masks))
         column = np.array(tokens)[:, None]
         logprobs = LogprobsLists(column, -column.astype(np.float32), np.ones(len(tokens), int))
         output = EngineCoreOutput(
             self.ids[choice], list(tokens), logprobs, finish_reason=finish, new_sampling_mask=lists
         )
+        output = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(output))  # as between the processes
         return self.processor.process_outputs([output]).request_outputs
 
     def run(self, read_every=1, with_masks=True):
@@ -141,6 +167,36 @@ def test_replies_in_lists_or_without_masks_are_vllms_own_byte_for_byte(monkeypat
     assert reply(ours, ours.run(2)) == reply(stock, stock.run(2, with_masks=vllm_has_masks))
 
 
+@pytest.mark.parametrize(("kind", "read_every"), [(Kind.FINAL_ONLY, 1), (Kind.DELTA, 1), (Kind.DELTA, 3)])
+@pytest.mark.parametrize("form", ["packed", "lists"])
+def test_logprobs_follow_the_ids_of_each_choice_and_chunk(kind, read_every, form):
+    engine = Engine(kind, form, n=2, mask_logprobs=True)
+    found = [[], []]
+    for choice in choices(reply(engine, engine.run(read_every))):
+        found[choice["index"]] += (masks := as_lists(choice["sampling_mask"]))
+        sent = np.load(io.BytesIO(base64.b64decode(choice["mask_logprobs"])))
+        np.testing.assert_array_equal(sent, logprobs_of(masks), strict=True)
+        np.testing.assert_array_equal(read_field("mask_logprobs", [choice["mask_logprobs"]]), sent, strict=True)
+    assert found == [MASKS, MASKS[::-1]]
+
+
+@pytest.mark.parametrize("kind", [Kind.FINAL_ONLY, Kind.DELTA])
+@pytest.mark.parametrize("form", ["packed", "lists"])
+def test_a_neighbour_that_asks_for_logprobs_changes_no_byte_of_a_reply(monkeypatch, kind, form):
+    monkeypatch.setattr("time.time", lambda: 0.0)
+    alone, beside = Engine(kind, form), Engine(kind, form)
+    beside.scored = True
+    assert (body := reply(alone, alone.run())) == reply(beside, beside.run())
+    assert "mask_logprobs" not in body
+
+
+def test_a_mask_without_the_logprobs_that_were_asked_for_fails_the_request():
+    engine = Engine(Kind.DELTA, mask_logprobs=True)
+    engine.scored = False
+    with pytest.raises(GenerationError, match=f"{MISSING_MASK} with logprobs"):
+        list(engine.run())
+
+
 def test_an_event_with_no_tokens_has_no_masks():
     engine = Engine(Kind.DELTA, "packed")
     engine.step(TOKENS[:1], MASKS[:1])
@@ -154,10 +210,11 @@ def test_an_event_with_no_tokens_has_no_masks():
 @pytest.mark.parametrize("kind", Kind)
 def test_a_stop_string_inside_a_chunk_ends_tokens_logprobs_and_masks_together(tiny_model, kind):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    engine = Engine(kind, interval=3, tokenizer=tokenizer, stop=[tokenizer.decode(TOKENS[3])])
+    engine = Engine(kind, interval=3, tokenizer=tokenizer, stop=[tokenizer.decode(TOKENS[3])], mask_logprobs=True)
     (result,) = engine.run(read_every=100)
     output = result.outputs[0]
     assert (list(output.token_ids), len(output.logprobs), output.sampling_mask.token_ids) == (TOKENS[:4], 4, MASKS[:4])
+    np.testing.assert_array_equal(np.concatenate(output.sampling_mask.logprobs), logprobs_of(MASKS[:4]))
 
 
 @pytest.mark.parametrize("kind", [Kind.FINAL_ONLY, Kind.DELTA])
@@ -166,12 +223,14 @@ def test_a_stop_string_inside_a_chunk_ends_tokens_logprobs_and_masks_together(ti
     ("form", "size"),
     [("packed", SamplingMasks.from_lists(MASKS, VOCAB_SIZE).nbytes), ("lists", 4 * (sum(WIDTHS) + len(WIDTHS)))],
 )
-def test_a_request_may_use_max_mask_bytes_and_not_a_byte_more(monkeypatch, kind, n, form, size):
+@pytest.mark.parametrize("logprobs", [False, True])
+def test_a_request_may_use_max_mask_bytes_and_not_a_byte_more(monkeypatch, kind, n, form, size, logprobs):
+    size += 2 * sum(WIDTHS) * logprobs
     monkeypatch.setenv("PRIME_RL_MAX_MASK_BYTES", str(n * size))
-    assert list(Engine(kind, form, n=n).run())[-1].finished
+    assert list(Engine(kind, form, n=n, mask_logprobs=logprobs).run())[-1].finished
     monkeypatch.setenv("PRIME_RL_MAX_MASK_BYTES", str(n * size - 1))
     with pytest.raises(VLLMValidationError, match=r"request r exceed inference\.max_mask_bytes"):
-        list(Engine(kind, form, n=n).run())
+        list(Engine(kind, form, n=n, mask_logprobs=logprobs).run())
 
 
 def test_the_offline_engine_reports_the_limit_as_the_requests_error(monkeypatch):

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from prime_rl.inference import patches
 from prime_rl.inference.patches import PatchError, active_patches, apply_shared_vllm_patches, wants_mask
 
-API_PATCHES = {"packed_masks", "per_request_masks", "streaming"}
+SHARED = {"packed_masks", "per_request_masks", "streaming", "min_tokens_to_keep"}
 
 
 def test_importing_patches_nothing():
@@ -23,7 +23,11 @@ def test_importing_patches_nothing():
 
 @pytest.mark.parametrize(
     ("path", "expected"),
-    [("sparse", {"sparse_capture", *API_PATCHES}), ("bitset", {"bitset_capture", *API_PATCHES}), ("stock", set())],
+    [
+        ("sparse", {"sparse_capture", "mask_logprobs", *SHARED}),
+        ("bitset", {"bitset_capture", *SHARED}),
+        ("stock", set()),
+    ],
 )
 def test_the_mask_path_selects_the_patches(monkeypatch, path, expected):
     monkeypatch.setenv("PRIME_RL_MASK_PATH", path)

@@ -11,7 +11,7 @@ from prime_rl.inference.sampler import sample
 DTYPES = [torch.float32, torch.bfloat16]
 
 
-def reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, min_tokens_to_keep=1):
     """The kept ids of one row, ascending, and their logprobs."""
     values, ids = (logits.double() / temperature).sort(descending=True, stable=True)
     keep = values.isfinite() & ((values - values[0]).exp() >= min_p)
@@ -20,6 +20,7 @@ def reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     if top_p < 1:
         probs = values.masked_fill(~keep, -torch.inf).softmax(0)
         keep &= probs.cumsum(0) - probs < top_p
+    keep[:min_tokens_to_keep] = values[:min_tokens_to_keep].isfinite()
     ids, order = ids[keep].sort()
     return ids.tolist(), values[keep].log_softmax(0)[order]
 
@@ -38,9 +39,10 @@ def random_logits(vocab_size, dtype):
 
 def check(logits, **settings):
     before = logits.clone()
-    out = sample(logits, seeds=range(len(logits)), **settings)
+    out = sample(logits, seeds=range(len(logits)), want_mask_logprobs=True, **settings)
     assert torch.equal(logits, before)
-    for row, mask, token, logprob in zip(logits, out.masks.to_lists(), out.tokens, out.logprobs, strict=True):
+    masks = zip(out.masks.to_lists(), out.mask_logprobs.split(out.masks.counts.tolist()), strict=True)
+    for row, (mask, mask_logprobs), token, logprob in zip(logits, masks, out.tokens, out.logprobs, strict=True):
         ids, logprobs = reference(row, **settings)
         if mask != ids and "top_p" in settings:
             # float32 weights may put top-p's edge on either side of a sum that is within 1e-6 of it.
@@ -49,6 +51,7 @@ def check(logits, **settings):
             ids, logprobs = reference(row, settings.get("temperature", 1.0), top_k=len(mask))
         assert mask == ids
         assert logprob.item() == pytest.approx(logprobs[ids.index(token)].item(), abs=1e-5)
+        torch.testing.assert_close(mask_logprobs.double(), logprobs, atol=1e-5, rtol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -72,6 +75,30 @@ def test_a_large_vocabulary_matches_a_full_sort(dtype):
     logits = random_logits(151_936, dtype)
     check(logits, top_k=512, top_p=0.95)
     check(logits, top_p=0.95)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("vocab_size", [1, 3, 100, 2049])
+def test_min_tokens_to_keep_matches_a_full_sort(vocab_size, dtype):
+    rng, logits = np.random.default_rng(vocab_size), random_logits(vocab_size, dtype)
+    choices = {
+        "temperature": [0.05, 1, 2],
+        "top_k": [0, 1, 5, 512],
+        "top_p": [0.001, 0.5, 0.95, 1],
+        "min_p": [0, 0.2, 1],
+    }
+    for least in [2, 3, 8, 512] * 10:
+        settings = {name: rng.choice(values).item() for name, values in choices.items()}
+        if settings["top_p"] == 1 and (settings.pop("top_p"), settings["top_k"], settings["min_p"]) == (1, 0, 0):
+            continue  # nothing truncates, so there is no mask
+        check(logits, min_tokens_to_keep=least, **settings)
+
+
+def test_asking_for_mask_logprobs_changes_nothing_else_and_skips_rows_without_a_mask():
+    logits, settings = random_logits(300, torch.float32)[:4], {"top_k": [3, 0, 3, 5], "temperature": [0, 1, 1, 1]}
+    plain, scored = (sample(logits, seeds=1, want_mask_logprobs=wanted, **settings) for wanted in (False, True))
+    assert plain.mask_logprobs is None and plain.masks == scored.masks and plain.logprobs.equal(scored.logprobs)
+    assert [part.exp().sum().item() for part in scored.mask_logprobs.split([3, 5])] == pytest.approx([1, 1])
 
 
 def test_ties_go_to_the_lower_id():
@@ -99,6 +126,7 @@ def test_a_row_does_not_depend_on_its_neighbours_or_on_threads():
         "top_k": torch.tensor(rng.choice([0, 4, 512, 3000], 48)),
         "top_p": rng.choice([0.5, 0.95, 1], 48),
         "min_p": rng.choice([0, 0.01], 48).tolist(),
+        "min_tokens_to_keep": rng.choice([1, 2, 9], 48),
         "seeds": [-1, (1 << 64) - 2, *np.arange(46)],
     }
     together = sample(logits, **settings)
@@ -109,7 +137,11 @@ def test_a_row_does_not_depend_on_its_neighbours_or_on_threads():
 
 
 @pytest.mark.parametrize("seeds", [None, np.arange(40_000), np.arange(40_000) << 32], ids=["none", "low", "high"])
-@pytest.mark.parametrize("settings", [{}, {"top_k": 12, "top_p": 0.9, "temperature": 0.7}, {"min_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": 12, "top_p": 0.9, "temperature": 0.7}, {"min_p": 0.1}, {"top_p": 0.01, "min_tokens_to_keep": 3}],
+    ids=str,
+)
 def test_draws_follow_the_reported_distribution(settings, seeds):
     torch.manual_seed(0)
     logits = torch.randn(40)
@@ -141,6 +173,8 @@ def test_a_row_that_is_no_distribution_is_named(columns, value, temperature, dty
         ("top_p", 0),
         ("top_p", [0.5, 1.5]),
         ("min_p", 2),
+        ("min_tokens_to_keep", 0),
+        ("min_tokens_to_keep", 1.5),
         ("top_k", 1.5),
         ("top_k", [1, 2, 3]),
     ],

@@ -13,7 +13,8 @@ from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
 from prime_rl.inference.cpu.runner_ops import token_seeds
 from prime_rl.inference.cpu.vectors import LANES, any_positive, at_least, load, splat, store, total
-from prime_rl.inference.patches import wants_mask
+from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, scored_ids
+from prime_rl.inference.patches.settings import min_tokens_to_keep, wants_mask, wants_mask_logprobs
 from prime_rl.inference.sampler import sample
 from prime_rl.jit import as_array, kernel
 from prime_rl.masks import SamplingMasks
@@ -27,9 +28,13 @@ class StepMasks:
 
     masks: SamplingMasks
     wanted: np.ndarray
+    logprobs: torch.Tensor | None = None  # of all the masks' ids
 
     def tolists(self, num_sampled_tokens: np.ndarray) -> SamplingMaskLists:
         ids, _ = (self.masks if self.wanted.all() else self.masks.take(self.wanted)).to_ids()
+        if self.logprobs is not None:
+            logprobs = self.logprobs.clamp(min=LEAST_LOGPROB).half().numpy()
+            ids = scored_ids(ids, logprobs if self.wanted.all() else logprobs[self.wanted.repeat(self.masks.counts)])
         return SamplingMaskLists(ids, np.concatenate(([0], np.cumsum(self.masks.counts * self.wanted))))
 
 
@@ -41,6 +46,8 @@ class SparseSampler(CPUSampler):
         if self.logprobs_mode not in ("processed_logprobs", "raw_logprobs"):
             raise NotImplementedError(f"The sparse sampler does not support logprobs_mode={self.logprobs_mode}.")
         self.wants_mask = np.zeros(max_num_reqs, bool)
+        self.wants_mask_logprobs = np.zeros(max_num_reqs, bool)
+        self.min_tokens_to_keep = np.ones(max_num_reqs, np.int64)
         self.shifts_logits = np.zeros(max_num_reqs, bool)
         self.top_k = np.zeros(max_num_reqs, np.int64)  # vLLM's copy can't tell no bound from a wide one
 
@@ -50,6 +57,8 @@ class SparseSampler(CPUSampler):
         shifts = [processor.add_request(req_idx, sampling_params) for processor in processors]
         self.shifts_logits[req_idx] = any(shifts)
         self.wants_mask[req_idx] = wants_mask(sampling_params)
+        self.wants_mask_logprobs[req_idx] = wants_mask_logprobs(sampling_params)
+        self.min_tokens_to_keep[req_idx] = min_tokens_to_keep(sampling_params)
         self.top_k[req_idx] = min(sampling_params.top_k, self.sampling_states.vocab_size)
 
     def __call__(self, raw_logits: torch.Tensor, batch: InputBatch) -> SamplerOutput:
@@ -64,6 +73,8 @@ class SparseSampler(CPUSampler):
             min_p=states.min_p_np[idx],
             seeds=token_seeds(states.seeds_np[idx], seq_lens - 1),
             want_masks=wanted | (states.num_logprobs[idx] > 1),  # the runners-up have to know where the mask ends
+            min_tokens_to_keep=self.min_tokens_to_keep[idx],
+            want_mask_logprobs=bool(self.wants_mask_logprobs[idx].any()),
         )
 
         logprobs = None
@@ -76,13 +87,14 @@ class SparseSampler(CPUSampler):
             logprobs = top_logprobs(logits, drawn.tokens.numpy(), own.numpy(), temperature, kept, num_top)
 
         sampled = seq_lens >= batch.prefill_len_np  # a prompt that is still being read in chunks samples nothing
+        masks = StepMasks(drawn.masks, wanted & sampled, drawn.mask_logprobs)
         return SamplerOutput(
             sampled_token_ids=drawn.tokens.view(-1, 1),
             logprobs_tensors=logprobs,
             num_nans=logits.isnan().sum(1) if self.compute_nans else None,
             num_sampled=torch.from_numpy(sampled.astype(np.int32)),
             num_rejected=torch.zeros(len(idx), dtype=torch.int32),
-            sampling_mask_tensors=StepMasks(drawn.masks, wanted & sampled) if self.return_sampling_mask else None,
+            sampling_mask_tensors=masks if self.return_sampling_mask else None,
         )
 
     def _shift(self, logits: torch.Tensor, batch: InputBatch) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """Patches that keep vLLM's sampling masks sparse, streamed and bounded. Importing them changes nothing."""
 
 from prime_rl.inference.patches.bitset_capture import monkey_patch_bitset_sampling_mask
+from prime_rl.inference.patches.mask_logprobs import monkey_patch_mask_logprobs
 from prime_rl.inference.patches.mask_tensors import SparseSamplingMaskTensors
+from prime_rl.inference.patches.min_tokens_to_keep import monkey_patch_min_tokens_to_keep
 from prime_rl.inference.patches.patching import PatchError, active_patches
 from prime_rl.inference.patches.per_request_masks import monkey_patch_per_request_masks
 from prime_rl.inference.patches.settings import mask_path, wants_mask
@@ -30,3 +32,6 @@ def apply_shared_vllm_patches() -> None:
             monkey_patch_bitset_sampling_mask()
     monkey_patch_streaming_sampling_mask()
     monkey_patch_per_request_masks()
+    monkey_patch_min_tokens_to_keep()
+    if mask_path() == "sparse":
+        monkey_patch_mask_logprobs()

@@ -3,12 +3,14 @@
 import functools
 import os
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm.v1.outputs import SamplingMaskLists
 
+from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, scored_ids
 from prime_rl.masks import MAX_NARROW_IDS
 from prime_rl.masks.layout import bitset_bytes
 
@@ -27,6 +29,10 @@ class SparseSamplingMaskTensors(NamedTuple):
     """[rows, bitset_bytes] Written only for rows that overflow. It stays on the device."""
     vocab_size: int
     rows_per_request: int = 1
+    logprobs: torch.Tensor | None = None
+    """[rows, width] In float16, those of `token_ids`. Only `with_logprobs` sets this and the next."""
+    overflow_logprobs: torch.Tensor | None = None
+    """[rows, vocab_size] Each row begins with the logprobs of all its ids. It stays on the device."""
 
     @classmethod
     def from_logits(
@@ -43,39 +49,70 @@ class SparseSamplingMaskTensors(NamedTuple):
         tensors = capture(logits, cu_num_logits, num_sampled_tokens, rows_per_request, width)
         return cls(*tensors, vocab_size, rows_per_request)
 
+    def with_logprobs(self, logits: torch.Tensor, cu_num_logits: torch.Tensor) -> "SparseSamplingMaskTensors":
+        """Add each id's logprob within its mask, from the arguments that `from_logits` had."""
+        logprobs = logits.new_empty((len(self.counts), self.vocab_size), dtype=torch.float16)
+        if _runs_triton(logits):
+            from prime_rl.inference.patches.logprobs_kernel import fill_logprobs_with_triton
+
+            fill_logprobs_with_triton(
+                logits, cu_num_logits, self.rows_per_request, self.token_ids, self.counts, logprobs
+            )
+        else:
+            for row in self.counts.nonzero().flatten().tolist():
+                request, slot = divmod(row, self.rows_per_request)
+                values = logits[cu_num_logits[request] + slot].float()
+                logprobs[row, : self.counts[row]] = values[values.isfinite()].log_softmax(0).clamp(min=LEAST_LOGPROB)
+        return self._replace(logprobs=logprobs[:, : self.token_ids.shape[1]].contiguous(), overflow_logprobs=logprobs)
+
     @classmethod
     def cat(cls, chunks: Sequence["SparseSamplingMaskTensors"]) -> "SparseSamplingMaskTensors":
         layouts = {(chunk.token_ids.shape[1], chunk.vocab_size, chunk.rows_per_request) for chunk in chunks}
         if len(layouts) != 1:
             raise ValueError(f"masks to join need one (width, vocab_size, rows_per_request), got {sorted(layouts)}")
-        return chunks[0]._replace(
-            token_ids=torch.cat([chunk.token_ids for chunk in chunks]),
-            counts=torch.cat([chunk.counts for chunk in chunks]),
-            overflow_bitsets=torch.cat([chunk.overflow_bitsets for chunk in chunks]),
-        )
+        fields = zip(*chunks, strict=True)
+        return cls._make(torch.cat(parts) if isinstance(parts[0], torch.Tensor) else parts[0] for parts in fields)
 
     def to_cpu_nonblocking(self) -> "SparseSamplingMaskTensors":
         return self._replace(
-            token_ids=self.token_ids.to("cpu", non_blocking=True), counts=self.counts.to("cpu", non_blocking=True)
+            token_ids=self.token_ids.to("cpu", non_blocking=True),
+            counts=self.counts.to("cpu", non_blocking=True),
+            logprobs=None if self.logprobs is None else self.logprobs.to("cpu", non_blocking=True),
         )
 
     def tolists(self, num_sampled_tokens: np.ndarray | None = None) -> SamplingMaskLists:
         """Call it once the copy has finished, on any thread."""
-        counts, token_ids = self.counts.cpu().numpy(), self.token_ids.cpu().numpy()
-        rows, first_rows = sampled_rows(len(counts), self.rows_per_request, num_sampled_tokens)
-        if len(rows) < len(counts):
-            counts, token_ids = counts[rows], token_ids[rows]
-        width = token_ids.shape[1]
-        overflowing = (counts > width).nonzero()[0]
-        listed = np.where(counts > width, 0, counts)
-        ids = token_ids[np.arange(width, dtype=np.int16) < listed.astype(np.int16)[:, None]]
-        if len(overflowing):
-            first, *runs = np.split(ids, listed.cumsum()[overflowing])
-            parts = [first]
-            for bitset, run in zip(_fetch(self.overflow_bitsets, rows[overflowing].tolist()), runs, strict=True):
-                parts += [np.unpackbits(bitset, bitorder="little").view(np.bool_).nonzero()[0], run]
-            ids = np.concatenate(parts, dtype=np.int32)
-        return scheduler_lists(ids, counts, first_rows)
+        rows, first_rows = sampled_rows(len(self.counts), self.rows_per_request, num_sampled_tokens)
+        counts = self.counts.cpu().numpy()[rows]
+        wide = counts > self.token_ids.shape[1]
+        overflowing = rows[wide].tolist()
+        bitsets = _fetch(self.overflow_bitsets, overflowing) if overflowing else ()
+        wide_ids = [np.unpackbits(bitset, bitorder="little").view(np.bool_).nonzero()[0] for bitset in bitsets]
+        lists = scheduler_lists(_end_to_end(self.token_ids, rows, counts, wide_ids), counts, first_rows)
+        if self.logprobs is None or self.overflow_logprobs is None:
+            return lists
+        fetched = _fetch(self.overflow_logprobs[:, : counts.max()], overflowing) if overflowing else ()
+        wide_logprobs = [row[:count] for row, count in zip(fetched, counts[wide], strict=True)]
+        logprobs = _end_to_end(self.logprobs, rows, counts, wide_logprobs)
+        return lists._replace(token_ids=scored_ids(lists.token_ids, logprobs))
+
+
+def _end_to_end(table: torch.Tensor, rows: np.ndarray, counts: np.ndarray, wide: list[np.ndarray]) -> np.ndarray:
+    """The first `counts` values of these rows of the table. `wide` holds those of the rows that overflow it."""
+    values = table.cpu().numpy()
+    if len(rows) < len(values):
+        values = values[rows]
+    width = values.shape[1]
+    listed = np.where(counts > width, 0, counts)
+    values = values[np.arange(width, dtype=np.int16) < listed.astype(np.int16)[:, None]]
+    if not wide:
+        return values
+    first, *runs = np.split(values, listed.cumsum()[counts > width])
+    return np.concatenate([first, *chain.from_iterable(zip(wide, runs, strict=True))], dtype=values.dtype)
+
+
+def _runs_triton(logits: torch.Tensor) -> bool:
+    return not logits.is_cpu or os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def capture(
@@ -87,7 +124,7 @@ def capture(
     counts = logits.new_empty(rows, dtype=torch.int32)
     new_bitsets = logits.new_empty if width else logits.new_zeros
     bitsets = new_bitsets((rows, bitset_bytes(logits.shape[1])), dtype=torch.uint8)
-    if logits.is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
+    if not _runs_triton(logits):
         fill = _fill_on_cpu
     else:
         from prime_rl.inference.patches.capture_kernel import fill_with_triton as fill  # type: ignore[assignment]
@@ -135,15 +172,15 @@ def _fill_on_cpu(
                 ids[row, :count] = kept.nonzero()[0]
 
 
-def _fetch(bitsets: torch.Tensor, rows: list[int]) -> Sequence[np.ndarray]:
+def _fetch(table: torch.Tensor, rows: list[int]) -> Sequence[np.ndarray]:
     """Copy just these rows to the host, on a stream of their own: the main one is busy with the next forward pass."""
-    if bitsets.is_cpu:
-        return [bitsets[row].numpy() for row in rows]
-    fetched = torch.empty((len(rows), bitsets.shape[1]), dtype=torch.uint8, device="cpu", pin_memory=True)
-    stream = _side_stream(bitsets.device)
+    if table.is_cpu:
+        return [table[row].numpy() for row in rows]
+    fetched = torch.empty((len(rows), table.shape[1]), dtype=table.dtype, device="cpu", pin_memory=True)
+    stream = _side_stream(table.device)
     with stream:
         for into, row in zip(fetched, rows, strict=True):
-            into.copy_(bitsets[row], non_blocking=True)
+            into.copy_(table[row], non_blocking=True)
     stream.synchronize()
     return list(fetched.numpy())
 

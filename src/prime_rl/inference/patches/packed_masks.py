@@ -21,9 +21,16 @@ from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.outputs import SamplingMaskLists
 
 from prime_rl.inference.patches.mask_buffer import Allowance, MaskBuffer
+from prime_rl.inference.patches.mask_logprobs import is_scored
 from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.reply import MaskSplicer
-from prime_rl.inference.patches.settings import mask_form, max_mask_bytes, wants_mask
+from prime_rl.inference.patches.settings import (
+    check_extra_args,
+    mask_form,
+    max_mask_bytes,
+    wants_mask,
+    wants_mask_logprobs,
+)
 from prime_rl.transport.wire import MISSING_MASK
 
 VOCAB_SIZE_KEY = "sampling_mask_vocab_size"
@@ -43,6 +50,8 @@ class _Intake(list[SamplingMaskLists]):
     def append(self, chunk: SamplingMaskLists) -> None:
         if self.buffer is None:
             return
+        if self.buffer.with_logprobs and not is_scored(chunk.token_ids):
+            return self.fail(GenerationError(f"{MISSING_MASK} with logprobs, in request {self._request_id}."))
         self.buffer.add(chunk)
         if self.buffer.over_limit:
             advice = "Raise it, lower max_tokens, or truncate harder"
@@ -65,6 +74,7 @@ def _process_inputs(original: Callable[..., Any], self: InputProcessor, *args: A
     request: EngineCoreRequest = original(self, *args, **kwargs)
     if (params := request.sampling_params) is not None:
         mask_form(params)
+        check_extra_args(params, returns_masks=self.model_config.return_sampling_mask)
         vocab_size = self.model_config.get_vocab_size() if self.model_config.return_sampling_mask else None
         params.extra_args = {**(params.extra_args or {}), VOCAB_SIZE_KEY: vocab_size}
     return request
@@ -85,8 +95,8 @@ def _from_new_request(
     allowance = Allowance(max_mask_bytes())
     if state.parent_req is not None:
         allowance = _allowances.setdefault(state.parent_req, allowance)
-    buffer = MaskBuffer(mask_form(params), vocab_size, allowance) if wants_mask(params) else None
-    state.sampling_mask_chunks = _Intake(buffer, state)
+    buffer = MaskBuffer(mask_form(params), vocab_size, allowance, wants_mask_logprobs(params))
+    state.sampling_mask_chunks = _Intake(buffer if wants_mask(params) else None, state)
     return state
 
 

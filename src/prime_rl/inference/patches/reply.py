@@ -1,4 +1,4 @@
-"""Writes masks into the JSON of a reply, which vLLM's response models could only take as nested lists."""
+"""Writes masks and their logprobs into the JSON of a reply. vLLM's response models take masks only as nested lists."""
 
 import binascii
 import re
@@ -7,12 +7,14 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
+import numpy as np
 from starlette.responses import JSONResponse
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateResponseBase, RenderedGenerateResponse
 from vllm.outputs import RequestOutput, SamplingMask
 
 from prime_rl.inference.patches.mask_buffer import PackedSamplingMask
 from prime_rl.masks import SamplingMasks
+from prime_rl.rollouts.fields import npy_header
 
 # No real mask has a negative id, and inside a JSON string these quotes would be escaped.
 _PLACEHOLDER = re.compile(rb'(?<="sampling_mask":)\[\[-1,(\d+)\]\]')
@@ -50,7 +52,9 @@ class MaskSplicer:
         parts = [first]
         for index, after in zip(rest[::2], rest[1::2], strict=True):
             mask = self._masks.pop(int(index))
-            parts += _as_base64(mask.blocks) if mask.form == "packed" else _as_lists(mask.blocks)
+            parts += _as_base64(_packed(mask.blocks)) if mask.form == "packed" else _as_lists(mask.blocks)
+            if mask.logprobs:
+                parts += [b',"mask_logprobs":', *_as_base64(_as_npy(mask.logprobs))]
             parts.append(after)
         return parts
 
@@ -62,10 +66,24 @@ def _as_lists(blocks: list[SamplingMasks]) -> list[bytes]:
     return [b"[", *parts[1:], b"]"]
 
 
-def _as_base64(blocks: list[SamplingMasks]) -> list[bytes]:
-    """`concat(blocks).to_base64()`, quoted. It frees the blocks as it goes, so that the two never coexist in full."""
-    pieces = SamplingMasks.pieces(blocks)[::-1]
+def _packed(blocks: list[SamplingMasks]) -> list[bytes | memoryview]:
+    """`concat(blocks).to_bytes()` in pieces. It empties the list, so that only the pieces keep the blocks alive."""
+    pieces = SamplingMasks.pieces(blocks)
     blocks.clear()
+    return pieces
+
+
+def _as_npy(blocks: list[np.ndarray]) -> list[bytes | memoryview]:
+    """The `.npy` file of the blocks laid end to end, in pieces. It too empties the list."""
+    header = npy_header(blocks[0].dtype.str, (sum(map(len, blocks)),))
+    pieces: list[bytes | memoryview] = [header, *(block.data for block in blocks)]
+    blocks.clear()
+    return pieces
+
+
+def _as_base64(pieces: list[bytes | memoryview]) -> list[bytes]:
+    """Joined, encoded and quoted. It frees the pieces as it goes, so that the two forms never coexist in full."""
+    pieces.reverse()
     parts, raw = [b'"'], bytearray()
     while pieces:
         raw += pieces.pop()

@@ -15,7 +15,7 @@ import torch
 from vllm.sampling_params import SamplingParams
 
 from prime_rl.inference.patches.patching import Patch, PatchError, active_patches
-from prime_rl.inference.patches.settings import wants_mask
+from prime_rl.inference.patches.settings import wants_mask, wants_mask_logprobs
 
 _GPU_SAMPLER = "vllm.v1.worker.gpu.sample.sampler:Sampler"
 _GPU_TENSORS = "vllm.v1.worker.gpu.sample.output:SamplingMaskTensors"
@@ -28,6 +28,8 @@ _CPU_TENSORS = "vllm.v1.worker.cpu.sampler:CPUSamplingMaskTensors"
 class _Batch:
     top_k: np.ndarray
     """[requests] Each request's top-k: the vocabulary's size if it has no bound, and 0 if it wants no mask."""
+    with_logprobs: bool
+    """Whether any request wants its masks' logprobs."""
     captured: int = 0
     """Speculative decoding captures a batch in several runs of consecutive requests."""
 
@@ -35,22 +37,37 @@ class _Batch:
 _batch: ContextVar[_Batch | None] = ContextVar("sampling_mask_batch", default=None)
 
 
-def _top_k_by_slot(sampler: Any) -> np.ndarray:
-    if not hasattr(sampler, "_mask_top_k"):
-        sampler._mask_top_k = np.zeros(len(sampler.needs_logits_processing), np.int64)
-    return sampler._mask_top_k
+def by_slot(owner: Any, name: str, slots: int) -> np.ndarray:
+    """A number for each request's slot, kept on one of vLLM's objects. All are 0 at first."""
+    if not hasattr(owner, name):
+        setattr(owner, name, np.zeros(slots, np.int64))
+    return getattr(owner, name)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the device."""
+    on_host = torch.from_numpy(array)
+    return on_host if device.type == "cpu" else on_host.pin_memory().to(device, non_blocking=True)
+
+
+def _wishes_by_slot(sampler: Any) -> tuple[np.ndarray, np.ndarray]:
+    slots = len(sampler.needs_logits_processing)
+    return by_slot(sampler, "_mask_top_k", slots), by_slot(sampler, "_mask_logprobs", slots)
 
 
 def _add_request(original: Callable[..., None], self: Any, req_idx: int, sampling_params: SamplingParams) -> None:
     original(self, req_idx, sampling_params)
     vocab_size = self.sampling_states.vocab_size
     top_k = min(sampling_params.top_k, vocab_size) if sampling_params.top_k > 0 else vocab_size
-    _top_k_by_slot(self)[req_idx] = top_k if wants_mask(sampling_params) else 0
+    top_ks, logprobs = _wishes_by_slot(self)
+    top_ks[req_idx] = top_k if wants_mask(sampling_params) else 0
+    logprobs[req_idx] = wants_mask_logprobs(sampling_params)
 
 
 def _call(original: Callable[..., Any], self: Any, logits: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
     sampler = getattr(self, "sampler", self)  # The rejection sampler holds the ordinary one.
-    token = _batch.set(_Batch(_top_k_by_slot(sampler)[input_batch.idx_mapping_np]))
+    top_k, logprobs = (wishes[input_batch.idx_mapping_np] for wishes in _wishes_by_slot(sampler))
+    token = _batch.set(_Batch(top_k, logprobs.any()))
     try:
         return original(self, logits, input_batch, *args, **kwargs)
     finally:
@@ -72,10 +89,9 @@ def _from_logits(
         max_num_kept = int(batch.top_k.max(initial=0))
         wanted = batch.top_k[start : batch.captured] > 0
         if not wanted.all():
-            on_host = torch.from_numpy(wanted)
-            on_device = on_host if logits.is_cpu else on_host.pin_memory().to(logits.device, non_blocking=True)
-            num_sampled_tokens = num_sampled_tokens * on_device
-    return tensors.from_logits(logits, cu_num_logits, num_sampled_tokens, max_num_kept, rows_per_request)
+            num_sampled_tokens = num_sampled_tokens * to_device(wanted, logits.device)
+    captured = tensors.from_logits(logits, cu_num_logits, num_sampled_tokens, max_num_kept, rows_per_request)
+    return captured.with_logprobs(logits, cu_num_logits) if batch is not None and batch.with_logprobs else captured
 
 
 def capture_patch(name: str, marker: str, tensors: Any) -> Patch:

@@ -1,12 +1,13 @@
 """What the server, through its environment, and each request, through its sampling parameters, ask of masks."""
 
 import os
-from typing import Literal, cast, get_args
+from typing import Literal, NoReturn, cast, get_args
 
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams, SamplingType
 
 from prime_rl.configs.inference import DEFAULT_MAX_MASK_BYTES
+from prime_rl.configs.sampling import MAX_TOKENS_TO_KEEP
 from prime_rl.inference.patches.patching import PatchError, active_patches
 
 MaskPath = Literal["sparse", "stock", "bitset"]
@@ -46,3 +47,36 @@ def wants_mask(params: SamplingParams) -> bool:
     """Whether a request's tokens carry masks: it draws from a truncated distribution, and has not declined them."""
     truncates = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
     return truncates and params.sampling_type != SamplingType.GREEDY and mask_form(params) != "none"
+
+
+def wants_mask_logprobs(params: SamplingParams) -> bool:
+    return bool((params.extra_args or {}).get("mask_logprobs")) and "mask_logprobs" in active_patches()
+
+
+def min_tokens_to_keep(params: SamplingParams) -> int:
+    """1 for a value that `check_extra_args` refuses: an engine must not raise, even if nothing has checked."""
+    least = (params.extra_args or {}).get("min_tokens_to_keep", 1)
+    return least if type(least) is int and 1 <= least <= MAX_TOKENS_TO_KEEP else 1
+
+
+def check_extra_args(params: SamplingParams, *, returns_masks: bool) -> None:
+    """Refuse a request for what this server would not give it. vLLM ignores the keys that it doesn't know."""
+    asked = params.extra_args or {}
+    logprobs, least = asked.get("mask_logprobs", False), asked.get("min_tokens_to_keep", 1)
+    if logprobs not in (True, False):
+        _refuse("mask_logprobs", "must be true or false")
+    if least != min_tokens_to_keep(params):
+        _refuse("min_tokens_to_keep", f"must be a whole number from 1 to {MAX_TOKENS_TO_KEEP}")
+    for name, needed in (("mask_logprobs", logprobs), ("min_tokens_to_keep", least > 1)):
+        if needed and name not in active_patches():
+            _refuse(name, f'needs the patch {name}. Start the server with mask_path = "sparse"')
+    if logprobs and not returns_masks:
+        _refuse("mask_logprobs", "needs masks, and the server has no --return-sampling-mask")
+    if logprobs and not wants_mask(params):
+        _refuse(
+            "mask_logprobs", 'needs masks: a temperature above 0, truncation, and a sampling_mask other than "none"'
+        )
+
+
+def _refuse(name: str, reason: str) -> NoReturn:
+    raise VLLMValidationError(f"extra_args.{name} {reason}.", parameter=name)

@@ -18,7 +18,7 @@ from prime_rl.inference.patches.packed_masks import monkey_patch_packed_masks
 from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.reply import MaskSplicer
 
-_PARTS_PER_WRITE = 8
+_PARTS_PER_WRITE = 9
 """An ordinary event is one write. A long backlog of wide masks goes out in several, and is never joined."""
 
 

@@ -17,7 +17,10 @@ from numba.extending import intrinsic
 from prime_rl.jit import bits_from_float, exp, float_from_bits, kernel, to_float
 
 SETTINGS = np.dtype(
-    [("temperature", "f8"), ("top_p", "f8"), ("min_p", "f8"), ("top_k", "i8"), ("seeds", "u8"), ("want_masks", "?")],
+    [
+        *[("temperature", "f8"), ("top_p", "f8"), ("min_p", "f8"), ("top_k", "i8"), ("seeds", "u8")],
+        *[("want_masks", "?"), ("min_tokens_to_keep", "i8")],
+    ],
     align=True,
 )
 
@@ -40,17 +43,25 @@ def sample_rows(
     mask_ids: np.ndarray,
     values: np.ndarray,
     weights: np.ndarray,
+    mask_logprobs: np.ndarray | None = None,
 ) -> int:
     """Fill in the rows' results, lay their masks end to end in `mask_ids`, and return how many ids those have.
 
     A row that cannot be sampled gets token -1. `values` and `weights` are scratch space for one row.
+    Unless `mask_logprobs` is empty, it gets the logprob of each of `mask_ids`.
     """
     used = 0
     for index in range(start, stop):
         setting, ids = settings[index], mask_ids[used:]
-        tokens[index], logprobs[index], size = _sample_row(logits[index], setting, ids, values, weights)
+        tokens[index], logprobs[index], size, peak, log_total = _sample_row(
+            logits[index], setting, ids, values, weights
+        )
         truncated = setting.top_k > 0 or setting.top_p < 1 or setting.min_p > 0
         counts[index] = size if truncated and setting.want_masks else 0
+        if mask_logprobs is not None and len(mask_logprobs) and counts[index]:
+            scale = _scale(setting.temperature)
+            for i in range(size):
+                mask_logprobs[used + i] = (values[i] - peak) * scale - log_total
         used += counts[index]
     return used
 
@@ -58,40 +69,69 @@ def sample_rows(
 @kernel
 def _sample_row(
     row: np.ndarray, setting: Any, ids: np.ndarray, values: np.ndarray, weights: np.ndarray
-) -> tuple[int, float, int]:
-    """The token, its logprob, and how many of `ids` are its mask."""
-    top_k = setting.top_k if 0 < setting.top_k < len(row) else 0
-    blocks = min(len(row), max(_MIN_BLOCKS, _BLOCKS_PER_KEPT_ID * top_k))
+) -> tuple[int, float, int, np.float32, float]:
+    """The token, its logprob, how many of `ids` and `values` are its mask, the top logit, and the mask's log weight."""
+    least = min(setting.min_tokens_to_keep, len(row))
+    top_k = max(setting.top_k, least) if 0 < setting.top_k < len(row) else 0
+    blocks = min(len(row), max(_MIN_BLOCKS, _BLOCKS_PER_KEPT_ID * max(top_k, least)))
     peak = _block_maxima(row, values, blocks)
     if not -_LARGEST <= peak <= _LARGEST:
-        return -1, 0.0, 0
+        return -1, 0.0, 0, peak, 0.0
     if setting.temperature == 0:
         _collect(row, peak, ids, values)
-        return ids[0], -math.log(_total_weight(row, peak, np.float32(1))), 0
+        return ids[0], -math.log(_total_weight(row, peak, np.float32(1))), 0, peak, 0.0
 
     # A weight is a probability times a constant, such that the peak weighs 1.
-    scale = np.float32(min(1 / setting.temperature, _LARGEST))
+    scale = _scale(setting.temperature)
     min_weight, total = setting.min_p, 0.0
     if setting.top_p < 1 and not top_k and not setting.min_p:
         total = _total_weight(row, peak, scale)
         min_weight = (1 - setting.top_p) * total / len(row)  # all lighter ids together weigh less than top-p drops
     floor = np.float32(max(peak + setting.temperature * math.log(min_weight), -_LARGEST))
-    if top_k:
-        _fill_ones(weights, blocks)
-        floor = _cutoff(values, weights, blocks, floor, peak, float(top_k))
-    size = _collect(row, floor, ids, values)
-    if 0 < top_k < size:
-        _fill_ones(weights, size)
-        size = _keep_heaviest(ids, values, weights, size, floor, peak, float(top_k))
+    size, floor = _top_k(row, top_k, floor, peak, blocks, ids, values, weights)
+    if size < least:  # the floor was too high
+        _block_maxima(row, values, blocks)
+        size, floor = _top_k(row, least, np.float32(-_LARGEST), peak, blocks, ids, values, weights)
 
     for i in range(size):
         weights[i] = exp((values[i] - peak) * scale)
     if setting.top_p < 1:
         total = total or _weight_from(values, weights, size, floor)
-        size = _keep_heaviest(ids, values, weights, size, floor, peak, setting.top_p * total)
+        size = _keep_heaviest(ids, values, weights, size, floor, peak, setting.top_p * total, least)
     total = _weight_from(values, weights, size, floor)
     drawn = _draw(weights, size, _uniform(setting.seeds) * total)
-    return ids[drawn], (values[drawn] - peak) * scale - math.log(total), size
+    return ids[drawn], (values[drawn] - peak) * scale - math.log(total), size, peak, math.log(total)
+
+
+@kernel
+def _scale(temperature: float) -> np.float32:
+    return np.float32(min(1 / temperature, _LARGEST))
+
+
+@kernel
+def _top_k(
+    row: np.ndarray,
+    k: int,
+    floor: np.float32,
+    peak: np.float32,
+    blocks: int,
+    ids: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[int, np.float32]:
+    """Collect the `k` highest logits that reach `floor`, or all if `k` is 0. `values` must hold the blocks' maxima.
+
+    Returns how many there are, and a floor that none of them is under.
+    """
+    no_least = np.int64(0)  # numba would compile the callees once more for a literal
+    if k:
+        _fill_ones(weights, blocks)
+        floor = _cutoff(values, weights, blocks, floor, peak, float(k), no_least)
+    size = _collect(row, floor, ids, values)
+    if 0 < k < size:
+        _fill_ones(weights, size)
+        size = _keep_heaviest(ids, values, weights, size, floor, peak, float(k), no_least)
+    return size, floor
 
 
 @kernel
@@ -168,17 +208,23 @@ def _keep_heaviest(
     floor: np.float32,
     peak: np.float32,
     target: float,
+    least: int,
 ) -> int:
-    """Keep the fewest candidates that weigh `target`, by falling value and then rising id; return how many."""
-    cutoff = _cutoff(values, weights, size, floor, peak, target)
-    kept_weight = 0.0
+    """Keep the fewest candidates that weigh `target` and number `least`, by falling value and then rising id.
+
+    Returns how many.
+    """
+    cutoff = _cutoff(values, weights, size, floor, peak, target, least)
+    kept_weight, lacking = 0.0, least
     for i in range(size):
         kept_weight += np.float64(weights[i] if values[i] > cutoff else np.float32(0))
+        lacking -= values[i] > cutoff
     kept = 0
     for i in range(size):
         keep = values[i] > cutoff
-        if values[i] == cutoff and kept_weight < target:
+        if values[i] == cutoff and (kept_weight < target or lacking > 0):
             keep = True
+            lacking -= 1
             kept_weight += weights[i]
         ids[kept], values[kept], weights[kept] = ids[i], values[i], weights[i]
         kept += keep
@@ -187,13 +233,15 @@ def _keep_heaviest(
 
 @kernel
 def _cutoff(
-    values: np.ndarray, weights: np.ndarray, size: int, floor: np.float32, peak: np.float32, target: float
+    values: np.ndarray, weights: np.ndarray, size: int, floor: np.float32, peak: np.float32, target: float, least: int
 ) -> np.float32:
-    """The highest value that weighs `target` together with all above it, or `floor` if none above that does."""
+    """The highest value that, with all above it, weighs `target` and numbers `least`; or else `floor`."""
     low, high = np.int64(_rank(floor)), np.int64(_rank(peak))
     while low < high:
         middle = (low + high + 1) >> 1
-        if _weight_from(values, weights, size, _unrank(np.int32(middle))) >= target:
+        value = _unrank(np.int32(middle))
+        weighs_enough = _weight_from(values, weights, size, value) >= target
+        if weighs_enough and (least <= 1 or _count_from(values, size, value) >= least):
             low = middle
         else:
             high = middle - 1
@@ -207,6 +255,14 @@ def _weight_from(values: np.ndarray, weights: np.ndarray, size: int, floor: np.f
         weight = weights[i]
         total += np.float64(weight if values[i] >= floor else np.float32(0))
     return total
+
+
+@kernel
+def _count_from(values: np.ndarray, size: int, floor: np.float32) -> int:
+    count = 0
+    for i in range(size):
+        count += values[i] >= floor
+    return count
 
 
 @kernel

@@ -24,6 +24,8 @@ class Samples:
     """float32 [rows], under the distribution drawn from. For a greedy row, under the plain softmax of its logits."""
     masks: SamplingMasks
     """A greedy or untruncated row, or one that wants no mask, has an empty one."""
+    mask_logprobs: torch.Tensor | None = None
+    """float32 [ids], in the order of `masks.to_ids()`, if they were asked for."""
 
 
 def sample(
@@ -35,12 +37,15 @@ def sample(
     min_p: PerRow | None = None,
     seeds: PerRow | None = None,
     want_masks: PerRow = True,
+    min_tokens_to_keep: PerRow = 1,
+    want_mask_logprobs: bool = False,
 ) -> Samples:
     """Draw one token from each row of `logits` [rows, vocab], which is left unchanged.
 
     Each setting is a scalar or [rows]. They apply in vLLM's order: temperature (0 is greedy), min-p, top-k
-    (0 or less is no bound), top-p. Ties go to the lower id, and a logit of -inf is never kept. A row's result
-    depends on its own logits, settings and seed alone; without seeds, they come from torch's generator.
+    (0 or less is no bound), top-p. The `min_tokens_to_keep` likeliest ids outlast all three. Ties go to the lower id,
+    and a logit of -inf is never kept. A row's result depends on its own logits, settings and seed alone; without
+    seeds, they come from torch's generator.
     """
     if logits.ndim != 2 or not logits.shape[1] or logits.device.type != "cpu":
         raise ValueError(f"expected logits [rows, vocab] on the CPU, got {tuple(logits.shape)} on {logits.device}")
@@ -54,21 +59,25 @@ def sample(
         min_p=0.0 if min_p is None else min_p,
         seeds=torch.randint(1 << 62, (rows,)) if seeds is None else seeds,
         want_masks=want_masks,
+        min_tokens_to_keep=min_tokens_to_keep,
     )
     tokens, logprobs, counts = np.empty(rows, np.int64), np.empty(rows, np.float32), np.empty(rows, np.int32)
 
-    def work(start: int, stop: int) -> np.ndarray:
+    def work(start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         # Room for the widest masks. Pages that no id reaches are never touched, and cost nothing.
-        top_k = settings["top_k"][start:stop]
-        ids = np.empty(vocab_size + np.where(top_k > 0, np.minimum(top_k, vocab_size), vocab_size).sum(), np.int32)
+        top_k, least = settings["top_k"][start:stop], settings["min_tokens_to_keep"][start:stop]
+        room = vocab_size + np.where(top_k > 0, np.minimum(np.maximum(top_k, least), vocab_size), vocab_size).sum()
+        ids, of_ids = np.empty(room, np.int32), np.empty(room if want_mask_logprobs else 0, np.float32)
         scratch = np.empty(vocab_size, np.float32), np.empty(vocab_size, np.float32)
-        return ids[: sample_rows(start, stop, values, settings, tokens, logprobs, counts, ids, *scratch)]
+        used = sample_rows(start, stop, values, settings, tokens, logprobs, counts, ids, *scratch, of_ids)
+        return ids[:used], of_ids[:used]
 
-    ids = np.concatenate(parallel(work, rows, grain=_LOGITS_PER_THREAD // vocab_size))
+    ids, of_ids = map(np.concatenate, zip(*parallel(work, rows, grain=_LOGITS_PER_THREAD // vocab_size), strict=True))
     if rows and tokens.min() < 0:
         raise ValueError(f"row {tokens.argmin()} of the logits holds NaN or +inf, or nothing but -inf")
     masks = SamplingMasks.from_sorted_ids(ids, counts, vocab_size)
-    return Samples(torch.from_numpy(tokens), torch.from_numpy(logprobs), masks)
+    mask_logprobs = torch.from_numpy(of_ids) if want_mask_logprobs else None
+    return Samples(torch.from_numpy(tokens), torch.from_numpy(logprobs), masks, mask_logprobs)
 
 
 _low_64_bits = np.frompyfunc(lambda seed: operator.index(seed) % (1 << 64), 1, 1)
@@ -76,6 +85,7 @@ _RANGES = {
     "temperature": ("finite and at least 0", lambda value: (value >= 0) & (value < np.inf)),
     "top_p": ("above 0 and at most 1", lambda value: (value > 0) & (value <= 1)),
     "min_p": ("between 0 and 1", lambda value: (value >= 0) & (value <= 1)),
+    "min_tokens_to_keep": ("a whole number of at least 1", lambda value: (value >= 1) & (value % 1 == 0)),
 }
 
 

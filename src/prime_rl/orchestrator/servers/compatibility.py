@@ -10,6 +10,11 @@ def needed_patches(config: OrchestratorConfig, mask_path: str) -> dict[str, str]
     """The patches that these settings need, each with its reason."""
     needed: dict[str, str] = {}
     samplings = config.samplings()
+    for key, sampling in samplings.items():
+        if sampling.wants_mask_logprobs:
+            needed.setdefault("mask_logprobs", f"the sampler's probabilities (`{key}.mask_logprobs`)")
+        if (sampling.min_tokens_to_keep or 1) > 1:
+            needed.setdefault("min_tokens_to_keep", f"`{key}.min_tokens_to_keep`")
     if not any(sampling.replays for sampling in samplings.values()):
         return needed
     if mask_path != "stock":
@@ -29,7 +34,7 @@ def check_server(url: str, status: ServerStatus, config: OrchestratorConfig, tok
         if patch not in status.patches:
             raise UserError(
                 f"The server at {url} lacks the patch {patch}, which is needed for {reason}. "
-                'Start it with `inference` and `mask_path = "sparse"`.'
+                'Start it with this version\'s `inference` and `mask_path = "sparse"`.'
             )
     for key, sampling in config.samplings().items():
         needs_processed = isinstance(sampling, TrainSamplingConfig) and (sampling.replays or sampling.temperature != 1)

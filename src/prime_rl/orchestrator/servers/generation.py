@@ -18,6 +18,7 @@ from prime_rl.transport.wire import MISSING_MASK
 
 GENERATE_ROUTE = "/inference/v1/generate"
 MISSING_LOGPROB = -9999.0  # what vLLM sends in place of one
+FLOAT16_TOLERANCE = 2**-10  # twice its relative rounding error
 
 
 class RequestFailed(Exception):
@@ -39,6 +40,11 @@ class Request:
     stop: tuple[str, ...] = ()  # the completion ends with the token that completes one of these strings
 
     def body(self, cache_salt: str, stream: bool) -> bytes:
+        extra_args: dict[str, object] = {"sampling_mask": "packed" if self.sampling.replays else "none"}
+        if self.sampling.wants_mask_logprobs:
+            extra_args["mask_logprobs"] = True
+        if self.sampling.min_tokens_to_keep:
+            extra_args["min_tokens_to_keep"] = self.sampling.min_tokens_to_keep
         # Every knob is given, so that nothing is left to the model's generation_config.json.
         sampling_params = {
             "temperature": self.sampling.temperature,
@@ -50,7 +56,7 @@ class Request:
             "seed": self.seed,
             "logprobs": 0,
             "detokenize": False,
-            "extra_args": {"sampling_mask": "packed" if self.sampling.replays else "none"},
+            "extra_args": extra_args,
         }
         if self.stop:  # only then does the server need the text, which is matched as the model wrote it
             text = {"detokenize": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
@@ -159,6 +165,8 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
         masks = _masks(chunks, token_ids, vocab_size) if request.sampling.replays else None
         fields = {name: read_field(name, sent) for name, sent in pieces.items() if any(sent)}
         check_fields(fields, len(request.prompt_ids) + len(token_ids), len(token_ids), masks)
+        if masks is not None and request.sampling.wants_mask_logprobs:
+            _check_mask_logprobs(fields.get("mask_logprobs"), masks, token_ids, logprobs)
     except ValueError as error:
         raise _unfit(request, error) from error
     return Completion(token_ids, logprobs, masks, cut_short, policy_version, fields)
@@ -198,6 +206,20 @@ def _masks(chunks: Sequence[Chunk], token_ids: NDArray[np.int32], vocab_size: in
     if len(outside):
         raise ValueError(f"token {outside[0]} (id {token_ids[outside[0]]}) is not in its mask")
     return masks
+
+
+def _check_mask_logprobs(
+    sent: np.ndarray | None, masks: SamplingMasks, token_ids: NDArray[np.int32], logprobs: NDArray[np.float32]
+) -> None:
+    """Each token's logprob comes twice, in 32 bits and in 16. If the two agree, the values line up with the ids."""
+    if sent is None:
+        raise ValueError("it has no `mask_logprobs`")
+    if sent.ndim != 1 or not np.isfinite(sent).all():
+        raise ValueError("its `mask_logprobs` are not one finite number for each mask id")
+    ids, counts = masks.to_ids()
+    own = sent[ids == token_ids.repeat(counts)]
+    if len(odd := np.flatnonzero(np.abs(own - logprobs) > FLOAT16_TOLERANCE * (1 - logprobs))):
+        raise ValueError(f"token {odd[0]} has the logprob {logprobs[odd[0]]:g}, but {own[odd[0]]:g} in `mask_logprobs`")
 
 
 def _check_count(what: str, count: int, chunk: Chunk) -> None:

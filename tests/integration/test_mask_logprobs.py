@@ -1,0 +1,88 @@
+"""The sampler's probabilities and `min_tokens_to_keep`, from a real server to a batch."""
+
+import base64
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from prime_rl.configs.sampling import TrainSamplingConfig
+from prime_rl.errors import UserError
+from prime_rl.orchestrator.groups import Turn
+from prime_rl.orchestrator.servers.generation import join_chunks, parse_reply
+from prime_rl.rollouts.fields import npy_header, read_field
+from prime_rl.rollouts.turns import join_turns
+from tests.integration.orchestrating import REQUEST, SAMPLING, Reference, play, rollouts, settings
+from tests.integration.servers import GENERATE_ROUTE
+
+SCORED = replace(REQUEST, sampling=TrainSamplingConfig(top_p=0.9, mask_logprobs=True), max_tokens=5)
+
+
+@pytest.fixture(scope="module")
+def reference(tiny_model):
+    return Reference(tiny_model)
+
+
+def reply_to(server, request):
+    body = request.body("salt", stream=False)
+    return server.http.post(GENERATE_ROUTE, content=body, headers={"Content-Type": "application/json"}).content
+
+
+def completion_of(request, reply, vocab_size=128):
+    return join_chunks(request, parse_reply(reply), vocab_size, 0)
+
+
+@pytest.mark.parametrize(
+    ("stream", "truncation"),
+    [(False, {"temperature": 0.7}), (True, {"top_p": 0.001, "min_tokens_to_keep": 3})],
+)
+def test_a_batch_holds_the_whole_distribution_of_each_token(tiny_server, tmp_path, reference, stream, truncation):
+    config = settings(sampling=SAMPLING | truncation | {"mask_logprobs": True}, client={"stream": stream})
+    for rollout in rollouts(play(tiny_server, tmp_path, config)):
+        assert rollout.fields.keys() == {"mask_logprobs"}
+        assert not stream or set(rollout.masks.counts) == {3}
+        reference.assert_replays(rollout)
+
+
+def test_they_last_through_a_stop_string_a_token_limit_and_the_joining_of_turns(tiny_server, reference):
+    whole = completion_of(SCORED, reply_to(tiny_server, SCORED))
+    text = tiny_server.http.post("/detokenize", json={"tokens": whole.token_ids[2:3].tolist()}).json()["prompt"]
+    stopped = replace(SCORED, stop=(text,))
+    first = completion_of(stopped, reply_to(tiny_server, stopped))
+    later = replace(SCORED, prompt_ids=[*SCORED.prompt_ids, *first.token_ids.tolist(), 60, 61])
+    second = completion_of(later, reply_to(tiny_server, later))
+    assert len(first.token_ids) <= 3 and second.cut_short
+
+    turns = [Turn(np.int32(asked.prompt_ids), got, 0.0) for asked, got in ((stopped, first), (later, second))]
+    labels = {"episode": 0, "group": 0, "source": "a", "advantage": 0.0, "reward": 0.0, "policy_version": 0}
+    (rollout,) = join_turns(turns, temperature=1.0, **labels)
+    assert "mask_logprobs" in rollout.fields
+    reference.assert_replays(rollout)
+
+
+def test_masks_that_are_kept_as_bitsets_have_a_logprob_for_each_id(smollm2_server):
+    sampling = TrainSamplingConfig(top_p=0.99, top_k=-1, temperature=2, mask_logprobs=True)
+    request = replace(SCORED, sampling=sampling, max_tokens=3)
+    completion = completion_of(request, reply_to(smollm2_server, request), 49_152)
+    counts = completion.masks.counts
+    assert counts.min() > 2000
+    sums = np.add.reduceat(np.exp(completion.fields["mask_logprobs"], dtype=float), counts.cumsum() - counts)
+    np.testing.assert_allclose(sums, 1, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda values: None, "no `mask_logprobs`"),
+        (lambda values: values[1:], "rows of `mask_logprobs`"),
+        (lambda values: np.roll(values, 1), "in `mask_logprobs`"),
+        (lambda values: values * np.float16("nan"), "not one finite number"),
+    ],
+)
+def test_a_reply_whose_logprobs_are_missing_or_out_of_line_stops_the_run(tiny_server, damage, complaint):
+    (choice,) = (reply := json.loads(reply_to(tiny_server, SCORED)))["choices"]
+    if (values := damage(read_field("mask_logprobs", [choice.pop("mask_logprobs")]))) is not None:
+        choice["mask_logprobs"] = base64.b64encode(npy_header("<f2", values.shape) + values.tobytes()).decode()
+    with pytest.raises(UserError, match=complaint):
+        completion_of(SCORED, json.dumps(reply).encode())

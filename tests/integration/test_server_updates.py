@@ -238,17 +238,30 @@ def test_an_oversized_request_is_refused_by_the_settings_name(server, declares_l
     assert server.generate(PROMPT, max_tokens=1)["token_ids"]
 
 
-def test_raw_logprobs_are_over_the_whole_vocabulary_while_the_draw_is_truncated(policies):
-    with start_server(policies[0], dtype="float32", logprobs="raw") as server:
-        assert server.status().logprobs == "raw"
-        choice = server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING)
+def test_a_server_with_raw_logprobs_and_rounded_weights_gives_the_rounded_models_own(policies, tmp_path):
+    """Two settings share one server, since its start takes longer than all else here."""
+    update = shutil.copytree(policies[1], tmp_path / "update")
+    write_record(update / CHECKSUMS_FILE, weight_checksums(load_file(update / "model.safetensors").items()))
+    stale = shutil.copytree(update, tmp_path / "stale")
+    shutil.copy(policies[0] / "model.safetensors", stale)
+    with start_server(policies[0], dtype="float32", logprobs="raw", weight_bits=3, weights_dir=tmp_path) as server:
+        assert (server.status().logprobs, server.status().weight_bits) == ("raw", 3)
+        assert server.post(PROMPT, top_k=2, extra_args={"mask_logprobs": True}).status_code == 400
+        choices = [server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING)]
+        assert "not the trained ones" in server.update_weights(1, stale).text
+        assert server.update_weights(1, update).raise_for_status().json()["unproven"] is None
+        choices.append(server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING))
 
         engines = psutil.Process(server.process.pid).children()
         server.process.kill()
         assert not psutil.wait_procs(engines, timeout=30)[1], "an engine outlived its server"
-    logits, tokens = logits_of(load_model(policies[0]), PROMPT, choice["token_ids"]), choice["token_ids"]
-    torch.testing.assert_close(served_logprobs(choice), logits.log_softmax(-1)[range(8), tokens])
-    assert all(token in top for token, top in zip(tokens, logits.topk(2).indices, strict=True))
+    for model, choice in zip(map(load_model, policies), choices, strict=True):
+        for matrix in (each for each in model.parameters() if each.ndim == 2):
+            step = matrix.abs().amax(1, keepdim=True) / 3
+            matrix.copy_(((matrix / step).round() * step).nan_to_num())  # the padding token's row is all zeros
+        logits, tokens = logits_of(model, PROMPT, choice["token_ids"]), choice["token_ids"]
+        torch.testing.assert_close(served_logprobs(choice), logits.log_softmax(-1)[range(8), tokens])
+        assert all(token in top for token, top in zip(tokens, logits.topk(2).indices, strict=True))
 
 
 @pytest.mark.gpu

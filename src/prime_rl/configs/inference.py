@@ -8,6 +8,7 @@ from prime_rl.configs.base import Section
 
 DEFAULT_PORT = 8000
 DEFAULT_MAX_MASK_BYTES = 256 * 2**20
+MIN_WEIGHT_BITS, MAX_WEIGHT_BITS = 2, 8
 CPU_KV_CACHE_BYTES = 2**30
 # vLLM would size its cache by the fall in the GPU's free memory as it starts, and count the trainer's as its own.
 SHARED_GPU_KV_CACHE_BYTES = 4 * 2**30
@@ -48,11 +49,17 @@ class InferenceConfig(Section):
         "processed", description="Report the logprob that a token was drawn from, or the model's own."
     )
     max_mask_bytes: int = Field(
-        DEFAULT_MAX_MASK_BYTES, ge=1, description="A request whose packed masks pass this fails."
+        DEFAULT_MAX_MASK_BYTES, ge=1, description="A request whose packed masks, with their logprobs, pass this fails."
     )
     max_request_bytes: int = Field(32 * 2**20, ge=1024, description="A larger request body is refused.")
     kv_cache_bytes: int | None = Field(
         None, ge=1, description="Unset: 1 GiB on a CPU, 4 GiB on a GPU that the trainer shares, else all that is free."
+    )
+    weight_bits: int | None = Field(
+        None,
+        ge=MIN_WEIGHT_BITS,
+        le=MAX_WEIGHT_BITS,
+        description="Round the served matrices to this many bits, from 2 to 8, to study mismatch. It saves no memory.",
     )
     vllm: dict[str, Any] = Field({}, description="Further vLLM arguments, such as `max_num_seqs`.")
 

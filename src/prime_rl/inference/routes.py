@@ -22,6 +22,7 @@ from prime_rl.inference.plugins import require_supported_vllm
 from prime_rl.inference.refusals import refuse_on_arrival
 from prime_rl.inference.validation import bound_validation
 from prime_rl.inference.weights import NO_VERSION, LoadError, ServedPolicy
+from prime_rl.inference.weights.rounding import weight_bits
 from prime_rl.transport.wire import (
     CLAIM_HEADER,
     CLAIM_ROUTE,
@@ -81,6 +82,7 @@ async def status(request: Request) -> Response:
         logprobs=model.logprobs_mode.removesuffix("_logprobs"),
         claimed_by=request.app.state.claims.run,
         unproven=request.app.state.policy.unproven,
+        weight_bits=weight_bits(),
     )
     return Response(msgspec.json.encode(reply), media_type="application/json")
 

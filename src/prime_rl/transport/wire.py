@@ -25,6 +25,7 @@ class ServerStatus(msgspec.Struct, frozen=True):
     logprobs: str  # "processed" or "raw"
     claimed_by: str | None = None  # a run's id
     unproven: str | None = None  # why the last update could not be checked against the trainer's checksums
+    weight_bits: int | None = None  # to which it rounds its matrices
 
 
 class Claim(msgspec.Struct, frozen=True):

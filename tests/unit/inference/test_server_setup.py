@@ -70,6 +70,12 @@ def test_gpu_features_are_refused_on_a_cpu(vllm):
         vllm_options(InferenceConfig(vllm=vllm), ModelConfig(), on_cpu=True)
 
 
+def test_rounded_weights_are_refused_where_an_update_would_pass_the_rounding_by():
+    config = InferenceConfig(weight_bits=3, vllm={"weight_transfer_config": {"backend": "nccl"}})
+    with pytest.raises(UserError, match=r"weight_bits.*filesystem"):
+        vllm_options(config, ModelConfig(), on_cpu=False)
+
+
 def test_a_port_in_use_is_reported_before_any_long_work(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match=r"in use.*inference\.port"):
         serve(InferenceConfig(port=taken.getsockname()[1]), ModelConfig(), tmp_path)

@@ -18,6 +18,7 @@ from prime_rl.files.records import read_record
 from prime_rl.inference.nccl_sender import NcclSender
 from prime_rl.inference.weights.layout import Layout
 from prime_rl.inference.weights.loading import Loading
+from prime_rl.inference.weights.rounding import round_rows
 from prime_rl.transport.weights import CHECKSUMS_FILE, WeightChecksums
 
 SHAPES = {"embed.weight": (70, 32), "q.weight": (32, 32), "k.weight": (16, 32), "v.weight": (16, 32)}
@@ -79,13 +80,13 @@ def weights(seed):
 
 @pytest.fixture
 def start(monkeypatch):
-    def start_workers(size, replicas=1, tensors=None):
+    def start_workers(size, replicas=1, tensors=None, bits=None):
         models = []
         for rank in [*range(size)] * replicas:
             monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(rank_in_group=rank, world_size=size))
             with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
                 models.append(model := Model())
-            model.loading = Loading(model)
+            model.loading = Loading(model, bits)
             model.loading.run(model.load_weights, (tensors or weights(0)).items())
         return models
 
@@ -125,6 +126,43 @@ def test_what_the_engine_quantises_is_named_as_unchecked_and_the_rest_is_still_c
     quantise()
     assert compare(layout, models, weights(1)) == ([], ["out.weight"])
     assert compare(layout, models, weights(2)) == (["embed.weight", "qkv.weight", "out.bias"], ["out.weight"])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 8])
+def test_rounding_gives_each_value_the_nearest_of_its_rows_levels(bits, monkeypatch):
+    monkeypatch.setattr("prime_rl.inference.weights.rounding._VALUES_PER_PASS", 100)
+    matrices = torch.randn(2, 7, 40, generator=torch.Generator().manual_seed(bits)) * torch.arange(7)[:, None]
+    levels = matrices.abs().amax(-1, keepdim=True) * torch.linspace(-1, 1, 2**bits - 1)
+    nearest = levels.gather(-1, (matrices[..., None] - levels[..., None, :]).abs().argmin(-1))
+    torch.testing.assert_close(round_rows(matrices, bits), nearest)
+    assert round_rows(matrices.bfloat16(), bits).dtype == torch.bfloat16
+
+
+def test_rounded_weights_are_proven_down_to_a_change_that_the_rounding_erases(start):
+    def load(tensors, into):
+        for model in into:
+            model.load_weights(model.loading.renamed(tensors.items()))
+
+    models, trained = start(2, bits=3), weights(1)
+    layout = layout_of(models)
+    assert compare(layout, models, weights(0)) == ([], [])
+    load(trained, models)
+    assert compare(layout, models, trained) == ([], [])
+    assert torch.cat([model.out.weight for model in models], 1).equal(round_rows(trained["out.weight"], 3))
+    assert models[0].out.bias.equal(trained["out.bias"])
+
+    nudged = trained | {"k.weight": trained["k.weight"].clone()}
+    nudged["k.weight"][0, trained["k.weight"][0].abs().argmin()] *= 1.01
+    assert round_rows(nudged["k.weight"], 3).equal(round_rows(trained["k.weight"], 3))
+    assert compare(layout, models, nudged) == (["qkv.weight"], [])
+
+    for model in models:
+        model.load_weights([("out.weight", trained["out.weight"])])  # past the rounding
+    assert compare(layout, models, trained) == (["out.weight"], [])
+    for stale in models:
+        load(trained, models)
+        load(weights(2), [model for model in models if model is not stale])
+        assert len(compare(layout, models, weights(2))[0]) == 4
 
 
 def test_an_update_may_hold_the_unused_tensors_of_the_checkpoint_or_lack_them(start):

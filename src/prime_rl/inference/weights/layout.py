@@ -31,6 +31,7 @@ class Held(msgspec.Struct, frozen=True):
 
     checksums: dict[str, int]  # by parameter
     stale_copies: list[str]  # layers that multiply by a copy which differs from their parameter
+    rounding: dict[str, int] = {}  # by tensor: what `weight_bits` added to its checksum, as it was last read
 
 
 def name_matcher(known: Iterable[str]) -> Callable[[str], str]:
@@ -87,8 +88,10 @@ class Layout:
 
     def compare(self, trained: Mapping[str, TensorChecksum], held: Sequence[Held]) -> tuple[list[str], list[str]]:
         """The parameters that differ from the trained tensors, and the tensors on which no parameter bears."""
+        # Only if a worker read the trained tensor does this sum come to the checksum of the rounded one that it holds.
+        rounding = {name: added for worker in held for name, added in worker.rounding.items()}
         exact = {
-            name: sent
+            name: TensorChecksum(sent.dtype, sent.value + rounding.get(name, 0))
             for given, sent in trained.items()
             if (name := self.match(given)) in self._starting and self._starting[name].dtype in (sent.dtype, _WIDEST)
         }

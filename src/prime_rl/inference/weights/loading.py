@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prime_rl.checksums import checksum
+from prime_rl.checksums import MODULUS, checksum
 from prime_rl.errors import UserError
 from prime_rl.inference.weights.layout import HEAD, Held, Shapes, WorkerLayout, name_matcher
+from prime_rl.inference.weights.rounding import is_matrix, round_rows
 from prime_rl.transport.weights import TensorChecksum
 
 logger = logging.getLogger(f"vllm.{__name__}")
@@ -40,8 +41,9 @@ class _Copies(TorchDispatchMode):
 class Loading:
     """The first load of one worker's model, and what later updates need to know of it."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, weight_bits: int | None = None) -> None:
+        self._model, self._weight_bits = model, weight_bits
+        self._rounding: dict[str, int] = {}  # see `Held`
         self._engine_names: dict[str, str | None] = {}  # None: the model has no place for that tensor
         self._shapes: Shapes = {}
         self._starting: dict[str, TensorChecksum] = {}
@@ -52,7 +54,7 @@ class Loading:
     def run(self, load: Callable[[Weights], Any], weights: Weights) -> set[str] | None:
         """Call the model's own `load`. A tensor that it rejects is tried with the model's prefix, and then left out."""
         prefix = next(self._model.named_children())[0]
-        rest, interrupted = iter(weights), False
+        rest, interrupted = ((name, self._rounded(name, tensor)) for name, tensor in weights), False
         again: Weights = []
         with _Copies() as copies:
             while True:
@@ -92,11 +94,19 @@ class Loading:
         logger.warning("The model doesn't use %d of the checkpoint's tensors, such as %s.", len(left_out), left_out[0])
 
     def renamed(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-        """An update's tensors, under the names by which the model took the first ones."""
+        """An update's tensors, under the names by which the model took the first ones, and rounded as those were."""
         match = name_matcher(self._engine_names)
         for name, tensor in weights:
             if taken_as := self._engine_names.get(match(name), name):
-                yield taken_as, tensor
+                yield taken_as, self._rounded(match(name), tensor)
+
+    def _rounded(self, name: str, tensor: Tensor) -> Tensor:
+        """Each worker rounds the whole tensor before it takes its shard, so a row has one scale however it is split."""
+        if self._weight_bits is None or not is_matrix(tensor):
+            return tensor
+        rounded = round_rows(tensor, self._weight_bits)
+        self._rounding[name] = (checksum(rounded) - checksum(tensor)) % MODULUS
+        return rounded
 
     def layout(self) -> WorkerLayout:
         """Asked for after the load, since vLLM then ties a head that equals the embedding."""
@@ -123,7 +133,7 @@ class Loading:
                 own = checksums.get(f"{name}.weight") or checksum(layer.weight)
                 if checksum(packed.to_dense()) != own:
                     stale.append(name)
-        return Held(checksums, stale)
+        return Held(checksums, stale, self._rounding)
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

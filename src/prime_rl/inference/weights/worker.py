@@ -17,6 +17,7 @@ from prime_rl.guards import require_unchanged
 from prime_rl.inference import SUPPORTED_VLLM
 from prime_rl.inference.weights.layout import Held, WorkerLayout
 from prime_rl.inference.weights.loading import Loading, Weights
+from prime_rl.inference.weights.rounding import weight_bits
 
 FINGERPRINTS = {
     "vllm.model_executor.model_loader.base_loader:BaseModelLoader.reload_model": "296e8618",
@@ -34,7 +35,9 @@ _load_weights, _get_all_weights = DefaultModelLoader.load_weights, DefaultModelL
 
 @wraps(_load_weights)
 def _load_and_watch(loader: DefaultModelLoader, model: Any, model_config: Any) -> None:
-    loading = Loading(model)
+    if (bits := weight_bits()) and model_config.quantization:
+        raise UserError(f"inference.weight_bits can't round a model that {model_config.quantization} quantises.")
+    loading = Loading(model, bits)
     model.load_weights = partial(loading.run, model.load_weights)
     try:
         _load_weights(loader, model, model_config)

@@ -123,6 +123,12 @@ def test_the_pairs_table_agrees_with_the_arms_own_metrics(pair):
     assert (pair / "report.html").exists()
 
 
+def test_the_pairs_verdict_is_over_the_prompts_that_both_arms_scored(pair):
+    difference = json.loads((pair / "comparison.json").read_text())["differences"][0]
+    on, off = (read_metrics(pair / arm)[-1]["eval/reward/mean"] for arm in ("on", "off"))
+    assert (difference["prompts"], difference["mean"]) == (16, pytest.approx(off - on))
+
+
 def test_resuming_a_pair_leaves_its_finished_arms_alone(pair):
     assert len(list(pair.glob("on/wandb/offline-run-*"))) == 1
     assert (pair / "on/logs/orchestrator.log").read_text().count("Step 1:") == 1

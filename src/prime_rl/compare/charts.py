@@ -82,7 +82,8 @@ def series(arm: Arm, metric: str) -> np.ndarray:
 
 def _by_rollouts(arm: Arm, points: np.ndarray) -> np.ndarray:
     """The same points, with the mean number of rollouts by then in place of each step."""
-    played = [np.interp(points[:, 0], *zip(*run.rollouts.items(), strict=True)) for run in arm.counted if run.rollouts]
+    counts = (run.rollouts for run in arm.counted if run.rollouts)
+    played = [np.interp(points[:, 0], list(by_step), list(by_step.values())) for by_step in counts]
     return np.column_stack([np.mean(played, axis=0), points[:, 1:]]) if played else points[:0]
 
 

@@ -73,7 +73,7 @@ def compare(arms: Sequence[Arm], question: Question | None = None) -> Comparison
         )
         summaries.append(summary)
     found = differences(arms, question or Question())
-    notes = [*progress_notes(arms), *support_notes(arms), *spread_notes(summaries), *unmatched_notes(arms, found)]
+    notes = [*progress_notes(arms), *support_notes(arms), *spread_notes(summaries), *eval_notes(arms, found)]
     return Comparison(arms=summaries, notes=notes, differences=found)
 
 
@@ -176,8 +176,11 @@ def spread_notes(arms: Sequence[ArmSummary]) -> Iterator[str]:
         yield f"{who}, so a difference can't be told from the spread over seeds."
 
 
-def unmatched_notes(arms: Sequence[Arm], found: Sequence[Difference]) -> Iterator[str]:
+def eval_notes(arms: Sequence[Arm], found: Sequence[Difference]) -> Iterator[str]:
     compared = {side.name for difference in found for side in (difference.arm, difference.baseline)}
-    has_evals = any(run.evals.rewards() for arm in arms for run in arm.runs)
-    if arms[1:] and has_evals and (missing := [arm.name for arm in arms if arm.name not in compared]):
+    evaluated = [arm.counted[0].experiment for arm in arms if eval_rewards([arm])]
+    if arms[1:] and evaluated and (missing := [arm.name for arm in arms if arm.name not in compared]):
         yield f"There is no verdict on {'; '.join(missing)}, for want of an eval to compare on both sides."
+    keys = {key for each in evaluated for key in each if key.startswith("orchestrator.eval.") and ".sampling" in key}
+    if unlike := sorted(key for key in keys if len({str(each.get(key)) for each in evaluated}) > 1):
+        yield f"The evals sample differently, which can move a reward as much as the weights do: {', '.join(unlike)}."

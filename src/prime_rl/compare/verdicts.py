@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from prime_rl.compare.differences import Difference
+from prime_rl.compare.differences import TRAINING_LABEL, Difference
 
 NO_INTERVAL = "none"
 
@@ -77,6 +77,8 @@ def own_name(difference: Difference) -> str:
 
 
 def verdict_notes(differences: Sequence[Difference]) -> Iterator[str]:
+    if any(each.label == TRAINING_LABEL for each in differences):
+        yield "No run has an eval. A training reward also depends on how each arm samples, and is not held out."
     if len(differences) > 1:
         yield (
             f"Each interval is for its difference alone. The verdicts allow for there being {len(differences)}: "

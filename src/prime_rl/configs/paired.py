@@ -65,9 +65,9 @@ class PairedConfig(Section):
     def planned_arms(self) -> list[PlannedArm]:
         """Point by point. An arm that sets a key of the grid itself is not repeated for that key's values."""
         planned = {}
-        tables, grid = replace_leaves([self.arms or {None: {}}, self.grid], UNSET, None)
+        tables, grid = replace_leaves([self.arms, self.grid], UNSET, None)
         for whole in points(grid):
-            for arm, table in tables.items():
+            for arm, table in tables.items() or [(None, {})]:
                 point = {key: value for key, value in whole.items() if not decides(table, key, grid[key])}
                 name = point_name(arm, point, grid)
                 planned[name] = PlannedArm(name, arm, point, merge(table, as_tables(point), keep_edits=True))

@@ -41,7 +41,7 @@ def arm_configs(config: RLConfig, paired: PairedConfig, group: str) -> Iterator[
 
 
 def _arm_config(config: RLConfig, arm: PlannedArm, place: dict[str, Any]) -> RLConfig:
-    base = config.as_data() | {"output_dir": os.fspath(config.run_dir)}
+    base: dict[str, Any] = {**config.as_data(), "output_dir": os.fspath(config.run_dir)}
     del base["paired"]
     if config.warm_start is not None:
         base["warm_start"].setdefault("seed", config.seed)  # all arms and seeds start from the same weights

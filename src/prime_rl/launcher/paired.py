@@ -72,7 +72,8 @@ def _try_custom_functions(runs: Runs) -> None:
 
     def calls(config: RLConfig) -> str:
         algos = [source.algo or config.orchestrator.algo for source in config.orchestrator.train.source]
-        return repr([each for each in (config.trainer.loss, *algos) if each.type == "custom"])
+        loss = config.trainer.loss
+        return repr([loss.type == "custom" and loss, *(algo for algo in algos if algo.type == "custom")])
 
     for config in {calls(run): run for _, run in runs}.values():
         try_custom_functions(config)

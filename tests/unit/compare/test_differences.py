@@ -100,6 +100,13 @@ def test_with_less_data_it_claims_less_and_says_so(tmp_path):
     assert judged("a-1", "a-2", "b-1", "b-2")[:2] == ("can't tell", "no shared prompts")
 
 
+def test_evals_that_sample_differently_are_remarked_on(tmp_path):
+    for arm, top_p in {"a": 1, "b": 1, "c": 0.5}.items():
+        store_arm(tmp_path, arm, {1: 0.1}, [0], overrides={"orchestrator": {"eval": {"sampling": {"top_p": top_p}}}})
+    assert "orchestrator.eval.sampling.top_p" in said(compared(tmp_path))
+    assert "sample differently" not in said(compared(tmp_path / "a-0", tmp_path / "b-0"))
+
+
 def test_runs_that_repeat_a_seed_are_not_more_seeds(tmp_path):
     for name, level in {"a": 0.1, "a-again": 0.1, "b": 0.3, "b-again": 0.3}.items():
         store_eval(store_run(tmp_path / name, [{REWARD: 0}], seq_len=round(level * 9000)), 1, {("s", ""): noisy(level)})

@@ -10,6 +10,7 @@ import pytest
 
 from prime_rl.entrypoints import rollouts as rollouts_command
 from prime_rl.errors import UserError
+from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.tiny_model import character_tokenizer
 from tests.integration.orchestrating import metrics, play, probe, prompt_of, proxy, rollouts, settings
 from tests.integration.runs import survivors
@@ -51,6 +52,9 @@ def test_a_bad_reward_drops_only_its_own_rollouts_and_its_processes_end(
     config = settings(probe(*faults, *"abc"), **size, env_timeout_s=2, max_failed_fraction=0.7)
     folder = play(tiny_server, tmp_path / "faulty", config)
     assert drops(folder) == expected
+    for each in read_transcripts(folder.transcript(1)):  # even if the worker was lost
+        assert [message["role"] for message in each.messages] == ["user", "assistant"]
+        assert each.finish_reason and each.policy_version == 0
     clean = play(tiny_server, tmp_path / "clean", settings(probe(*["flat"] * len(faults), *"abc"), **size))
     assert by_prompt(folder) == by_prompt(clean) and by_prompt(clean).keys() == set("abc")
     started = [int(path.name) for path in pids.iterdir()]
@@ -76,6 +80,8 @@ def test_a_worker_that_ends_runs_its_exit_hooks_and_flushes_its_files(tiny_serve
 def test_a_reward_of_none_is_dropped_and_is_not_in_the_baseline(tiny_server, tmp_path):
     folder = play(tiny_server, tmp_path, settings(probe("none"), group_size=8))
     assert drops(folder) == {"no_reward": 5}
+    parts = [metrics(folder)[f"train/probe/rewards/{name}/mean"] for name in ("letters", "only_logged")]
+    assert parts == pytest.approx([14 / 3, 1])
     assert sorted(rollout.reward for rollout in rollouts(folder)) == [2, 6, 6]
     assert [rollout.reward - rollout.advantage for rollout in rollouts(folder)] == pytest.approx([14 / 3] * 3)
 
@@ -93,6 +99,10 @@ def test_the_failed_share_is_of_all_the_rounds_of_a_step(tiny_server, tmp_path):
 def test_prompts_too_long_for_seq_len_are_counted_and_never_cut(tiny_server, tmp_path):
     folder = play(tiny_server, tmp_path, settings(probe("short", "long" * 40)))
     assert drops(folder) == {"too_long": 4}
+    unanswered = [each for each in read_transcripts(folder.transcript(1)) if each.dropped]
+    assert [(each.messages, each.finish_reason) for each in unanswered] == [
+        ([{"role": "user", "content": "long" * 40}], None)
+    ] * 4
     assert {rollout.sampled.argmax() for rollout in rollouts(folder)} == {len("short") + 3}
     with pytest.raises(UserError, match="a prompt has 163 tokens, and `seq_len` is 128"):
         play(tiny_server, tmp_path / "all", settings(probe("long" * 40)))

@@ -1,5 +1,6 @@
 """The reward functions that a config can name with one word. Each gives 1 or 0, or None for a row with no answer."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -63,8 +64,12 @@ COMMON_REWARDS = {function.__name__: function for function in (exact_match, last
 def _with_answers(completions: Completions, column: str, columns: Mapping[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """Each reply without its reasoning, and its right answers: a cell may hold a list of them."""
     for completion, cell in zip(completions, columns[column], strict=True):
-        answers = [str(each) for each in (cell if isinstance(cell, list) else [cell]) if each is not None]
-        yield _text(completion).rpartition("</think>")[2], [answer for answer in answers if answer.strip()]
+        answers = [str(each) for each in (cell if isinstance(cell, list) else [cell]) if not _is_missing(each)]
+        yield _text(completion).rpartition("</think>")[2], answers
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value)) or not str(value).strip()
 
 
 def _text(completion: str | list[dict[str, Any]]) -> str:

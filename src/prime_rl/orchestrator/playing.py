@@ -61,12 +61,11 @@ async def play_episode(
         )
         for scored in result.scored
     ]
-    return [*episodes, *(_completed(dropped, group, list(turns.values())) for dropped in result.dropped)]
+    return [*episodes, *(_completed(dropped, list(turns.values())) for dropped in result.dropped)]
 
 
-def _completed(dropped: Dropped, group: Group, turns: list[Turn]) -> Dropped:
+def _completed(dropped: Dropped, turns: list[Turn]) -> Dropped:
     """With what is known here, which outlasts a worker that was lost."""
-    dropped = replace(dropped, messages=dropped.messages or group.opening)
     if not turns:
         return dropped
     finish_reason = "length" if turns[-1].completion.cut_short else "stop"

@@ -138,6 +138,7 @@ def test_the_trial_leaves_to_the_run_what_a_made_up_reply_may_have_caused(source
         ("2", [1, 2], 1),
         ("0", 0, 1),
         ("7", " ", None),
+        ("7", float("nan"), None),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -18,6 +18,7 @@ from prime_rl.guards import fingerprint
 from prime_rl.models.chat import Chat
 from prime_rl.orchestrator import process
 from prime_rl.orchestrator.environments import interception
+from prime_rl.orchestrator.environments.conversation import Conversation
 from prime_rl.orchestrator.environments.sources import check_sources
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks
@@ -82,6 +83,15 @@ def test_an_eval_can_take_all_tasks_and_they_keep_their_keys():
     assert len(set(first)) == 20 and first[:5] == again
     with pytest.raises(UserError, match="endless"):
         eval_tasks(source(count=None), None)
+
+
+def test_a_conversation_keeps_what_a_later_prompt_leaves_out():
+    ask, hint, summary = (vf.UserMessage(content=text) for text in ("ask", "hint", "summary"))
+    conversation = Conversation()
+    for prompt, reply in [([ask], "one "), ([ask, vf.AssistantMessage(content="one"), hint], "two"), ([summary], "3")]:
+        conversation.add_prompt(prompt)
+        conversation.add(vf.AssistantMessage(content=reply))
+    assert [each["content"] for each in conversation.messages] == ["ask", "one ", "hint", "two", "summary", "3"]
 
 
 def test_holding_out_every_task_is_an_error():

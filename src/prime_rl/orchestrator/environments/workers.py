@@ -11,16 +11,18 @@ import logging
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import verifiers.v1 as vf
 
 from prime_rl.errors import UserError
+from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.forking import Fork, Forker
 from prime_rl.orchestrator.environments.interception import require_supported_verifiers
 from prime_rl.orchestrator.environments.messages import (
     Answer,
     Ask,
+    Call,
     CallModel,
     Cancel,
     Channel,
@@ -39,7 +41,7 @@ from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.worker import WHO_IS_RUNNING, WorkerProcess
 from prime_rl.orchestrator.groups import Dropped
 from prime_rl.orchestrator.hangs import TICKS
-from prime_rl.orchestrator.servers.generation import RequestFailed
+from prime_rl.orchestrator.servers.generation import Completion, RequestFailed
 from prime_rl.run.run import Run
 
 logger = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ class Workers:
         self._envs = {id(env): env for env in envs}
         self._tasks = TaskCodec([*tasks, *(env.taskset for env in self._envs.values())])
         self._env_timeout_s, self._start_timeout_s = env_timeout_s, run.wait_timeout_s
-        self._max_steps = run.max_steps
+        self._renderer, self._max_steps = renderer, run.max_steps
         self._forker = Forker(WorkerProcess(self._envs, self._tasks, renderer, run.seq_len, env_timeout_s).main)
         self._episodes, self._alone = itertools.count(1), asyncio.Semaphore(MAX_ALONE)
         self._alive: set[_Worker] = set()
@@ -83,7 +85,19 @@ class Workers:
                 self._forker.close()
 
     async def play(self, env: vf.Env, task: vf.Task, max_tokens: int, call_model: CallModel) -> Result:
-        return await self._run(Play(next(self._episodes), id(env), self._tasks.encode(task), max_tokens), call_model)
+        replies: dict[int, Completion] = {}  # by number, since an episode may be played again
+
+        async def remembering(call: Call) -> Completion:
+            replies[call.number] = await call_model(call)
+            return replies[call.number]
+
+        result = await self._run(Play(next(self._episodes), id(env), self._tasks.encode(task), max_tokens), remembering)
+        if not result.dropped or result.dropped[0].messages:
+            return result
+        # No model call was made, or the conversation was lost with its worker.
+        texts = (self._renderer.text(reply.token_ids.tolist()) for reply in replies.values())
+        said = [{"role": "assistant", "content": text} for text in texts]
+        return Result(dropped=[replace(result.dropped[0], messages=[*opening_of(task), *said])], hung=result.hung)
 
     async def score(self, env: vf.Env, task: vf.Task, token_ids: list[list[int]], version: int) -> Result:
         """Call a table's reward functions on the replies of one group, under the same watch as an episode."""

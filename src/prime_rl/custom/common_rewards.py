@@ -38,8 +38,9 @@ def last_number(
     scores: list[float | None] = []
     for reply, answers in _with_answers(completions, column, columns):
         said, wanted = _last_number(reply), [n for answer in answers if (n := _last_number(answer)) is not None]
-        if len(wanted) < len(answers):
-            raise UserError(f"the column {column!r} must hold a number, and holds {', '.join(answers)!r:.60}")
+        if len(wanted) < len(answers) or any(map(_ends_unclearly, answers)):
+            found = f"{', '.join(answers)!r:.60}"
+            raise UserError(f"the column {column!r} must hold a number, written like 1234.5 or 1/2, and holds {found}")
         is_right = said is not None and any(abs(said - each) <= Fraction(str(tolerance)) for each in wanted)
         scores.append(float(is_right) if answers else None)
     return scores
@@ -74,6 +75,12 @@ def _is_missing(value: Any) -> bool:
 
 def _text(completion: str | list[dict[str, Any]]) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def _ends_unclearly(text: str) -> bool:
+    """Whether its last number is only the end of one, as in 1,5 or 1 000 or LaTeX's fractions and powers."""
+    before = text[: list(_NUMBER.finditer(text))[-1].start()]
+    return bool(re.search(r"(\d([,.']|[^\S\n])|\}\{|\^\{?)\Z", before))
 
 
 def _last_number(text: str) -> Fraction | None:

@@ -146,6 +146,12 @@ def test_last_number(reply, answer, expected):
     assert last_number([reply], answer=[answer]) == [expected]
 
 
+@pytest.mark.parametrize("answer", ["1,5", "1.234,5", "1.234.567", "1\N{NO-BREAK SPACE}000", r"\frac{1}{2}", "2^5"])
+def test_an_answer_that_last_number_would_misread_is_refused(answer):
+    with pytest.raises(UserError, match=r"written like 1234\.5"):
+        last_number(["5"], answer=[answer])
+
+
 def test_exact_match_and_regex():
     assert exact_match([" 007\n", "7", "a", "7"], answer=["007", "007", "A", 7]) == [1, 0, 0, 1]
     assert exact_match([[{"role": "assistant", "content": "a"}]], "key", ignore_case=True, key=["A"]) == [1]

@@ -46,7 +46,9 @@ class EvalConfig(Section):
             return SamplingConfig.model_validate(base.model_dump() | self.samplings[name])
         except ValidationError as error:
             first = error.errors()[0]
-            raise ValueError(f"samplings.{name}.{first['loc'][0]}: {first['msg']}") from None
+            unknown = f"unknown key; the keys are {', '.join(SamplingConfig.model_fields)}"
+            problem = unknown if first["type"] == "extra_forbidden" else first["msg"]
+            raise ValueError(f"samplings.{name}.{first['loc'][0]}: {problem}") from None
 
     @field_validator("num_examples")
     @classmethod

@@ -24,6 +24,7 @@ The results go to a folder of their own: the run's name with `-evals` added, unl
 
 # What a training config says about its trainer and its launch has no bearing here.
 NO_TRAINING = {
+    "ckpt": None,
     "resume": None,
     "paired": None,
     "slurm": None,
@@ -35,7 +36,7 @@ AS_IT_IS = {"model": {"random": None}, "warm_start": None}  # either would put o
 
 
 def load(model: type[EvalsConfig], arguments: Sequence[str]) -> EvalsConfig:
-    if not arguments[0].startswith(("@", "--")):
+    if not arguments[0].startswith(("@", "--")) and not Path(arguments[0]).is_file():  # a file needs its `@`
         arguments = ["--from-run", *arguments]
     layers = command_line_layers(model, arguments)
     files, flags = [each for each in layers if each.text is not None], [each for each in layers if each.text is None]
@@ -62,7 +63,7 @@ def _settings_of(folder: RunFolder) -> dict[str, Any]:
         "run": {"name": folder.path.name},
         "inference": {"port": None},
         "orchestrator": {"client": {"base_url": []}},
-        "deployment": {"num_servers": config.num_servers or None},
+        "deployment": {"num_servers": config.deployment.num_servers or None},
     }
     return merge(config.as_data(), changes)
 

@@ -27,6 +27,7 @@ CONFIGS = {
     "trainer": TrainerOnlyConfig,
     "loss": TrainerOnlyConfig,
     "inference": ServerOnlyConfig,
+    "rewards": ServerOnlyConfig,  # it serves `evals` too, and either launcher has applied its own rules
     "evals": EvalsConfig,
     "checkpoints": EvalsConfig,
 }

@@ -14,7 +14,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
 from prime_rl.files.records import write_record
 from prime_rl.launcher.claim import claim, is_used, save_config
-from prime_rl.launcher.inputs import require_rl_inputs
+from prime_rl.launcher.inputs import has_tables, require_rl_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.models import local_model
 from prime_rl.launcher.plan import plan
@@ -22,7 +22,7 @@ from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.saved_run import SavedRun, listed, open_run
 from prime_rl.launcher.saying import say
 from prime_rl.launcher.sft import warm_start
-from prime_rl.launcher.watching import follow
+from prime_rl.launcher.watching import follow, run_check
 from prime_rl.monitors.evals import EvalsMonitor
 from prime_rl.monitors.reading import rollouts_command
 from prime_rl.run.folder import RunFolder
@@ -38,13 +38,13 @@ def run_evals(config: EvalsConfig) -> None:
     served = _with_first_weights(config, saved, steps) if saved else config
     require_rl_inputs(served, ROLES)
     _refuse_training_folder(config)
+    if saved and (warning := _seen_in_training(config, saved.config)):
+        say(f"Warning: {warning}")
     with claim(config) as (folder, info):
         save_config(config, folder)
         if config.dry_run:
             return
-        say(f"Scoring step {listed(steps)} of {saved.folder.path}." if saved else f"Scoring {_model_name(config)}.")
-        if saved and (warning := _seen_in_training(config, saved.config)):
-            say(f"Warning: {warning}")
+        say(f"Scoring {saved.folder.path} at step {listed(steps)}." if saved else f"Scoring {_model_name(config)}.")
         try:
             _launch(served, folder, info, steps, saved)
         finally:
@@ -64,6 +64,8 @@ def folder_name(config: EvalsConfig) -> str:
 
 def _launch(config: EvalsConfig, folder: RunFolder, info: RunInfo, steps: list[int], saved: SavedRun | None) -> None:
     planned = plan(config, folder, ROLES)
+    if has_tables(config.orchestrator):
+        run_check(config, folder, part_process("rewards", folder))
     launch = Launch(
         model_dir=str(warm_start(config, planned.model, say)),
         dtype=resolve_dtype(config.model, on_cpu=planned.on_cpu),

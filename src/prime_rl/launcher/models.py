@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
 from prime_rl.run.checkpoints import INFO_FILE
+from prime_rl.run.folder import RunFolder
 
 HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 
@@ -51,13 +52,15 @@ def parameter_count(directory: Path) -> int:
 
 
 def _checked(path: Path) -> Path:
+    if is_whole(path):
+        return path.absolute()
     if (path / INFO_FILE).is_file():
         raise UserError(
             f"{path} is a checkpoint. `export-model` makes a model folder of it, and `evals RUN` scores it."
         )
-    if not is_whole(path):
-        raise UserError(f"{path} is not a model folder with config.json and safetensors weights. Check `model.name`.")
-    return path.absolute()
+    if RunFolder(path).marker.is_file():
+        raise UserError(f"{path} is a run's folder. Set `model.name` to its final model, {RunFolder(path).weights}.")
+    raise UserError(f"{path} is not a model folder with config.json and safetensors weights. Check `model.name`.")
 
 
 def is_whole(directory: Path) -> bool:

@@ -108,6 +108,12 @@ def test_a_run_is_scored_with_its_own_settings_unless_others_follow(stored):
     assert config.run_dir == stored.path.with_name("old-evals")
 
 
+@pytest.mark.parametrize(("count", "warns"), [(4, False), (5, True), (-1, True)])
+def test_scoring_more_tasks_than_the_run_held_out_draws_a_warning(stored, capsys, count, warns):
+    run_evals(configured(stored.path, "--orchestrator.eval.num-examples", count, "--dry-run"))
+    assert ("held out 4 tasks of unscramble" in capsys.readouterr().out) == warns
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -115,6 +121,8 @@ def test_a_run_is_scored_with_its_own_settings_unless_others_follow(stored):
         (["RUN", "--run.name", "old", "--clean"], "holds a training run"),
         (["RUN", "--resume"], "take no --resume"),
         (["RUN", "--model.name", "RUN/checkpoints/step_2"], "is a checkpoint. `export-model`"),
+        (["RUN", "--model.name", "RUN"], "is a run's folder"),
+        (["RUN/configs/resolved.toml"], "Give a file as `@ "),
         (["@", "reverse_text/tiny", "--steps", "1"], "checkpoints of a run"),
         (["--seed", "1"], "nothing to score on"),
     ],

@@ -1,6 +1,7 @@
 """The `evals` command, with real servers."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -17,6 +18,7 @@ from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.checkpoints import INFO_FILE, seal_checkpoint
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
+from prime_rl.tiny_model import SPECIAL_TOKENS
 from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.transport.wire import TOKEN_VARIABLE
 from tests.integration.orchestrating import probe
@@ -32,15 +34,21 @@ def add_checkpoint(folder, step):
     (directory / INFO_FILE).unlink()
     (shard,) = directory.glob("*.safetensors")
     torch.manual_seed(step)
-    save_file({k: torch.randn_like(v) if k.startswith("model.") else v for k, v in load_file(shard).items()}, shard)
+    tensors = {name: torch.randn_like(v) if name.startswith("model.") else v for name, v in load_file(shard).items()}
+    tensors["model.model.embed_tokens.weight"][: len(SPECIAL_TOKENS)] = 0  # so that it writes plain text
+    save_file(tensors, shard)
     seal_checkpoint(directory, step, "", {})
+
+
+def plain(text):
+    return re.sub(r"<\|\w+\|>", "", text).strip()
 
 
 def greedy_reply(folder, messages):
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     tokens = model.generate(prompt, do_sample=False, max_new_tokens=REPLY_TOKENS)[0, prompt.shape[1] :]
-    return tokenizer.decode(tokens).removesuffix(tokenizer.eos_token).strip()
+    return plain(tokenizer.decode(tokens))
 
 
 def contents(directory):
@@ -68,7 +76,7 @@ def test_every_checkpoint_of_a_version_1_run_is_scored_on_its_own_weights(tmp_pa
     for step, export in exports.items():
         for transcript in read_transcripts(folder.transcript(step, is_eval=True)):
             *prompt, reply = transcript.messages
-            assert (reply["content"] or "").strip() == greedy_reply(export, prompt)
+            assert plain(reply["content"] or "") == greedy_reply(export, prompt)
             replies.add(reply["content"])
     assert len(replies) >= 3 and not folder.broadcasts.exists()
     assert (folder.logs / "inference.log").read_text().count("matches the trainer's checksums") == 3

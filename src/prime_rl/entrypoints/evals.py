@@ -23,7 +23,7 @@ Score a model on the eval sources, or on the held-out part of the training sourc
 The results go to a folder of their own: the run's name with `-evals` added, unless --run.name is given."""
 
 # What a training config says about its trainer and its launch has no bearing here.
-NO_TRAINING = {
+NO_TRAINING: dict[str, Any] = {
     "ckpt": None,
     "resume": None,
     "paired": None,

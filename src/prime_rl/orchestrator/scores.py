@@ -55,7 +55,7 @@ def _at_k(groups: Sequence[Group], prefix: str, pass_threshold: float) -> dict[s
     by_prompt = {f"avg@{size}": _mean_rewards(groups)}
     for k in (*(2**power for power in range(size.bit_length())), size):
         by_prompt[f"pass@{k}"] = [pass_at_k(count, passed, k) for count, passed in zip(rollouts, passes, strict=True)]
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, values in by_prompt.items():
         if values:
             metrics |= {f"{prefix}/{name}": fmean(values), f"{prefix}/{name}/stderr": standard_error(values)}

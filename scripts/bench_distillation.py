@@ -96,7 +96,7 @@ def steps(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("part", choices=["head", "step"])
-    parser.add_argument("--tokens", type=int, default=1024, help="of `head`")
+    parser.add_argument("--tokens", type=int, default=2048, help="of `head`")
     parser.add_argument("--rollouts", type=int, default=60, help="of `step`, at most 60")
     parser.add_argument("--dtype", default="auto", choices=["auto", "bfloat16", "float32"], help="as `model.dtype`")
     options = parser.parse_args()

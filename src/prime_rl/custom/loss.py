@@ -79,7 +79,8 @@ def try_centering(config: LossConfig) -> None:
     for gap in (1e-3, 0.1, 0.6, 3.0, -0.1, -0.6, -3.0):  # a rule about whole episodes may act only on some ratios
         shifted = replace(inputs, inference_logprobs=inputs.trainer_logprobs.detach() - gap * torch.linspace(0.2, 1, 8))
         alone = replace(shifted, lengths=torch.ones(8, dtype=torch.int64))
-        if not torch.allclose(*(slopes(lambda each: loss(each)[0], each) for each in (shifted, alone)), 1e-4, 1e-7):
+        in_episodes, by_themselves = (slopes(lambda draws: loss(draws)[0], each) for each in (shifted, alone))
+        if not torch.allclose(in_episodes, by_themselves, rtol=1e-4, atol=1e-7):
             raise loss.function.fault(
                 "can't be used with `score_centering`, because a token's gradient depends on the rest of its episode. "
                 "Make it a sum with one term for each token, or centre it yourself with `trainer.loss.needs`"

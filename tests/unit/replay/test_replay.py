@@ -114,7 +114,7 @@ def assert_same_distributions(hidden, weight, _, masks, temperature, tolerance=2
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtypes", DTYPES[:3], ids=str)
-@pytest.mark.parametrize("widths", [[1, 511, 4500, 512, 2, 513, 1, 13], [513] * 515], ids=["mixed", "many wide"])
+@pytest.mark.parametrize("widths", [[1, 511, 4500, 512, 2, 513, 1, 13, 1], [513] * 515], ids=["mixed", "many wide"])
 def test_mask_logprobs_are_a_softmax_over_each_mask(widths, dtypes, device):
     rounds_wide_logits = device == "cuda" and dtypes == (BF16, BF16)
     assert_same_distributions(*case(widths, dtypes=dtypes, device=device), 0.1 if rounds_wide_logits else 2e-5)
@@ -127,10 +127,10 @@ def test_a_mask_of_a_whole_large_vocabulary_keeps_its_precision():
 
 @pytest.mark.parametrize("rows", [[], [[]], [[], [3], [], [7]]], ids=str)
 def test_mask_logprobs_of_no_ids_and_of_single_ids_read_nothing(rows):
-    hidden, weight = torch.full((len(rows), 4), torch.nan), torch.ones(10, 4, requires_grad=True)
+    hidden, weight = torch.full((len(rows), 4), torch.nan, requires_grad=True), torch.ones(10, 4, requires_grad=True)
     logprobs = mask_logprobs(hidden, weight, SamplingMasks.from_lists(rows, 10))
     logprobs.sum().backward()
-    assert logprobs.tolist() == [0.0] * sum(map(len, rows)) and not weight.grad.any()
+    assert logprobs.tolist() == [0.0] * sum(map(len, rows)) and not weight.grad.any() and not hidden.grad.any()
 
 
 @pytest.mark.parametrize("device", DEVICES)

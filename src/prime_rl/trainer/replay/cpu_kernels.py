@@ -30,6 +30,7 @@ def weighted_sums(table: Tensor, offsets: Tensor, picks: Tensor, scales: Tensor,
         _weighted_sums(first, last, *arrays, np.empty(table.shape[1], np.float32))
 
     parallel(work, len(picks), grain=_PRODUCTS_PER_THREAD // table.shape[1])
+    out[bounds.searchsorted(len(picks)) :] = 0  # empty rows at the end are in no thread's share
     return out.to(dtype)
 
 

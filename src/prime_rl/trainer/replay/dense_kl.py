@@ -36,7 +36,7 @@ class _DenseKL(torch.autograd.Function):
         ours, theirs = _RunningMean(temperature), _RunningMean(temperature)
         a, b = (theirs, ours) if ctx.is_forward else (ours, theirs)
         for ids, block in weight_blocks(weight, hidden.dtype):
-            for (rows, own), others in zip(logit_tiles(hidden, block, temperature), _tiles(*other, ids), strict=True):
+            for (rows, own), others in zip(logit_tiles(hidden, block, temperature), _tiles(ids, *other), strict=True):
                 first, second = (others, own) if ctx.is_forward else (own, others)
                 a.add(rows, first, first - second)
                 b.add(rows, second)
@@ -51,7 +51,7 @@ class _DenseKL(torch.autograd.Function):
         gradients, scale = HeadGradients(hidden, weight, ctx.needs_input_grad), grad / temperature
         with torch.autocast(hidden.device.type, enabled=False):
             for ids, block in gradients.blocks():
-                tiles = zip(logit_tiles(hidden, block, temperature), _tiles(*other, ids), strict=True)
+                tiles = zip(logit_tiles(hidden, block, temperature), _tiles(ids, *other), strict=True)
                 for (rows, own), others in tiles:
                     log_p, log_t = own.sub_(own_total[rows, None]), others.sub_(other_total[rows, None])
                     tile = fast_exp(log_p)
@@ -63,7 +63,7 @@ class _DenseKL(torch.autograd.Function):
         return gradients.by_hidden, gradients.by_weight, None, None, None, None, None
 
 
-def _tiles(hidden: Tensor, weight: Tensor, temperature: Tensor, ids: slice) -> Iterator[Tensor]:
+def _tiles(ids: slice, hidden: Tensor, weight: Tensor, temperature: Tensor) -> Iterator[Tensor]:
     return (logits for _, logits in logit_tiles(hidden, weight[ids].to(hidden.dtype), temperature))
 
 

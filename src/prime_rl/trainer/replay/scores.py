@@ -64,10 +64,8 @@ def mask_logprobs(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperat
     narrow, wide = _narrow_and_wide(masks)
     logits = torch.zeros(int(masks.counts.sum()), device=hidden.device)
     for head, picked in [(sparse_logits, narrow)] + ([(wide_logits, wide)] if wide.any() else []):
-        rows, entries = (
-            torch.from_numpy(np.flatnonzero(flags)).to(hidden.device) for flags in (picked, picked.repeat(masks.counts))
-        )
-        logits[entries] = head(hidden.index_select(0, rows), weight, masks.take(picked))
+        entries = torch.from_numpy(np.flatnonzero(picked.repeat(masks.counts))).to(hidden.device)
+        logits[entries] = head(hidden, weight, masks, picked)
     return normalize(logits, sizes, temperature)
 
 

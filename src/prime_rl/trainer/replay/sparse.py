@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -41,14 +42,17 @@ def sparse_scores(
         return logprobs, total.log() - per_row(weights * logits, "sum") / total
 
 
-def sparse_logits(hidden: Tensor, weight: Tensor, masks: SamplingMasks) -> Tensor:
-    """The float32 logit of each entry."""
-    return _MaskedLogits.apply(hidden, weight, *entries(masks, hidden.device))
+def sparse_logits(hidden: Tensor, weight: Tensor, masks: SamplingMasks, picked: np.ndarray) -> Tensor:
+    """The float32 logit of each entry of the `picked` rows. The others are neither read nor copied."""
+    return _MaskedLogits.apply(hidden, weight, *entries(masks, hidden.device, picked))
 
 
-def entries(masks: SamplingMasks, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each row's entries begin, and each entry's row and id."""
-    ids, counts = (torch.from_numpy(array).to(device) for array in masks.to_ids())
+def entries(
+    masks: SamplingMasks, device: torch.device, picked: np.ndarray | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each row's entries begin, and each entry's row and id. A row that is not `picked` has none."""
+    arrays = masks.to_ids() if picked is None else (masks.take(picked).to_ids()[0], masks.counts * picked)
+    ids, counts = (torch.from_numpy(array).to(device) for array in arrays)
     return _offsets(counts), torch.repeat_interleave(counts, output_size=len(ids)), ids
 
 

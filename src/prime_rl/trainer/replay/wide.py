@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -12,9 +13,10 @@ from prime_rl.trainer.replay.sparse import entries
 from prime_rl.trainer.replay.tiles import HeadGradients, logit_tiles, product_dtype, spans, tile_shape, weight_blocks
 
 
-def wide_logits(hidden: Tensor, weight: Tensor, masks: SamplingMasks) -> Tensor:
+def wide_logits(hidden: Tensor, weight: Tensor, masks: SamplingMasks, picked: np.ndarray) -> Tensor:
     """The same as `sparse_logits`, and faster where masks hold much of the vocabulary."""
-    _, rows, ids = entries(masks, hidden.device)
+    _, rows, ids = entries(masks.take(picked), hidden.device)
+    hidden = hidden.index_select(0, torch.from_numpy(np.flatnonzero(picked)).to(hidden.device))
     dtype = product_dtype(hidden, weight, replay=True)
     with torch.autocast(hidden.device.type, enabled=False):
         return _PickedLogits.apply(hidden.to(dtype), weight, rows, ids)

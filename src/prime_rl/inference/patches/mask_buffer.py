@@ -96,7 +96,7 @@ class MaskBuffer:
 
     def _pack(self) -> None:
         if self._counts:
-            ids = np.frombuffer(self._ids, SCORED_ID if self.with_logprobs else np.int32)
+            ids: np.ndarray = np.frombuffer(self._ids, SCORED_ID if self.with_logprobs else np.int32)
             if self.with_logprobs:  # each row's ids come in ascending order, which is the one that they are packed in
                 self._logprobs.append(ids["logprob"].copy())
                 ids = ids["id"].copy()

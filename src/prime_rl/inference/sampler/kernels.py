@@ -104,7 +104,7 @@ def _sample_row(
 
 
 @kernel
-def _scale(temperature: float) -> np.float32:
+def _scale(temperature: Any) -> np.float32:
     return np.float32(min(1 / temperature, _LARGEST))
 
 

@@ -86,7 +86,8 @@ class TeacherServer:
         tokens = rollout.token_ids[positions]
         ids, counts = (tokens, np.ones(len(tokens), np.int32)) if rollout.masks is None else rollout.masks.to_ids()
         width = self._width(positions, counts)
-        logprobs, fields = np.empty(len(ids), np.float32), {}
+        logprobs = np.empty(len(ids), np.float32)
+        fields: dict[str, np.ndarray] = {}
         starts = counts.cumsum() - counts
         # Each request takes the next `width` ids of every mask that has any left. The first also takes the top k.
         for done in range(0, int(counts.max()), width):

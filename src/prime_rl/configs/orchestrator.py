@@ -125,8 +125,12 @@ class OrchestratorConfig(Section):
 
     @model_validator(mode="after")
     def _evals_have_as_long_as_training(self) -> Self:
-        """Or else an eval would cut off replies that training lets finish."""
-        if self.eval and "max_completion_tokens" not in self.eval.sampling.model_fields_set:
+        """Or else an eval would cut off replies that training lets finish.
+
+        A config with no table keeps 128, as it was released, so that its scores stay comparable with earlier runs'.
+        """
+        has_table = any(source.data for source in self.train.source)
+        if has_table and self.eval and "max_completion_tokens" not in self.eval.sampling.model_fields_set:
             length = {"max_completion_tokens": self.train.sampling.max_completion_tokens}
             self.eval = self.eval.model_copy(update={"sampling": self.eval.sampling.model_copy(update=length)})
         return self

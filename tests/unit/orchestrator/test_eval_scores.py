@@ -101,12 +101,14 @@ def test_the_first_eval_can_be_skipped():
 
 
 def test_an_eval_takes_its_length_from_training_and_further_samplings_from_the_eval():
-    train = {"source": [SOURCE], "sampling": {"max_completion_tokens": 700}}
+    table = {"data": {"path": "sums.csv"}, "rewards": ["exact_match"]}
+    train = {"source": [table], "sampling": {"max_completion_tokens": 700}}
     evals = {"sampling": {"top_p": 0.5}, "samplings": {"greedy": {"temperature": 0}}}
     greedy = OrchestratorConfig(train=train, eval=evals).samplings()["orchestrator.eval.samplings.greedy"]
     assert (greedy.temperature, greedy.top_p, greedy.max_completion_tokens) == (0, 0.5, 700)
     own = OrchestratorConfig(train=train, eval={"sampling": {"max_completion_tokens": 128}})
-    assert own.eval.sampling.max_completion_tokens == 128
+    released = OrchestratorConfig(train=train | {"source": [SOURCE]}, eval={})
+    assert own.eval.sampling.max_completion_tokens == released.eval.sampling.max_completion_tokens == 128
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from prime_rl.configs.base import Section
 from prime_rl.configs.grid import Point, as_tables, decides, dotted_keys, point_name, points, value_label
 from prime_rl.configs.shared import ACTIONS, FolderName, Seed
-from prime_rl.configs.tree import merge, replace_leaves
+from prime_rl.configs.tree import flatten, merge, replace_leaves
 
 WARM_UP = "warm-up"
 UNSET = "None"  # as in a flag; TOML has no null
@@ -30,6 +30,21 @@ def _distinct_values(values: Any) -> Any:
     if repeats := [value for index, value in enumerate(values) if labels[index] in labels[:index]]:
         raise ValueError(f"{repeats[0]!r:.60} is in the list twice")
     return values
+
+
+def _with_whole_lists(table: Any) -> Any:
+    """In an arm, whole items that are numbered from 0 are the whole list. Any other number edits the base's item."""
+    if not isinstance(table, dict):
+        return table
+    if not any(map(str.isdecimal, table)):
+        return {name: _with_whole_lists(value) for name, value in table.items()}
+    items = [table.get(str(index)) for index in range(len(table))]
+    return merge(None, table) if all(map(_is_whole, items)) else table
+
+
+def _is_whole(item: Any) -> bool:
+    """A plain value, or a source with its name and its taskset."""
+    return {"name", "env.taskset.id"} <= flatten(item).keys() if isinstance(item, dict) else item is not None
 
 
 Grid = dict[Annotated[str, AfterValidator(_may_vary)], Annotated[list[Any], BeforeValidator(_distinct_values)]]
@@ -80,6 +95,11 @@ class PairedConfig(Section):
             return {} if table is None or table is False else table
         kept = {name: entry for name, entry in table.items() if entry is not None and entry is not False}
         return replace_leaves(kept, None, UNSET)
+
+    @field_validator("arms")
+    @classmethod
+    def _numbered_lists(cls, arms: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {arm: {key: _with_whole_lists(value) for key, value in table.items()} for arm, table in arms.items()}
 
     @field_validator("grid", mode="before")
     @classmethod

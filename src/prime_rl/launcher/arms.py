@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
+from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.rl import require_inputs
 from prime_rl.monitors.settings import hide_secrets
 from prime_rl.run.folder import RunFolder, steps_in
@@ -93,26 +94,22 @@ def is_finished(config: RLConfig) -> bool:
     return marker.exists() and read_record(marker, RunInfo).finished_step == config.max_steps
 
 
-def require_unchanged(pair: RunFolder, arms: Mapping[str, RLConfig]) -> list[str]:
-    """Refuses to put runs of other settings beside those that an arm has, of any seed. Returns warnings."""
-    refused, warned = defaultdict(list), defaultdict(list)
-    for marker in sorted(pair.path.glob(f"[!.]*/{pair.marker.name}")):
-        folder, info = RunFolder(marker.parent), read_record(marker, RunInfo)
-        config = arms.get(info.arm or "")
-        if config is None or not (info.finished_step or steps_in(folder.checkpoints)):
-            continue  # with nothing to go on from, a run starts again under the new settings
-        for key, old, new in _changes(_stored_config(folder), config):
+def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
+    """Which runs have learnt something under other settings. As in a lone run, only another model is refused."""
+    changed = defaultdict(list)
+    for run in runs:
+        folder = RunFolder(run.run_dir)
+        if not folder.config.exists() or not (is_finished(run) or steps_in(folder.checkpoints)):
+            continue  # with nothing to go on from, it starts again under the new settings
+        changed_settings(run, folder)  # for its refusal, before any other run starts
+        for key, old, new in _changes(_stored_config(folder), run):
             change = f"{key} was {_shown(key, old)}, and is now {_shown(key, new)}"
-            if key != "max_steps" or new < old:
-                refused[f"{change}."].append(folder.path.name)
-            elif config.trainer.scheduler.type != "constant":
-                warned[f"{change}, so the learning rates will differ from a new run's."].append(folder.path.name)
-    if refused:
-        raise UserError(
-            f"{pair.path} holds runs that were made with other settings.\n{by_cause(refused)}\n"
-            "Change the settings back, delete those runs' folders to have them run again, or choose another --run.name."
-        )
-    return by_cause(warned).splitlines()
+            if key != "max_steps":
+                changed[f"{change}. The steps that are done keep the old value."].append(run.run.name)
+            elif run.trainer.scheduler.type != "constant":
+                changed[f"{change}, so the learning rates will differ from a new run's."].append(run.run.name)
+    advice = ["To have those runs done again under the new settings, delete their folders."] if changed else []
+    return [*(f"Warning: {line}" for line in by_cause(changed).splitlines()), *advice]
 
 
 def _changes(before: RLConfig, now: RLConfig) -> Iterator[tuple[str, Any, Any]]:

@@ -9,7 +9,7 @@ from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import WARM_UP, PairedConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
-from prime_rl.launcher.arms import arm_configs, by_cause, is_finished, require_unchanged, require_valid_arms
+from prime_rl.launcher.arms import arm_configs, by_cause, is_finished, require_valid_arms, resume_warnings
 from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.rl import run_rl, try_custom_functions
 from prime_rl.launcher.saying import say
@@ -24,8 +24,8 @@ def run_pair(config: RLConfig, paired: PairedConfig) -> None:
         wandb = config.monitors.wandb
         wandb = wandb.model_copy(update={"group": wandb.group or f"{config.run.name}-{info.prime_rl_run_id[:6]}"})
         runs = list(arm_configs(config, paired, wandb.group or ""))
-        for warning in require_unchanged(folder, dict(runs)) if config.resume else ():
-            say(f"Warning: {warning}")
+        if warnings := "\n".join(resume_warnings(run for _, run in runs) if config.resume else ()):
+            say(warnings)
         save_config(config, folder)
         pending = [(arm, run) for arm, run in runs if not (config.resume and is_finished(run))]
         if len(pending) < len(runs):
@@ -42,6 +42,8 @@ def run_pair(config: RLConfig, paired: PairedConfig) -> None:
             from prime_rl.compare.publish import publish  # slow to import
 
             publish(started, folder.path, wandb)
+        if warnings and pending:  # they bear on the verdicts, and have scrolled out of sight
+            say(warnings)
         if failures:
             count = sum(map(len, failures.values()))
             raise UserError(
@@ -71,9 +73,12 @@ def _try_custom_functions(runs: Runs) -> None:
     """A try costs a process that imports torch, so arms that call the same functions in the same way share one."""
 
     def calls(config: RLConfig) -> str:
-        algos = [source.algo or config.orchestrator.algo for source in config.orchestrator.train.source]
+        sources = config.orchestrator.train.source
+        algos = [source.algo or config.orchestrator.algo for source in sources]
+        evaluated = config.orchestrator.eval.source if config.orchestrator.eval else []
+        tables = [(source.data, source.rewards) for source in (*sources, *evaluated) if source.data]
         loss = config.trainer.loss
-        return repr([loss.type == "custom" and loss, *(algo for algo in algos if algo.type == "custom")])
+        return repr([loss.type == "custom" and loss, *(algo for algo in algos if algo.type == "custom"), *tables])
 
     for config in {calls(run): run for _, run in runs}.values():
         try_custom_functions(config)

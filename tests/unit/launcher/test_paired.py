@@ -111,6 +111,19 @@ def test_arms_and_the_grid_edit_items_of_a_list(load):
     assert source.env["taskset"]["prompts"]["generate"] == {"min_words": 2, "max_words": 6}
 
 
+def test_an_arm_that_numbers_whole_items_gives_the_whole_list(load):
+    text = """orchestrator.client.base_url = ["http://a", "http://b"]
+    [paired]
+    grid.orchestrator.train.source.0.ratio = [2]
+    [paired.arms.a.orchestrator]
+    client.base_url.0 = "http://c"
+    train.source.0 = { name = "other", env.taskset.id = "other" }"""
+    (run,) = planned(load("--paired.arms.a.orchestrator.train.source.0.env.taskset.size 5", text)).values()
+    (source,) = run.orchestrator.train.source
+    assert (source.env, source.ratio) == ({"taskset": {"id": "other", "size": 5}}, 2)
+    assert run.orchestrator.client.base_url == ["http://c"]
+
+
 def test_names_are_readable_distinct_and_fit_for_a_folder():
     def name(value):
         return point_name(None, {"a.b": value}, ["a.b"])
@@ -168,20 +181,39 @@ def test_only_the_runs_that_are_missing_are_run(launch, tmp_path, capsys):
     assert launch(f"--{LR} 0.5,1,2 --paired.seeds 1 --resume") == ["lr=2-seed1"]
 
 
-def test_changed_settings_are_refused_and_nothing_is_touched(launch, tmp_path, capsys):
-    grid = f"--{LR} 1,2"
+def test_changed_settings_are_warned_of_and_only_another_model_is_refused(launch, tmp_path, capsys):
+    grid, pair = f"--{LR} 1,2", tmp_path / "outputs/grid"
     with pytest.raises(UserError, match="failed"):
         launch(grid, {"lr=2": UserError("out of memory")})
-    saved = (tmp_path / "outputs/grid/configs/resolved.toml").read_text()
-    for seeds in ("", "--paired.seeds 5,6"):
-        with pytest.raises(UserError, match=r"In lr=1: orchestrator.group_size was 8, and is now 4\."):
-            launch(f"{grid} --resume --orchestrator.group-size 4 {seeds}")
-    assert (tmp_path / "outputs/grid/configs/resolved.toml").read_text() == saved
-    assert launch(f"{grid} --resume --trainer.micro-batch-tokens 512 --ckpt.interval 2") == ["lr=2"]
-    assert launch(f"{grid} --resume --max-steps 2") == ["lr=1", "lr=2"]
-    assert "Warning: In lr=1; lr=2: max_steps was 1, and is now 2, so the learning rates" in capsys.readouterr().out
-    with pytest.raises(UserError, match="max_steps was 2, and is now 1"):
-        launch(f"{grid} --resume")
+    (pair / "lr=1/checkpoints/step_1").mkdir(parents=True)
+    saved = (pair / "configs/resolved.toml").read_text()
+    with pytest.raises(UserError, match=r"another model: model.random.num_layers was 3"):
+        launch(f"{grid} --resume --model.random.num-layers 2")
+    assert not launch.started and (pair / "configs/resolved.toml").read_text() == saved
+    (pair / "lr=1/checkpoints/step_1").rmdir()
+    launch(f"{grid} --resume --dry-run --trainer.micro-batch-tokens 512 --ckpt.interval 2")
+    assert "Warning" not in capsys.readouterr().out
+    assert launch(f"{grid} --resume --orchestrator.group-size 4") == ["lr=2"]
+    before, _, after = capsys.readouterr().out.partition("Report: ")
+    assert all("Warning: In lr=1: orchestrator.group_size was 8, and is now 4." in text for text in (before, after))
+    assert "orchestrator.group_size" in json.loads((pair / "comparison.json").read_text())["arms"][0]["settings"]
+
+
+def test_more_steps_go_to_every_run_with_a_warning_of_the_schedule(launch, tmp_path, capsys):
+    launch(f"--{LR} 1,2")
+    (tmp_path / "outputs/grid/lr=1/checkpoints/step_1").mkdir(parents=True)
+    launch(f"--{LR} 1,2 --resume --max-steps 2 --dry-run")
+    said = capsys.readouterr().out
+    assert "In lr=1: max_steps was 1, and is now 2, so the learning rates" in said and "Runs to do: 2" in said
+
+
+def test_the_reward_functions_of_every_arm_are_tried_first(load, monkeypatch):
+    monkeypatch.setattr(paired, "try_custom_functions", (tried := []).append)
+    text = """orchestrator.train.source = [{ data.path = "a.csv", rewards = ["exact_match"] }]
+    paired.grid.orchestrator.train.source.0.rewards = [["a.py:f"], ["b.py:g"]]"""
+    config = load(f"--{LR} 1,2", text)
+    paired._try_custom_functions(list(arm_configs(config, config.paired, "group")))
+    assert [run.orchestrator.train.source[0].rewards[0].function for run in tried] == ["a.py:f", "b.py:g"]
 
 
 def test_a_failing_run_costs_no_other_and_is_tried_again(launch, tmp_path):

@@ -55,7 +55,7 @@ def regex(completions: Completions, pattern: str, column: str | None = None, **c
     matches = [list(compiled.finditer(_text(completion))) for completion in completions]
     if column is None:
         return [float(bool(found)) for found in matches]
-    said = [(found[-1][min(1, compiled.groups)] or "") if found else "" for found in matches]
+    said = [_answer_in(found[-1]) if found else "" for found in matches]
     return exact_match(said, column, **columns)
 
 
@@ -66,7 +66,19 @@ def _with_answers(completions: Completions, column: str, columns: Mapping[str, A
     """Each reply without its reasoning, and its right answers: a cell may hold a list of them."""
     for completion, cell in zip(completions, columns[column], strict=True):
         answers = [str(each) for each in (cell if isinstance(cell, list) else [cell]) if not _is_missing(each)]
-        yield _text(completion).rpartition("</think>")[2], answers
+        yield _without_reasoning(_text(completion)), answers
+
+
+def _without_reasoning(text: str) -> str:
+    """The template may have opened the reasoning, and a reply that was cut off may never have closed it."""
+    rest = text.rpartition("</think>")[2]
+    return "" if rest.lstrip().startswith("<think>") else rest
+
+
+def _answer_in(match: re.Match[str]) -> str:
+    """The pattern sees the whole reply, since it may look for the end of the reasoning."""
+    group, reasoning = min(1, match.re.groups), len(match.string) - len(_without_reasoning(match.string))
+    return match[group] if match.end(group) > reasoning else ""
 
 
 def _is_missing(value: Any) -> bool:

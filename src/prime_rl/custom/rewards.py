@@ -1,12 +1,15 @@
 """Reward functions with TRL's signature: keywords that are lists of one length in, a list of numbers out."""
 
+import asyncio
 import copy
 import functools
 import inspect
 import logging
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from prime_rl.configs.rewards import RewardConfig
@@ -20,6 +23,8 @@ from prime_rl.files.row import plain_name
 logger = logging.getLogger(__name__)
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+Logged = dict[str, list[float]]  # what the functions gave to `log_metric`
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Score:
 @dataclass(frozen=True)
 class Scores:
     each: list[Score]
-    metrics: dict[str, float] = field(default_factory=dict)  # what the functions gave to `log_metric`
+    metrics: dict[str, float] = field(default_factory=dict)  # the mean of each name that was logged
 
 
 class RewardRaised(UserError):
@@ -65,10 +70,10 @@ class Rewards:
 
     async def score(self, replies: Replies) -> Scores:
         parts: list[dict[str, float | None]] = [{} for _ in replies.texts]
-        faults, metrics = [""] * len(parts), dict[str, float]()
+        faults, logged = [""] * len(parts), Logged()
         for function in self.functions:
             try:
-                values = await function(replies, metrics)
+                values = await function(replies, logged)
             except RewardRaised as error:
                 values, faults = [None] * len(parts), [fault or str(error) for fault in faults]
             for number, value in enumerate(values):
@@ -76,7 +81,8 @@ class Rewards:
                     problem = f"returned {value} for {replies.example.row.place}. Return None where it doesn't apply"
                     value, faults[number] = None, faults[number] or str(function.fault(problem))
                 parts[number][function.config.label] = value
-        return Scores([Score(own, self._total(own), fault) for own, fault in zip(parts, faults, strict=True)], metrics)
+        each = [Score(own, self._total(own), fault) for own, fault in zip(parts, faults, strict=True)]
+        return Scores(each, {name: fmean(values) for name, values in logged.items()})
 
     def _total(self, parts: Mapping[str, float | None]) -> float | None:
         weights = {function.config.label: function.config.weight for function in self.functions}
@@ -98,11 +104,12 @@ class RewardFunction(LoadedFunction):
         super().__init__(f"reward `{config.function}`", import_path)
         self._read_signature()
 
-    async def __call__(self, replies: Replies, metrics: dict[str, float]) -> list[float | None]:
-        place, keywords = replies.example.row.place, self._keywords_for(replies, metrics)
+    async def __call__(self, replies: Replies, logged: Logged) -> list[float | None]:
+        place, keywords = replies.example.row.place, self._keywords_for(replies, logged)
         try:
             with self.blamed(f"failed on {place}"):
-                result = self.function(**keywords)
+                with _loop_hidden():
+                    result = self.function(**keywords)
                 result = await result if inspect.isawaitable(result) else result
         except UserError as error:
             raise RewardRaised(f"{error}{self._hint(error.__cause__, replies)}") from error.__cause__
@@ -122,7 +129,7 @@ class RewardFunction(LoadedFunction):
     def _read_signature(self) -> None:
         """Settles which column each keyword stands for. As everywhere, case and separators don't count in a name."""
         try:
-            signature = inspect.signature(self.function)
+            signature = _signature(self.function)
         except (TypeError, ValueError) as error:
             raise self.fault(f"has no signature that can be read: {error}") from error
         parameters = signature.parameters.values()
@@ -153,7 +160,7 @@ class RewardFunction(LoadedFunction):
                 f"name, and {self._found()}"
             ) from error
 
-    def _keywords_for(self, replies: Replies, metrics: dict[str, float]) -> dict[str, Any]:
+    def _keywords_for(self, replies: Replies, logged: Logged) -> dict[str, Any]:
         """All are copies, since a function may change them."""
 
         def repeated(value: Any) -> list[Any]:
@@ -161,7 +168,7 @@ class RewardFunction(LoadedFunction):
 
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
-                metrics[str(name)] = float(value)
+                logged.setdefault(str(name), []).append(float(value))
 
         example, is_text = replies.example, isinstance(replies.example.prompt, str)
         standard = {
@@ -185,6 +192,27 @@ class RewardFunction(LoadedFunction):
 
     def _found(self) -> str:
         return f"the table has {', '.join(self._own_columns):.200}"
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A wrapper that names parameters, such as a partial, may take other ones than the function that it wraps."""
+    own = inspect.signature(function, follow_wrapped=False)
+    passes_all_on = all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in own.parameters.values())
+    return inspect.signature(function) if passes_all_on else own
+
+
+@contextmanager
+def _loop_hidden() -> Iterator[None]:
+    """Plain functions call `asyncio.run` to reach a judge or a sandbox, which asyncio refuses under a running loop.
+
+    A thread would allow that too, but only the main thread can set the alarms by which others limit their time.
+    """
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)  # asyncio exports it for those who write event loops
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
 
 
 def _number(value: Any) -> float:

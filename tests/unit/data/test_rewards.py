@@ -1,7 +1,7 @@
-import asyncio
 import textwrap
 
 import pytest
+import uvloop
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sources import SourceConfig
@@ -31,14 +31,15 @@ def score(source):
     table = load_table(source.data)
     rewards = Rewards(source.rewards, table.columns)
     replies = Replies(table.train[0], ["4", "five"], [[1], [2, 3]], TrainerState(3, 10))
-    return asyncio.run(rewards.score(replies)), rewards.functions[0].function
+    return uvloop.run(rewards.score(replies)), rewards.functions[0].function
 
 
 def test_a_function_gets_the_keywords_that_trl_gives(source):
     code = """
         def f(completions, **kwargs):
             f.given = kwargs | {"completions": completions}
-            kwargs["log_metric"]("seen", 2)
+            kwargs["log_metric"]("seen", 1)
+            kwargs["log_metric"]("seen", 3)
             kwargs["log_extra"]("column", completions)
             return [1, 0]
     """
@@ -60,10 +61,27 @@ def test_a_function_gets_the_keywords_that_trl_gives(source):
         "import numpy\ndef f(**kwargs): return numpy.float32([1, 0])",
         "import functools\nf = functools.partial(lambda top, completions: [top, 0], 1)",
         "class Judge:\n  async def __call__(self, completions): return [1, 0]\nf = Judge()",
+        "from functools import *\ndef g(completions, n): return [n, 0]\nf = update_wrapper(partial(g, n=1), g)",
+        "import functools\ndef g(texts): return [1, 0]\n@functools.wraps(g)\ndef f(completions): return g(completions)",
+        "import functools\ndef g(completions): return [1, 0]\n@functools.wraps(g)\ndef f(*a, **kw): return g(*a, **kw)",
+        "import asyncio\ndef f(completions): return asyncio.run(asyncio.sleep(0.001, [1, 0]))",
+        "import signal\ndef f(completions):\n  signal.signal(10, signal.signal(10, print))\n  return [1, 0]",
     ],
 )
 def test_any_kind_of_function_runs(source, code):
     assert [each.total for each in score(source(code))[0].each] == [1, 0]
+
+
+def test_an_async_function_can_follow_one_that_runs_a_loop_of_its_own(source):
+    code = """
+        import asyncio
+        def f(completions):
+            asyncio.run(asyncio.sleep(0.001))
+            raise ValueError
+        async def g(completions): return await asyncio.sleep(0.001, [1, 0])
+    """
+    first, _ = score(source(code, ["r.py:f", "r.py:g"]))[0].each
+    assert first.parts == {"f": None, "g": 1} and "ValueError" in first.fault
 
 
 def test_the_reward_is_the_weighted_sum_of_the_parts_that_apply(source):
@@ -135,6 +153,8 @@ def test_the_trial_leaves_to_the_run_what_a_made_up_reply_may_have_caused(source
         ("9007199254740993", "9007199254740992", 0),
         ("9" * 5000, "9", 0),
         ("<think>7</think>no idea", "7", 0),
+        ("<think>Is it 7? Or", "7", 0),
+        ("Is it 8?</think>7", "7", 1),
         ("2", [1, 2], 1),
         ("0", 0, 1),
         ("7", " ", None),
@@ -159,3 +179,6 @@ def test_exact_match_and_regex():
     replies = ["<a>1</a> <a>\n2</a>", "<a>1</a>", "2"]
     assert regex(replies, "<a>(.*?)</a>") == [1, 1, 0]
     assert regex(replies, "<a>(.*?)</a>", "answer", answer=["2"] * 3) == [1, 0, 0]
+    replies = ["<think><a>2</a></think>no idea", "<think>so <a>2</a> or", "<think>1</think><a>2</a>"]
+    assert regex(replies, "(?:</think>)?<a>(.*?)</a>", "answer", answer=["2"] * 3) == [0, 0, 1]
+    assert regex(replies, "^<think>.*</think>") == [1, 0, 1]

@@ -1,6 +1,5 @@
 """Conversations, in the forms that chat datasets use."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -95,11 +94,7 @@ def listed_messages(row: Row, column: str) -> list[Any] | None:
 
 
 def _list(row: Row, column: str) -> list[Any]:
-    value = row[column]
-    try:
-        value = json.loads(value) if isinstance(value, str) else value  # a table's cell can hold it only as text
-    except ValueError as error:
-        raise UserError(f"{row.place}: `{column}` must be a list, and is text that isn't JSON ({error}).") from error
+    value = row.parsed(column) if isinstance(row[column], str) else row[column]  # a CSV can hold it only as text
     if not isinstance(value, list):
         raise UserError(f"{row.place}: `{column}` must be a list of objects, and is {value!r:.60}.")
     return value

@@ -8,12 +8,12 @@ from itertools import count
 
 import msgspec
 
-from prime_rl.configs.commands import EvalsConfig, RLConfig
-from prime_rl.configs.reverse_text import REVERSE_TEXT_IDS
+from prime_rl.configs.commands import EvalsConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
 from prime_rl.files.records import write_record
 from prime_rl.launcher.claim import claim, is_used, save_config
+from prime_rl.launcher.contamination import contamination_warnings
 from prime_rl.launcher.inputs import has_tables, require_rl_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.models import local_model
@@ -38,7 +38,7 @@ def run_evals(config: EvalsConfig) -> None:
     served = _with_first_weights(config, saved, steps) if saved else config
     require_rl_inputs(served, ROLES)
     _refuse_training_folder(config)
-    if saved and (warning := _seen_in_training(config, saved.config)):
+    for warning in contamination_warnings(config, saved.config) if saved else ():
         say(f"Warning: {warning}")
     with claim(config) as (folder, info):
         save_config(config, folder)
@@ -115,18 +115,3 @@ def _refuse_training_folder(config: EvalsConfig) -> None:
 def _model_name(config: EvalsConfig) -> str:
     name = "a model with random weights" if config.model.random else config.model.name
     return f"{name}, after its warm start" if config.warm_start else name
-
-
-def _seen_in_training(config: EvalsConfig, trained: RLConfig) -> str | None:
-    """A source with no held-out part of its own has only those tasks held out that the run's own evals took."""
-    own, wanted = trained.orchestrator.eval, config.evals
-    held_out = own.max_examples if own and not own.source else 0
-    if wanted.source or held_out is None or (wanted.max_examples or held_out + 1) <= held_out:
-        return None
-    sources = config.orchestrator.train.source
-    if not (names := [each.name for each in sources if each.env and each.env["taskset"]["id"] not in REVERSE_TEXT_IDS]):
-        return None
-    return (
-        f"The run's own evals held out {held_out} tasks of {', '.join(names)}. "
-        "Unless the taskset has a `load_eval()`, the run may have trained on the others that are scored here."
-    )

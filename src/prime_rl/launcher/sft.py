@@ -86,7 +86,7 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
 def warm_start_settings(config: RLConfig, own: WarmStartConfig) -> dict[str, Any]:
     """Its own settings, and those that it takes from the run."""
     renderer = (own.renderer or config.orchestrator.renderer).model_dump(mode="json")
-    if own.data.rows and "orchestrator" not in config.deployment.remote:  # else the tables are on another host
+    if own.data.rows:
         evals = config.orchestrator.eval
         train, named = with_table_defaults(config.orchestrator.train.source, evals.source if evals else [])
         tables = [*own.data.held_out_by, *(source.data for source in (*train, *named) if source.data)]

@@ -166,9 +166,17 @@ def test_a_dataset_folder_serves_as_tasks_and_as_demonstrations(tmp_path):
     assert [tuple(each.values()) for each in shown] == [("system", "Pad."), ("user", "7?"), ("assistant", "007")]
 
 
-def test_a_warm_start_never_sees_a_prompt_that_a_table_holds_out():
+def test_demonstrations_may_be_messages_as_pandas_saves_them():
+    messages = [*ASK, {"role": "assistant", "content": "4"}]
+    config = DemonstrationsConfig(path=write("pandas.csv", "messages,n", f'"{messages}",1'))
+    assert next(demonstrations(config, seed=0)) == messages
+
+
+@pytest.mark.parametrize("remote", [[], ["orchestrator"]])
+def test_a_warm_start_never_sees_a_prompt_that_a_table_holds_out(remote):
     trained, _ = split(source(sums(range(100))))
     own = {"data": {"path": "sums.csv", "completion_column": "answer"}}
-    config = RLConfig(warm_start=own, orchestrator={"train": {"source": [source("sums.csv")]}})
+    hosts = {"deployment": {"remote": remote}, "inference": {"host": "0.0.0.0"}}
+    config = RLConfig(warm_start=own, orchestrator={"train": {"source": [source("sums.csv")]}}, **hosts)
     data = DemonstrationsConfig(**warm_start_settings(config, config.warm_start)["data"])
     assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained

@@ -115,6 +115,29 @@ def test_scoring_more_tasks_than_the_run_held_out_draws_a_warning(stored, capsys
 
 
 @pytest.mark.parametrize(
+    ("own", "other", "warning"),
+    [
+        ("", "", ""),
+        ("", "[[orchestrator.eval.source]]\ndata.path = 'test.csv'", "2 of the 5 prompts of test are among"),
+        ("", "[[orchestrator.eval.source]]\ndata = { path = 'sums.csv', system_prompt = 'Hi' }", ""),
+        ("", "[[orchestrator.eval.source]]\ndata = { path = 'sums.csv', eval_fraction = 1 }", "of the 40 prompts"),
+        ("[[orchestrator.eval.source]]\ndata.path = 'test.csv'", "orchestrator.eval.source = []", "prompts of sums"),
+    ],
+    ids=["its own", "an overlap", "the same rows", "more rows", "none was held out"],
+)
+def test_scoring_rows_that_the_run_trained_on_draws_a_warning(stored, capsys, monkeypatch, own, other, warning):
+    monkeypatch.chdir(stored.path.parent)
+    for name, numbers in {"sums.csv": range(40), "test.csv": range(38, 43)}.items():
+        Path(name).write_text("prompt,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in numbers))
+    table = "[[orchestrator.train.source]]\ndata.path = 'sums.csv'\nrewards = 'exact_match'"
+    stored.config.write_text(f"seq_len = 128\n[model.random]\n{table}\n{own}")
+    Path("other.toml").write_text(other)
+    run_evals(configured(stored.path, "@", "other.toml", "--dry-run"))
+    said = capsys.readouterr().out
+    assert warning in said and ("Warning" in said) == bool(warning)
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["RUN", "--steps", "1,2,7"], r"no checkpoint of step 1, 7\. It has: 2\."),

@@ -21,7 +21,7 @@ def _steps(text: str) -> range:
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number from 0, but got {text!r}")
-    return int(text)
+    return min(int(text), sys.maxsize - 1)  # more than any run has, and the most that can be sliced
 
 
 def parser() -> argparse.ArgumentParser:

@@ -22,9 +22,10 @@ def rollouts_command(folder: RunFolder, *arguments: object) -> str:
 
 
 def split(transcript: Transcript) -> tuple[list[Message], list[Message]]:
-    """The messages before the first of the assistant, and the rest."""
+    """The messages before the first that the model wrote, and the rest."""
     messages = transcript.messages
-    first = next((index for index, each in enumerate(messages) if each.get("role") == "assistant"), len(messages))
+    replies = [index for index, each in enumerate(messages) if each.get("role") == "assistant"]
+    first = min(replies[transcript.given_replies :], default=len(messages))
     return messages[:first], messages[first:]
 
 

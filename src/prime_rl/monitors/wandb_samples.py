@@ -24,7 +24,7 @@ MAX_CELL_CHARS = 20_000
 def sample_tables(folder: RunFolder, job: WandbJob, row: Row) -> dict[str, "wandb.Table"]:
     """Those that go with a line of metrics. Earlier launches have sent their own."""
     step = int(row["step"])
-    if not job.samples or step <= job.start_step:
+    if not job.samples or 0 < step <= job.start_step:  # only `evals` has a line for step 0
         return {}
     import wandb
 

@@ -84,6 +84,7 @@ def _transcripts(
     for group in groups:
         source, task = group.source, fields_of(group.task)
         line = partial(_transcript, source=source.name, sampling=source.sampling_name, group=group.number, task=task)
+        line = partial(line, given_replies=sum(message["role"] == "assistant" for message in group.opening))
         weights = {id(each.episode): each for each in weighed.get(group, [])}
         for episode in group.episodes:
             known: dict[str, Any] = {}

@@ -30,6 +30,7 @@ class Transcript(Record, frozen=True, kw_only=True):
     sampling: str = ""  # in an eval, the name of a further sampling
     output_tokens: int = 0
     malformed_tool_calls: int = 0
+    given_replies: int = 0  # assistant messages that came with the task, such as few-shot examples
 
 
 def encode_transcripts(transcripts: Iterable[Transcript]) -> bytes:

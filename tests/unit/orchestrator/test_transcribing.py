@@ -10,6 +10,7 @@ import verifiers.v1 as vf
 from prime_rl.configs.algorithm import CurriculumConfig
 from prime_rl.configs.transcripts import TranscriptsConfig
 from prime_rl.errors import UserError
+from prime_rl.monitors.reading import split
 from prime_rl.orchestrator.batching import GATED, NO_SIGNAL, Batcher
 from prime_rl.orchestrator.collecting import Collector
 from prime_rl.orchestrator.groups import Dropped, Group
@@ -104,6 +105,18 @@ def test_with_transcripts_off_a_stop_still_shows_a_few(folder):
     with pytest.raises(UserError, match=r'(?s)4 of 4 were cut off.*"worth 1".*transcripts.max_bytes'):
         step(folder, flat, max_bytes=0, max_top_ups=0)
     assert not folder.transcripts.exists()
+
+
+def test_few_shot_examples_are_not_shown_as_what_the_model_wrote(folder):
+    shown = [("user", "An example?"), ("assistant", "An answer."), ("user", "The question?")]
+
+    async def play(group, member):
+        group.opening = [{"role": role, "content": content} for role, content in shown]
+        return [replace(said(1), messages=[*group.opening, *said(1).messages])]
+
+    with pytest.raises(UserError, match=r'"The question\?"\s+assistant +"worth 1"'):
+        step(folder, play, max_top_ups=0)
+    assert list(map(len, split(read_transcripts(folder.transcript(1))[0]))) == [3, 1]
 
 
 def test_transcripts_that_cannot_be_written_do_not_hide_why_the_run_stops(folder):

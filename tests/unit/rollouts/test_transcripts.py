@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from prime_rl.entrypoints import rollouts as command
 from prime_rl.errors import UserError
 from prime_rl.launcher.resume import rewind
+from prime_rl.monitors.wandb_samples import sample_tables
 from prime_rl.rollouts.selection import sample
 from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder, stored_transcripts
@@ -206,3 +208,13 @@ def test_the_folder_keeps_the_newest_files_that_fit_also_across_resumes(tmp_path
             assert sum(after.values()) + before[max(gone)] > limit
             assert all(kept > max(gone) for kept in after.keys() - {key})
     assert notes.exists()
+
+
+def test_the_eval_of_a_single_model_has_a_sample_for_wandb(folder):
+    job = SimpleNamespace(samples=8, sample_interval=10, start_step=0)
+    (row,) = sample_tables(folder, job, {"step": 0})["samples/eval"].data
+    assert "before" in row
+
+
+def test_a_limit_may_be_any_number(folder, rollouts):
+    assert "4 rollouts" in rollouts(folder.path, f"--limit {10**30}")

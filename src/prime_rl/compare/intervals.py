@@ -23,17 +23,21 @@ class Part:
     variance: float
     degrees_of_freedom: int
 
+    def margin(self, alpha: float) -> float:
+        return -float(stdtrit(self.degrees_of_freedom, alpha / 2)) * math.sqrt(self.variance)
+
 
 @dataclass(frozen=True)
 class Estimate:
     mean: float
     parts: list[Part]  # none, if there is one score or all are alike
     num_scores: int
+    least: Part | None = None  # over the prompts alone. A few seeds can agree by luck, and must not narrow that
 
     def margin(self, alpha: float = ALPHA) -> float | None:
         """Half the interval's width. Pooled degrees of freedom would make it too narrow with two or three seeds."""
-        squares = [stdtrit(part.degrees_of_freedom, alpha / 2) ** 2 * part.variance for part in self.parts]
-        return math.sqrt(sum(squares)) if squares else None
+        together = math.hypot(*(part.margin(alpha) for part in self.parts))
+        return max(together, self.least.margin(alpha) if self.least else 0) or None
 
     def is_clear(self, alpha: float = ALPHA) -> bool:
         """Whether it can be told from zero. Scores that are all alike have no interval, and get a sign test."""
@@ -47,16 +51,16 @@ def estimate_difference(arm: np.ndarray, baseline: np.ndarray, *, same_seeds: bo
     terms = [arm - baseline] if same_seeds else [arm, -baseline]
     by_prompt = np.sum([term.mean(axis=0) for term in terms], axis=0)
     parts = [_variance_of_mean(term.mean(axis=1)) for term in terms if len(term) > 1]
-    if len(by_prompt) > 1:
-        # The noise shows in the seeds' means and in the prompts' means, and must count once.
-        prompts = _variance_of_mean(by_prompt)
+    prompts = _variance_of_mean(by_prompt) if len(by_prompt) > 1 else None
+    if prompts:  # the noise shows in the seeds' means and in the prompts' means, and must count once
         parts.append(Part(prompts.variance - sum(map(_noise, terms)), prompts.degrees_of_freedom))
-    least = ROUNDING * max(np.abs(arm).max(), np.abs(baseline).max())
+    rounding = ROUNDING * max(np.abs(arm).max(), np.abs(baseline).max())
     mean = float(by_prompt.mean())
     return Estimate(
-        mean=mean if abs(mean) > least else 0.0,
-        parts=[part for part in parts if part.variance > least**2],
+        mean=mean if abs(mean) > rounding else 0.0,
+        parts=[part for part in parts if part.variance > rounding**2],
         num_scores=min(arm.size, baseline.size),
+        least=prompts if prompts and prompts.variance > rounding**2 else None,
     )
 
 

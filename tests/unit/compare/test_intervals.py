@@ -64,6 +64,18 @@ def test_it_covers_rewards_of_0_or_1_with_seeds_that_are_shared_or_not(same_seed
     assert coverage(estimate() for _ in range(TRIALS)) > LEAST_COVERAGE
 
 
+@pytest.mark.parametrize(("seeds", "prompts", "chance"), [(2, 32, 0.05), (2, 128, 0.02), (3, 32, 0.05)])
+def test_equal_arms_are_not_told_apart_when_few_seeds_of_rare_rewards_tie(seeds, prompts, chance):
+    rewards = 1.0 * (np.random.default_rng(0).random((TRIALS, 2, seeds, prompts)) < chance)
+    unclear = [not estimate_difference(*arms, same_seeds=True).is_clear() for arms in rewards]
+    assert np.mean(unclear) > LEAST_COVERAGE
+
+
+def test_one_lucky_prompt_on_each_of_two_seeds_is_no_lead():
+    estimate = estimate_difference(np.eye(2, 128), np.zeros((2, 128)), same_seeds=True)
+    assert estimate.margin() > estimate.mean and not estimate.is_clear()
+
+
 def test_a_grid_of_equal_arms_seldom_has_a_winner_and_a_real_one_is_found():
     rng, grids = np.random.default_rng(0), []
     for _ in range(TRIALS):

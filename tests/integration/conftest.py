@@ -1,4 +1,9 @@
-"""Servers that all tests share. They stay at policy version 0: a test that updates weights starts its own."""
+"""What tests share: a browser and servers.
+
+The servers stay at policy version 0: a test that updates weights starts its own.
+"""
+
+import shutil
 
 import pytest
 
@@ -16,3 +21,14 @@ def tiny_server(tiny_model):
 def smollm2_server():
     with start_server(SMOLLM2) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """For one module at a time, since Playwright holds the thread's event loop while it is open."""
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

@@ -1,10 +1,8 @@
 """A published comparison: its report in a real browser, and its offline W&B run."""
 
 import json
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import WandbConfig
@@ -46,14 +44,6 @@ def pair(tmp_path_factory):
         patch.setenv("WANDB_DATA_DIR", str(tmp_path_factory.mktemp("wandb-data")))
         publish(runs, pair, WandbConfig(mode="offline", group="the-pair"))
     return pair
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -13,10 +13,8 @@ from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
 from tests.dashboard_runs import HOSTILE, STORED, store_readable_run, transcript
-from tests.integration import test_compare_report
 from tests.stored_runs import store_run
 
-browser = test_compare_report.browser
 expect.set_options(timeout=60_000)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prime_rl.compare.runs import Arm
+from prime_rl.compare.runs import Arm, group_name
 from prime_rl.errors import UserError
 
 
@@ -17,8 +17,17 @@ class Question:
 
 
 def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
-    first = _baselines(arms, name)[0]
+    first = _baselines(arms := _split(arms, name), name)[0]
     return [first, *(arm for arm in arms if arm is not first)]
+
+
+def _split(arms: Sequence[Arm], name: str | None) -> Sequence[Arm]:
+    """Runs before and after an edit to code or data have the same settings. Naming one sets it against the rest."""
+    named = [run for run in arms[0].runs if run.folder.path.name == name]
+    rest = [run for run in arms[0].runs if run.folder.path.name != name]
+    if len(arms) > 1 or arms[0].runs[0].info.arm or not (named and rest):
+        return arms
+    return [Arm(group_name(runs), runs) for runs in (named, rest)]
 
 
 def matches(arms: Sequence[Arm], name: str | None) -> list[tuple[Arm, Arm]]:

@@ -11,6 +11,7 @@ import msgspec
 
 from prime_rl.compare.baselines import Question
 from prime_rl.compare.differences import Difference, differences
+from prime_rl.compare.eval_notes import eval_notes
 from prime_rl.compare.measures import FURTHER_EVAL, sections_with
 from prime_rl.compare.runs import Arm, StoredRun, eval_rewards, rollout_report
 from prime_rl.files.records import Record
@@ -170,17 +171,9 @@ def spread_notes(arms: Sequence[ArmSummary]) -> Iterator[str]:
     if any(figure.spread is not None for arm in arms for figure in arm.figures.values()):
         marked = f" ≈ marks a difference from {first.name} that is within the spread." if others else ""
         yield f"± is the standard deviation over seeds.{marked}"
+    if not others and len({run.seed for run in first.runs}) < len(first.runs):
+        yield "These runs have the same settings and seed. To compare one with the rest, name it as --baseline."
     alone = [arm.name for arm in arms if arm.figures and sum(run.counted for run in arm.runs) == 1]
     if others and alone:
         who = "Each arm has one run" if len(alone) == len(arms) else f"There is only one run of {', '.join(alone)}"
         yield f"{who}, so a difference can't be told from the spread over seeds."
-
-
-def eval_notes(arms: Sequence[Arm], found: Sequence[Difference]) -> Iterator[str]:
-    compared = {side.name for difference in found for side in (difference.arm, difference.baseline)}
-    evaluated = [arm.counted[0].experiment for arm in arms if eval_rewards([arm])]
-    if arms[1:] and evaluated and (missing := [arm.name for arm in arms if arm.name not in compared]):
-        yield f"There is no verdict on {'; '.join(missing)}, for want of an eval to compare on both sides."
-    keys = {key for each in evaluated for key in each if key.startswith("orchestrator.eval.") and ".sampling" in key}
-    if unlike := sorted(key for key in keys if len({str(each.get(key)) for each in evaluated}) > 1):
-        yield f"The evals sample differently, which can move a reward as much as the weights do: {', '.join(unlike)}."

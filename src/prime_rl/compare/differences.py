@@ -93,6 +93,8 @@ class Results:
 def differences(arms: Sequence[Arm], question: Question) -> list[Difference]:
     """In each held-out reward, or in the training reward if no run has an eval."""
     pairs, rewards = matches(arms, question.baseline), eval_rewards(arms)
+    if not pairs and question.baseline_step is not None:  # a lone arm, against its own earlier weights
+        pairs = [(arms[0], arms[0])]
     found = list(_in_evals(pairs, rewards, question) if rewards else _in_training(pairs))
     if (question.step is not None or question.baseline_step is not None) and pairs and not (rewards and found):
         steps = {step for arm in arms for run in arm.runs for each in rewards for step in run.evals.curve(each.metric)}

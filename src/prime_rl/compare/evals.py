@@ -10,6 +10,7 @@ from typing import Any
 
 from prime_rl.errors import UserError
 from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Report, read_report
@@ -74,8 +75,7 @@ class StoredEvals:
     def _samplings(self) -> Collection[str]:
         """A metric's name doesn't tell a sampling from a source."""
         last = self._report(max(self._means))
-        named = (self._settings.get("orchestrator", {}).get("eval") or {}).get("samplings", {})
-        return {*named, *(scores.sampling for scores in (last.scores if last else ()))}
+        return {*eval_samplings(self._settings), *(scores.sampling for scores in (last.scores if last else ()))}
 
     def _report(self, step: int) -> Report | None:
         """A comparison goes on without one that is lost, and says that it had no scores for each prompt."""

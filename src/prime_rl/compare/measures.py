@@ -35,6 +35,12 @@ def latest(metric: str) -> Summary:
     return lambda rows: next((row[metric] for row in reversed(rows) if metric in row), None)
 
 
+def initial_eval_reward(rows: Sequence[Row]) -> float | None:
+    """A folder that `evals` wrote has a line for step 0."""
+    is_own_line = rows and rows[0]["step"] == 0
+    return rows[0].get(metrics.EVAL_REWARD) if is_own_line else latest(metrics.INITIAL_EVAL_REWARD)(rows)
+
+
 def loop_time(rows: Sequence[Row]) -> float | None:
     """The trainer's wait for batch 1 depends on which process started first. Collecting that batch stands for it."""
     times = [row["time/step"] for row in rows if "time/step" in row]
@@ -57,7 +63,7 @@ SECTIONS = {
     "Learning": [
         Measure("first_reward", "Reward, step 1", mean(metrics.REWARD, FIRST)),
         Measure("reward", "Reward, last 3 steps", mean(metrics.REWARD, LAST_THREE)),
-        Measure("initial_eval_reward", "Held-out reward, before", latest(metrics.INITIAL_EVAL_REWARD)),
+        Measure("initial_eval_reward", "Held-out reward, before", initial_eval_reward),
         Measure("eval_reward", "Held-out reward, latest", latest(metrics.EVAL_REWARD)),
         Measure("loss", "Loss, last 3 steps", supervised_loss),
         Measure("entropy", "Entropy, last 3 steps", mean(metrics.ENTROPY, LAST_THREE)),

@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from prime_rl.compare.evals import HeldOutReward, StoredEvals
+from prime_rl.configs.commands import ServerOnlyConfig, SFTConfig
 from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
@@ -27,7 +28,7 @@ from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo
 
 # Keys and tables that say which repeat a run is and where it went, not what it did.
-LABELS = ("seed", "warm_start.seed", "run", "output_dir", "monitors", "paired", "inference.port")
+LABELS = ("seed", "warm_start.seed", "run", "output_dir", "monitors", "paired", "inference.port", "from_run")
 MAX_STEPS_WITHOUT_SAMPLES = 100
 MAX_DEPTH = 2  # an output folder, a pair in it, and the pair's runs
 
@@ -58,14 +59,22 @@ class StoredRun:
         totals = list(accumulate(int(row.get("train/rollouts", 0)) for row in self.rows))
         return {0: 0, **{int(row["step"]): n for row, n in zip(self.rows, totals, strict=True)}} if any(totals) else {}
 
-    @property
+    @cached_property
     def experiment(self) -> dict[str, Any]:
         """Its settings by dotted key, without its seed and names."""
         labels = tuple(f"{label}." for label in LABELS)
-        flat = flatten(self.settings) if self.settings else {}
+        flat = flatten(_with_defaults(self.settings)) if self.settings else {}
         if sampling := train_sampling(self.settings):
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}
+
+
+def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """A key that is newer than a run had its default there, and is no difference from a run that stored it."""
+    for model in (ServerOnlyConfig, SFTConfig):
+        with suppress(ValidationError, UserError):
+            return model.model_validate(settings).as_data()
+    return settings
 
 
 @dataclass(frozen=True)
@@ -179,12 +188,8 @@ def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
         by_settings = json.dumps(run.experiment, sort_keys=True, default=str) if run.settings else path
         groups.setdefault((path.parent, run.info.arm) if run.info.arm else by_settings, []).append(run)
 
-    def name(group: list[StoredRun]) -> str:
-        first = group[0]
-        return first.info.arm or first.folder.path.name + (f" and {len(group) - 1} more" if group[1:] else "")
-
     # Names that clash take on the folders above them until they differ.
-    paths = [group[0].folder.path.parent / name(group) for group in groups.values()]
+    paths = [group[0].folder.path.parent / group_name(group) for group in groups.values()]
     depths = [1] * len(paths)
     for _ in range(max(len(path.parts) for path in paths)):
         names = [str(Path(*path.parts[-depth:])) for path, depth in zip(paths, depths, strict=True)]
@@ -196,6 +201,11 @@ def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
         Arm(name, group, pairs[group[0].folder.path.parent] if group[0].info.arm else None)
         for name, group in zip(names, groups.values(), strict=True)
     ]
+
+
+def group_name(runs: Sequence[StoredRun]) -> str:
+    first, *others = runs
+    return first.info.arm or first.folder.path.name + (f" and {len(others)} more" if others else "")
 
 
 def eval_rewards(arms: Sequence[Arm]) -> list[HeldOutReward]:

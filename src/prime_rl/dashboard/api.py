@@ -7,12 +7,13 @@ from typing import Annotated, Any
 import msgspec
 
 from prime_rl.dashboard.conversations import conversation
-from prime_rl.dashboard.curves import MetricsFile
+from prime_rl.dashboard.curves import Curves, MetricsFile
 from prime_rl.dashboard.groups import Listing, step_page
-from prime_rl.dashboard.runs import Runs, progress
+from prime_rl.dashboard.runs import Runs, progress, samplings_of
 from prime_rl.dashboard.search import search
 from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
+from prime_rl.run.folder import RunFolder
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -59,9 +60,13 @@ Route = tuple[type[msgspec.Struct], Callable[[Any], object]]
 
 def routes(runs: Runs) -> Mapping[str, Route]:
     named, metrics_file = runs.named, cache(MetricsFile)
+
+    def curves(folder: RunFolder, chosen: list[str]) -> Curves:
+        return metrics_file(folder.metrics).curves(chosen, samplings_of(folder))
+
     return {
         "runs": (Query, lambda _: [progress(name, folder) for name, folder in runs.all().items()]),
-        "curves": (CurvesQuery, lambda q: metrics_file(named(q.run).metrics).curves(q.metrics)),
+        "curves": (CurvesQuery, lambda q: curves(named(q.run), q.metrics)),
         "step": (StepQuery, lambda q: step_page(named(q.run), q.step, q.eval, q)),
         "search": (SearchQuery, lambda q: search(named(q.run), q.q, q.before)),
         "rollout": (RolloutQuery, lambda q: conversation(read_step(named(q.run), q.place), q.rollout)),

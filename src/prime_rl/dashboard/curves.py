@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 import msgspec
 
-from prime_rl.compare.measures import CURVES
+from prime_rl.compare.measures import CURVES, curves_with
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, Row, parse_row
+from prime_rl.monitors.metrics import Row, parse_row
 
 REWARD_PART = re.compile(r"train/([^/]+)/rewards/(.+)/mean")
 INITIAL = "eval/initial"  # these stand in the line of step 1, and are the eval curves' points at step 0
@@ -33,12 +33,13 @@ class MetricsFile:
         self._path, self._lock = path, threading.Lock()
         self._forget()
 
-    def curves(self, chosen: Sequence[str]) -> Curves:
-        """With none chosen, those of a comparison's report, and the parts of the reward."""
+    def curves(self, chosen: Sequence[str], samplings: Sequence[str] = ()) -> Curves:
+        """With none chosen, those of a comparison's report, and the parts of the reward. `samplings` are the evals'."""
         with self._lock:
             self._catch_up()
             parts = {name: f"Reward: {match[2]}" for name in self._columns if (match := REWARD_PART.fullmatch(name))}
-            titles = {name: CURVES[name] for name in (REWARD, EVAL_REWARD)} | (parts if len(parts) > 1 else {}) | CURVES
+            rewards = {name: title for name, title in curves_with(samplings).items() if name.endswith("reward/mean")}
+            titles = rewards | (parts if len(parts) > 1 else {}) | CURVES
             points = {name: sorted(self._by_step(name).items()) for name in chosen or titles if name in self._columns}
             errors = {name: self._by_step(f"{name.removesuffix('/mean')}/stderr") for name in points}
             return Curves(list(self._columns), points, errors, parts | titles)

@@ -11,6 +11,7 @@ from prime_rl.compare.runs import MAX_DEPTH, read_settings
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.monitors.metrics import parse_row
+from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import RunInfo
 
@@ -74,6 +75,13 @@ def progress(name: str, folder: RunFolder) -> Progress:
     # A finished run that is resumed with more steps keeps its `finished_step` until it ends again.
     is_finished = finished is not None and finished >= (max_steps or 0)
     return msgspec.structs.replace(known, max_steps=max_steps, finished=is_finished)
+
+
+def samplings_of(folder: RunFolder) -> list[str]:
+    """The further ones of its evals. Damaged settings cost no curves: `progress` tells of them."""
+    with suppress(UserError):
+        return eval_samplings(read_settings(folder))
+    return []
 
 
 def _modified(path: Path) -> float:

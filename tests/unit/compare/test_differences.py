@@ -1,9 +1,12 @@
 """From run folders to verdicts: which runs, steps and prompts are compared, and what is said of them."""
 
 import io
+import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli_w
 from rich.console import Console
 
 from prime_rl.compare.baselines import Question, baseline_first
@@ -12,6 +15,8 @@ from prime_rl.compare.intervals import estimate_difference
 from prime_rl.compare.runs import find_runs, group_arms
 from prime_rl.compare.table import markdown, print_table, sections
 from prime_rl.compare.verdicts import coverage, fields, verdict, verdict_notes
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.loading import load_config
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.errors import UserError
 from prime_rl.monitors.metrics import REWARD
@@ -105,6 +110,52 @@ def test_evals_that_sample_differently_are_remarked_on(tmp_path):
         store_arm(tmp_path, arm, {1: 0.1}, [0], overrides={"orchestrator": {"eval": {"sampling": {"top_p": top_p}}}})
     assert "orchestrator.eval.sampling.top_p" in said(compared(tmp_path))
     assert "sample differently" not in said(compared(tmp_path / "a-0", tmp_path / "b-0"))
+
+
+def test_a_sampling_that_one_arm_lacks_is_no_difference_and_other_reward_functions_are(tmp_path):
+    def arm(name, reward, **evals):
+        train = {"source": [{"data": {"path": "a.csv"}, "rewards": [reward]}]}
+        store_arm(tmp_path, name, {1: 0.1}, [0], overrides={"orchestrator": {"train": train, "eval": evals}})
+        return tmp_path / f"{name}-0"
+
+    plain, greedy = arm("a", "exact_match"), arm("b", "exact_match", samplings={"other": {"temperature": 0}})
+    assert "The evals" not in said(compared(plain, greedy))
+    notes = said(compared(plain, greedy, arm("c", "last_number", samplings={"other": {"top_k": 3}})))
+    assert "samplings.other.top_k" in notes and "different `rewards`" in notes
+    own = [{"data": {"path": "b.csv"}, "rewards": ["exact_match"]}]
+    assert "The evals" not in said(
+        compared(plain, arm("d", "exact_match", source=own), arm("e", "last_number", source=own))
+    )
+
+
+def test_a_stored_run_and_a_new_one_of_the_same_config_are_one_arm(tmp_path):
+    stored = Path(__file__).parents[2] / "stored/v1"
+    config = load_config(RLConfig, ["@", str(RunFolder(stored).config), "--seed", "1"])
+    RunFolder(store_run(tmp_path / "new", [{REWARD: 0}])).config.write_text(tomli_w.dumps(config.as_data()))
+    assert [[run.seed for run in arm.runs] for arm in compared(stored, tmp_path / "new").arms] == [[0, 1]]
+
+
+def test_evals_of_runs_that_differ_in_their_seed_are_one_arm(tmp_path):
+    for level, seed in itertools.product((0.1, 0.3), (0, 1, 2)):
+        path = store_run(tmp_path / f"{level}-{seed}", [], seed=seed, seq_len=round(level * 9000))
+        (config := RunFolder(path).config).write_text(f'from_run = "{level}-{seed}"\n{config.read_text()}')
+        for step, reward in {0: 0.05, 4: level}.items():
+            store_eval(path, step, {("words", ""): noisy(reward, seed)}, in_training=False)
+    comparison = compared(tmp_path)
+    assert [(verdict(each), coverage(each)) for each in comparison.differences] == [("ahead", "3 seeds and 20 prompts")]
+    assert comparison.arms[0].figures["initial_eval_reward"].mean == pytest.approx(0.3, abs=0.01)
+
+
+def test_a_run_is_compared_with_its_own_start_or_with_a_repeat_when_asked(tmp_path):
+    for name, level in {"buggy": 0.1, "fixed": 0.4}.items():
+        path = store_run(tmp_path / name, [{REWARD: 0}] * 2)
+        for step, reward in {0: 0.11, 2: level}.items():
+            store_eval(path, step, {("words", ""): noisy(reward)})
+    assert not compared(tmp_path).differences and "--baseline" in said(compared(tmp_path))
+    (repeat,) = compared(tmp_path, baseline="buggy").differences
+    assert (repeat.arm.name, repeat.baseline.name, verdict(repeat)) == ("fixed", "buggy", "ahead in these runs")
+    (start,) = compared(tmp_path / "fixed", baseline_step=0).differences
+    assert (fields(start)["Step"], start.mean) == ("2 vs 0", pytest.approx(0.29, abs=0.02))
 
 
 def test_runs_that_repeat_a_seed_are_not_more_seeds(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 from prime_rl.dashboard import search as searching
 from prime_rl.dashboard import server
+from prime_rl.dashboard.api import routes
 from prime_rl.dashboard.conversations import conversation
 from prime_rl.dashboard.curves import MetricsFile
 from prime_rl.dashboard.groups import GROUPS_A_PAGE, Listing, step_page
@@ -22,7 +23,7 @@ from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
 from prime_rl.run.run import RunInfo
 from tests.dashboard_runs import STORED, TRANSCRIPTS, ids, store_readable_run, transcript
-from tests.stored_runs import store_run
+from tests.stored_runs import store_eval, store_run
 
 
 @pytest.fixture
@@ -75,6 +76,16 @@ def test_progress_is_the_last_whole_line_and_a_damaged_config_is_named(folder):
     assert progress("run", folder).finished
     folder.config.write_text("[")
     assert "is damaged" in progress("run", folder).problem
+
+
+def test_the_first_curves_include_each_sampling_of_the_evals(tmp_path):
+    evals = {"orchestrator": {"eval": {"samplings": {"greedy": {"temperature": 0}}}}}
+    run = store_run(tmp_path / "run", [{REWARD: 0.5}], overrides=evals)
+    store_eval(run, 1, {("words", ""): [0.5], ("words", "greedy"): [1]})
+    query, curves = routes(Runs([run]))["curves"]
+    assert list(curves(query("run")).points) == [REWARD, EVAL_REWARD, "eval/greedy/reward/mean"]
+    RunFolder(run).config.write_text("[")
+    assert list(curves(query("run")).points) == [REWARD, EVAL_REWARD]
 
 
 def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):

@@ -77,6 +77,8 @@ class ProbeTask(vf.Task[vf.TaskData]):
                 time.sleep(0.3)
             case "none":
                 return next(SOMETIMES_NONE)
+            case "never":
+                return None
             case "flaky":
                 return math.nan if next(ONE_IN_FOUR) else 0.1
             case "flat":

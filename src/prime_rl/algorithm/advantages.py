@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from prime_rl.configs.algorithm import AlgoConfig, LengthPenaltyConfig
 from prime_rl.errors import UserError
@@ -14,7 +15,7 @@ STD_EPSILON = 1e-4  # rewards that differ only by rounding must not be scaled up
 class Outcome:
     """What one agent earned in one episode, and what it spent."""
 
-    reward: float
+    reward: float  # NaN if there is none, which only a source that uses no rewards allows
     output_tokens: int  # sampled by the model
     input_tokens: int  # all the others: prompts and tool results
     turns: int
@@ -42,12 +43,12 @@ def max_rl(outcomes: Sequence[Outcome]) -> list[float]:
 
 def opd(outcomes: Sequence[Outcome], reward_weight: float) -> list[float]:
     """What the rewards add to distillation. The teacher's part is a KL term, which the trainer computes."""
-    return [reward_weight * value if reward_weight else 0.0 for value in grpo(outcomes)]
+    return [reward_weight * value for value in grpo(outcomes)] if reward_weight else [0.0] * len(outcomes)
 
 
 def built_in(config: AlgoConfig) -> Advantage:
     if config.type == "opd":
-        raise UserError('The orchestrator can\'t make batches for algo.type = "opd" yet.')
+        return partial(opd, reward_weight=config.reward_weight or 0.0)
     return {"grpo": lambda outcomes: grpo(outcomes, bool(config.scale_by_std)), "max_rl": max_rl}[config.type]
 
 

@@ -65,6 +65,7 @@ SECTIONS = {
         Measure("reward", "Reward, last 3 steps", mean(metrics.REWARD, LAST_THREE)),
         Measure("initial_eval_reward", "Held-out reward, before", initial_eval_reward),
         Measure("eval_reward", "Held-out reward, latest", latest(metrics.EVAL_REWARD)),
+        Measure("teacher_kl", "Teacher KL, last 3 steps", mean(metrics.TEACHER_KL, LAST_THREE), ".3g"),
         Measure("loss", "Loss, last 3 steps", supervised_loss),
         Measure("entropy", "Entropy, last 3 steps", mean(metrics.ENTROPY, LAST_THREE)),
         Measure("full_vocab_entropy", "Whole-vocabulary entropy", mean(metrics.FULL_ENTROPY, LAST_THREE)),
@@ -94,6 +95,8 @@ MEASURES = [measure for section in SECTIONS.values() for measure in section]
 CURVES = {
     metrics.REWARD: "Reward",
     metrics.EVAL_REWARD: "Held-out reward",
+    metrics.TEACHER_KL: "Teacher KL",
+    metrics.REFERENCE_KL: "Reference KL",
     "train/completion_tokens/mean": "Length, tokens",
     "train/truncated_fraction": "Truncated share",
     "train/no_signal_fraction": "No-signal share",

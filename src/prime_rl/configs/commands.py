@@ -125,7 +125,7 @@ class RLConfig(CommandConfig):
         if "orchestrator" in self.roles:
             for key, sampling in self.orchestrator.samplings().items():
                 contradictions |= self._sampling_contradictions(key, sampling)
-            contradictions |= self._rollout_contradictions()
+            contradictions |= self._rollout_contradictions() | self._algorithm_contradictions()
         _refuse(contradictions)
         return self
 
@@ -148,6 +148,7 @@ class RLConfig(CommandConfig):
                     stock and (sampling.temperature == 0 or sampling.top_k_bound <= 0)
                 )
             }
+        needs_probabilities = self.trainer.loss.needs_sampler_probabilities
         return {
             f"{key}.max_completion_tokens leaves no room for a prompt; raise seq_len": (
                 sampling.max_completion_tokens >= self.seq_len
@@ -161,7 +162,23 @@ class RLConfig(CommandConfig):
             f'inference.mask_path = "stock" needs a bound on masks; set {key}.top_k above 0': (
                 stock and sampling.top_k_bound <= 0
             ),
+            f"trainer.loss needs the sampler's probabilities; leave {key}.mask_logprobs unset": (
+                needs_probabilities and sampling.mask_logprobs is False
+            ),
+            f'the sampler\'s probabilities ({key}.mask_logprobs) need inference.mask_path = "sparse"': (
+                (needs_probabilities or sampling.mask_logprobs)
+                and self.num_servers
+                and self.inference.mask_path != "sparse"
+            ),
         }
+
+    def _algorithm_contradictions(self) -> dict[str, object]:
+        train, algos = self.orchestrator.train, self.orchestrator.algos
+        found = self.trainer.loss.contradictions(train.replays, any(algo.teacher for algo in algos.values()))
+        for source in train.source:
+            own = algos[source.name].contradictions(train.replays, source.own_sampling(train.sampling).temperature)
+            found |= {f"the source {source.name!r}: {message}": clash for message, clash in own.items()}
+        return found
 
     def _rollout_contradictions(self) -> dict[str, object]:
         nccl = self.weight_broadcast.type == "nccl"

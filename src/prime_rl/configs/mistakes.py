@@ -13,10 +13,6 @@ from prime_rl.configs.tree import Key, is_table, tables, type_at
 MISSING_FEATURES = {
     "lora": "LoRA",
     "vlm": "vision-language models",
-    "teacher": "distillation from a teacher",
-    "teacher_model": "distillation from a teacher",
-    "teacher_inference": "distillation from a teacher",
-    "num_teacher_gpus": "distillation from a teacher",
     "prime": "the Prime platform's monitor",
     "rollout_transport": "a choice of batch transport",
     "tokenizer": "a tokenizer apart from the model's",
@@ -29,6 +25,10 @@ MOVED_FEATURES = {
     "orchestrator.advantage": "`orchestrator.algo`",
     "orchestrator.buffer": "a source's `curriculum.sampler`",
     "orchestrator.filters": "a source's `curriculum.gates`",
+    "orchestrator.teacher": '`orchestrator.algo.teacher`, with `type = "opd"`',
+    "orchestrator.teacher_model": '`orchestrator.algo.teacher`, with `type = "opd"`',
+    "teacher_inference": "`orchestrator.algo.teacher.base_url`, and start that server with `inference`",
+    "deployment.num_teacher_gpus": "`orchestrator.algo.teacher.base_url`, and start that server with `inference`",
 }
 
 

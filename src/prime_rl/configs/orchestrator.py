@@ -10,7 +10,7 @@ from prime_rl.configs.base import Section
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
-from prime_rl.configs.sources import Sources
+from prime_rl.configs.sources import SourceConfig, Sources, with_table_defaults
 from prime_rl.configs.transcripts import TranscriptsConfig
 
 EVAL_METRIC_FOLDERS = ("initial", "reward", "rewards", "dropped")
@@ -29,8 +29,6 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def _sources_fit_one_batch(self) -> Self:
         for source in self.source:
-            if source.group_size == 1:
-                raise ValueError(f"the source {source.name!r} needs a group_size of at least 2, to compare rewards")
             if source.own_sampling(self.sampling).replays != self.replays:
                 raise ValueError(
                     f"only one of the sources {self.source[0].name!r} and {source.name!r} has replay, and a batch has "
@@ -75,7 +73,7 @@ class OrchestratorConfig(Section):
     """Rollouts, advantages and batches."""
 
     batch_size: int = Field(128, ge=2, description="Rollouts a step.")
-    group_size: int = Field(8, ge=2, description="Rollouts of one prompt.")
+    group_size: int = Field(8, ge=1, description="Rollouts of one prompt. 1 only where no rewards are compared.")
     async_level: int = Field(1, ge=0, description="Steps that rollouts may run ahead of training. 0: no overlap.")
     max_off_policy_steps: int = Field(8, ge=0, description="Rollouts older than this many steps are dropped.")
     refill: bool = Field(
@@ -104,6 +102,26 @@ class OrchestratorConfig(Section):
     def lag(self) -> int:
         """Steps by which rollouts do run ahead of training."""
         return min(self.async_level, self.max_off_policy_steps)
+
+    @property
+    def algos(self) -> dict[str, AlgoConfig]:
+        """By the name of each training source."""
+        return {source.name: source.algo or self.algo for source in self.train.source} or {"": self.algo}
+
+    @property
+    def local_teachers(self) -> list[str]:
+        """The names of those that the trainer holds, each once."""
+        teachers = (algo.teacher for algo in self.algos.values())
+        return list(dict.fromkeys(teacher.name for teacher in teachers if teacher and not teacher.served))
+
+    def sources(self) -> tuple[list[SourceConfig], list[SourceConfig]]:
+        """Those to train on and those that `eval` names, with the defaults of their tables."""
+        return with_table_defaults(self.train.source, self.eval.source if self.eval else [], self.algo)
+
+    def with_mask_logprobs(self) -> Self:
+        """For a loss that needs them. It is never saved, so that a resume or an arm can change the loss alone."""
+        sampling = self.train.sampling.model_copy(update={"mask_logprobs": True})
+        return self.model_copy(update={"train": self.train.model_copy(update={"sampling": sampling})})
 
     def samplings(self) -> dict[str, SamplingConfig]:
         """Each way in which the run samples, by the key of its table."""
@@ -141,6 +159,21 @@ class OrchestratorConfig(Section):
             taken = {*(source.name for source in self.eval.source or self.train.source), *EVAL_METRIC_FOLDERS}
             if clashes := taken & self.eval.samplings.keys():
                 raise ValueError(f"eval/{min(clashes)}/ already holds other metrics; give that sampling another name")
+        return self
+
+    @model_validator(mode="after")
+    def _sources_suit_their_algos(self) -> Self:
+        if self.group_size == 1 and self.algo.uses_rewards and not self.train.source:
+            raise ValueError("group_size must be at least 2, to compare rewards")
+        for source in self.train.source:
+            its, curriculum = f"the source {source.name!r}", source.curriculum
+            if self.algos[source.name].uses_rewards:
+                if (source.group_size or self.group_size) == 1:
+                    raise ValueError(f"{its} needs a group_size of at least 2, to compare rewards")
+            elif curriculum and curriculum.gates:
+                raise ValueError(f"{its} has no advantages for curriculum.gates to judge; set algo.reward_weight")
+            elif curriculum and curriculum.sampler.pools and source.data and not source.rewards:
+                raise ValueError(f"{its} has no rewards, and difficulty pools sort tasks by them")
         return self
 
     @model_validator(mode="after")

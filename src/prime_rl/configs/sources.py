@@ -71,9 +71,12 @@ Sources = Annotated[list[SourceConfig], AfterValidator(_distinct_names)]
 
 
 def with_table_defaults(
-    train: Sequence[SourceConfig], evals: Sequence[SourceConfig]
+    train: Sequence[SourceConfig], evals: Sequence[SourceConfig], algo: AlgoConfig | None = None
 ) -> tuple[list[SourceConfig], list[SourceConfig]]:
-    """The same sources, with the settings of each table that depend on the other sources filled in."""
+    """The same sources, with the settings of each table that depend on the other sources filled in.
+
+    `algo` is that of the training sources that have none of their own.
+    """
 
     def for_training(source: SourceConfig) -> SourceConfig:
         if source.data is None or source.data.eval_fraction is not None:
@@ -97,7 +100,8 @@ def with_table_defaults(
     trained = list(map(for_training, train))
     tables = [source for source in trained if source.data]
     evaluated = list(map(for_evals, evals))
-    for source in (*trained, *evaluated):
+    rewarded = [source for source in trained if (source.algo or algo or AlgoConfig()).uses_rewards]
+    for source in (*rewarded, *evaluated):
         if source.data and not source.rewards:
             raise UserError(
                 f'The source {source.name!r} has `data` and no `rewards`. Add some: rewards = ["exact_match"], '

@@ -5,7 +5,6 @@ import signal
 from contextlib import suppress
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
-from prime_rl.configs.sources import with_table_defaults
 from prime_rl.custom.rewards import Replies, RewardFunction, RewardRaised, Rewards, TrainerState
 from prime_rl.data.tables import Example, load_table
 
@@ -16,7 +15,7 @@ TRIAL_S = 10
 
 def try_rewards(config: OrchestratorConfig, max_steps: int) -> None:
     """Read each table, and try its rewards. Call it on the main thread."""
-    train, evals = with_table_defaults(config.train.source, config.eval.source if config.eval else [])
+    train, evals = config.sources()
     state = TrainerState(0, max_steps)
     for source in (*train, *evals):
         if source.data is None:

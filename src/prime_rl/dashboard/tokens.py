@@ -1,5 +1,6 @@
 """A rollout's tokens with their probabilities and masks: from the step's batch, or from a report's sample."""
 
+import math
 import threading
 from functools import lru_cache
 from pathlib import Path
@@ -126,7 +127,12 @@ def _sequences(folder: RunFolder, place: Place, transcript: Transcript) -> list[
     with _READING:
         batch = _batch(path, current)
     key = transcript.group, transcript.episode, transcript.reward
-    if not (sequences := [each for each in batch.rollouts if (each.group, each.episode, each.reward) == key]):
+    sequences = [
+        each
+        for each in batch.rollouts
+        if (each.group, each.episode, None if math.isnan(each.reward) else each.reward) == key
+    ]
+    if not sequences:
         raise UserError(f"The batch of {place} doesn't hold this rollout. A resumed run may be playing the step again.")
     return sequences
 

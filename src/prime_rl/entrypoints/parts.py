@@ -26,6 +26,7 @@ from prime_rl.transport.ports import LOOPBACK
 CONFIGS = {
     "trainer": TrainerOnlyConfig,
     "loss": TrainerOnlyConfig,
+    "teacher": TrainerOnlyConfig,
     "inference": ServerOnlyConfig,
     "rewards": ServerOnlyConfig,  # it serves `evals` too, and either launcher has applied its own rules
     "evals": EvalsConfig,
@@ -126,15 +127,18 @@ def _train(config: RLConfig, folder: RunFolder) -> None:
         apart = "trainer" in config.deployment.remote or (config.slurm and config.slurm.num_infer_nodes)
         host = config.weight_broadcast.host or (socket.gethostname() if apart else LOOPBACK)
         sender = NcclSender(host, config.weight_broadcast.port, config.deployment.num_infer_gpus or 1)
-    algos = {source.name: source.algo or config.orchestrator.algo for source in config.orchestrator.train.source}
-    train(config.trainer, _run(config, folder), sender, algos or {"": config.orchestrator.algo})
+    launch = read_record(launch_path(folder), Launch)
+    algos = {source: launch.algo(algo) for source, algo in config.orchestrator.algos.items()}
+    train(config.trainer, _run(config, folder), sender, algos)
 
 
 def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
     with _importing():
         from prime_rl.orchestrator.loop import orchestrate
 
-    orchestrate(config.orchestrator, _run(config, folder), config.trainer.loss.learns_without_signal)
+    loss = config.trainer.loss
+    settings = config.orchestrator.with_mask_logprobs() if loss.needs_sampler_probabilities else config.orchestrator
+    orchestrate(settings, _run(config, folder), loss.learns_without_signal)
 
 
 def _evaluate(config: RLConfig, folder: RunFolder) -> None:
@@ -182,6 +186,13 @@ def _check_loss(config: RLConfig, folder: RunFolder) -> None:
     try_loss(config.trainer.loss, config.orchestrator.train.replays)
 
 
+def _check_teachers(config: RLConfig, folder: RunFolder, model_dir: str, *teacher_dirs: str) -> None:
+    from prime_rl.models.teacher import check_teacher
+
+    for teacher in teacher_dirs:
+        check_teacher(teacher, config.model.model_copy(update={"name": model_dir}), config.seq_len)
+
+
 def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
     from prime_rl.inference.server import serve
 
@@ -219,6 +230,7 @@ ROLES: dict[str, Callable[..., None]] = {
     "advantage": _check_advantages,
     "rewards": _check_rewards,
     "loss": _check_loss,
+    "teacher": _check_teachers,
 }
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import tomli_w
 from filelock import FileLock, Timeout
 
-from prime_rl.configs.commands import CommandConfig
+from prime_rl.configs.commands import CommandConfig, RLConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, write_atomically
 from prime_rl.files.records import read_record, write_record
@@ -67,6 +67,9 @@ def _refuse_to_delete_the_model(config: CommandConfig, folder: RunFolder) -> Non
         raise UserError(
             f"--clean would delete {model}, the model that this run starts from. Choose another --run.name."
         )
+    for name in config.orchestrator.local_teachers if isinstance(config, RLConfig) else ():
+        if (teacher := Path(name).expanduser()).exists() and teacher.resolve().is_relative_to(folder.path.resolve()):
+            raise UserError(f"--clean would delete {teacher}, this run's teacher. Choose another --run.name.")
 
 
 def _refuse_foreign(folder: RunFolder) -> None:

@@ -6,7 +6,6 @@ from prime_rl.configs.commands import EvalsConfig, RLConfig
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.reverse_text import REVERSE_TEXT_IDS
-from prime_rl.configs.sources import with_table_defaults
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 
@@ -43,7 +42,7 @@ def _of_tables(config: EvalsConfig, trained: RLConfig) -> Iterator[str]:
 
 def _tables(config: OrchestratorConfig) -> tuple[Tables, Tables]:
     """Those to train on, and those that `[orchestrator.eval]` names."""
-    train, evals = with_table_defaults(config.train.source, config.eval.source if config.eval else [])
+    train, evals = config.sources()
     return {each.name: each.data for each in train if each.data}, {each.name: each.data for each in evals if each.data}
 
 

@@ -8,10 +8,9 @@ from prime_rl.configs.commands import CommandConfig, RLConfig, SFTConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.reverse_text import REVERSE_TEXT_IDS
 from prime_rl.configs.sft import DemonstrationsConfig
-from prime_rl.configs.sources import with_table_defaults
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
-from prime_rl.launcher.models import is_hub_id, local_model
+from prime_rl.launcher.models import is_hub_id, local_model, local_teacher
 from prime_rl.models.chat import check_renderer
 from prime_rl.models.folder import require_positions
 
@@ -32,6 +31,9 @@ def require_rl_inputs(config: RLConfig, roles: Collection[str]) -> None:
         check_renderer(config.warm_start.renderer or config.orchestrator.renderer)
     if "orchestrator" in roles:
         check_renderer(config.orchestrator.renderer)
+    if "trainer" in roles:
+        for name in config.orchestrator.local_teachers:
+            _require_teacher(name, config)
     local = [role for role in roles if role not in config.deployment.remote]
     for role in local:
         _require_code(config.as_data()[role], role)
@@ -49,7 +51,7 @@ def has_tables(config: OrchestratorConfig) -> bool:
 
 
 def _require_source_data(config: OrchestratorConfig) -> None:
-    train, evals = with_table_defaults(config.train.source, config.eval.source if config.eval else [])
+    train, evals = config.sources()
     for section, sources in {"train": train, "eval": evals}.items():
         for index, source in enumerate(sources):
             key = f"orchestrator.{section}.source.{index}"
@@ -65,8 +67,22 @@ def _require_model(config: CommandConfig, seq_len: int) -> None:
         return
     if not is_hub_id(name):
         require_positions(local_model(config.model, config.seed), seq_len)
-    elif config.dry_run and "/" in name and Path(name).parent.is_dir():  # a real run asks the hub before it gives up
-        raise UserError(f"model.name: the folder {Path(name).parent} has no {Path(name).name}.")
+    elif config.dry_run:
+        _refuse_missing_folder(name, "model.name")
+
+
+def _require_teacher(name: str, config: RLConfig) -> None:
+    if not is_hub_id(name):
+        if local_teacher(name, config.model).resolve().is_relative_to(config.run_dir.resolve()):
+            raise UserError(f"The teacher {name} is in this run's own folder. Choose another --run.name.")
+    elif config.dry_run:
+        _refuse_missing_folder(name, "teacher.name")
+
+
+def _refuse_missing_folder(name: str, key: str) -> None:
+    """Of a name that could be a hub id. A real run asks the hub before it gives up."""
+    if "/" in name and Path(name).parent.is_dir():
+        raise UserError(f"{key}: the folder {Path(name).parent} has no {Path(name).name}.")
 
 
 def _require_demonstrations(data: DemonstrationsConfig, key: str) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.files.records import Record
 from prime_rl.launcher.machine import fastest_cpu_dtype
@@ -17,11 +18,18 @@ class Launch(Record, frozen=True, kw_only=True):
     start_step: int = 0
     data_position: dict[str, int] = {}
     solo: bool = False
+    teachers: dict[str, str] = {}  # the folder of each that the trainer holds, by its name in the config
     eval_steps: list[int] = []  # this and the next are for `evals`: the steps to score, and the run that has them
     from_run: str | None = None
 
     def model(self, config: ModelConfig) -> ModelConfig:
         return ModelConfig(name=self.model_dir, dtype=self.dtype, trust_remote_code=config.trust_remote_code)
+
+    def algo(self, config: AlgoConfig) -> AlgoConfig:
+        if config.teacher is None or config.teacher.served:
+            return config
+        teacher = config.teacher.model_copy(update={"name": self.teachers[config.teacher.name]})
+        return config.model_copy(update={"teacher": teacher})
 
 
 def launch_path(folder: RunFolder) -> Path:

@@ -44,11 +44,13 @@ def available_memory() -> int:
     return available
 
 
-def require_memory(*, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0) -> None:
+def require_memory(*, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0, frozen_bytes: int = 0) -> None:
     """A lower bound, from the numbers of parameters that are trained and served in this machine's memory."""
-    needed = 16 * trained + 2 * served + kv_cache_bytes + GIB  # weights, gradients and two moments, all float32
+    needed = 16 * trained  # weights, gradients and two moments, all float32
+    needed += 2 * served + kv_cache_bytes + frozen_bytes + GIB
     if needed > (available := available_memory()):
+        frozen = f"Its teachers and reference take {frozen_bytes / GIB:.1f} GiB. " if frozen_bytes else ""
         raise UserError(
-            f"This run needs at least {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. "
+            f"This run needs at least {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. {frozen}"
             "Use a smaller model or a smaller `inference.kv_cache_bytes`, or stop other programs."
         )

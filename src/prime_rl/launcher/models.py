@@ -1,4 +1,4 @@
-"""Getting the starting weights into a local folder."""
+"""Getting the starting weights, and those of teachers, into local folders."""
 
 import hashlib
 import json
@@ -33,6 +33,13 @@ def local_model(config: ModelConfig, seed: int) -> Path:
     if config.random is not None:
         return _random_model(config.random, seed)
     return _checked(_download(config) if is_hub_id(config.name) else Path(config.name).expanduser())
+
+
+def local_teacher(name: str, student: ModelConfig) -> Path:
+    try:
+        return local_model(student.model_copy(update={"name": name, "random": None}), seed=0)
+    except UserError as error:
+        raise UserError(str(error).replace("`model.name`", "`teacher.name`")) from error
 
 
 def is_hub_id(name: str) -> bool:

@@ -3,8 +3,8 @@
 import os
 import secrets
 import socket
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
 from prime_rl.errors import UserError
 from prime_rl.launcher.children import Process
+from prime_rl.launcher.launch_record import resolve_dtype
 from prime_rl.launcher.machine import core_count, require_memory, visible_gpus
-from prime_rl.launcher.models import local_model, parameter_count
+from prime_rl.launcher.models import local_model, local_teacher, parameter_count
 from prime_rl.launcher.placement import Placement, place
 from prime_rl.launcher.processes import (
     ServerAddress,
@@ -37,6 +38,7 @@ class Plan:
     server_urls: list[str]
     vllm: dict[str, Any]
     processes: list[Process]
+    teachers: dict[str, Path] = field(default_factory=dict)  # those that the trainer holds, by their names
 
 
 def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step: int = 0) -> Plan:
@@ -58,8 +60,12 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step
     require_positions(model, config.seq_len)
     parameters = parameter_count(model)
     cpu_servers = sum(not gpus for gpus in placement.server_gpus)
+    names = config.orchestrator.local_teachers if "trainer" in roles else []
+    teachers = {name: local_teacher(name, config.model) for name in names}
+    trains_on_cpu = "trainer" in local and not placement.train_gpus
     require_memory(
-        trained=parameters if "trainer" in local and not placement.train_gpus else 0,
+        trained=parameters if trains_on_cpu else 0,
+        frozen_bytes=frozen_bytes(config, model, teachers.values(), placement.on_cpu) if trains_on_cpu else 0,
         served=parameters * cpu_servers,
         kv_cache_bytes=(config.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers,
     )
@@ -84,7 +90,16 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step
         remote_process(role, folder, grace_s if role == "trainer" else 0) for role in roles if role not in local
     ]
     urls = [address.url for address in addresses] + config.orchestrator.client.base_url
-    return Plan(model, placement.on_cpu, urls, vllm_options(config, placement), processes)
+    return Plan(model, placement.on_cpu, urls, vllm_options(config, placement), processes, teachers)
+
+
+def frozen_bytes(config: RLConfig, model: Path, teachers: Iterable[Path], on_cpu: bool) -> int:
+    """Of the teachers and the reference. A model with several of these roles is held once."""
+    folders = list({folder.resolve() for folder in teachers})
+    if config.trainer.loss.needs_reference and (config.warm_start or model.resolve() not in folders):
+        folders.append(model)
+    width = {"bfloat16": 2, "float32": 4}[resolve_dtype(config.model, on_cpu=on_cpu)]
+    return width * sum(map(parameter_count, folders))
 
 
 def cores_each(config: RLConfig, cores: int, *, together: bool) -> int:

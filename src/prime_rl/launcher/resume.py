@@ -27,6 +27,8 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
     before = tomllib.loads(read_text(folder.config))
     with suppress(ValidationError):  # a key that is newer than the run had its default there
         before = ServerOnlyConfig.model_validate(before).as_data()
+    if config.trainer.loss.needs_reference and steps_in(folder.checkpoints):
+        _require_same_reference(before, config.as_data())
     changes = []
     for key, old, new in _differences(before, config.as_data()):
         change = f"{key} was {_shown(old)}, and is now {_shown(new)}"
@@ -34,6 +36,26 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
             raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
         changes.append(f"Changed: {change}.")
     return changes
+
+
+def _require_same_reference(before: dict[str, Any], now: dict[str, Any]) -> None:
+    if differing := list(_differences(_starting_weights(before), _starting_weights(now))):
+        key, old, new = differing[-1]  # `warm_start` sorts last, and if it came or went, it explains the rest
+        raise UserError(
+            f"Can't resume with another reference, which is the starting model: {key} was {_shown(old)}, "
+            f"and is now {_shown(new)}. Change it back, or start a new run."
+        )
+
+
+def _starting_weights(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that decide them, besides `FIXED_KEYS`."""
+    model, warm_start = settings.get("model", {}), dict(settings.get("warm_start", {}))
+    seed = {"the starting seed": warm_start.pop("seed", settings.get("seed"))}
+    if not warm_start:
+        return seed if "random" in model else {}
+    renderer = None if "renderer" in warm_start else settings.get("orchestrator", {}).get("renderer")
+    taken = {"seq_len": settings.get("seq_len"), "model.dtype": model.get("dtype"), "orchestrator.renderer": renderer}
+    return {"warm_start": warm_start, **seed, **taken}
 
 
 def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

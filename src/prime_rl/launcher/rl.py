@@ -96,6 +96,9 @@ def _launch(
     planned = plan(config, folder, roles, start_step)
     _go_back(config, folder, info, checkpoint)
     _try_custom_functions(config, folder, roles)
+    teachers = {name: str(path) for name, path in planned.teachers.items()}
+    if teachers:
+        run_check(config, folder, part_process("teacher", folder, str(planned.model), *teachers.values()))
     # A mistake in the sources should show in seconds, not once a long warm start is over.
     checks = [part_process("sources", folder, str(planned.model))] if "orchestrator" in roles else []
     launch = Launch(
@@ -106,6 +109,7 @@ def _launch(
         start_step=start_step,
         data_position=checkpoint.data_position if checkpoint else {},
         solo=len(roles) == 1,
+        teachers=teachers,
     )
     write_record(launch_path(folder), launch)
     overdue = overdue_evals(folder, config.orchestrator.eval, start_step, config.max_steps)
@@ -125,7 +129,7 @@ def try_custom_functions(config: RLConfig) -> None:
 def _try_custom_functions(config: RLConfig, folder: RunFolder, roles: Collection[str]) -> None:
     """Those that will run on this host are tried on made-up inputs, before any server starts."""
     local = set(roles) - set(config.deployment.remote)
-    algos = [source.algo or config.orchestrator.algo for source in config.orchestrator.train.source]
+    algos = config.orchestrator.algos.values()
     if "orchestrator" in local and any(algo.type == "custom" for algo in algos):
         run_check(config, folder, part_process("advantage", folder))
     if "orchestrator" in local and has_tables(config.orchestrator):

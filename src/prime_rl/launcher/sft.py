@@ -11,7 +11,6 @@ from prime_rl.configs.commands import RLConfig, SFTConfig, WarmStartConfig
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
 from prime_rl.configs.reverse_text import ReverseTextDemonstrationsConfig
 from prime_rl.configs.sft import DemonstrationsConfig
-from prime_rl.configs.sources import with_table_defaults
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher.children import Process
@@ -87,8 +86,7 @@ def warm_start_settings(config: RLConfig, own: WarmStartConfig) -> dict[str, Any
     """Its own settings, and those that it takes from the run."""
     renderer = (own.renderer or config.orchestrator.renderer).model_dump(mode="json")
     if own.data.rows:
-        evals = config.orchestrator.eval
-        train, named = with_table_defaults(config.orchestrator.train.source, evals.source if evals else [])
+        train, named = config.orchestrator.sources()
         tables = [*own.data.held_out_by, *(source.data for source in (*train, *named) if source.data)]
         own = own.model_copy(update={"data": own.data.model_copy(update={"held_out_by": tables})})
     return own.model_dump(mode="json") | {"seed": config.starting_seed, "seq_len": config.seq_len, "renderer": renderer}

@@ -10,7 +10,10 @@ SAMPLE_TEXT = "The teacher's 12345 answers,\n\n    UPPER and lower:  naïve 数�
 
 
 def check_teacher(name: str, student: ModelConfig, seq_len: int) -> None:
-    """It scores the student's token ids, so they must mean the same to both. This reads no weights."""
+    """It scores the student's token ids, so they must mean the same to both. It may have further ids of its own.
+
+    This reads no weights.
+    """
     try:
         theirs = load_tokenizer(student.model_copy(update={"name": name}))
         positions = max_positions(model_folder(name))
@@ -27,10 +30,10 @@ def check_teacher(name: str, student: ModelConfig, seq_len: int) -> None:
 
 def _difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
     student, teacher = ({id: token for token, id in each.get_vocab().items()} for each in (ours, theirs))
-    if differing := [id for id in student.keys() | teacher.keys() if student.get(id) != teacher.get(id)]:
+    if differing := [id for id in student if student[id] != teacher.get(id)]:
         id = min(differing)
-        first, second = (repr(tokens[id]) if id in tokens else "unused" for tokens in (student, teacher))
-        return f"id {id} is {first} for the student, and {second} for the teacher"
+        meaning = repr(teacher[id]) if id in teacher else "unused"
+        return f"id {id} is {student[id]!r} for the student, and {meaning} for the teacher"
     if encode(ours, SAMPLE_TEXT) != encode(theirs, SAMPLE_TEXT):
         return "it splits the same text into other tokens"
     return None

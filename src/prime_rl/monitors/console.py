@@ -10,7 +10,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
-from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, MASK_SIZE, MISMATCH_KL, RATIO, REWARD, Row
+from prime_rl.monitors.metrics import (
+    EVAL_REWARD,
+    INITIAL_EVAL_REWARD,
+    MASK_SIZE,
+    MISMATCH_KL,
+    RATIO,
+    REFERENCE_KL,
+    REWARD,
+    TEACHER_KL,
+    Row,
+)
 from prime_rl.run.reports import Sample
 
 QUIET_S = 5  # supervised steps can be so quick that a line for each would bury everything else
@@ -88,13 +98,14 @@ class Display:
     def step(self, row: Row) -> None:
         step, now = int(row["step"]), time.monotonic()
         left = self._time_left(step, now)
-        main = figures(row, {REWARD: "reward {:.3f}"}) or figures(row, {"loss/mean": "loss {:.4f}"})
-        main += figures(row, {MISMATCH_KL: "mismatch KL {:.1e}"})
+        signals = figures(row, {REWARD: "reward {:.3f}", TEACHER_KL: "teacher KL {:.3g}"})
+        main = signals or figures(row, {"loss/mean": "loss {:.4f}"})
+        main = main + figures(row, {REFERENCE_KL: "reference KL {:.3g}", MISMATCH_KL: "mismatch KL {:.1e}"})
         self._progress.update(self._task, description="Training", completed=step, figures="  ".join(main + left))
 
         if INITIAL_EVAL_REWARD in row:
             self.say(f"Held-out reward before training: {self._scores(row, 'eval/initial')}", "cyan")
-        if REWARD in row or step == self._max_steps or now - self._printed_at >= QUIET_S:
+        if signals or step == self._max_steps or now - self._printed_at >= QUIET_S:
             self._printed_at = now
             more = figures(row, {RATIO: "ratio {:.3f}", MASK_SIZE: "mask size {:.1f}", "time/step": "{:.1f} s"})
             count = f"Step {step:>{len(str(self._max_steps))}}/{self._max_steps}"
@@ -104,7 +115,8 @@ class Display:
 
     def samples(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
-            self.say(f"\nA sample from {printable(sample.source)}, with reward {sample.reward:.2f}", "bold")
+            earned = "" if sample.reward is None else f", with reward {sample.reward:.2f}"
+            self.say(f"\nA sample from {printable(sample.source)}{earned}", "bold")
             for label, text in (("prompt", sample.prompt), ("answer", sample.answer)):
                 shown = shortened(text, MAX_SAMPLE_CHARS)
                 self.say(f"  {label}  {printable(shown)}", "dim" if label == "prompt" else "")

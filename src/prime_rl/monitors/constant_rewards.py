@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from prime_rl.monitors.metrics import Row
 
@@ -14,14 +15,16 @@ DEVIATION = re.compile(r"train/(?P<source>.+?)/rewards/(?P<name>.+)/std")
 class ConstantRewards:
     """A reward that has ever varied is never reported, and any other only once."""
 
-    def __init__(self, steps_to_be_sure: int) -> None:
-        self._steps_to_be_sure = steps_to_be_sure
+    def __init__(self, steps_to_be_sure: int, ignored_sources: Collection[str] = ()) -> None:
+        self._steps_to_be_sure, self._ignored_sources = steps_to_be_sure, ignored_sources
         self._values: dict[tuple[str, str], float] = {}  # by source and name
         self._steps: Counter[tuple[str, str]] = Counter()
         self._settled: set[tuple[str, str]] = set()
 
     def note(self, row: Row) -> None:
         for match in filter(None, map(DEVIATION.fullmatch, row)):
+            if match["source"] in self._ignored_sources:
+                continue
             reward, mean = (match["source"], match["name"]), row.get(f"{match[0].removesuffix('std')}mean", math.nan)
             self._steps[reward] += 1
             first = self._values.setdefault(reward, mean)

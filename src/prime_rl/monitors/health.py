@@ -8,7 +8,7 @@ from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.monitors.constant_rewards import STEPS_TO_BE_SURE, ConstantRewards
 from prime_rl.monitors.metrics import Row
 from prime_rl.monitors.reading import rollouts_command
-from prime_rl.monitors.settings import train_sampling
+from prime_rl.monitors.settings import sources_without_advantages, train_sampling
 from prime_rl.run.folder import RunFolder
 
 MAX_TOP_K_BOUND_FRACTION = 0.1
@@ -41,7 +41,9 @@ class Health:
         self._sampling = train_sampling(settings) or TrainSamplingConfig()
         self._raw_logprobs = settings.get("inference", {}).get("logprobs") == "raw"
         self._fresh_mass = 1.0
-        self._constant = ConstantRewards(min(STEPS_TO_BE_SURE, settings.get("max_steps", STEPS_TO_BE_SURE)))
+        self._weight_bits = settings.get("inference", {}).get("weight_bits")
+        steps_to_be_sure = min(STEPS_TO_BE_SURE, settings.get("max_steps", STEPS_TO_BE_SURE))
+        self._constant = ConstantRewards(steps_to_be_sure, sources_without_advantages(settings))
         self._checks: list[Callable[[Row], str | None]] = [partial(self._lost, name) for name in LOSSES]
         self._checks += [self._truncated, self._evals_truncated]
         self._checks += [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
@@ -74,7 +76,7 @@ class Health:
         if (share := row.get("train/truncated_fraction", 0)) <= MAX_TRUNCATED_FRACTION:
             return None
         return (
-            f"{share:.0%} of the rollouts were cut off by a length limit, and were rewarded as they stood. "
+            f"{share:.0%} of the rollouts were cut off by a length limit, and were used as they stood. "
             f"Raise {_length_limits(SAMPLING)}, or ask for shorter answers.{self._see(row, '--truncated')}"
         )
 
@@ -108,7 +110,7 @@ class Health:
             change = f"Raise `{SAMPLING}.top_k`"
         return (
             f"{share:.1%} of the masks hold a single id, and such tokens give no gradient. "
-            f"{change}, or raise `{SAMPLING}.temperature`."
+            f"{change}, or raise `{SAMPLING}.temperature` or `{SAMPLING}.min_tokens_to_keep`."
         )
 
     def _ratio_off(self, row: Row) -> str | None:
@@ -127,6 +129,8 @@ class Health:
         sampling = self._sampling
         if sampling.truncates and not sampling.replays and not self._raw_logprobs:
             return f"The sampler truncates and the trainer does not. Set `{SAMPLING}.replay = true`."
+        if self._weight_bits:
+            return f"The server rounds its weights to {self._weight_bits} bits, as `inference.weight_bits` asks."
         return (
             'The server and the trainer compute different logits. Try `model.dtype = "float32"`, '
             "and remove any quantisation from `inference.vllm`."

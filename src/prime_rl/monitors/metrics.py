@@ -12,6 +12,8 @@ Row = dict[str, int | float]
 
 REWARD = "train/agg/all/agent/reward/mean"
 MISMATCH_KL = "mismatch_kl/all/mean"
+TEACHER_KL = "teacher_kl/all/mean"
+REFERENCE_KL = "reference_kl/all/mean"
 RATIO = "replay/ratio/mean"
 ENTROPY = "entropy/all/mean"
 FULL_ENTROPY = "entropy/full_vocab/mean"

@@ -36,6 +36,14 @@ def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
         return None
 
 
+def sources_without_advantages(settings: dict[str, Any]) -> set[str]:
+    """Those that learn from a teacher alone. Their rewards, if they have any, are only watched."""
+    orchestrator = settings.get("orchestrator", {})
+    sources = orchestrator.get("train", {}).get("source", [])
+    algos = {source.get("name"): source.get("algo") or orchestrator.get("algo", {}) for source in sources}
+    return {name for name, algo in algos.items() if algo.get("reward_weight") == 0}
+
+
 def eval_samplings(settings: dict[str, Any]) -> list[str]:
     """The names of the evals' further samplings."""
     return list((settings.get("orchestrator", {}).get("eval") or {}).get("samplings", {}))

@@ -1,6 +1,7 @@
 """From played groups to a batch: their advantages, which of them are trained on, and whether there are enough."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +13,8 @@ from prime_rl.algorithm import curriculum
 from prime_rl.algorithm.advantages import Outcome
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.groups import Episode, Group, describe_drops, episodes_of, plays_of
+from prime_rl.orchestrator.groups import Episode, Group, describe_drops, episodes_of, plays_of, rewards_of, rollouts_of
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.rollouts.turns import join_turns
 
 logger = logging.getLogger(__name__)
 
@@ -55,22 +55,15 @@ class Batcher:
         return min(missing, budget)
 
     def has_signal(self, group: Group) -> bool:
-        return curriculum.has_signal([advantage for _, advantage in self.trained(group)])
+        """From its advantages, or from a teacher."""
+        advantages = [advantage for _, advantage in self.trained(group)]
+        return bool(advantages) if group.source.algo.learns_without_signal else curriculum.has_signal(advantages)
 
     def rollouts(self, groups: Sequence[Group]) -> list[Rollout]:
         return [
             rollout
             for number, (group, weighed) in enumerate(self.in_batch(groups))
-            for rollout in join_turns(
-                weighed.episode.turns,
-                episode=number,
-                group=group.number,
-                source=weighed.episode.source,
-                temperature=group.source.sampling.temperature,
-                advantage=weighed.advantage,
-                reward=weighed.episode.reward,
-                policy_version=weighed.episode.policy_version,
-            )
+            for rollout in rollouts_of(group, weighed.episode, number, weighed.advantage)
         ]
 
     def in_batch(self, groups: Sequence[Group]) -> list[tuple[Group, Weighed]]:
@@ -90,7 +83,7 @@ class Batcher:
             rivals[episode.agent].append(episode)
         for episodes in rivals.values():
             advantages, left_out = group.source.advantage([_outcome(episode) for episode in episodes]), ""
-            if not (self._keep_all or curriculum.has_signal(advantages)):
+            if not (self._keep_all or group.source.algo.learns_without_signal or curriculum.has_signal(advantages)):
                 left_out = NO_SIGNAL
             elif not curriculum.passes_gates(advantages, group.source.curriculum.gates.values()):
                 left_out = GATED
@@ -103,7 +96,7 @@ class Batcher:
         if any(map(_rewards_differ, scored)):
             findings.append("Rewards differ, but every advantage is zero or is rejected by `curriculum.gates`")
         elif scored:
-            mean = fmean(episode.reward for episode in episodes)
+            mean = fmean(rewards_of(episodes))
             findings.append(
                 f"In each of {len(scored)} groups all rewards were equal (mean {mean:.3g}), so every advantage is "
                 "zero. The task may be too hard or too easy for the model, the sampling too narrow, or a reward wrong"
@@ -128,4 +121,6 @@ def _outcome(episode: Episode) -> Outcome:
         input_tokens += len(prompt) - int(np.logical_and.accumulate(same).sum())
         output_tokens += len(reply)
         seen = np.concatenate([prompt, reply])
-    return Outcome(episode.reward, output_tokens, input_tokens, len(episode.turns))
+    return Outcome(
+        math.nan if episode.reward is None else episode.reward, output_tokens, input_tokens, len(episode.turns)
+    )

@@ -11,7 +11,7 @@ from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
 from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks, key_of
-from prime_rl.orchestrator.groups import Group, Source, describe_drops
+from prime_rl.orchestrator.groups import Group, Source, describe_drops, rewards_of
 from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.scores import eval_metrics
 from prime_rl.orchestrator.transcribing import Transcriber
@@ -85,5 +85,5 @@ def task_scores(groups: Sequence[Group]) -> list[EvalScores]:
         earlier = times[source, sampling, key]
         times[source, sampling, key] += 1
         if group.episodes:
-            rewards[f"{key}#{earlier}" if earlier else key] = [episode.reward for episode in group.episodes]
+            rewards[f"{key}#{earlier}" if earlier else key] = rewards_of(group.episodes)
     return list(scores.values())

@@ -1,17 +1,20 @@
 """The orchestrator's nouns: a source has tasks, a task is played as a group of episodes, and an episode has turns."""
 
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prime_rl.algorithm.advantages import Advantage, grpo
-from prime_rl.configs.algorithm import CurriculumConfig
+from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.orchestrator.servers.generation import Completion
 from prime_rl.orchestrator.servers.pool import Affinity
+from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.turns import join_turns
 
 DropReason = Literal["error", "timeout", "too_long", "stale", "by_env", "no_reward"]
 Message = dict[str, Any]  # as in OpenAI's chat API
@@ -29,6 +32,7 @@ class Source:
     advantage: Advantage = grpo
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig, hash=False)
     sampling_name: str = ""  # in an eval, that of a further sampling
+    algo: AlgoConfig = field(default_factory=AlgoConfig, hash=False)  # in an eval, the default
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +49,13 @@ class Episode:
     source: str
     agent: str
     prompt: str
-    reward: float  # NaN until `score_group` has given it, in a table
+    reward: float | None  # in a table, NaN until `score_group` has given it. None only if its source uses no rewards
     turns: list[Turn]
     out_of_tokens: bool = False  # a limit on its length ended it between two turns
     malformed_tool_calls: int = 0
     messages: list[Message] = field(default_factory=list)
     rewards: dict[str, float | None] = field(default_factory=dict)  # the parts of `reward`, before their weights
+    taught: list[Rollout] = field(default_factory=list)  # with a served teacher: its rollouts, with their scores
 
     @property
     def policy_version(self) -> int:
@@ -110,6 +115,26 @@ class Group:
     @property
     def is_stale(self) -> bool:
         return any(dropped.reason == "stale" for dropped in self.drops)
+
+
+def rollouts_of(group: Group, episode: Episode, number: int = 0, advantage: float = 0.0) -> list[Rollout]:
+    """`number` is the episode's place in its batch."""
+    if episode.taught:
+        return [replace(rollout, episode=number, advantage=advantage) for rollout in episode.taught]
+    return join_turns(
+        episode.turns,
+        episode=number,
+        group=group.number,
+        source=episode.source,
+        temperature=group.source.sampling.temperature,
+        advantage=advantage,
+        reward=math.nan if episode.reward is None else episode.reward,
+        policy_version=episode.policy_version,
+    )
+
+
+def rewards_of(episodes: Iterable[Episode]) -> list[float]:
+    return [episode.reward for episode in episodes if episode.reward is not None]
 
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:

@@ -22,6 +22,7 @@ from prime_rl.orchestrator.process import run_to_the_end, tune
 from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.servers.compatibility import check_server
 from prime_rl.orchestrator.servers.pool import ServerPool
+from prime_rl.orchestrator.teaching import served_teachers, teach
 from prime_rl.orchestrator.transcribing import Transcriber
 from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.evals import overdue_evals
@@ -62,7 +63,8 @@ class _Orchestrator:
         self.evals = Evals(
             config, run, sources_to_evaluate(config, sources, eval_sources), self.renderer.tokenizer, self.transcriber
         )
-        self.tasks = TaskStream(sources if trains else [], self.evals.held_out, run.seed, run.data_position)
+        self.sources = sources if trains else []
+        self.tasks = TaskStream(self.sources, self.evals.held_out, run.seed, run.data_position)
         self.tasks.note(groups_taken(run.folder, run.start_step, required=self.tasks.has_pools))
         envs, known = [source.env for source in (*sources, *eval_sources)], [*self.tasks.known, *self.evals.tasks]
         self.workers = Workers(envs, known, self.renderer, run, config.env_timeout_s)
@@ -72,8 +74,12 @@ class _Orchestrator:
         self.pool = ServerPool(self.config.client, self.run, check)
         self.play = partial(play_episode, self.workers.play, self.pool, self.renderer.stop_token_ids)
         self.score = partial(score_group, self.workers)
-        self.collector = Collector(self.config, self.play, self.tasks, self.config.concurrency.spare_groups, self.score)
-        async with asyncio.TaskGroup() as background, self.workers.running():
+        spare = self.config.concurrency.spare_groups
+        self.collector = Collector(self.config, self.play, self.tasks, spare, self.score_for_training)
+        teachers = served_teachers(
+            self.sources, self.renderer.tokenizer, self.run.seq_len, self.config.client.timeout_s
+        )
+        async with teachers as self.teachers, asyncio.TaskGroup() as background, self.workers.running():
             watch = background.create_task(self.pool.keep_watch())
             try:
                 await work()
@@ -107,6 +113,10 @@ class _Orchestrator:
         position = next((group.position for group in self.collector.under_way), self.tasks.position)
         return Batch(step, batcher.rollouts(groups), position)
 
+    async def score_for_training(self, group: Group) -> None:
+        await self.score(group)
+        await teach(self.teachers, group)
+
     async def evaluate(self, version: int) -> None:
         await self.pool.serve(version)
         if self.evals.is_due(version):
@@ -128,5 +138,6 @@ class _Orchestrator:
         write_report(self.run.folder, step, "orchestrator", metrics, histogram, shown, taken)
         for line in describe_drops(groups):
             logger.warning("Step %d: %s", step, line)
-        count, reward = metrics["train/rollouts"], metrics["train/agg/all/agent/reward/mean"]
-        logger.info("Step %d: %d rollouts in %.2f s, reward %.3f", step, count, duration_s, reward)
+        count, reward = metrics["train/rollouts"], metrics.get("train/agg/all/agent/reward/mean")
+        earned = "" if reward is None else f", reward {reward:.3f}"
+        logger.info("Step %d: %d rollouts in %.2f s%s", step, count, duration_s, earned)

@@ -14,8 +14,9 @@ from prime_rl.orchestrator.groups import DropReason, Group, episodes_of
 def reward_metrics(groups: Sequence[Group], prefix: str, overall: str) -> dict[str, float]:
     rewards, drops = defaultdict(list), Counter(dropped.reason for group in groups for dropped in group.drops)
     for episode in episodes_of(groups):
-        rewards[overall].append(episode.reward)
-        rewards[f"{prefix}/{episode.source}/reward/mean"].append(episode.reward)
+        if episode.reward is not None:
+            rewards[overall].append(episode.reward)
+            rewards[f"{prefix}/{episode.source}/reward/mean"].append(episode.reward)
     dropped = {f"{prefix}/dropped/{reason}": drops[reason] for reason in get_args(DropReason)}
     return {**{name: fmean(values) for name, values in rewards.items()}, **_part_metrics(groups, prefix), **dropped}
 

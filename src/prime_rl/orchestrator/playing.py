@@ -61,7 +61,15 @@ async def play_episode(
         )
         for scored in result.scored
     ]
-    return [*episodes, *(_completed(dropped, list(turns.values())) for dropped in result.dropped)]
+    usable = map(_with_reward, episodes) if source.algo.uses_rewards else episodes
+    return [*usable, *(_completed(dropped, list(turns.values())) for dropped in result.dropped)]
+
+
+def _with_reward(episode: Episode) -> Episode | Dropped:
+    if episode.reward is not None:
+        return episode
+    missing = " and ".join(name for name, reward in episode.rewards.items() if reward is None)
+    return episode.dropped("no_reward", f"{missing or 'its environment'} gave no reward")
 
 
 def _completed(dropped: Dropped, turns: list[Turn]) -> Dropped:
@@ -91,7 +99,7 @@ async def score_group(workers: Workers, group: Group) -> None:
         episode = replace(episode, rewards=score.parts)
         if score.fault:
             group.drops.append(episode.dropped("error", score.fault))
-        elif score.total is None:
+        elif score.total is None and group.source.algo.uses_rewards:
             group.drops.append(episode.dropped("no_reward", f"every reward with a weight was None for {place}"))
         else:
             group.episodes.append(replace(episode, reward=score.total))

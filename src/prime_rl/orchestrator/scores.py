@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from prime_rl.orchestrator.groups import Group, episodes_of
+from prime_rl.orchestrator.groups import Group, episodes_of, rewards_of
 from prime_rl.orchestrator.metrics import reward_metrics
 from prime_rl.run.evals import metric_prefix
 
@@ -51,7 +51,7 @@ def _at_k(groups: Sequence[Group], prefix: str, pass_threshold: float) -> dict[s
     """Of one source. A dropped rollout counts as a failure in pass@k, so that drops can never raise it."""
     size = groups[0].source.group_size
     rollouts = [max(size, len(group.episodes) + len(group.drops)) for group in groups]  # one for each agent
-    passes = [sum(episode.reward >= pass_threshold - ROUNDING for episode in group.episodes) for group in groups]
+    passes = [sum(reward >= pass_threshold - ROUNDING for reward in rewards_of(group.episodes)) for group in groups]
     by_prompt = {f"avg@{size}": _mean_rewards(groups)}
     for k in (*(2**power for power in range(size.bit_length())), size):
         by_prompt[f"pass@{k}"] = [pass_at_k(count, passed, k) for count, passed in zip(rollouts, passes, strict=True)]
@@ -64,4 +64,4 @@ def _at_k(groups: Sequence[Group], prefix: str, pass_threshold: float) -> dict[s
 
 def _mean_rewards(groups: Sequence[Group]) -> list[float]:
     """A dropped rollout has no reward to count. Its prompt keeps its full weight as long as one rollout is left."""
-    return [fmean(episode.reward for episode in group.episodes) for group in groups if group.episodes]
+    return [fmean(rewards_of(group.episodes)) for group in groups if group.episodes]

@@ -70,9 +70,9 @@ def _so_far(collector: Collector, weighed: Mapping[Group, list[Weighed]]) -> lis
     played = list(_transcripts(collector.taken, weighed, {}))
     for group, task in collector.under_way.items():
         for each in _transcripts([group], {}, {}):
-            if each.reward is not None and math.isnan(each.reward):  # rewards that need the whole group were not given
+            if unscored := each.reward is not None and math.isnan(each.reward):  # its rewards need the whole group
                 each = replace(each, reward=None)
-            is_done = each.dropped or (task.done() and each.reward is not None)
+            is_done = each.dropped or (task.done() and not unscored)
             played.append(each if is_done else replace(each, dropped="unfinished", detail=UNFINISHED))
     return played
 
@@ -89,7 +89,8 @@ def _transcripts(
         for episode in group.episodes:
             known: dict[str, Any] = {}
             if weight := weights.get(id(episode)):
-                known = {"advantage": float(weight.advantage), "detail": weight.left_out, "episode": places.get(weight)}
+                advantage = float(weight.advantage) if source.algo.uses_rewards else None
+                known = {"advantage": advantage, "detail": weight.left_out, "episode": places.get(weight)}
             yield line(episode, reward=episode.reward, **known)
         yield from (line(dropped, dropped=dropped.reason, detail=dropped.detail) for dropped in group.drops)
 

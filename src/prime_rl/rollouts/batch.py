@@ -29,7 +29,7 @@ class Rollout:
     masks: SamplingMasks | None  # None exactly when replay is off
     temperature: float
     advantage: float
-    reward: float
+    reward: float  # NaN if it has none
     policy_version: int  # of its oldest token
     group: int  # rollouts of one prompt share it
     source: str

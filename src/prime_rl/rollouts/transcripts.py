@@ -20,7 +20,7 @@ class Transcript(Record, frozen=True, kw_only=True):
     task: dict[str, Any]  # the row's fields
     rewards: dict[str, float | None] = {}  # before their weights; None where one didn't apply
     reward: float | None = None
-    advantage: float | None = None  # None in an eval, and for a dropped rollout
+    advantage: float | None = None  # None in an eval, for a dropped rollout, and where rewards are not used
     finish_reason: str | None = None  # "stop" or "length"; None if the model never answered
     policy_version: int | None = None
     dropped: str | None = None  # the reason

@@ -28,7 +28,7 @@ class Sample(msgspec.Struct, frozen=True):
     source: str
     prompt: str
     answer: str
-    reward: float
+    reward: float | None
     tokens: list[SampleToken] = []
 
 

@@ -31,7 +31,7 @@ class Scored(msgspec.Struct, frozen=True):
     """An agent's episode, with the numbers of its calls in place of its turns."""
 
     agent: str
-    reward: float
+    reward: float | None  # None if its environment gave none
     calls: list[int]
     out_of_tokens: bool
     malformed_tool_calls: int

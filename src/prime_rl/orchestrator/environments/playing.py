@@ -151,7 +151,7 @@ class PolicyClient(Client):
         calls = self._traces[trace.id]
         return Scored(
             trace.agent.name or "agent",
-            math.nan if self._scored_in_groups else float(trace.reward),
+            math.nan if self._scored_in_groups else _reward(trace),
             calls.answered,
             trace.stop_condition in TOKEN_LIMITS,
             calls.malformed_tool_calls,
@@ -176,11 +176,15 @@ class PolicyClient(Client):
 def _unusable(trace: vf.Trace) -> Dropped | None:
     if trace.is_dropped:
         return Dropped("by_env", sendable(str(trace.dropped)))
-    # verifiers would sum them to 0. One of weight 0 is only there to be logged.
-    missing = [name for name, reward in trace.rewards.items() if reward is None]
-    if (missing or not trace.rewards) and not any(reward and reward.weight for reward in trace.rewards.values()):
-        return Dropped("no_reward", f"{' and '.join(missing) or 'its environment'} gave no reward")
     return None if math.isfinite(trace.reward) else Dropped("error", "its reward is not finite")
+
+
+def _reward(trace: vf.Trace) -> float | None:
+    """verifiers would sum rewards that are missing to 0. One of weight 0 is only there to be logged."""
+    rewards = list(trace.rewards.values())
+    if (not rewards or None in rewards) and not any(reward and reward.weight for reward in rewards):
+        return None
+    return float(trace.reward)
 
 
 def _rewards(trace: vf.Trace) -> dict[str, float | None]:

@@ -13,7 +13,7 @@ import verifiers.v1 as vf
 from prime_rl.envs.table import TableTask
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.environments.difficulty import DifficultyPools
-from prime_rl.orchestrator.groups import Group, Source
+from prime_rl.orchestrator.groups import Group, Source, rewards_of
 from prime_rl.run.reports import TakenGroup
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fill [0, 1) evenly, so each batch has every source's share
@@ -122,9 +122,9 @@ class TaskStream(Iterator[Group]):
         return bool(self._pools)
 
     def record(self, group: Group) -> TakenGroup:
-        if group.source.name not in self._pools or not group.episodes:
+        if group.source.name not in self._pools or not (rewards := rewards_of(group.episodes)):
             return TakenGroup(group.number)
-        return TakenGroup(group.number, group.source.name, group.task.key, fmean(e.reward for e in group.episodes))
+        return TakenGroup(group.number, group.source.name, group.task.key, fmean(rewards))
 
     def note(self, taken: Iterable[TakenGroup]) -> None:
         """What steps have taken. With spare groups, an earlier launch may have taken some beyond `position`."""

@@ -76,9 +76,7 @@ class _Orchestrator:
         self.score = partial(score_group, self.workers)
         spare = self.config.concurrency.spare_groups
         self.collector = Collector(self.config, self.play, self.tasks, spare, self.score_for_training)
-        teachers = served_teachers(
-            self.sources, self.renderer.tokenizer, self.run.seq_len, self.config.client.timeout_s
-        )
+        teachers = served_teachers(self.sources, self.renderer.tokenizer, self.run, self.config.client.timeout_s)
         async with teachers as self.teachers, asyncio.TaskGroup() as background, self.workers.running():
             watch = background.create_task(self.pool.keep_watch())
             try:

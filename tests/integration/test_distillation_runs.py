@@ -15,6 +15,7 @@ from prime_rl.dashboard.tokens import mask_of, tokens_of
 from prime_rl.errors import UserError
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.reports import read_report
 from tests.integration.orchestrating import REWARD, SAMPLING, metrics, play, probe, proxy, rollouts, settings
 from tests.integration.reference import load_model
 from tests.integration.runs import SHORT, run
@@ -114,7 +115,7 @@ def test_a_served_teacher_scores_its_own_sources_alone(tiny_server, tiny_model, 
     assert {(each.reward, each.advantage, each.dropped, each.detail) for each in kept} == {(None, None, None, "")}
     assert [each.episode for each in kept] == [each.episode for each in rollouts(folder) if each.source == "prompts"]
     assert metrics(folder)["train/no_signal_fraction"] == 0
-    assert not any(name.startswith("eval/prompts") for name in metrics(folder, 0, "eval"))
+    assert {each.source for each in read_report(folder, 0, "eval").scores} == {"probe"}
 
 
 def test_an_environment_that_gives_no_reward_can_be_distilled_on(tiny_server, tmp_path):

@@ -41,7 +41,7 @@ def orchestrate(config: OrchestratorConfig, run: Run, keep_all_groups: bool = Fa
         raise UserError("There is no server. Add `[inference]`, or set `orchestrator.client.base_url`.")
     tune()  # before the workers are forked
     orchestrator = _Orchestrator(config, run, keep_all_groups)
-    run_to_the_end(orchestrator.main(orchestrator.steps))
+    run_to_the_end(orchestrator.train())
 
 
 def evaluate_only(config: OrchestratorConfig, run: Run, versions: Sequence[int]) -> None:
@@ -69,6 +69,11 @@ class _Orchestrator:
         envs, known = [source.env for source in (*sources, *eval_sources)], [*self.tasks.known, *self.evals.tasks]
         self.workers = Workers(envs, known, self.renderer, run, config.env_timeout_s)
 
+    async def train(self) -> None:
+        timeout_s = self.config.client.timeout_s
+        async with served_teachers(self.sources, self.renderer.tokenizer, self.run, timeout_s) as self.teachers:
+            await self.main(self.steps)
+
     async def main(self, work: Callable[[], Awaitable[None]]) -> None:
         check = partial(check_server, config=self.config, token_count=len(self.renderer.tokenizer))
         self.pool = ServerPool(self.config.client, self.run, check)
@@ -76,8 +81,7 @@ class _Orchestrator:
         self.score = partial(score_group, self.workers)
         spare = self.config.concurrency.spare_groups
         self.collector = Collector(self.config, self.play, self.tasks, spare, self.score_for_training)
-        teachers = served_teachers(self.sources, self.renderer.tokenizer, self.run, self.config.client.timeout_s)
-        async with teachers as self.teachers, asyncio.TaskGroup() as background, self.workers.running():
+        async with asyncio.TaskGroup() as background, self.workers.running():
             watch = background.create_task(self.pool.keep_watch())
             try:
                 await work()

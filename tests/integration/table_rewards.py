@@ -3,11 +3,13 @@
 import asyncio
 import math
 import os
+import signal
 import time
 
 
 def letters(completions, scale, log_metric, **columns):
-    log_metric("group_size", len(completions))
+    signal.signal(signal.SIGALRM, signal.default_int_handler)  # as functions do that limit their own time
+    log_metric("group_size", asyncio.run(asyncio.sleep(0.001, len(completions))))
     return [int(by) * (sum(map(ord, text)) % 1009) / 1009 for text, by in zip(completions, scale, strict=True)]
 
 

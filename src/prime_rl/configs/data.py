@@ -60,6 +60,9 @@ class TableConfig(RowsConfig):
     json_columns: list[str] = Field(
         [], description="Columns whose text is read as JSON, for numbers and lists in a CSV. Other cells stay text."
     )
+    conversational: bool = Field(
+        False, description="Give the rewards a text prompt and its replies as lists of messages, as many expect."
+    )
     eval_fraction: float | None = Field(
         None,
         ge=0,

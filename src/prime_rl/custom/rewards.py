@@ -185,7 +185,10 @@ class RewardFunction(LoadedFunction):
     def _hint(self, error: BaseException | None, replies: Replies) -> str:
         is_text = isinstance(replies.example.prompt, str)
         if is_text and isinstance(error, TypeError) and "string indices" in str(error):
-            return " The prompts are text, so each completion is text too, and so is each cell of a CSV."
+            return (
+                " The prompts are text, so each completion is text too, unless you set `data.conversational = true`."
+                " So is each cell of a CSV, unless `data.json_columns` names its column."
+            )
         if not is_text and isinstance(error, TypeError | AttributeError) and "'list'" in str(error):
             return ' The prompts are messages, so each completion is a list: its text is `completion[0]["content"]`.'
         return f" If that is meant to be a column: {self._found()}." if isinstance(error, KeyError) else ""

@@ -43,7 +43,7 @@ def load_table(config: TableConfig) -> Table:
     if missing := [name for name in config.json_columns if not any(name in row for row in rows)]:
         raise rows[0].lacks(missing[0])
     copies: Counter[str] = Counter()
-    examples = [Example(row, _prompt(row, config.prompt_column), _key(row, copies)) for row in rows]
+    examples = [Example(row, _prompt(row, config), _key(row, copies)) for row in rows]
     ranks = [rank(example.asked) for example in examples]
     bound = _held_out_below(ranks, EVAL_FRACTION if config.eval_fraction is None else config.eval_fraction)
     held_out = sorted((ranks[n], examples[n].key, n) for n in range(len(rows)) if ranks[n] < bound)
@@ -61,9 +61,10 @@ def _held_out_below(ranks: list[float], fraction: float) -> float:
     return min(max(fraction, math.nextafter(min(ranks), 1)), max(ranks))
 
 
-def _prompt(row: Row, column: str) -> str | list[Message]:
+def _prompt(row: Row, config: TableConfig) -> str | list[Message]:
+    column = config.prompt_column
     if (value := listed_messages(row, column)) is None:
-        return row.text(column)
+        return [{"role": "user", "content": row.text(column)}] if config.conversational else row.text(column)
     messages = list(Conversation(value, row.place))
     if not messages or messages[-1]["role"] not in ("user", "tool"):
         raise UserError(f"{row.place}: the messages in {column!r} must end with the user's, for the model to answer.")

@@ -116,7 +116,7 @@ def test_an_exception_spoils_its_group(source):
         ("def f(completions): pass", "r.py:f", "and returned None"),
         ("def f(completions, solution): pass", "r.py:f", "'solution'.* the table has prompt, Final answer, answer"),
         ("def f(**kw): kw['solution']", "r.py:f", "KeyError: 'solution'.* the table has"),
-        ("def f(completions): completions[0][0]['content']", "r.py:f", "each completion is text"),
+        ("def f(completions): completions[0][0]['content']", "r.py:f", "each completion is text.*conversational"),
         ("def f(completions): re.search", "r.py:f", "NameError"),
         ("def g(): pass", "r.py:f", "has no function `f`. It has: g"),
         ("", "correct", "no built-in reward `correct`. There are: exact_match, last_number, regex"),

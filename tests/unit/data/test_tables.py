@@ -94,6 +94,17 @@ def test_an_eval_table_with_no_rewards_is_read_and_scored_as_the_training_one():
     assert (named.name, named.env.taskset.rewards.functions[0].config.label) == ("b", "exact_match")
 
 
+def test_a_conversational_table_differs_only_in_what_the_rewards_get():
+    def held_out(**data):
+        train = {"source": [source(sums(range(50)), system_prompt="Add.", **data)]}
+        _, (named,) = load_sources(OrchestratorConfig(train=train, eval={"source": [{"data": {"path": "sums.csv"}}]}))
+        return eval_tasks(named, None)
+
+    for text, listed in zip(held_out(), held_out(conversational=True), strict=True):
+        assert (text.key, opening_of(text)) == (listed.key, opening_of(listed))
+        assert listed.example.prompt == [{"role": "user", "content": text.example.prompt}]
+
+
 def test_cells_stay_text_unless_their_column_is_named_as_json():
     path = write("t.csv", "prompt,code,price,count,tags", "a,007,1.50,3,\"['x', 'y']\"", "b,NA,1e3,,[1]")
     table = load_table(TableConfig(path=path, json_columns=["Count", "tags"], eval_fraction=0))

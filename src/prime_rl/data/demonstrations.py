@@ -23,7 +23,9 @@ def demonstrations(config: DemonstrationsConfig, seed: int) -> Iterator[list[Mes
 
 
 def _not_held_out(conversations: list[Conversation], config: DemonstrationsConfig) -> list[list[Message]]:
-    unseen = {example.asked for table in config.held_out_by for example in load_table(table).held_out}
+    held_out = [example for table in config.held_out_by for example in load_table(table).held_out]
+    own_column = (example.row.get(config.prompt_column) for example in held_out)  # the table may ask another
+    unseen = {example.asked for example in held_out} | {cell.strip() for cell in own_column if isinstance(cell, str)}
 
     def answers_one(messages: list[Message]) -> bool:
         return any(asked_in(messages[:n]) in unseen for n, each in enumerate(messages) if each["role"] == "assistant")

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -20,11 +21,14 @@ class Example:
 
     row: Row
     prompt: str | list[Message]
-    key: str  # of the row's content, so it is the same wherever the row stands
+    key: str  # of the row's content, so it is the same wherever the row stands and however it is read
 
     @property
     def asked(self) -> str:
         return self.prompt.strip() if isinstance(self.prompt, str) else asked_in(self.prompt)
+
+    def is_among(self, marks: set[str]) -> bool:
+        return self.asked in marks or self.key in marks
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,14 @@ class Table:
     held_out: list[Example]  # in an order that is random and fixed, so that the first few are a fair sample
 
 
+def marks_of(examples: Iterable[Example]) -> set[str]:
+    """What another table knows them by: the same prompt, or the same row with its prompt in another column."""
+    return {mark for example in examples for mark in (example.asked, example.key)}
+
+
 def load_table(config: TableConfig) -> Table:
-    rows = [_with_json_read(row, config.json_columns) for row in rows_of(config, config.prompt_column)]
+    as_stored = rows_of(config, config.prompt_column)
+    rows = [_with_json_read(row, config.json_columns) for row in as_stored]
     if not rows:
         raise UserError(f"{config.origin} has no rows.")
     for row in rows:
@@ -43,7 +53,7 @@ def load_table(config: TableConfig) -> Table:
     if missing := [name for name in config.json_columns if not any(name in row for row in rows)]:
         raise rows[0].lacks(missing[0])
     copies: Counter[str] = Counter()
-    examples = [Example(row, _prompt(row, config), _key(row, copies)) for row in rows]
+    examples = [Example(row, _prompt(row, config), _key(own, copies)) for row, own in zip(rows, as_stored, strict=True)]
     ranks = [rank(example.asked) for example in examples]
     bound = _held_out_below(ranks, EVAL_FRACTION if config.eval_fraction is None else config.eval_fraction)
     held_out = sorted((ranks[n], examples[n].key, n) for n in range(len(rows)) if ranks[n] < bound)

@@ -10,7 +10,7 @@ from verifiers.v1.dialects.chat import parse_message
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.rewards import RewardConfig
 from prime_rl.custom.rewards import Rewards
-from prime_rl.data.tables import Example, load_table
+from prime_rl.data.tables import Example, load_table, marks_of
 from prime_rl.errors import UserError
 
 __all__ = ["TableTaskset"]
@@ -38,10 +38,10 @@ class TableTaskset(vf.Taskset[TableTask, TableTasksetConfig]):
         super().__init__(config)
         self.table = load_table(config.data)
         self.rewards = Rewards(config.rewards, self.table.columns)
-        self.unseen: set[str] = set()  # prompts that other tables hold out
+        self.unseen: set[str] = set()  # the marks of the rows that any table holds out
 
     def load(self) -> Iterator[TableTask]:
-        return self._tasks(example for example in self.table.train if example.asked not in self.unseen)
+        return self._tasks(example for example in self.table.train if not example.is_among(self.unseen))
 
     def load_eval(self) -> Iterator[TableTask]:
         if not self.table.held_out:
@@ -73,11 +73,11 @@ class TableTaskset(vf.Taskset[TableTask, TableTasksetConfig]):
 
 
 def keep_apart(tasksets: Iterable[vf.Taskset]) -> None:
-    """Let no table train on a prompt that any holds out, even if this run's evals take only some of those."""
+    """Let no table train on a prompt or a row that any holds out, even if this run's evals take only some of those."""
     tables = [taskset for taskset in tasksets if isinstance(taskset, TableTaskset)]
-    unseen = {example.asked for taskset in tables for example in taskset.table.held_out}
+    unseen = marks_of(example for taskset in tables for example in taskset.table.held_out)
     for taskset in tables:
         taskset.unseen = unseen
-        if shared := [example for example in taskset.table.train if example.asked in unseen]:
+        if shared := [example for example in taskset.table.train if example.is_among(unseen)]:
             message = "%s: another table holds this prompt out for evals, so it is not trained on (%d such rows)."
             logger.warning(message, shared[0].row.place, len(shared))

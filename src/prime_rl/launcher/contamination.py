@@ -6,7 +6,7 @@ from prime_rl.configs.commands import EvalsConfig, RLConfig
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.reverse_text import REVERSE_TEXT_IDS
-from prime_rl.data.tables import load_table
+from prime_rl.data.tables import load_table, marks_of
 from prime_rl.errors import UserError
 
 Tables = dict[str, TableConfig]  # by the name of their source
@@ -29,11 +29,11 @@ def _of_tables(config: EvalsConfig, trained: RLConfig) -> Iterator[str]:
     except UserError as error:
         yield f"Can't tell whether the run has trained on the prompts of {', '.join(new)}. {error}"
         return
-    seen = {example.asked for table in tables[: len(own_train)] for example in table.train}
-    seen -= {example.asked for table in tables for example in table.held_out}
+    unseen = marks_of(example for table in tables for example in table.held_out)
+    seen = marks_of(each for table in tables[: len(own_train)] for each in table.train if not each.is_among(unseen))
     for name, data in new.items():
         scored = load_table(data).held_out[: config.evals.max_examples]
-        if known := [example for example in scored if example.asked in seen]:
+        if known := [example for example in scored if example.is_among(seen)]:
             yield (
                 f"{len(known)} of the {len(scored)} prompts of {name} are among those that the run trained on, "
                 f"so its scores may be too high. The first: {known[0].row.place}."

@@ -191,3 +191,14 @@ def test_a_warm_start_never_sees_a_prompt_that_a_table_holds_out(remote):
     config = RLConfig(warm_start=own, orchestrator={"train": {"source": [source("sums.csv")]}}, **hosts)
     data = DemonstrationsConfig(**warm_start_settings(config, config.warm_start)["data"])
     assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained
+
+
+def test_a_held_out_row_is_not_trained_on_through_another_column():
+    write("t.csv", "question,prompt,answer", *(f"{n}?,Say {n},{n}" for n in range(100)))
+    train, evals = source("t.csv", prompt_column="question", json_columns=["answer"]), source("t.csv")
+    trained, held = split(train, evals)
+    assert len(trained) > 70 and held and trained.isdisjoint(prompt[4:] + "?" for prompt in held)
+    own = {"data": {"path": "t.csv", "prompt_column": "question", "completion_column": "answer"}}
+    config = RLConfig(warm_start=own, orchestrator={"train": {"source": [train]}, "eval": {"source": [evals]}})
+    data = DemonstrationsConfig(**warm_start_settings(config, config.warm_start)["data"])
+    assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained

@@ -32,6 +32,8 @@ ROLES = ("orchestrator",)
 
 
 def run_evals(config: EvalsConfig) -> None:
+    if config.orchestrator.eval is None:
+        raise UserError("`orchestrator.eval` is turned off, so there is nothing to score.")
     saved = open_run(config.from_run) if config.from_run else None
     steps = _steps_to_score(config, saved) if saved else [0]
     config = config.model_copy(update={"max_steps": max(1, steps[-1])})

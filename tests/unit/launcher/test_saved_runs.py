@@ -142,6 +142,7 @@ def test_scoring_rows_that_the_run_trained_on_draws_a_warning(stored, capsys, mo
     [
         (["RUN", "--steps", "1,2,7"], r"no checkpoint of step 1, 7\. It has: 2\."),
         (["RUN", "--run.name", "old", "--clean"], "holds a training run"),
+        (["RUN", "--no-orchestrator.eval"], "is turned off"),
         (["RUN", "--resume"], "take no --resume"),
         (["RUN", "--model.name", "RUN/checkpoints/step_2"], "is a checkpoint. `export-model`"),
         (["RUN", "--model.name", "RUN"], "is a run's folder"),

@@ -239,6 +239,21 @@ def test_narrow_masks_add_into_an_existing_grad_without_a_copy_of_it():
     assert inputs[1].grad.any()
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_touched_rows_reach_a_float32_grad_a_block_at_a_time_unrounded_and_its_hooks_run(dtype, monkeypatch):
+    monkeypatch.setattr("prime_rl.trainer.replay.sparse._CPU_BLOCK", 100 * 400)
+    hidden, weight, *rest = case([100] * 30, width=400, dtypes=(dtype, dtype))
+    exact = weight.detach().float().requires_grad_()
+    reference(hidden.detach(), exact, *rest)[0].sum().backward()
+    weight.grad_dtype, seen = F32, []
+    weight.grad = torch.ones_like(exact)
+    weight.register_post_accumulate_grad_hook(lambda done: seen.append(done.grad))
+    with LargestNewTensor() as largest:
+        replay_logprobs(hidden, weight, *rest).sum().backward()
+    assert largest.elements == 100 * 400
+    torch.testing.assert_close(seen, [1 + exact.grad], atol=1e-4, rtol=0)
+
+
 def test_a_tied_weight_trains_under_fsdp2(tmp_path):
     from torch.distributed.fsdp import fully_shard
 

@@ -10,6 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from prime_rl.masks import SamplingMasks
 
+# Numbers in one block of the weight's gradient: it should fit a CPU's cache, and keep a GPU busy.
+_CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 23
+
 
 def sparse_scores(
     hidden: Tensor,
@@ -68,25 +71,32 @@ class _MaskedLogits(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, offsets, rows, ids = ctx.saved_tensors
-        weighted_sums = _kernels(hidden).weighted_sums
         grad, grad_hidden, grad_weight = grad.contiguous(), None, None
-        if ctx.needs_input_grad[0]:
-            grad_hidden = weighted_sums(weight, offsets, ids, grad, hidden.dtype)
-        if ctx.needs_input_grad[1]:
-            sorted_ids, order = ids.sort(stable=True)
-            touched, counts = sorted_ids.long().unique_consecutive(return_counts=True)
-            sums = weighted_sums(hidden, _offsets(counts), rows[order], grad[order], weight.dtype)
+        if ctx.needs_input_grad[1]:  # first, so that its scratch is free again before `grad_hidden` is made
             if _adds_into_dense_grad(weight):
-                grad_weight = torch.sparse_coo_tensor(
-                    touched[None], sums, weight.shape, is_coalesced=True, check_invariants=False
-                )
+                _add_weight_gradient(weight.grad, hidden, rows, ids, grad)
+                # Nothing is left to add, but None would skip the hooks that wait for the weight's gradient.
+                grad_weight = torch.zeros_like(weight, layout=torch.sparse_coo)
             else:
-                grad_weight = torch.zeros_like(weight).index_copy_(0, touched, sums)
+                _add_weight_gradient(grad_weight := torch.zeros_like(weight), hidden, rows, ids, grad)
+        if ctx.needs_input_grad[0]:
+            grad_hidden = _kernels(hidden).weighted_sums(weight, offsets, ids, grad, hidden.dtype)
         return grad_hidden, grad_weight, None, None, None
 
 
+def _add_weight_gradient(total: Tensor, hidden: Tensor, rows: Tensor, ids: Tensor, grad: Tensor) -> None:
+    """Add to the rows of `total` that `ids` name, a block at a time: all at once, they would be most of our memory."""
+    sorted_ids, order = ids.sort(stable=True)
+    touched, counts = sorted_ids.long().unique_consecutive(return_counts=True)
+    step = max(1, (_CPU_BLOCK if total.is_cpu else _GPU_BLOCK) // total.shape[1])
+    sizes = [int(part.sum()) for part in counts.cpu().split(step)]
+    for block, lengths, picks in zip(touched.split(step), counts.split(step), order.split(sizes), strict=True):
+        sums = _kernels(hidden).weighted_sums(hidden, _offsets(lengths), rows[picks], grad[picks], total.dtype)
+        total.index_add_(0, block, sums)
+
+
 def _adds_into_dense_grad(weight: Tensor) -> bool:
-    """Whether autograd will only add our gradient into a dense `.grad`, so that nobody sees that it was sparse.
+    """Whether autograd would only add our gradient into a dense `.grad`, so that we may as well do that ourselves.
 
     Zeroing and adding a whole dense gradient takes several times as long as the rest of the head.
     """

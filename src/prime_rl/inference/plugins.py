@@ -28,6 +28,8 @@ def patches() -> None:
         from prime_rl.inference.weights.worker import install
 
         install()
+    elif os.environ.get("PRIME_RL_WEIGHT_BITS"):
+        raise UserError("PRIME_RL_WEIGHT_BITS needs our weight loader. Set PRIME_RL_WEIGHTS_DIR to switch that on.")
     if os.environ.get("PRIME_RL_PATCHES") == "1":
         require_supported_vllm()
         from prime_rl.inference.patches import apply_shared_vllm_patches

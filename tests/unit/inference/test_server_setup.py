@@ -76,6 +76,13 @@ def test_rounded_weights_are_refused_where_an_update_would_pass_the_rounding_by(
         vllm_options(config, ModelConfig(), on_cpu=False)
 
 
+def test_rounded_weights_are_refused_without_the_loader_that_rounds_them(monkeypatch):
+    monkeypatch.setenv("PRIME_RL_WEIGHT_BITS", "3")
+    monkeypatch.delenv("PRIME_RL_WEIGHTS_DIR", raising=False)
+    with pytest.raises(UserError, match="Set PRIME_RL_WEIGHTS_DIR"):
+        plugins.patches()
+
+
 def test_a_port_in_use_is_reported_before_any_long_work(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match=r"in use.*inference\.port"):
         serve(InferenceConfig(port=taken.getsockname()[1]), ModelConfig(), tmp_path)

@@ -72,7 +72,8 @@ class Scorer:
         kls = {name: _kl(term, policy, logprobs, others[name]) for name, term in terms.items()}
         columns = {"trainer_logprobs": logprobs, "entropy": entropy}
         if terms:
-            columns["kl_terms"] = torch.stack([terms[name].weight * kls[name] for name in terms]).sum(dim=0)
+            weighted = (term.weight * kls[name] for name, term in terms.items() if term.weight)  # else only logged
+            columns["kl_terms"] = sum(weighted, torch.zeros_like(logprobs))
         models = {"trainer": policy, "inference": draws, "teacher": others.get(TEACHER), "ref": others.get(REFERENCE)}
         for name in self._asked(source):
             whose, _, what = name.partition("_")  # as in `teacher_mask_logprobs`

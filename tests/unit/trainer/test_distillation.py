@@ -154,6 +154,23 @@ def test_a_teacher_with_a_shorter_head_gives_the_missing_ids_its_mean_logit(benc
     torch.testing.assert_close(logits[128:], logits[:128].mean().expand(12))
 
 
+def test_a_served_teachers_top_ids_beyond_the_students_head_are_ignored(bench):
+    def padded(rollout):
+        ids = rollout.fields["teacher_top_ids"].copy()
+        ids[:, -1] = 130
+        return replace(rollout, fields={**rollout.fields, "teacher_top_ids": ids})
+
+    batch = Batch(1, [padded(rollout) for rollout in only(bench.batches[True], "a").rollouts])
+    algos, plain_algos = ({"a": opd(bench.teacher, top_k, SERVER)} for top_k in (5, 4))
+    bench.assert_plain(batch, {}, algos, plain_algos=plain_algos)
+
+
+def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypatch):
+    monkeypatch.setattr("prime_rl.trainer.replay.dense_kl.HeadGradients", None)
+    algos = {"a": opd(bench.teacher, kl_over="vocabulary", kl_weight=0)}
+    assert bench.assert_plain(only(bench.batches[True], "a"), {}, algos)["teacher_kl/all/mean"] > 0.1
+
+
 def test_only_the_teachers_top_ids_can_correct_a_student_that_is_sure_and_wrong(bench):
     masks = SamplingMasks.from_lists([[6]], 128)
     batch = Batch(1, [Rollout(np.int32([5, 6]), np.array([False, True]), np.float32([0]), masks, 1, 0, 0, 0, 0, "a")])

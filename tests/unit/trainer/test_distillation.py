@@ -23,7 +23,9 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.trainer.frozen import FrozenModel, FrozenModels
 from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.heads import Draws, Head
 from prime_rl.trainer.packing import IDLE
+from prime_rl.trainer.policy import Logits
 from prime_rl.trainer.rl import train
 from tests.distillation_cases import (
     SERVER,
@@ -169,6 +171,17 @@ def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypat
     monkeypatch.setattr("prime_rl.trainer.replay.dense_kl.HeadGradients", None)
     algos = {"a": opd(bench.teacher, kl_over="vocabulary", kl_weight=0)}
     assert bench.assert_plain(only(bench.batches[True], "a"), {}, algos)["teacher_kl/all/mean"] > 0.1
+
+
+def test_the_logged_dense_kl_of_bfloat16_models_is_not_drowned_by_rounding():
+    torch.manual_seed(0)
+    states, weight = torch.randn(8, 64) * (1 + 1e-3 * torch.randn(2, 8, 64)), torch.randn(500, 64).bfloat16()
+    draws = Draws(torch.zeros(8), torch.zeros(8), torch.ones(8), None, {})
+    own, other = (Head(Logits(hidden.bfloat16(), weight, 1.0), draws) for hidden in states)
+    log_p, log_t = ((head.hidden.double() @ weight.double().T).log_softmax(1) for head in (own, other))
+    exact = (log_p.exp() * (log_p - log_t)).sum().item()
+    assert own.full_kl_at(np.arange(8), other, "reverse").sum().item() == pytest.approx(exact, rel=0.02)
+    assert own.full_kl(other, "reverse").sum().item() > 2 * exact
 
 
 def test_only_the_teachers_top_ids_can_correct_a_student_that_is_sure_and_wrong(bench):

@@ -15,6 +15,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    GOMP_SPINCOUNT="10000",  # idle threads soon sleep, and leave the cores to the other worker
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,6 +45,8 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def own_cache(tmp_path_factory, worker_id):
     """Tests share their warm starts with one another, and never with the user's runs."""
-    os.environ["PRIME_RL_CACHE"] = os.environ.get("PRIME_RL_TEST_CACHE") or str(tmp_path_factory.mktemp("cache"))
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    os.environ["PRIME_RL_CACHE"] = os.environ.get("PRIME_RL_TEST_CACHE") or str(shared / "cache")

@@ -119,6 +119,7 @@ def test_the_kernels_compile_for_gpus(capability, logits, job):
 )
 def test_vllms_gpu_sampler_gives_exact_masks_through_the_kernel(environment):
     """In a process of its own, since Triton chooses its interpreter at import."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("gpu_path_checks.py")]
+    checks = Path(__file__).with_name("gpu_path_checks.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "0", "--tb=short", checks]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -15,7 +15,7 @@ SamplingName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 class EvalConfig(Section):
     """Score held-out prompts before the first step, after the last, and every `interval` steps.
 
-    In a run that trains on a table, an unset `sampling.max_completion_tokens` is that of training.
+    In a run that trains on a table, an unset `sampling.max_completion_tokens` is the largest of training.
     """
 
     interval: int | None = Field(None, ge=1, description="Steps between evals.")

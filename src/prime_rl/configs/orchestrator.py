@@ -149,7 +149,8 @@ class OrchestratorConfig(Section):
         """
         has_table = any(source.data for source in self.train.source)
         if has_table and self.eval and "max_completion_tokens" not in self.eval.sampling.model_fields_set:
-            length = {"max_completion_tokens": self.train.sampling.max_completion_tokens}
+            samplings = [source.own_sampling(self.train.sampling) for source in self.train.source]
+            length = {"max_completion_tokens": max(each.max_completion_tokens for each in samplings)}
             self.eval = self.eval.model_copy(update={"sampling": self.eval.sampling.model_copy(update=length)})
         return self
 

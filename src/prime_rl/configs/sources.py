@@ -25,7 +25,7 @@ class SourceConfig(Section):
     data: TableConfig | None = None
     rewards: Rewards = []
     group_size: int | None = Field(
-        None, ge=1, description="Rollouts of each of its prompts. Unset: `orchestrator.group_size`, or 1 in an eval."
+        None, ge=1, description="Rollouts of each of its prompts. Unset: `orchestrator.group_size`, or the eval's."
     )
     sampling: OpenTable = Field({}, description="The sampling keys in which it differs from the other sources.")
     algo: AlgoConfig | None = None

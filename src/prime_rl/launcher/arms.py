@@ -14,9 +14,8 @@ from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.launcher.resume import changed_settings
+from prime_rl.launcher.resume import changed_settings, describe_change
 from prime_rl.launcher.rl import require_inputs
-from prime_rl.monitors.settings import hide_secrets
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.run import RunInfo
 
@@ -103,7 +102,7 @@ def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
             continue  # with nothing to go on from, it starts again under the new settings
         changed_settings(run, folder)  # for its refusal, before any other run starts
         for key, old, new in _changes(_stored_config(folder), run):
-            change = f"{key} was {_shown(key, old)}, and is now {_shown(key, new)}"
+            change = describe_change(key, old, new)
             if key != "max_steps":
                 changed[f"{change}. The steps that are done keep the old value."].append(run.run.name)
             elif run.trainer.scheduler.type != "constant":
@@ -119,7 +118,3 @@ def _changes(before: RLConfig, now: RLConfig) -> Iterator[tuple[str, Any, Any]]:
     for key in sorted(old.keys() | new.keys()):
         if old.get(key) != new.get(key) and not f"{key}.".startswith(free):
             yield key, old.get(key), new.get(key)
-
-
-def _shown(key: str, value: Any) -> object:
-    return "unset" if value is None else hide_secrets({key: value})[key]

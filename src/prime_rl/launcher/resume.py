@@ -13,6 +13,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
 from prime_rl.files.text import read_text
+from prime_rl.monitors.settings import hide_secrets
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
 from prime_rl.run.run import RunInfo
@@ -31,7 +32,7 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
         _require_same_reference(before, config.as_data())
     changes = []
     for key, old, new in _differences(before, config.as_data()):
-        change = f"{key} was {_shown(old)}, and is now {_shown(new)}"
+        change = describe_change(key, old, new)
         if key.startswith(FIXED_KEYS) and steps_in(folder.checkpoints):
             raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
         changes.append(f"Changed: {change}.")
@@ -40,10 +41,10 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
 
 def _require_same_reference(before: dict[str, Any], now: dict[str, Any]) -> None:
     if differing := list(_differences(_starting_weights(before), _starting_weights(now))):
-        key, old, new = differing[-1]  # `warm_start` sorts last, and if it came or went, it explains the rest
+        change = describe_change(*differing[-1])  # `warm_start` sorts last; if it came or went, it explains the rest
         raise UserError(
-            f"Can't resume with another reference, which is the starting model: {key} was {_shown(old)}, "
-            f"and is now {_shown(new)}. Change it back, or start a new run."
+            f"Can't resume with another reference, which is the starting model: {change}. "
+            "Change it back, or start a new run."
         )
 
 
@@ -68,8 +69,12 @@ def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, An
         yield key, before, now
 
 
-def _shown(value: Any) -> str:
-    return "unset" if value is None else "set" if isinstance(value, dict) else str(value)
+def describe_change(key: str, old: Any, new: Any) -> str:
+    return f"{key} was {_shown(key, old)}, and is now {_shown(key, new)}"
+
+
+def _shown(key: str, value: Any) -> str:
+    return "unset" if value is None else "set" if isinstance(value, dict) else str(hide_secrets({key: value})[key])
 
 
 def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:

@@ -93,6 +93,14 @@ def test_a_changed_setting_is_reported_and_another_model_refused(config, folder)
         choose_checkpoint(config(resume={}, max_steps=3), folder)
 
 
+def test_a_changed_secret_is_not_shown(config, folder):
+    source = {"name": "judged", "env": {"taskset": {"id": "reverse-text", "api_key": "first-secret"}}}
+    save_config(config(orchestrator={"train": {"source": [source]}}), folder)
+    source["env"]["taskset"]["api_key"] = "second-secret"
+    (change,) = changed_settings(config(orchestrator={"train": {"source": [source]}}), folder)
+    assert "api_key was" in change and "-secret" not in change
+
+
 def test_a_resume_reports_only_what_the_user_changed(config, folder):
     assert changed_settings(config(ckpt={"interval": 2}), folder) == ["Changed: ckpt.interval was unset, and is now 2."]
     assert changed_settings(config(ckpt=False), folder) == ["Changed: ckpt was set, and is now False."]

@@ -107,6 +107,8 @@ def test_an_eval_takes_its_length_from_training_and_further_samplings_from_the_e
     greedy = OrchestratorConfig(train=train, eval=evals).samplings()["orchestrator.eval.samplings.greedy"]
     assert (greedy.temperature, greedy.top_p, greedy.max_completion_tokens) == (0, 0.5, 700)
     own = OrchestratorConfig(train=train, eval={"sampling": {"max_completion_tokens": 128}})
+    longer = train | {"source": [table | {"sampling": {"max_completion_tokens": 900}}]}
+    assert OrchestratorConfig(train=longer, eval={}).eval.sampling.max_completion_tokens == 900
     released = OrchestratorConfig(train=train | {"source": [SOURCE]}, eval={})
     assert own.eval.sampling.max_completion_tokens == released.eval.sampling.max_completion_tokens == 128
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.data.reverse_text import CLOSE_TAG, OPEN_TAG
 from prime_rl.files.atomic import publishing
+from prime_rl.models.folder import apply_umask
 
 PAD, UNKNOWN, END = "<|pad|>", "<|unknown|>", "<|end|>"
 SPECIAL_TOKENS = [PAD, UNKNOWN, END, "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
@@ -58,6 +59,7 @@ def save_random_model(config: RandomModelConfig, directory: Path, seed: int = 0)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         Qwen3ForCausalLM(architecture).save_pretrained(directory)
+    apply_umask(directory)
     tokenizer.save_pretrained(directory)
 
 

@@ -53,7 +53,7 @@ def table_rows(text: str, path: Path, columns: Sequence[str], usual_delimiter: s
             wanted = " or ".join(map(repr, columns))
             raise UserError(
                 f"{path}, line {line}: there is no column {wanted} in {content!r:.200}. "
-                "The table needs a header that names it."
+                "The table needs a header that names it, or set the column's name in the config (`data.prompt_column`)."
             )
         return
     if header.titles:

@@ -1,6 +1,7 @@
 """The small files of a model folder: everything but the weights."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -90,3 +91,9 @@ def require_positions(folder: str | Path, seq_len: int) -> None:
         raise UserError(
             f"`seq_len` is {seq_len}, and the model has {limit} positions. Set `seq_len` to {limit} or less."
         )
+
+
+def apply_umask(folder: Path) -> None:
+    """safetensors lets only the owner read its files, so give them the permissions of the model's config."""
+    for weights in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", weights)

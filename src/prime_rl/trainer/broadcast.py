@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from prime_rl.checksums import weight_checksums
 from prime_rl.files.records import write_record
+from prime_rl.models.folder import apply_umask
 from prime_rl.trainer.export import gather_weights, publishing_tensors
 from prime_rl.trainer.policy import Policy
 from prime_rl.transport.weights import CHECKSUMS_FILE
@@ -37,4 +38,5 @@ def broadcast(policy: Policy, destination: Path, send: Send | None = None) -> No
             config.save_pretrained(scratch)
             contiguous = {name: tensor.contiguous() for name, tensor in stored.items()}
             save_file(contiguous, scratch / "model.safetensors", {"format": "pt"})
+            apply_umask(scratch)
             write_record(scratch / CHECKSUMS_FILE, weight_checksums(contiguous.items()))

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import publishing
-from prime_rl.models.folder import model_folder, record_origin
+from prime_rl.models.folder import apply_umask, model_folder, record_origin
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
 from prime_rl.trainer.policy import Policy
 
@@ -55,6 +55,7 @@ def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Pa
     (folder / GENERATION_FILE).unlink(missing_ok=True)
     model.config.dtype = dtype  # `save_pretrained` wrote the compute dtype
     model.config.save_pretrained(folder)
+    apply_umask(folder)
 
 
 @torch.no_grad()

@@ -62,6 +62,18 @@ def test_a_dry_run_names_a_missing_file_or_renderer(dry_run, command, flags):
         dry_run(command, flags)
 
 
+def test_a_dry_run_reads_a_table(tmp_path):
+    (tmp_path / "sums.csv").write_text("question,answer\n1 + 1,2\n2 + 2,4\n")
+
+    def dry_run(**data):
+        source = {"data": {"path": tmp_path / "sums.csv", **data}, "rewards": ["exact_match"]}
+        run_rl(RLConfig(dry_run=True, output_dir=tmp_path, orchestrator={"train": {"source": [source]}}))
+
+    with pytest.raises(UserError, match=r"no column 'prompt'.*data\.prompt_column"):
+        dry_run()
+    dry_run(prompt_column="question")
+
+
 def test_a_server_alone_needs_none_of_the_orchestrators_files(dry_run, capsys):
     dry_run("inference", f"--no-warm-start --{TASKSET}.id gone.py --orchestrator.renderer.name gone")
     assert "The config is valid" in capsys.readouterr().out

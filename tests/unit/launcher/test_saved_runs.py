@@ -39,6 +39,7 @@ def configured(*arguments):
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_stored_checkpoint_is_exported_with_its_tokenizer_and_chat_template(version, tmp_path):
     export(STORED / version, "--output-dir", tmp_path)
+    assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1  # whoever may read one may read all
     (shard,) = (STORED / version).glob("checkpoints/step_2/*.safetensors")
     saved, model = load_file(shard), AutoModelForCausalLM.from_pretrained(tmp_path)
     assert all(torch.equal(weight, saved[f"model.{name}"]) for name, weight in model.named_parameters())

@@ -32,6 +32,7 @@ class LossInputs:
     teacher_mask_logprobs: Tensor | None = None
     ref_mask_logprobs: Tensor | None = None
     mask_ids: Tensor | None = None  # comes with any of the four above
+    token_ids: Tensor | None = None  # the sampled ids; comes with `mask_ids`
 
     @property
     def log_ratio(self) -> Tensor:

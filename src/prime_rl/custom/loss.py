@@ -106,6 +106,7 @@ def _made_up_inputs(config: LossConfig, replay: bool) -> Sequences:
         entropy=entropy,
         mask_sizes=sizes if replay else None,
         mask_ids=torch.cat([torch.arange(size) for size in sizes.tolist()]) if config.needs_mask_ids else None,
+        token_ids=torch.zeros_like(sizes) if config.needs_mask_ids else None,
         lengths=lengths,
         **asked,  # type: ignore[arg-type]
     )

@@ -83,6 +83,7 @@ class Objective:
             loss_mask=torch.ones_like(rows, dtype=torch.bool),
             mask_sizes=None if sampled.mask_sizes is None else sampled.mask_sizes[rows],
             mask_ids=sampled.mask_ids_of(members) if self.config.needs_mask_ids else None,
+            token_ids=sampled.ids[rows] if self.config.needs_mask_ids else None,
             fields=sampled.fields_of(members),
             lengths=sampled.episode_lengths(members),
         )

@@ -230,7 +230,7 @@ def by_hand(inputs):
     loss = -(inputs.advantages * centred).sum() + 0.3 * (log_p.exp() * (log_p - inputs.ref_mask_logprobs)).sum()
     if (log_t := inputs.teacher_mask_logprobs) is not None:
         loss, places = loss + (log_t.exp() * (log_t - log_p)).sum(), [(log_t, inputs.teacher_logprobs)]
-    sampled = log_p == inputs.per_id(inputs.trainer_logprobs)
+    sampled = inputs.mask_ids == inputs.per_id(inputs.token_ids)
     gaps = [
         inputs.mask_sums(each * sampled) - own
         for each, own in [*places, (inputs.ref_mask_logprobs, inputs.ref_logprobs)]

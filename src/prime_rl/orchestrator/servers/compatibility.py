@@ -1,9 +1,13 @@
 """Whether a server can serve this run."""
 
+import logging
+
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.transport.wire import ServerStatus
+
+logger = logging.getLogger(__name__)
 
 
 def needed_patches(config: OrchestratorConfig, mask_path: str) -> dict[str, str]:
@@ -48,3 +52,5 @@ def check_server(url: str, status: ServerStatus, config: OrchestratorConfig, tok
             f"The server at {url} has another model: {status.model} has {status.vocab_size} tokens, "
             f"and this run's tokenizer {token_count}."
         )
+    if status.weight_bits:
+        logger.info("The server at %s rounds its weights to %d bits.", url, status.weight_bits)

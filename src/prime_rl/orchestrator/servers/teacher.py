@@ -101,8 +101,6 @@ class TeacherServer:
         fields["teacher_token_logprobs"] = logprobs[ids == tokens.repeat(counts)]
         if rollout.masks is not None:
             fields["teacher_logprobs"] = logprobs
-            if self._top_k and (unknown := fields["teacher_top_ids"].max()) >= rollout.masks.vocab_size:
-                raise self._error(f"has the id {unknown} among its top_k, and the student has no such token")
         return replace(rollout, fields={**rollout.fields, **fields})
 
     def _width(self, positions: NDArray[np.intp], counts: NDArray[np.int32]) -> int:

@@ -52,7 +52,7 @@ def caller(tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path / "random")
     shown = itertools.cycle([demonstration(a, b) for a in range(1, 4) for b in range(1, 4)])
     config = FineTuneConfig(
-        max_steps=120, batch_size=9, optim={"lr": 6e-3}, scheduler={"type": "linear"}, renderer=QWEN3
+        max_steps=300, batch_size=9, optim={"lr": 4e-3}, scheduler={"type": "linear"}, renderer=QWEN3
     )
     model = ModelConfig(name=str(tmp_path / "random"), dtype="float32")
     fine_tune(config, model, shown, tmp_path / "caller", seq_len=256, seed=0, on_step=lambda *_: None)
@@ -61,7 +61,7 @@ def caller(tokenizer, tmp_path):
 
 def test_a_multi_turn_environment_with_a_real_tool_trains(caller, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(TOOLS.parent), prepend=":")  # verifiers starts the server as a module
-    source, sampling = {"env": {"taskset": {"id": str(TOOLS)}}}, {"top_p": 0.8, "max_completion_tokens": 24}
+    source, sampling = {"env": {"taskset": {"id": str(TOOLS)}}}, {"min_p": 0.3, "max_completion_tokens": 24}
     with start_server(caller, dtype="float32") as server:
         config = settings(source, sampling=sampling, batch_size=3, group_size=3, renderer=QWEN3)
         folder = play(server, tmp_path / "run", config, seq_len=256)

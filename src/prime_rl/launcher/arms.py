@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
+from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.grid import as_tables
-from prime_rl.configs.layers import Layer, file_layers
+from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.tree import flatten
@@ -16,6 +16,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.launcher.resume import changed_settings, describe_change
 from prime_rl.launcher.rl import require_inputs
+from prime_rl.launcher.saved_run import stored_config
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.run import RunInfo
 
@@ -57,13 +58,8 @@ def _run_name(pair: Path, arm: str, seed: int, *, is_only_seed: bool) -> str:
     if (pair / numbered).exists():
         return numbered
     if plain.config.exists():
-        return arm if _stored_config(plain).seed == seed else numbered
+        return arm if stored_config(plain).seed == seed else numbered
     return arm if is_only_seed else numbered
-
-
-def _stored_config(folder: RunFolder) -> RLConfig:
-    """A key that is newer than the run has its default."""
-    return validate(ServerOnlyConfig, file_layers(folder.config))
 
 
 def require_valid_arms(config: RLConfig, paired: PairedConfig) -> None:
@@ -101,7 +97,7 @@ def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
         if not folder.config.exists() or not (is_finished(run) or steps_in(folder.checkpoints)):
             continue  # with nothing to go on from, it starts again under the new settings
         changed_settings(run, folder)  # for its refusal, before any other run starts
-        for key, old, new in _changes(_stored_config(folder), run):
+        for key, old, new in _changes(stored_config(folder), run):
             change = describe_change(key, old, new)
             if key != "max_steps":
                 changed[f"{change}. The steps that are done keep the old value."].append(run.run.name)

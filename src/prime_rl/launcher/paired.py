@@ -74,7 +74,7 @@ def _try_custom_functions(runs: Runs) -> None:
 
     def calls(config: RLConfig) -> str:
         sources = config.orchestrator.train.source
-        algos = [source.algo or config.orchestrator.algo for source in sources]
+        algos = config.orchestrator.algos.values()
         evaluated = config.orchestrator.eval.source if config.orchestrator.eval else []
         tables = [(source.data, source.rewards) for source in (*sources, *evaluated) if source.data]
         loss = config.trainer.loss

@@ -55,6 +55,7 @@ def open_run(path: Path) -> SavedRun:
 
 
 def stored_config(folder: RunFolder) -> RLConfig:
+    """A key that is newer than the run has its default."""
     if not folder.config.is_file():
         raise UserError(f"{folder.config} is missing, and only it says which model the run trained.")
     return load_config(ServerOnlyConfig, ["@", str(folder.config)])

@@ -10,7 +10,7 @@ from typing import Any
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
-from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks, key_of
+from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks
 from prime_rl.orchestrator.groups import Group, Source, describe_drops, rewards_of
 from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.scores import eval_metrics
@@ -80,7 +80,7 @@ def task_scores(groups: Sequence[Group]) -> list[EvalScores]:
     scores: dict[tuple[str, str], EvalScores] = {}
     times: Counter[tuple[str, str, str]] = Counter()
     for group in groups:
-        source, sampling, key = group.source.name, group.source.sampling_name, key_of(group.task)
+        source, sampling, key = group.source.name, group.source.sampling_name, group.task.key
         rewards = scores.setdefault((source, sampling), EvalScores(source, sampling, {})).rewards
         earlier = times[source, sampling, key]
         times[source, sampling, key] += 1

@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from prime_rl.checksums import weight_checksums
 from prime_rl.files.records import write_record
 from prime_rl.models.folder import apply_umask
-from prime_rl.trainer.export import gather_weights, publishing_tensors
+from prime_rl.trainer.export import correct_tie_flag, gather_weights, publishing_tensors
 from prime_rl.trainer.policy import Policy
 from prime_rl.transport.weights import CHECKSUMS_FILE
 
@@ -32,8 +32,7 @@ def broadcast(policy: Policy, destination: Path, send: Send | None = None) -> No
             return
         config = copy.deepcopy(policy.model.config)
         config.dtype = policy.dtype
-        if policy.model.get_output_embeddings().weight is not policy.model.get_input_embeddings().weight:
-            config.tie_word_embeddings = False  # transformers unties a stored head that differs, but leaves the flag
+        correct_tie_flag(config, policy.model)
         with publishing_tensors(destination) as scratch:
             config.save_pretrained(scratch)
             contiguous = {name: tensor.contiguous() for name, tensor in stored.items()}

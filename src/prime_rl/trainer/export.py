@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import publishing
@@ -41,9 +41,7 @@ def write_model(
 
 def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     """`tensors` in the names and layout of the model's own files, with its config."""
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-        # transformers unties a stored head that differs, but leaves the flag, by which other readers would drop it.
-        model.config.tie_word_embeddings = False
+    correct_tie_flag(model.config, model)
     # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
@@ -70,6 +68,12 @@ def gather_weights(
         if policy.ranks.first:
             tensors[name] = whole.to(device)
     return tensors
+
+
+def correct_tie_flag(config: PreTrainedConfig, model: PreTrainedModel) -> None:
+    """transformers unties a stored head that differs, but leaves the flag, by which other readers would drop it."""
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        config.tie_word_embeddings = False
 
 
 def saved_buffers(model: PreTrainedModel) -> dict[str, Tensor]:

@@ -21,10 +21,6 @@ MAX_HELD_OUT_IN_A_ROW = 10_000
 ENDLESS = 50_000  # an endless taskset whose `load_eval()` gives this many is taken never to stop
 
 
-def key_of(task: vf.Task) -> str:
-    return task.key
-
-
 def prompt_of(task: vf.Task) -> str:
     return task.data.prompt_text
 

@@ -1,11 +1,12 @@
-"""A small Qwen3-architecture model with character tokens, made on the spot."""
+"""A small Qwen3 or Qwen3-MoE model with character tokens, made on the spot."""
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config, Qwen3MoeConfig
 
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.data.reverse_text import CLOSE_TAG, OPEN_TAG
@@ -40,25 +41,38 @@ def character_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
     )
 
 
+def architecture(config: RandomModelConfig, tokenizer: PreTrainedTokenizerFast) -> PreTrainedConfig:
+    heads = config.hidden_size // config.head_dim
+    dense: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": 3 * config.hidden_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 2,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": MAX_POSITIONS,
+        "tie_word_embeddings": True,
+        "pad_token_id": tokenizer.pad_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    if config.num_experts is None:
+        return Qwen3Config(**dense)
+    top_k = min(2, config.num_experts - 1)  # the router must have a choice
+    return Qwen3MoeConfig(
+        **dense,
+        num_experts=config.num_experts,
+        num_experts_per_tok=top_k,
+        moe_intermediate_size=config.hidden_size,
+        norm_topk_prob=top_k > 1,  # a single normalised weight is 1, and gives the router no gradient
+    )
+
+
 def save_random_model(config: RandomModelConfig, directory: Path, seed: int = 0) -> None:
     tokenizer = character_tokenizer(config.vocab_size)
-    heads = config.hidden_size // config.head_dim
-    architecture = Qwen3Config(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=3 * config.hidden_size,
-        num_hidden_layers=config.num_layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 2,
-        head_dim=config.head_dim,
-        max_position_embeddings=MAX_POSITIONS,
-        tie_word_embeddings=True,
-        pad_token_id=tokenizer.pad_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        Qwen3ForCausalLM(architecture).save_pretrained(directory)
+        AutoModelForCausalLM.from_config(architecture(config, tokenizer)).save_pretrained(directory)
     apply_umask(directory)
     tokenizer.save_pretrained(directory)
 

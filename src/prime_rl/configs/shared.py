@@ -18,6 +18,9 @@ class RandomModelConfig(Section):
     hidden_size: int = Field(128, ge=64, multiple_of=64, description="Width of the model.")
     head_dim: Literal[32, 64, 128] = Field(32, description="Width of an attention head.")
     vocab_size: int = Field(128, ge=128, description="Rows of the output head. Ids past the characters are unused.")
+    num_experts: int | None = Field(
+        None, ge=2, description="Make it a Qwen3-MoE with this many experts a layer. A token takes two, or one of two."
+    )
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:

@@ -42,6 +42,10 @@ class TrainerConfig(OptimizationConfig):
     """The RL trainer."""
 
     loss: LossConfig = LossConfig()
+    enable_router_replay: bool = Field(
+        False,
+        description="Routing replay: in a mixture of experts, each token takes the experts that the server chose.",
+    )
     full_vocab_tokens: int = Field(
         128, ge=0, description="With replay: tokens a step on which to measure kept mass and full-vocabulary entropy."
     )

@@ -93,7 +93,7 @@ def _download(config: ModelConfig) -> Path:
 
 
 def _random_model(config: RandomModelConfig, seed: int) -> Path:
-    directory = cache_entry("models", [config.model_dump(), seed])
+    directory = cache_entry("models", [config.model_dump(exclude_none=True), seed])
     with FileLock(directory.with_suffix(".lock")):
         if not directory.exists():  # in a process of its own, so that the launcher never holds torch
             command = [sys.executable, "-m", "prime_rl.tiny_model", config.model_dump_json(), str(directory), str(seed)]

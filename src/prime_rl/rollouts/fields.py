@@ -28,13 +28,14 @@ class TokenField:
     in the order of `SamplingMasks.to_ids`.
     """
 
-    dtype: str
+    dtype: str | None  # None keeps the reply's own
     per: Literal["sampled token", "input token", "mask id"] = "sampled token"
 
 
 # By the key that holds the field in a reply.
 FIELDS: dict[str, TokenField] = {
     "mask_logprobs": TokenField("<f2", per="mask id"),  # the sampler's, to be normalised again within each mask
+    "routed_experts": TokenField(None, per="input token"),  # [input tokens, layers, top-k], in the narrowest integers
     # A teacher's, from a server of its own. They are logprobs over its whole vocabulary at temperature 1.
     "teacher_logprobs": TokenField("<f4", per="mask id"),
     "teacher_token_logprobs": TokenField("<f4"),

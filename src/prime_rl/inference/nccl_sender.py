@@ -30,10 +30,14 @@ class NcclSender:
         self._group: Any = None
 
     def __call__(
-        self, destination: Path, tensors: Iterable[tuple[str, torch.Tensor]], wait: Callable[[Path], bool]
+        self,
+        destination: Path,
+        tensors: Iterable[tuple[str, torch.Tensor]],
+        wait: Callable[[Path], bool],
+        describe: Callable[[Path], None] | None = None,
     ) -> None:
         tensors = list(tensors)  # the server has to know every shape before the first byte
-        self._announce(destination, tensors)
+        self._announce(destination, tensors, describe)
         if not wait(destination / LISTENING_FILE):
             return
         if self._group is None:
@@ -50,7 +54,9 @@ class NcclSender:
         # A server that asks for this version later gets an error, not a wait for tensors that will never come.
         (destination / NCCL_FILE).unlink()
 
-    def _announce(self, destination: Path, tensors: list[tuple[str, torch.Tensor]]) -> None:
+    def _announce(
+        self, destination: Path, tensors: list[tuple[str, torch.Tensor]], describe: Callable[[Path], None] | None
+    ) -> None:
         broadcast = NcclBroadcast(
             init_info=nccl_common.build_worker_init_payload(
                 self._rendezvous,
@@ -67,4 +73,7 @@ class NcclSender:
         with publishing(destination) as scratch:
             scratch.mkdir()
             write_record(scratch / NCCL_FILE, broadcast)
-            write_record(scratch / CHECKSUMS_FILE, weight_checksums(tensors))
+            if describe:
+                describe(scratch)
+            else:
+                write_record(scratch / CHECKSUMS_FILE, weight_checksums(tensors))

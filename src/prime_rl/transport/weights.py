@@ -4,6 +4,9 @@ A policy version is ready when its broadcast folder exists. With the filesystem,
 safetensors. With NCCL it holds only an `NcclBroadcast`, and the tensors follow once the server has
 added `LISTENING_FILE`. Until then the trainer stays out of NCCL, where neither a signal nor a time limit reaches it.
 Either way the folder holds the `WeightChecksums`, with which the server proves what it has loaded.
+
+With LoRA the tensors are the adapter's, the config is PEFT's `ADAPTER_CONFIG_FILE`, which is there with NCCL too, and
+the checksums are `AdapterChecksums`.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,6 +20,8 @@ from prime_rl.files.records import Record
 NCCL_FILE = "nccl.json"
 LISTENING_FILE = "listening"
 CHECKSUMS_FILE = "checksums.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 class TensorChecksum(msgspec.Struct, frozen=True):
@@ -28,14 +33,29 @@ class WeightChecksums(Record, frozen=True, kw_only=True):
     tensors: dict[str, TensorChecksum]
 
 
+class AdapterChecksums(WeightChecksums, frozen=True, kw_only=True):
+    """`tensors` are the adapter's. The rest says what they are to be merged into, and how."""
+
+    base: dict[str, TensorChecksum]  # the frozen model as the trainer holds it, in the names of its own files
+    scale: float
+    transposed: bool
+
+
 class NcclBroadcast(Record, frozen=True, kw_only=True):
     init_info: dict[str, Any]  # vLLM's own descriptions of the group, and of the tensors to come
     update_info: dict[str, Any]
 
 
 class WeightSender(Protocol):
-    def __call__(self, destination: Path, tensors: Iterable[tuple[str, Any]], wait: Callable[[Path], bool]) -> None:
+    def __call__(
+        self,
+        destination: Path,
+        tensors: Iterable[tuple[str, Any]],
+        wait: Callable[[Path], bool],
+        describe: Callable[[Path], None] | None = None,
+    ) -> None:
         """Publish the broadcast folder `destination` and send these whole, named tensors. Called on rank 0.
 
-        `wait` blocks until a file exists, or returns False because the run is stopping.
+        `wait` blocks until a file exists, or returns False because the run is stopping. `describe` writes an adapter's
+        config and checksums into the folder. Without it, the tensors are a whole model.
         """

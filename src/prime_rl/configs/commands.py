@@ -1,7 +1,7 @@
 """The whole config of each command, and the rules that span its tables."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -43,6 +43,9 @@ class WarmStartConfig(FineTuneConfig):
     """Fine-tune the model before RL, by default with the orchestrator's renderer. The result is cached."""
 
     seed: Seed | None = Field(None, description="It also seeds a random model. Unset: the run's seed.")
+    dtype: Literal["bfloat16", "float32"] | None = Field(
+        None, description="Its precision, so that runs in several can start from the same weights. Unset: the model's."
+    )
     renderer: RendererConfig | None = None  # type: ignore[assignment]
 
 

@@ -55,7 +55,8 @@ def _starting_weights(settings: dict[str, Any]) -> dict[str, Any]:
     if not warm_start:
         return seed if "random" in model else {}
     renderer = None if "renderer" in warm_start else settings.get("orchestrator", {}).get("renderer")
-    taken = {"seq_len": settings.get("seq_len"), "model.dtype": model.get("dtype"), "orchestrator.renderer": renderer}
+    dtype = None if "dtype" in warm_start else model.get("dtype")
+    taken = {"seq_len": settings.get("seq_len"), "model.dtype": dtype, "orchestrator.renderer": renderer}
     return {"warm_start": warm_start, **seed, **taken}
 
 

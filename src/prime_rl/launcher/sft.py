@@ -62,7 +62,8 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
     settings = warm_start_settings(config, config.warm_start)
     files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
     data = DemonstrationsConfig.model_validate(settings["data"])
-    key = [WARM_START_VERSION, settings | {"data": _in_use(data)}, files, config.model.dtype, _digests(data)]
+    dtype = config.warm_start.dtype or config.model.dtype
+    key = [WARM_START_VERSION, settings | {"data": _in_use(data)}, files, dtype, _digests(data)]
     entry = cache_entry("warm_starts", key)
     with FileLock(entry.with_suffix(".lock")):
         if RunFolder(entry).weights.exists():
@@ -74,7 +75,7 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
             output_dir=entry.parent,
             run={"name": entry.name},
             clean=True,
-            model=config.model.model_copy(update={"name": str(model), "random": None}),
+            model=config.model.model_copy(update={"name": str(model), "random": None, "dtype": dtype}),
             deployment=config.deployment,
             wait_timeout_s=config.wait_timeout_s,
             monitors=MonitorsConfig(wandb=WandbConfig(mode="disabled")),  # the RL run is the one W&B run
@@ -89,7 +90,8 @@ def warm_start_settings(config: RLConfig, own: WarmStartConfig) -> dict[str, Any
         train, named = config.orchestrator.sources()
         tables = [*own.data.held_out_by, *(source.data for source in (*train, *named) if source.data)]
         own = own.model_copy(update={"data": own.data.model_copy(update={"held_out_by": tables})})
-    return own.model_dump(mode="json") | {"seed": config.starting_seed, "seq_len": config.seq_len, "renderer": renderer}
+    taken = {"seed": config.starting_seed, "seq_len": config.seq_len, "renderer": renderer}
+    return own.model_dump(mode="json", exclude={"dtype"}) | taken
 
 
 def _in_use(data: DemonstrationsConfig) -> dict[str, Any]:

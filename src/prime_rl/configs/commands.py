@@ -14,7 +14,7 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
-from prime_rl.configs.sft import FineTuneConfig
+from prime_rl.configs.sft import FineTuneConfig, SFTModelConfig
 from prime_rl.configs.shared import ACTIONS, CheckpointConfig, FolderName, ModelConfig, Seed, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
 
@@ -82,6 +82,8 @@ class CommandConfig(Settings):
 
 class SFTConfig(CommandConfig, FineTuneConfig):
     """Supervised fine-tuning."""
+
+    model: SFTModelConfig = SFTModelConfig()
 
 
 class RLConfig(CommandConfig):

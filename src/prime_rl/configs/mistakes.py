@@ -11,13 +11,16 @@ from prime_rl.configs.tree import Key, is_table, tables, type_at
 
 # Keys that Prime Intellect's prime-rl has, by their last part, and the feature behind each.
 MISSING_FEATURES = {
-    "lora": "LoRA",
     "vlm": "vision-language models",
     "prime": "the Prime platform's monitor",
     "rollout_transport": "a choice of batch transport",
     "tokenizer": "a tokenizer apart from the model's",
     "enable_router_replay": "router replay",
-    "trainer.model": "custom model code, expert or context parallelism, compilation or LoRA",
+    "trainer.model.impl": "custom model code",
+    "trainer.model.ep": "expert parallelism",
+    "trainer.model.cp": "context parallelism",
+    "trainer.model.compile": "compilation",
+    "orchestrator.model": "the name of a served model or adapter",
     "trainer.optim.type": "a choice of optimiser (it is AdamW)",
 }
 # Tables of earlier versions of prime-rl, and where their settings are here.

@@ -7,8 +7,10 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from prime_rl.configs.data import RowsConfig, TableConfig
+from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.reverse_text import ReverseTextDemonstrationsConfig
+from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import OptimizationConfig
 
 
@@ -43,6 +45,17 @@ class DemonstrationsConfig(ReverseTextDemonstrationsConfig, RowsConfig):
         if not self.rows and (idle := given - built_in.keys()):
             raise ValueError(f"{min(idle)} needs a `path` or a `dataset`")
         return self
+
+
+class SFTModelConfig(ModelConfig):
+    """The model to fine-tune."""
+
+    lora: LoRAConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_model(cls, given: Any) -> Any:
+        return {name: getattr(given, name) for name in given.model_fields_set} if type(given) is ModelConfig else given
 
 
 class FineTuneConfig(OptimizationConfig):

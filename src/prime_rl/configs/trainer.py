@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from prime_rl.configs.algorithm import LossConfig
 from prime_rl.configs.base import Section
+from prime_rl.configs.lora import LoRAConfig
 
 
 class OptimConfig(Section):
@@ -38,9 +39,23 @@ class OptimizationConfig(Section):
     activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
 
 
+class TrainerModelConfig(Section):
+    """How the trainer holds the model that `[model]` names."""
+
+    lora: LoRAConfig | None = None
+
+    @field_validator("lora")
+    @classmethod
+    def _no_dropout(cls, lora: LoRAConfig | None) -> LoRAConfig | None:
+        if lora and lora.dropout:
+            raise ValueError("dropout must be 0 in RL, where the trainer has to score what the server sampled")
+        return lora
+
+
 class TrainerConfig(OptimizationConfig):
     """The RL trainer."""
 
+    model: TrainerModelConfig = TrainerModelConfig()
     loss: LossConfig = LossConfig()
     enable_router_replay: bool = Field(
         False,

@@ -217,6 +217,7 @@ def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:
         seq_len=config.seq_len,
         seed=config.seed,
         on_step=lambda step, metrics: write_report(folder, step, "trainer", metrics),
+        lora=config.model.lora,
     )
 
 

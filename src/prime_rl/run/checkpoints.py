@@ -25,7 +25,7 @@ class CheckpointInfo(Record, frozen=True, kw_only=True):
     timed: bool = False  # only the clock asked for it, so newer ones replace it
 
 
-def _checksum(path: Path) -> int:
+def file_checksum(path: Path) -> int:
     value = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):
@@ -38,7 +38,7 @@ def seal_checkpoint(
 ) -> None:
     """Describe the files in `directory`. Call it last, inside `publishing`."""
     files = sorted(path for path in directory.rglob("*") if path.is_file())
-    checksums = {str(path.relative_to(directory)): _checksum(path) for path in files}
+    checksums = {str(path.relative_to(directory)): file_checksum(path) for path in files}
     info = CheckpointInfo(step=step, run_id=run_id, data_position=data_position, checksums=checksums, timed=timed)
     write_record(directory / INFO_FILE, info)
 
@@ -46,7 +46,7 @@ def seal_checkpoint(
 def verify_checkpoint(directory: Path) -> CheckpointInfo:
     info = read_record(directory / INFO_FILE, CheckpointInfo)
     for name, checksum in info.checksums.items():
-        if not (directory / name).is_file() or _checksum(directory / name) != checksum:
+        if not (directory / name).is_file() or file_checksum(directory / name) != checksum:
             raise UserError(f"The checkpoint {directory} is damaged: {name} is missing or has changed.")
     return info
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from prime_rl.adapter_info import require_same_adapter
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, publishing
 from prime_rl.run.checkpoints import flush_reports, prune_checkpoints, seal_checkpoint, verify_checkpoint
@@ -36,6 +38,8 @@ def save_checkpoint(
         with ranks.together():
             if ranks.first:
                 with publication:
+                    if lora := optimizer.policy.lora:
+                        lora.info.write(partial_path(directory))
                     flush_reports(run.folder, step)
                     seal_checkpoint(partial_path(directory), step, run.id, data_position, timed=timed)
                 if run.ckpt:
@@ -44,9 +48,10 @@ def save_checkpoint(
 
 def load_checkpoint(optimizer: Optimizer, directory: Path) -> dict[str, int]:
     """Restore the weights, the optimiser and the random state, and return the place in the data."""
-    ranks, state = optimizer.policy.ranks, _state(optimizer)
+    ranks, lora, state = optimizer.policy.ranks, optimizer.policy.lora, _state(optimizer)
     with ranks.together():
         info = verify_checkpoint(directory)
+        require_same_adapter(directory, lora.info if lora else None)
     with _explaining("load", directory):
         dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(directory)), no_dist=ranks.world_size == 1)
     torch.set_rng_state(state["random_state"])
@@ -66,6 +71,17 @@ def load_weights(weights: dict[str, Tensor], directory: Path) -> None:
         raise UserError(f"The checkpoint {directory} is of another model: only one of the two has {name}.")
     with _explaining("load", directory):
         dcp.load(state, storage_reader=reader, no_dist=True)
+
+
+def read_weights(directory: Path) -> dict[str, Tensor]:
+    """`load_weights`, for when there is no model to give their names and shapes."""
+    verify_checkpoint(directory)
+    stored: dict[str, Any] = dcp.HuggingFaceStorageReader(str(directory)).read_metadata().state_dict_metadata
+    weights = {
+        name.removeprefix(WEIGHTS): torch.empty(each.size) for name, each in stored.items() if name.startswith(WEIGHTS)
+    }
+    load_weights(weights, directory)
+    return weights
 
 
 def _state(optimizer: Optimizer) -> dict[str, Tensor]:

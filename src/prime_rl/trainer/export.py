@@ -1,4 +1,4 @@
-"""The model as a folder that others can load."""
+"""The model, or its adapter, as a folder that others can load."""
 
 import shutil
 from collections.abc import Iterator
@@ -7,25 +7,43 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from prime_rl.adapter_info import AdapterInfo
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import publishing
 from prime_rl.models.folder import apply_umask, model_folder, record_origin
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
+from prime_rl.trainer.loading import saved_buffers
 from prime_rl.trainer.policy import Policy
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE
 
 GENERATION_FILE = "generation_config.json"
 
 
 def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
-    """Write the float32 masters, beside the original model's own tokenizer and generation settings."""
+    """Write the float32 masters: an adapter alone, or a model with the original's tokenizer and generation settings."""
     tensors = gather_weights(policy, policy.masters, torch.float32, torch.device("cpu"))
     with policy.ranks.together():
         if policy.ranks.first:
             with publishing_tensors(destination, durable=True) as scratch:
-                write_model(policy.model, tensors, tokenizer, scratch, torch.float32)
+                if policy.lora:
+                    write_adapter(policy.lora.info, peft_names(tensors), scratch)
+                else:
+                    write_model(policy.model, tensors, tokenizer, scratch, torch.float32)
+
+
+def write_adapter(info: AdapterInfo, tensors: dict[str, Tensor], folder: Path) -> None:
+    info.write(folder)
+    save_file(tensors, folder / ADAPTER_FILE, {"format": "pt"})
+    shutil.copymode(folder / ADAPTER_CONFIG_FILE, folder / ADAPTER_FILE)  # safetensors lets only the owner read
+
+
+def peft_names(masters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From an adapter's names in the model to those in PEFT's file."""
+    return {f"base_model.model.{name.removesuffix('.default.weight')}.weight": each for name, each in masters.items()}
 
 
 def write_model(
@@ -60,8 +78,8 @@ def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Pa
 def gather_weights(
     policy: Policy, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
 ) -> dict[str, Tensor]:
-    """On rank 0, the whole weights and the buffers that are saved with them."""
-    tensors = {name: buffer.to(device) for name, buffer in saved_buffers(policy.model).items()}
+    """On rank 0, the whole weights and, unless they are an adapter's, the buffers that are saved with them."""
+    tensors = {} if policy.lora else {name: buffer.to(device) for name, buffer in saved_buffers(policy.model).items()}
     for name, weight in weights.items():
         weight = weight.detach().to(dtype)
         whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
@@ -74,11 +92,6 @@ def correct_tie_flag(config: PreTrainedConfig, model: PreTrainedModel) -> None:
     """transformers unties a stored head that differs, but leaves the flag, by which other readers would drop it."""
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         config.tie_word_embeddings = False
-
-
-def saved_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
-    saved = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
 @contextmanager

@@ -10,8 +10,9 @@ from torch import nn
 
 from prime_rl.configs.algorithm import AlgoConfig, LossConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.trainer.loading import decoder_layers, load_frozen
 from prime_rl.trainer.packing import Indices, Pack
-from prime_rl.trainer.policy import Logits, decoder_layers, load_model, logits_at, takes_packs
+from prime_rl.trainer.policy import Logits, Policy, logits_at, takes_packs
 from prime_rl.trainer.probe import logit_scale
 from prime_rl.trainer.ranks import Ranks
 
@@ -22,12 +23,11 @@ class FrozenModel(nn.Module):
     def __init__(self, source: ModelConfig, vocab_size: int, seq_len: int, ranks: Ranks) -> None:
         super().__init__()
         self.ranks, self.dtype = ranks, getattr(torch, source.dtype)
-        self.model = load_model(source).eval()
+        self.model = load_frozen(source)
         self.logit_scale = logit_scale(self.model)
         self.takes_packs = takes_packs(self.model, seq_len)
         self._fit_vocabulary(vocab_size)
-        for parameter in self.model.requires_grad_(False).parameters():
-            parameter.data = parameter.data.to(self.dtype)  # buffers stay float32, as the policy's do
+        self.model.requires_grad_(False)  # a resized head is a new one
         if ranks.world_size > 1:
             self._shard()
         self.model.to(ranks.device)
@@ -57,13 +57,26 @@ class FrozenModel(nn.Module):
         fully_shard(self, mesh=mesh, ignored_params=whole)
 
 
+class FrozenBase:
+    """The starting model of a LoRA run: the policy with its adapter off, and no second copy."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.takes_packs = policy, bool(policy.pack_tokens)
+
+    def __call__(self, pack: Pack, nodes: Indices) -> Logits:
+        return self.policy.base_logits(pack, nodes)
+
+
+Frozen = FrozenModel | FrozenBase
+
+
 @dataclass(frozen=True)
 class FrozenModels:
     """What the policy is measured against. A model that has several of these roles is held once."""
 
     algos: Mapping[str, AlgoConfig] = field(default_factory=dict)  # by source, as is the next
-    teachers: Mapping[str, FrozenModel] = field(default_factory=dict)  # those that no server holds
-    reference: FrozenModel | None = None
+    teachers: Mapping[str, Frozen] = field(default_factory=dict)  # those that no server holds
+    reference: Frozen | None = None
 
     @classmethod
     def load(
@@ -74,17 +87,20 @@ class FrozenModels:
         vocab_size: int,
         seq_len: int,
         ranks: Ranks,
+        policy: Policy | None = None,
     ) -> "FrozenModels":
         """`start` is the model that the run began with, whatever checkpoint it goes on from."""
 
         @cache
-        def load(name: str) -> FrozenModel:
+        def load(name: str) -> Frozen:
+            if policy and policy.lora and name == _resolved(start.name):
+                return FrozenBase(policy)
             return FrozenModel(start.model_copy(update={"name": name}), vocab_size, seq_len, ranks)
 
         teachers = {source: load(_resolved(name)) for source, name in local_teachers(algos).items()}
         return cls(algos, teachers, load(_resolved(start.name)) if loss.needs_reference else None)
 
-    def of(self, source: str) -> list[FrozenModel]:
+    def of(self, source: str) -> list[Frozen]:
         """Those that score this source's rollouts."""
         return [model for model in (self.teachers.get(source), self.reference) if model is not None]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.rollouts.batch import Batch
 from prime_rl.trainer.checks import check_signals
-from prime_rl.trainer.frozen import FrozenModel, FrozenModels
+from prime_rl.trainer.frozen import Frozen, FrozenModels
 from prime_rl.trainer.metrics import Means, summarize
 from prime_rl.trainer.objective import Objective
 from prime_rl.trainer.packing import Pack, pack_sequences
@@ -21,7 +21,7 @@ from prime_rl.trainer.scoring import Scorer
 from prime_rl.trainer.tokens import SampledTokens, Scores
 
 # What to do with a group of rollouts, given the policy's logits at their sampled tokens and each frozen model's.
-Visit = Callable[[list[int], Logits, dict[FrozenModel, Logits]], Tensor]
+Visit = Callable[[list[int], Logits, dict[Frozen, Logits]], Tensor]
 
 
 def forward_backward(
@@ -67,7 +67,7 @@ class _Step:
         ends = [np.flatnonzero(rollout.sampled).max(initial=0) for rollout in batch.rollouts]
         self.inputs = [rollout.token_ids[:end] for rollout, end in zip(batch.rollouts, ends, strict=True)]
         self.predicts = [rollout.sampled[1 : end + 1] for rollout, end in zip(batch.rollouts, ends, strict=True)]
-        self.scored_by: dict[FrozenModel, set[int]] = {}  # in the same order on every rank
+        self.scored_by: dict[Frozen, set[int]] = {}  # in the same order on every rank
         for member, rollout in enumerate(batch.rollouts):
             for model in frozen.of(rollout.source):
                 self.scored_by.setdefault(model, set()).add(member)
@@ -81,7 +81,7 @@ class _Step:
         """The frozen models' passes and then the policy's. Returns the sum of `visit` over the pack's groups."""
         return self.policy(pack, pack.nodes(self.predicts), partial(self._visit, visit, pack, [*self._frozen(pack)]))
 
-    def loss_of(self, group: list[int], logits: Logits, frozen: dict[FrozenModel, Logits]) -> Tensor:
+    def loss_of(self, group: list[int], logits: Logits, frozen: dict[Frozen, Logits]) -> Tensor:
         rows = self.sampled.rows_of(group)
         few = np.flatnonzero(self.measured[rows.cpu().numpy()])
         draws = self.scorer.draws(group)
@@ -110,7 +110,7 @@ class _Step:
         if not split.any():
             return
 
-        def score(group: list[int], logits: Logits, frozen: dict[FrozenModel, Logits]) -> Tensor:
+        def score(group: list[int], logits: Logits, frozen: dict[Frozen, Logits]) -> Tensor:
             columns, _ = self.scorer.score(group, self.scorer.draws(group), logits, frozen, np.empty(0, np.int64))
             objective.inputs.write(group, columns)
             return columns["trainer_logprobs"].sum()
@@ -125,14 +125,14 @@ class _Step:
         objective.check()
         ranks.sum(objective.slopes.numbers)
 
-    def _frozen(self, pack: Pack) -> Iterator[tuple[FrozenModel, Pack, Logits]]:
+    def _frozen(self, pack: Pack) -> Iterator[tuple[Frozen, Pack, Logits]]:
         """Each model reads only the rollouts that it scores. A sharded one runs on every rank, even with none."""
         for model, members in self.scored_by.items():
             part = pack.only(members)
             if part.members or self.policy.ranks.world_size > 1:
                 yield model, part, model(part, part.nodes(self.predicts))
 
-    def _visit(self, visit: Visit, pack: Pack, frozen: list[tuple[FrozenModel, Pack, Logits]], own: Logits) -> Tensor:
+    def _visit(self, visit: Visit, pack: Pack, frozen: list[tuple[Frozen, Pack, Logits]], own: Logits) -> Tensor:
         results = []
         for group in self.scorer.groups(pack.members):
             theirs = {model: self._of(group, part, each) for model, part, each in frozen if group[0] in part.members}

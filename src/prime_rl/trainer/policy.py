@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
-from transformers.utils.logging import disable_progress_bar
+from transformers import PreTrainedModel
 
+from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import OptimizationConfig
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
+from prime_rl.trainer.loading import decoder_layers, load_frozen, load_model
 from prime_rl.trainer.packing import Indices, Pack, pack_sequences
 from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
@@ -36,17 +37,33 @@ class Logits:
 
 
 class Policy(nn.Module):
-    """The model computes in `dtype`. The optimiser updates `masters`, which are float32 and collect the gradient."""
+    """The model computes in `dtype`. The optimiser updates `masters`, which are float32 and collect the gradient.
 
-    def __init__(self, source: ModelConfig, config: OptimizationConfig, seq_len: int, ranks: Ranks) -> None:
+    With `lora` only the adapter has masters, and the base is held once, in `dtype`.
+    """
+
+    def __init__(
+        self,
+        source: ModelConfig,
+        config: OptimizationConfig,
+        seq_len: int,
+        ranks: Ranks,
+        lora: LoRAConfig | None = None,
+    ) -> None:
         super().__init__()
         limit_product_caches(CACHED_PRODUCTS)
         self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
-        self.model = load_model(source).eval()  # no dropout: the trainer must score what the server sampled
+        # No dropout: the trainer must score what the server sampled.
+        self.model = load_frozen(source) if lora else load_model(source).eval()
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
         self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
+        self.lora = None
+        if lora:
+            from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT
+
+            self.lora = LoRA(self.model, lora)
         layers = decoder_layers(self.model)
         if config.activation_checkpointing:
             if not layers:
@@ -65,15 +82,26 @@ class Policy(nn.Module):
         return nothing + loss_of(logits) if len(nodes) else nothing
 
     @torch.no_grad()
+    def base_logits(self, pack: Pack, nodes: Indices) -> Logits:
+        """With the adapter off. A sharded head stays whole until the next backward pass ends."""
+        assert self.lora is not None
+        with self.lora.off():
+            return logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
+
+    def trained(self) -> dict[str, Tensor]:
+        """The parameters that have masters."""
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    @torch.no_grad()
     def refresh(self) -> None:
         """Cast the masters to `dtype`, once for all the passes of a step. FSDP does its own casting."""
         if self.ranks.world_size == 1 and self.dtype != torch.float32:
-            torch._foreach_copy_(list(self.model.parameters()), list(self.masters.values()))
+            torch._foreach_copy_(list(self.trained().values()), list(self.masters.values()))
 
     def _keep_whole(self) -> dict[str, Tensor]:
         self.model.to(self.ranks.device)
         masters = {}
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self.trained().items():
             masters[name] = master = parameter.detach()
             parameter.data = master.to(self.dtype)
             parameter.grad_dtype = torch.float32
@@ -84,7 +112,7 @@ class Policy(nn.Module):
 
     def _shard(self, layers: list[nn.Module]) -> dict[str, Tensor]:
         from torch.distributed.device_mesh import init_device_mesh  # slow imports that one rank can do without
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
         mesh = init_device_mesh(self.ranks.device.type, (self.ranks.world_size,))
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
@@ -94,7 +122,8 @@ class Policy(nn.Module):
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
             sharded.set_reduce_scatter_unused_params(True)
-        return dict(self.model.named_parameters())
+        register_fsdp_forward_method(self, "base_logits")
+        return self.trained()
 
 
 def logits_at(
@@ -113,20 +142,3 @@ def takes_packs(model: PreTrainedModel, seq_len: int) -> bool:
     if reason := switch_to_tree_attention(model, seq_len):
         logger.warning("%s takes one sequence a pass, which is slower: %s.", type(model).__name__, reason)
     return not reason
-
-
-def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def load_model(source: ModelConfig) -> PreTrainedModel:
-    disable_progress_bar()
-    try:
-        model, found = AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=torch.float32, trust_remote_code=source.trust_remote_code, output_loading_info=True
-        )
-    except Exception as error:  # each file format and architecture raises its own kind
-        raise UserError(f"Can't load {source.name} as a causal language model: {error}") from error
-    if missing := sorted(found["missing_keys"]):
-        raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    return model

@@ -1,8 +1,13 @@
 """Find out, by running a model, whether the trainer's two shortcuts give what the model itself would."""
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, PreTrainedModel
 
 from prime_rl.errors import UserError
@@ -14,6 +19,29 @@ SEQUENCES = [np.array([11, 12, 13, 14]), np.array([11, 12, 15, 16, 17]), np.arra
 LARGE_LOGIT = 100.0  # past any soft cap
 TOLERANCE = 1e-3  # of the largest value, in float32
 
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+class _Widening(TorchFunctionMode):
+    """A model that is held in bfloat16 computes in float32: each weight is widened just for the call that reads it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return value.float() if isinstance(value, nn.Parameter) else value
+
+        return func(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+def _in_float32(probe: Callable[P, T]) -> Callable[P, T]:
+    """The rounding of bfloat16 would hide what a probe looks for."""
+
+    @wraps(probe)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with torch.no_grad(), _Widening():
+            return probe(*args, **kwargs)
+
+    return run
+
 
 def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
     """What the head reads, [nodes, width]. Without tree attention the pack must be a single sequence."""
@@ -24,7 +52,7 @@ def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device
     return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
 
 
-@torch.no_grad()
+@_in_float32
 def logit_scale(model: PreTrainedModel) -> float:
     """The `s` for which the logits are `s * (hidden @ weight.T + bias)`. Any other head is refused."""
     head, name = model.get_output_embeddings(), type(model).__name__
@@ -47,7 +75,7 @@ def logit_scale(model: PreTrainedModel) -> float:
     raise UserError(f"{name} can't be trained: its head {cause}, which the replay head does not reproduce.")
 
 
-@torch.no_grad()
+@_in_float32
 def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None:
     """Switch if that changes no result. If it would, leave the model as it is and give the reason."""
     if reason := _obstacle_in_config(model, seq_len):

@@ -1,42 +1,74 @@
 """From a checkpoint back to a model: as a folder for a user, or as a broadcast for the servers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prime_rl.adapter_info import AdapterInfo, BaseFiles, is_adapter
+from prime_rl.adapters import Adapter, read_adapter_config
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
 from prime_rl.files.records import write_record
+from prime_rl.models.folder import model_folder
 from prime_rl.models.tokenizer import load_tokenizer
+from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
 from prime_rl.run.waiting import wait_until
-from prime_rl.trainer.checkpoint import load_weights
-from prime_rl.trainer.export import publishing_tensors, saved_buffers, write_model, write_weights
-from prime_rl.trainer.policy import load_model
-from prime_rl.transport.weights import CHECKSUMS_FILE
+from prime_rl.trainer.broadcast import broadcast_adapter
+from prime_rl.trainer.checkpoint import load_weights, read_weights
+from prime_rl.trainer.export import peft_names, publishing_tensors, write_adapter, write_model, write_weights
+from prime_rl.trainer.loading import base_checksums, load_frozen, load_model, saved_buffers
+from prime_rl.transport.weights import ADAPTER_FILE, CHECKSUMS_FILE
 
 
 def export_checkpoint(checkpoint: Path, base: ModelConfig, destination: Path) -> None:
-    """Write the model into the folder `destination`, in `base.dtype`. All but the weights is that of `base`."""
-    model, dtype = load_model(base), getattr(torch, base.dtype)
-    write_model(model, _restored(model, checkpoint, dtype), load_tokenizer(base), destination, dtype)
+    """Write the model into the folder `destination`, in `base.dtype`. All but the weights is that of `base`.
+
+    An adapter, from a checkpoint or from a run's `weights/`, is merged into `base`.
+    """
+    dtype = getattr(torch, base.dtype)
+    model, restore = load_model(base), _merged if is_adapter(checkpoint) else _restored
+    write_model(model, restore(model, checkpoint, dtype), load_tokenizer(base), destination, dtype)
+
+
+def export_adapter(source: Path, dtype: str, destination: Path) -> None:
+    """Write PEFT's files into the folder `destination`."""
+    write_adapter(*_read_adapter(source, getattr(torch, dtype)), destination)
 
 
 def broadcast_checkpoints(saved: RunFolder, steps: Sequence[int], run: Run) -> None:
     """Stand in for the trainer of `run`. The next weights are made ready during an eval, so two are on the disk."""
-    model, dtype = load_model(run.model), getattr(torch, run.model.dtype)
+    first = saved.checkpoint(steps[0])
+    publish = _adapter_publisher(run.model, first) if is_adapter(first) else _model_publisher(run.model)
     for index, step in enumerate(steps):
         if index >= 2:
             _discard_once_scored(run, steps[index - 2])
-        with publishing_tensors(run.folder.broadcast(step)) as scratch:
-            write_weights(model, _restored(model, saved.checkpoint(step), dtype), scratch, dtype)
+        publish(saved.checkpoint(step), run.folder.broadcast(step))
+
+
+def _model_publisher(base: ModelConfig) -> Callable[[Path, Path], None]:
+    model, dtype = load_model(base), getattr(torch, base.dtype)
+
+    def publish(checkpoint: Path, destination: Path) -> None:
+        with publishing_tensors(destination) as scratch:
+            write_weights(model, _restored(model, checkpoint, dtype), scratch, dtype)
             write_record(scratch / CHECKSUMS_FILE, weight_checksums(_stored_tensors(scratch)))
+
+    return publish
+
+
+def _adapter_publisher(base: ModelConfig, first: Path) -> Callable[[Path, Path], None]:
+    _require_base(AdapterInfo.read(first), base.name)
+    checksums, dtype = base_checksums(load_frozen(base)), getattr(torch, base.dtype)
+    return lambda checkpoint, destination: broadcast_adapter(*_read_adapter(checkpoint, dtype), checksums, destination)
 
 
 def _discard_once_scored(run: Run, step: int) -> None:
@@ -49,6 +81,31 @@ def _restored(model: PreTrainedModel, checkpoint: Path, dtype: torch.dtype) -> d
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
     load_weights(weights, checkpoint)
     return saved_buffers(model) | {name: weight.to(dtype) for name, weight in weights.items()}
+
+
+def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    info, tensors = _read_adapter(source, torch.float32)
+    _require_base(info, model.name_or_path)
+    adapter = Adapter(read_adapter_config(source), tensors)
+    if odd := sorted(adapter.shapes.keys() - dict(model.named_parameters()).keys()):
+        raise UserError(f"The adapter {source} changes {odd[0]}, which {model.name_or_path} doesn't have.")
+    for name, parameter in model.named_parameters():
+        parameter.data = adapter.merge(name, parameter.data).to(dtype)  # in place, so that there is one model at a time
+    return saved_buffers(model) | {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
+def _read_adapter(source: Path, dtype: torch.dtype) -> tuple[AdapterInfo, dict[str, Tensor]]:
+    try:
+        tensors = (
+            peft_names(read_weights(source)) if (source / INFO_FILE).exists() else load_file(source / ADAPTER_FILE)
+        )
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"The adapter {source} is damaged: {error}") from error
+    return AdapterInfo.read(source), {name: tensor.to(dtype) for name, tensor in tensors.items()}
+
+
+def _require_base(info: AdapterInfo, name: str) -> None:
+    info.require_base(BaseFiles.of(model_folder(name)), name)
 
 
 def _stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:

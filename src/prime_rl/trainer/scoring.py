@@ -11,7 +11,7 @@ from prime_rl.algorithm.divergences import kl, mismatch_kl, sampled_kl
 from prime_rl.configs.algorithm import LossConfig
 from prime_rl.configs.distillation import KLTerm
 from prime_rl.rollouts.batch import Batch
-from prime_rl.trainer.frozen import FrozenModel, FrozenModels
+from prime_rl.trainer.frozen import Frozen, FrozenModels
 from prime_rl.trainer.heads import Draws, Head, ServedHead
 from prime_rl.trainer.policy import Logits
 from prime_rl.trainer.table import Columns
@@ -54,7 +54,7 @@ class Scorer:
         return Draws(*numbers, sampled.masks_of(group), sampled.fields_of(group))
 
     def score(
-        self, group: list[int], draws: Draws, logits: Logits, frozen: Mapping[FrozenModel, Logits], measured: np.ndarray
+        self, group: list[int], draws: Draws, logits: Logits, frozen: Mapping[Frozen, Logits], measured: np.ndarray
     ) -> tuple[Columns, dict[str, Tensor]]:
         """The loss's inputs, and each metric's values. The dense KL is logged at the `measured` ones of the tokens."""
         source = self.rollouts[group[0]].source

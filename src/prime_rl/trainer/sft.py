@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.conversations import Message
@@ -35,8 +36,9 @@ def fine_tune(
     seq_len: int,
     seed: int,
     on_step: Callable[[int, dict[str, float]], None],
+    lora: LoRAConfig | None = None,
 ) -> None:
-    """Train on the assistant's tokens and write the model to `output`.
+    """Train on the assistant's tokens and write the model to `output`, or with `lora` only its adapter.
 
     Under torchrun, every rank must be given the same conversations, and only rank 0 calls `on_step`.
     """
@@ -45,7 +47,7 @@ def fine_tune(
         require_positions(model.name, seq_len)
         tokenizer = load_tokenizer(model)
         examples = Examples(conversations, tokenizer, seq_len, config.renderer)
-        policy = Policy(model, config, seq_len, ranks)
+        policy = Policy(model, config, seq_len, ranks, lora)
         optimizer = Optimizer(policy, config, config.max_steps)
         for step in range(1, config.max_steps + 1):
             started = time.perf_counter()

@@ -78,7 +78,9 @@ class HeadGradients:
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """`weight_blocks`. Add all the tiles of one block before taking the next."""
         for ids, block in weight_blocks(self._weight, self._hidden.dtype):
-            self._block, self._by_block = block, torch.zeros_like(block, dtype=torch.float32)
+            self._block = block
+            if self.by_weight is not None:
+                self._by_block = torch.zeros_like(block, dtype=torch.float32)
             yield ids, block
             if self.by_weight is not None:
                 self.by_weight[ids] = self._by_block

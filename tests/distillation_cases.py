@@ -36,7 +36,7 @@ def opd(teacher, top_k=0, base_url=None, **keys):
 
 
 def load_frozen(policy, start, loss, algos):
-    return FrozenModels.load(start, loss, algos, policy.vocab_size, SEQ_LEN, policy.ranks)
+    return FrozenModels.load(start, loss, algos, policy.vocab_size, SEQ_LEN, policy.ranks, policy)
 
 
 def all_logits(model, rollout):

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,16 @@ from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.trainer.rl import train
 from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch
 from tests.integration.servers import free_port
-from tests.integration.two_ranks import CONFIG, GRADIENT_CASES, LOSS_RUNS, distillation_runs, fine_tuning_losses, run_of
+from tests.integration.two_ranks import (
+    CONFIG,
+    GRADIENT_CASES,
+    LOSS_RUNS,
+    ROUTING_RUNS,
+    distillation_runs,
+    fine_tuning_losses,
+    run_of,
+)
+from tests.routing_cases import Following, routed_batch, routing_config, save_experts
 from tests.trainer_cases import (
     assert_same_gradients,
     make_batch,
@@ -46,6 +56,8 @@ def folder(tiny_model, tmp_path_factory):
     write_batch(folder / "full_episodes.batch", make_episodes(model, replay=False))
     teacher = save_teacher(TEACHERS["biased"], tiny_model, folder / "teacher")
     write_batch(folder / "scored.batch", scored_batch(model, plain_model(teacher)))
+    write_batch(folder / "routed.batch", routed := routed_batch(save_experts(folder / "experts")))
+    write_batch(folder / "routed_single.batch", replace(routed, rollouts=routed.rollouts[:1]))
     batches = [make_batch(model, step) for step in (1, 2, 3)]
     for name in ("one", "run", "failed", "signalled"):
         make_run(folder / name, tiny_model, batches)
@@ -111,6 +123,17 @@ def test_those_episodes_do_lie_on_both_ranks(case, folder):
     inputs = [rollout.token_ids[:-1] for rollout in batch.rollouts]
     members = [[at for pack in pack_sequences(inputs, tokens, rank, 2) for at in pack.members] for rank in (0, 1)]
     assert set(batch.episodes()[members[0]]) & set(batch.episodes()[members[1]])
+
+
+@pytest.mark.parametrize("case", ROUTING_RUNS)
+def test_two_ranks_follow_the_servers_routes(case, folder):
+    name, settings = ROUTING_RUNS[case]
+    config, batch = routing_config(**settings), read_batch(folder / f"{name}.batch")
+    plain = Following(folder / "experts", batch)
+    plain_loss(plain, batch, config.loss).backward()
+    assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), plain.model)
+    alone = forward_backward(make_policy(folder / "experts", config), batch, config)
+    assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=1e-4)
 
 
 def test_two_ranks_publish_the_weights_of_one(folder, tiny_model):

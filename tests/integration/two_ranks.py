@@ -22,6 +22,7 @@ from prime_rl.trainer.ranks import join_ranks
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
 from tests.distillation_cases import SERVER, load_frozen, opd
+from tests.routing_cases import routing_config
 from tests.trainer_cases import LOSS_CASES, SEQ_LEN, chat, make_run
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
@@ -40,6 +41,12 @@ LOSS_RUNS = {
     for case, loss in LOSS_CASES.items()
     for batch, tokens in (("episodes", 24), ("full_episodes", 2048))
 } | {"custom with an idle rank": (LOSS_CASES["custom"], "single", 24)}
+
+# A name, and its batch and settings.
+ROUTING_RUNS = {
+    "routes of split episodes, recomputed": ("routed", {"loss": LOSS_CASES["gspo"], "activation_checkpointing": True}),
+    "routes with an idle rank": ("routed_single", {}),
+}
 
 
 def distillation_runs(folder):
@@ -107,6 +114,12 @@ def main(model, folder):
         for batch in ("replay", "episodes"):
             with pytest.raises(UserError, match="rank 1 failed" if ranks.first else r"two_ranks\.py, line \d+"):
                 forward_backward(policy, read_batch(folder / f"{batch}.batch"), failing)
+
+        for case, (batch, settings) in ROUTING_RUNS.items():
+            config = routing_config(**settings)
+            policy = Policy(ModelConfig(name=str(folder / "experts"), dtype="float32"), config, SEQ_LEN, ranks)
+            results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), config)
+            save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
 
         train(CONFIG, run_of(folder / "run", model))
         train(CONFIG, run_of(folder / "from_one", model, start_step=2))

@@ -35,6 +35,10 @@ def latest(metric: str) -> Summary:
     return lambda rows: next((row[metric] for row in reversed(rows) if metric in row), None)
 
 
+def largest(metric: str) -> Summary:
+    return lambda rows: max((row[metric] for row in rows if metric in row), default=None)
+
+
 def initial_eval_reward(rows: Sequence[Row]) -> float | None:
     """A folder that `evals` wrote has a line for step 0."""
     is_own_line = rows and rows[0]["step"] == 0
@@ -75,6 +79,9 @@ SECTIONS = {
         Measure("ratio", "Ratio, all steps", mean(metrics.RATIO), ".4f"),
         Measure("first_mismatch_kl", "Mismatch KL, step 1", mean(metrics.MISMATCH_KL, FIRST), ".1e"),
         Measure("mismatch_kl", "Mismatch KL, all steps", mean(metrics.MISMATCH_KL), ".1e"),
+        Measure("mismatch_kl_p99", "Mismatch KL, p99", mean("mismatch_kl/all/p99"), ".1e"),
+        Measure("mismatch_kl_max", "Mismatch KL, worst token", largest("mismatch_kl/all/max"), ".1e"),
+        Measure("routing_mismatch", "Routes overruled", mean(metrics.ROUTING_MISMATCH), ".4f"),
         Measure("mask_size", "Mask size", mean(metrics.MASK_SIZE), ".1f"),
         Measure("kept_mass", "Kept mass", mean(metrics.KEPT_MASS)),
     ],
@@ -104,6 +111,7 @@ CURVES = {
     "optim/grad_norm": "Gradient norm",
     metrics.RATIO: "Importance ratio",
     metrics.MISMATCH_KL: "Mismatch KL",
+    metrics.ROUTING_MISMATCH: "Routes overruled",
     metrics.ENTROPY: "Entropy",
     metrics.FULL_ENTROPY: "Whole-vocab entropy",
     metrics.KEPT_MASS: "Kept mass",

@@ -170,6 +170,9 @@ class RLConfig(CommandConfig):
             f"trainer.loss needs the sampler's probabilities; leave {key}.mask_logprobs unset": (
                 needs_probabilities and sampling.mask_logprobs is False
             ),
+            f"trainer.enable_router_replay needs the server's routes; leave {key}.routed_experts unset": (
+                self.trainer.enable_router_replay and sampling.routed_experts is False
+            ),
             f'the sampler\'s probabilities ({key}.mask_logprobs) need inference.mask_path = "sparse"': (
                 (needs_probabilities or sampling.mask_logprobs)
                 and self.num_servers

@@ -120,7 +120,14 @@ class OrchestratorConfig(Section):
 
     def with_mask_logprobs(self) -> Self:
         """For a loss that needs them. It is never saved, so that a resume or an arm can change the loss alone."""
-        sampling = self.train.sampling.model_copy(update={"mask_logprobs": True})
+        return self._asking_for("mask_logprobs")
+
+    def with_routes(self) -> Self:
+        """Likewise, for routing replay."""
+        return self._asking_for("routed_experts")
+
+    def _asking_for(self, field: str) -> Self:
+        sampling = self.train.sampling.model_copy(update={field: True})
         return self.model_copy(update={"train": self.train.model_copy(update={"sampling": sampling})})
 
     def samplings(self) -> dict[str, SamplingConfig]:

@@ -56,6 +56,10 @@ class SamplingConfig(Section):
         return False
 
     @property
+    def wants_routes(self) -> bool:
+        return False
+
+    @property
     def top_k_bound(self) -> int:
         """The top-k in force, or -1 for none."""
         if self.top_k is None:
@@ -84,6 +88,9 @@ class TrainSamplingConfig(SamplingConfig):
     mask_logprobs: bool | None = Field(
         None, description="Send the sampler's logprob of each id of each mask. Unset: only if the loss needs them."
     )
+    routed_experts: bool | None = Field(
+        None, description="Send the experts that each token took. Unset: only under `trainer.enable_router_replay`."
+    )
 
     @property
     def replays(self) -> bool:
@@ -92,6 +99,10 @@ class TrainSamplingConfig(SamplingConfig):
     @property
     def wants_mask_logprobs(self) -> bool:
         return bool(self.mask_logprobs)
+
+    @property
+    def wants_routes(self) -> bool:
+        return bool(self.routed_experts)
 
     @model_validator(mode="before")
     @classmethod

@@ -27,6 +27,7 @@ CONFIGS = {
     "trainer": TrainerOnlyConfig,
     "loss": TrainerOnlyConfig,
     "teacher": TrainerOnlyConfig,
+    "routers": TrainerOnlyConfig,
     "inference": ServerOnlyConfig,
     "rewards": ServerOnlyConfig,  # it serves `evals` too, and either launcher has applied its own rules
     "evals": EvalsConfig,
@@ -138,6 +139,7 @@ def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
 
     loss = config.trainer.loss
     settings = config.orchestrator.with_mask_logprobs() if loss.needs_sampler_probabilities else config.orchestrator
+    settings = settings.with_routes() if config.trainer.enable_router_replay else settings
     orchestrate(settings, _run(config, folder), loss.learns_without_signal)
 
 
@@ -193,6 +195,13 @@ def _check_teachers(config: RLConfig, folder: RunFolder, model_dir: str, *teache
         check_teacher(teacher, config.model.model_copy(update={"name": model_dir}), config.seq_len)
 
 
+def _check_routers(config: RLConfig, folder: RunFolder, model_dir: str) -> None:
+    with _importing():
+        from prime_rl.trainer.routing_probe import check_routers
+
+    check_routers(config.model.model_copy(update={"name": model_dir}))
+
+
 def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
     from prime_rl.inference.server import serve
 
@@ -232,6 +241,7 @@ ROLES: dict[str, Callable[..., None]] = {
     "rewards": _check_rewards,
     "loss": _check_loss,
     "teacher": _check_teachers,
+    "routers": _check_routers,
 }
 
 if __name__ == "__main__":

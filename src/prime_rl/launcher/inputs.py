@@ -13,7 +13,7 @@ from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 from prime_rl.launcher.models import is_hub_id, local_model, local_teacher
 from prime_rl.models.chat import check_renderer
-from prime_rl.models.folder import require_positions
+from prime_rl.models.folder import has_experts, model_folder, require_positions
 
 CODE_KEYS = (".taskset.id", ".import_path", ".function")
 
@@ -27,6 +27,8 @@ def require_sft_inputs(config: SFTConfig) -> None:
 def require_rl_inputs(config: RLConfig, roles: Collection[str]) -> None:
     """Of the model, its warm start and `roles`; with none, it is a server alone. A remote role has its own files."""
     _require_model(config, config.seq_len if roles else served_length(config))
+    if roles and config.trainer.enable_router_replay:
+        _require_experts(config)
     if config.warm_start:
         _require_demonstrations(config.warm_start.data, "warm_start.data")
         check_renderer(config.warm_start.renderer or config.orchestrator.renderer)
@@ -72,6 +74,20 @@ def _require_model(config: CommandConfig, seq_len: int) -> None:
         require_positions(local_model(config.model, config.seed), seq_len)
     elif config.dry_run:
         _refuse_missing_folder(name, "model.name")
+
+
+def _require_experts(config: RLConfig) -> None:
+    model = config.model
+    if model.random is not None:
+        if model.random.num_experts is None:
+            raise UserError(
+                "`trainer.enable_router_replay` needs a mixture of experts. Set `model.random.num_experts`."
+            )
+    elif not (config.dry_run and is_hub_id(model.name)) and not has_experts(model_folder(model.name)):
+        raise UserError(
+            f"`trainer.enable_router_replay` needs a mixture of experts, and the config.json of {model.name} names "
+            "no experts. Leave the key out."
+        )
 
 
 def _require_teacher(name: str, config: RLConfig) -> None:

@@ -57,7 +57,7 @@ def _on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> 
 
 
 def part_process(role: str, folder: RunFolder, *arguments: str) -> Process:
-    """The orchestrator, or a check of the sources or of a user's function."""
+    """The orchestrator, or a check of the sources, a model or a user's function."""
     return Process(role, [sys.executable, "-m", PART_MODULE, role, str(folder.path), *arguments], environment([], 1))
 
 

@@ -20,6 +20,7 @@ from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind
 from prime_rl.launcher.saying import say
 from prime_rl.launcher.sft import warm_start
 from prime_rl.launcher.watching import run_check, watch
+from prime_rl.models.folder import has_experts
 from prime_rl.run.checkpoints import CheckpointInfo
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, steps_in
@@ -96,6 +97,7 @@ def _launch(
     planned = plan(config, folder, roles, start_step)
     _go_back(config, folder, info, checkpoint)
     _try_custom_functions(config, folder, roles)
+    _check_routers(config, folder, roles, planned.model)
     teachers = {name: str(path) for name, path in planned.teachers.items()}
     if teachers:
         run_check(config, folder, part_process("teacher", folder, str(planned.model), *teachers.values()))
@@ -117,6 +119,18 @@ def _launch(
     watch(config, folder, info, planned.processes, phase="Starting", parts=parts, start_step=start_step)
     write_record(folder.marker, msgspec.structs.replace(info, finished_step=config.max_steps))
     say(f"Finished. The run is in {folder.path}")
+
+
+def _check_routers(config: RLConfig, folder: RunFolder, roles: Collection[str], model: Path) -> None:
+    if "trainer" not in roles:
+        return
+    if config.trainer.enable_router_replay:
+        run_check(config, folder, part_process("routers", folder, str(model)))
+    elif has_experts(model):
+        say(
+            "Warning: the model is a mixture of experts, and the trainer may choose other experts than the server "
+            "did, which makes the importance ratio wrong. Set `trainer.enable_router_replay = true`."
+        )
 
 
 def try_custom_functions(config: RLConfig) -> None:

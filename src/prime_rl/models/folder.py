@@ -11,6 +11,7 @@ ORIGIN_FILE = "origin.json"
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Architectures differ in what they call the number of positions.
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 def model_folder(name: str | Path) -> Path:
@@ -46,6 +47,13 @@ def text_config(folder: Path) -> dict[str, Any]:
     """config.json, as far as it is about the language model. A model that also takes images nests that part."""
     config = read_settings(folder / "config.json")
     return config | (config.get("text_config") or {})
+
+
+def has_experts(folder: Path) -> bool:
+    """Whether config.json is that of a mixture of experts."""
+    config = text_config(folder)
+    config |= config.get("ffn_config") or {}
+    return any(config.get(key) not in (None, 0, 1) for key in EXPERT_KEYS)
 
 
 def origin(folder: Path) -> str | None:

@@ -12,6 +12,7 @@ Row = dict[str, int | float]
 
 REWARD = "train/agg/all/agent/reward/mean"
 MISMATCH_KL = "mismatch_kl/all/mean"
+ROUTING_MISMATCH = "routing/mismatch_fraction"
 TEACHER_KL = "teacher_kl/all/mean"
 REFERENCE_KL = "reference_kl/all/mean"
 RATIO = "replay/ratio/mean"

@@ -14,11 +14,13 @@ from prime_rl.trainer.checks import check_signals
 from prime_rl.trainer.frozen import Frozen, FrozenModels
 from prime_rl.trainer.metrics import Means, summarize
 from prime_rl.trainer.objective import Objective
-from prime_rl.trainer.packing import Pack, pack_sequences
+from prime_rl.trainer.packing import Pack, Routes, pack_sequences
 from prime_rl.trainer.policy import Logits, Policy
 from prime_rl.trainer.replay import mask_mass
 from prime_rl.trainer.scoring import Scorer
 from prime_rl.trainer.tokens import SampledTokens, Scores
+
+OVERRULED = "routing/mismatch_fraction"
 
 # What to do with a group of rollouts, given the policy's logits at their sampled tokens and each frozen model's.
 Visit = Callable[[list[int], Logits, dict[Frozen, Logits]], Tensor]
@@ -39,7 +41,7 @@ def forward_backward(
     if config.loss.needs_whole_sequences:
         step.settle_split_episodes(packs, after_pass)
     for pack in packs:
-        step.forward(pack, step.loss_of).backward()
+        step.train_on(pack)
         step.objective.check()
         after_pass()
     policy.ranks.sum(step.table)
@@ -58,7 +60,10 @@ class _Step:
         self.scorer = Scorer(batch, self.sampled, config.loss, frozen)
         columns = {name for group in self.scorer.groups(everyone) for name in self.scorer.columns(group)}
         self.objective = Objective(config.loss, self.sampled, self.scores, policy.ranks, sorted(columns))
-        self.means = Means(self.scorer.metrics(), policy.ranks.device)
+        if config.enable_router_replay != (policy.routers is not None):
+            raise ValueError("the policy was built with another `enable_router_replay` than this config has")
+        self.routes = None if policy.routers is None else policy.routers.read(batch)
+        self.means = Means([*self.scorer.metrics(), *([OVERRULED] if self.routes else [])], policy.ranks.device)
         self.settled = np.zeros(len(batch.rollouts), bool)  # rollouts whose slopes are known before their pass
         few = np.random.default_rng(batch.step).choice(count, min(count, config.full_vocab_tokens), replace=False)
         self.measured = np.zeros(count, bool)
@@ -73,9 +78,21 @@ class _Step:
                 self.scored_by.setdefault(model, set()).add(member)
 
     def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
-        if all(model.takes_packs for model in self.scored_by):
-            return self.policy.pack(sequences)
-        return pack_sequences(sequences, 0, self.policy.ranks.rank, self.policy.ranks.world_size)
+        ranks = self.policy.ranks
+        tokens = self.policy.pack_tokens if all(model.takes_packs for model in self.scored_by) else 0
+        return pack_sequences(sequences, tokens, ranks.rank, ranks.world_size, self.routes)
+
+    def with_routes(self, pack: Pack) -> Pack:
+        """They go to the device one pack at a time. An idle rank has none, and any experts will do for it."""
+        if self.routes is None or not pack.members:
+            return pack
+        return replace(pack, routes=Routes.of(pack.at_nodes(self.routes), self.policy.ranks.device))
+
+    def train_on(self, pack: Pack) -> None:
+        pack = self.with_routes(pack)
+        self.forward(pack, self.loss_of).backward()
+        if pack.routes is not None:  # a shared token counts for each rollout, so that packing has no say in the share
+            self.means.add({OVERRULED: pack.routes.overruled.float().mean(dim=1)[np.concatenate(pack.paths)]})
 
     def forward(self, pack: Pack, visit: Visit) -> Tensor:
         """The frozen models' passes and then the policy's. Returns the sum of `visit` over the pack's groups."""
@@ -116,7 +133,7 @@ class _Step:
             return columns["trainer_logprobs"].sum()
 
         for pack in self.pack([ids if own else ids[:0] for ids, own in zip(self.inputs, self.settled, strict=True)]):
-            self.forward(pack, score)
+            self.forward(self.with_routes(pack), score)
             after_pass()
         ranks.sum(objective.inputs.numbers)
         ours = np.isin(episodes, np.flatnonzero(split)[ranks.rank :: ranks.world_size])
@@ -128,7 +145,7 @@ class _Step:
     def _frozen(self, pack: Pack) -> Iterator[tuple[Frozen, Pack, Logits]]:
         """Each model reads only the rollouts that it scores. A sharded one runs on every rank, even with none."""
         for model, members in self.scored_by.items():
-            part = pack.only(members)
+            part = replace(pack.only(members), routes=None)  # the policy's routes say nothing of another model's
             if part.members or self.policy.ranks.world_size > 1:
                 yield model, part, model(part, part.nodes(self.predicts))
 

@@ -19,6 +19,8 @@ def summarize(sampled: SampledTokens, scores: Scores) -> dict[str, float]:
         "is_masked/mean": scores.dropped.mean(),
         "entropy/all/mean": scores.entropy.mean(),
         "mismatch_kl/all/mean": mismatch_kl.mean(),
+        "mismatch_kl/all/p99": _p99(mismatch_kl),
+        "mismatch_kl/all/max": mismatch_kl.max(),
         "replay/ratio/mean": ratio.mean(),
         "replay/ratio/max": ratio.max(),
     }
@@ -28,7 +30,7 @@ def summarize(sampled: SampledTokens, scores: Scores) -> dict[str, float]:
     # A single id has ratio 1 whatever the weights are, and would only thin out the tail.
     gaps = log_ratio.abs() if sampled.mask_sizes is None else log_ratio[sampled.mask_sizes > 1].abs()
     if len(gaps):
-        metrics["replay/abs_log_ratio/p99"] = gaps.kthvalue(math.ceil(0.99 * len(gaps))).values
+        metrics["replay/abs_log_ratio/p99"] = _p99(gaps)
     if sampled.mask_sizes is None:
         metrics["entropy/full_vocab/mean"] = metrics["entropy/all/mean"]
     elif (measured := scores.measured > 0).any():
@@ -38,6 +40,10 @@ def summarize(sampled: SampledTokens, scores: Scores) -> dict[str, float]:
             kept_mass = scores.kept_mass[measured & (sampled.staleness == staleness)]
             metrics[f"replay/kept_mass/staleness_{staleness}"] = kept_mass.mean()
     return {name: value.item() for name, value in metrics.items()}
+
+
+def _p99(values: Tensor) -> Tensor:
+    return values.kthvalue(math.ceil(0.99 * len(values))).values
 
 
 class Means:

@@ -2,6 +2,7 @@
 
 A causal model's state at a token depends only on the tokens before it. Sequences that share a system message, a
 prompt or the start of an answer can therefore share those tokens, with the same values and the same gradient.
+Under routing replay the state also depends on the experts that those tokens took, so their routes must agree too.
 """
 
 from bisect import bisect_left
@@ -10,9 +11,24 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """The experts that the nodes of one pass must take, in the layers that have a router."""
+
+    experts: Tensor  # [nodes, routers, top-k], each route in rising order
+    overruled: Tensor  # [nodes, routers]. The pass sets it where a router would have chosen other experts
+
+    @classmethod
+    def of(cls, experts: np.ndarray, device: torch.device) -> "Routes":
+        overruled = torch.zeros(experts.shape[:2], dtype=torch.bool, device=device)
+        return cls(torch.from_numpy(experts).to(device).long(), overruled)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +39,20 @@ class Pack:
     positions: Indices
     members: list[int]  # the sequences in it, by their place in the batch
     paths: list[Indices]  # for each member, the node of each of its tokens
+    routes: Routes | None = None  # None: the model chooses its own experts
 
     def nodes(self, chosen: Sequence[NDArray[np.bool_]]) -> Indices:
         """The nodes of the tokens flagged in `chosen`, which has an entry for each sequence of the batch."""
         parts = [path[chosen[member]] for member, path in zip(self.members, self.paths, strict=True)]
         return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def at_nodes(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        """A row for each node, from `values`, which has a row for each token of each sequence of the batch."""
+        first = values[self.members[0]]
+        rows = np.empty((len(self.token_ids), *first.shape[1:]), first.dtype)
+        for member, path in zip(self.members, self.paths, strict=True):
+            rows[path] = values[member][: len(path)]
+        return rows
 
     def only(self, members: Container[int]) -> "Pack":
         """The part of the tree that these sequences pass through."""
@@ -43,15 +68,22 @@ class Pack:
 IDLE = Pack(np.zeros(1, np.int64), np.zeros(1, np.int64), [], [])
 
 
-def pack_sequences(sequences: Sequence[np.ndarray], max_tokens: int, rank: int = 0, world_size: int = 1) -> list[Pack]:
+def pack_sequences(
+    sequences: Sequence[np.ndarray],
+    max_tokens: int,
+    rank: int = 0,
+    world_size: int = 1,
+    routes: Sequence[np.ndarray] | None = None,
+) -> list[Pack]:
     """One rank's packs. Every rank gets as many, of about the same size.
 
-    A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer.
+    A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer. With `routes`, which has a
+    row for each token of each sequence, two tokens are one node only if their rows are equal.
     """
-    order = [index for index, sequence in enumerate(sequences) if len(sequence)]
-    order.sort(key=lambda index: sequences[index].astype(">u4").tobytes())
+    keys = {at: _keys(ids, None if routes is None else routes[at]) for at, ids in enumerate(sequences) if len(ids)}
+    order = sorted(keys, key=lambda index: keys[index].tobytes())
     lengths = [len(sequences[index]) for index in order]
-    shared = [0, *(_common_prefix(sequences[a], sequences[b]) for a, b in pairwise(order))]
+    shared = [0, *(_common_prefix(keys[a], keys[b]) for a, b in pairwise(order))]
 
     rounds = max(1, -(-len(_cut(lengths, shared, max_tokens)) // world_size))
     count = rounds * world_size
@@ -60,6 +92,17 @@ def pack_sequences(sequences: Sequence[np.ndarray], max_tokens: int, rank: int =
     cuts.sort(key=lambda cut: -lengths[cut[0]] - sum(lengths[i] - shared[i] for i in cut[1:]))
     packs = [_tree(sequences, [order[i] for i in cut], [shared[i] for i in cut]) for cut in cuts[rank::world_size]]
     return packs + [IDLE] * (rounds - len(packs))
+
+
+def _keys(ids: np.ndarray, routes: np.ndarray | None) -> np.ndarray:
+    """For each token, all that must agree for it to be shared, as one value whose bytes sort as its id does."""
+    keys = ids.astype(">u4")
+    if routes is None:
+        return keys
+    rows = np.hstack(
+        [np.frombuffer(part.tobytes(), np.uint8).reshape(len(ids), -1) for part in (keys, routes[: len(ids)])]
+    )
+    return rows.view(f"V{rows.shape[1]}")[:, 0]
 
 
 def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import OptimizationConfig
+from prime_rl.configs.trainer import OptimizationConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
 from prime_rl.trainer.loading import decoder_layers, load_frozen, load_model
@@ -59,6 +59,11 @@ class Policy(nn.Module):
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
         self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
+        self.routers = None
+        if isinstance(config, TrainerConfig) and config.enable_router_replay:
+            from prime_rl.trainer.routing_probe import switch_to_routing_replay
+
+            self.routers = switch_to_routing_replay(self.model)  # first, so that a recomputed layer gets its routes
         self.lora = None
         if lora:
             from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT

@@ -19,7 +19,8 @@ SEQUENCES = [np.array([11, 12, 13, 14]), np.array([11, 12, 15, 16, 17]), np.arra
 LARGE_LOGIT = 100.0  # past any soft cap
 TOLERANCE = 1e-3  # of the largest value, in float32
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _Widening(TorchFunctionMode):
@@ -49,6 +50,8 @@ def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device
     if model.config._attn_implementation == TREE_ATTENTION:
         inputs["position_ids"] = torch.from_numpy(pack.positions).to(device)[None]
         inputs["blocks"] = cut_into_blocks(pack, device, dtype)
+    if pack.routes is not None:
+        inputs["routes"] = pack.routes
     return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
 
 

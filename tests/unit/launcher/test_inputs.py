@@ -62,6 +62,18 @@ def test_a_dry_run_names_a_missing_file_or_renderer(dry_run, command, flags):
         dry_run(command, flags)
 
 
+@pytest.mark.parametrize("command", ["rl", "pair"])
+def test_routing_replay_is_refused_for_a_dense_model(dry_run, command, tiny_model):
+    on = "--trainer.enable-router-replay"
+    with pytest.raises(UserError, match=r"needs a mixture of experts\. Set `model\.random\.num_experts`"):
+        dry_run(command, on)
+    with pytest.raises(UserError, match=f"{tiny_model} names no experts"):
+        dry_run(command, f"{on} --no-model.random --model.name {tiny_model}")
+    with pytest.raises(UserError, match=r"leave orchestrator\.train\.sampling\.routed_experts unset"):
+        dry_run(command, f"{on} --model.random.num-experts 4 --orchestrator.train.sampling.routed-experts false")
+    dry_run(command, f"{on} --model.random.num-experts 4")
+
+
 def test_a_dry_run_reads_a_table(tmp_path):
     (tmp_path / "sums.csv").write_text("question,answer\n1 + 1,2\n2 + 2,4\n")
 

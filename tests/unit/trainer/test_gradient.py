@@ -64,7 +64,9 @@ def test_the_stored_batches_give_the_loss_and_gradients_of_the_release_that_wrot
     released = json.loads((stored / "v1_gradients.json").read_text())[str(step)]
     policy = make_policy(stored / "v1/weights", CONFIG, seq_len=128)
     metrics = forward_backward(policy, read_batch(stored / f"v1/rollouts/step_{step}.batch"), CONFIG)
-    assert metrics == pytest.approx(released["metrics"], rel=1e-5, abs=1e-7)
+    assert {name: metrics[name] for name in released["metrics"]} == pytest.approx(
+        released["metrics"], rel=1e-5, abs=1e-7
+    )
     assert policy.masters.keys() == released["gradients"].keys()
     for name, (norm, product) in released["gradients"].items():
         gradient = policy.masters[name].grad.flatten().double()

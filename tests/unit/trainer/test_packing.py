@@ -36,6 +36,24 @@ def test_each_sequence_is_in_one_pack_and_each_prefix_in_it_once(seed):
             assert pack.positions[path].tolist() == list(range(len(path)))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_a_prefix_is_shared_exactly_as_far_as_its_routes_agree(seed):
+    rng = np.random.default_rng(seed)
+    sequences = random_sequences(rng, 30)
+    routes = [(rng.random((len(ids) + 2, 3, 2)) < 0.02).astype(np.uint16) * 256 for ids in sequences]
+    (pack,) = pack_sequences(sequences, 10_000, routes=routes)
+    steps = [
+        [(token, row.tobytes()) for token, row in zip(*both, strict=False)]
+        for both in zip(sequences, routes, strict=True)
+    ]
+    assert len(pack.token_ids) == len({tuple(each[: end + 1]) for each in steps for end in range(len(each))})
+    assert len(pack_sequences(sequences, 10_000)[0].token_ids) < len(pack.token_ids) < sum(map(len, sequences))
+    at_nodes = pack.at_nodes(routes)
+    for member, path in zip(pack.members, pack.paths, strict=True):
+        assert pack.token_ids[path].tolist() == sequences[member].tolist()
+        assert at_nodes[path].tolist() == routes[member][: len(path)].tolist()
+
+
 @pytest.mark.parametrize("limit", [700, 100_000])
 def test_ranks_get_about_as_many_tokens(limit):
     rng = np.random.default_rng(0)

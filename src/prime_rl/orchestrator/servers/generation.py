@@ -43,6 +43,8 @@ class Request:
         extra_args: dict[str, object] = {"sampling_mask": "packed" if self.sampling.replays else "none"}
         if self.sampling.wants_mask_logprobs:
             extra_args["mask_logprobs"] = True
+        if self.sampling.wants_routes:
+            extra_args["routed_experts"] = True
         if self.sampling.min_tokens_to_keep:
             extra_args["min_tokens_to_keep"] = self.sampling.min_tokens_to_keep
         # Every knob is given, so that nothing is left to the model's generation_config.json.
@@ -167,6 +169,8 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
         check_fields(fields, len(request.prompt_ids) + len(token_ids), len(token_ids), masks)
         if masks is not None and request.sampling.wants_mask_logprobs:
             _check_mask_logprobs(fields.get("mask_logprobs"), masks, token_ids, logprobs)
+        if request.sampling.wants_routes:
+            _check_routes(fields.get("routed_experts"))
     except ValueError as error:
         raise _unfit(request, error) from error
     return Completion(token_ids, logprobs, masks, cut_short, policy_version, fields)
@@ -220,6 +224,14 @@ def _check_mask_logprobs(
     own = sent[ids == token_ids.repeat(counts)]
     if len(odd := np.flatnonzero(np.abs(own - logprobs) > FLOAT16_TOLERANCE * (1 - logprobs))):
         raise ValueError(f"token {odd[0]} has the logprob {logprobs[odd[0]]:g}, but {own[odd[0]]:g} in `mask_logprobs`")
+
+
+def _check_routes(sent: np.ndarray | None) -> None:
+    """The trainer knows the model's routers, and checks the rest."""
+    if sent is None:
+        raise ValueError("it has no `routed_experts`")
+    if sent.ndim != 3 or sent.dtype.kind not in "iu":
+        raise ValueError("its `routed_experts` are not a list of ids for each layer of each token")
 
 
 def _check_count(what: str, count: int, chunk: Chunk) -> None:

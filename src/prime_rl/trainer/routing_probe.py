@@ -1,0 +1,125 @@
+"""Find a model's routers, and find out by running them whether their routes can be replayed."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer.loading import decoder_layers
+from prime_rl.trainer.packing import Routes, pack_sequences
+from prime_rl.trainer.probe import SEQUENCES, hidden_states
+from prime_rl.trainer.routing import ForcedChoice, Routers
+
+CPU = torch.device("cpu")
+
+
+def check_routers(source: ModelConfig) -> None:
+    """As much as can be tried without the model's weights, which may take minutes to load."""
+    try:
+        config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+    except Exception as error:  # each architecture raises its own kind
+        raise UserError(f"Can't build {source.name} as a causal language model: {error}") from error
+    with _refusing(model):
+        _find_routers(model)
+
+
+def switch_to_routing_replay(model: PreTrainedModel) -> Routers:
+    """From here on, a pack that has routes is run with them. A model that would not follow them is refused."""
+    with _refusing(model):
+        routers = _find_routers(model)
+        routers.attach(decoder_layers(model))
+        _try_whole_model(model, routers)
+    return routers
+
+
+@contextmanager
+def _refusing(model: PreTrainedModel) -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        raise UserError(
+            f"The routes of {type(model).__name__} can't be replayed: {error}. "
+            "Set `trainer.enable_router_replay = false`."
+        ) from error
+
+
+def _find_routers(model: PreTrainedModel) -> Routers:
+    config, layers = model.config.get_text_config(), decoder_layers(model)
+    found = [(at, each) for at, layer in enumerate(layers) for each in layer.modules() if hasattr(each, "experts")]
+    if not found:
+        raise NotImplementedError("none of its layers has a module of `experts`")
+    if len(dict(found)) < len(found) or len(layers) != config.num_hidden_layers:
+        raise NotImplementedError("its routers don't match its layers one to one")
+    kinds = {(type(block), *(weight.shape for weight in block.parameters())): block for _, block in found}
+    sizes = {_try_block(block, config.hidden_size) for block in kinds.values()}
+    if len(sizes) > 1:
+        raise NotImplementedError("its layers differ in their numbers of experts")
+    return Routers(dict(found), len(layers), *sizes.pop())
+
+
+class _NoExperts(nn.Module):
+    """Stands in for a block's experts, and notes what the router gives them."""
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        self.ids, self.weights = top_k_index, top_k_weights
+        return torch.zeros_like(hidden_states)
+
+
+@torch.no_grad()
+def _try_block(block: nn.Module, width: int) -> tuple[int, int]:
+    """Its number of experts and its top-k. A copy with random weights is run, so the block's own may be absent."""
+    name, generator, given = type(block).__name__, torch.Generator().manual_seed(0), _NoExperts()
+    experts = block.get_submodule("experts")
+    block = copy.deepcopy(block, {id(experts): given}).to_empty(device=CPU).float().eval()
+    for tensor in (*block.parameters(), *block.buffers()):
+        tensor.copy_(torch.randn(tensor.shape, generator=generator) / width**0.5)
+    hidden = torch.randn(1, 64, width, generator=generator)
+    try:
+        block(hidden)
+        num_experts, (tokens, top_k) = cast(int, experts.num_experts), given.ids.shape
+    except Exception as error:  # it is another library's code, called as most such blocks are
+        raise NotImplementedError(f"{name} does not hand its experts their ids and gate weights") from error
+    own, weights = given.ids, given.weights
+
+    def weights_of(chosen: Tensor) -> Tensor:
+        with ForcedChoice(chosen, num_experts) as choice:
+            block(hidden)
+        if len(choice.own) != 1 or not torch.equal(given.ids, chosen):
+            raise NotImplementedError(f"{name} does not choose its experts with one top-k")
+        return given.weights
+
+    if not torch.allclose(weights_of(own.flip(1)), weights.flip(1)):
+        raise NotImplementedError(f"{name} weighs its experts by their order, which the server does not send")
+    others = (own + torch.randint(num_experts, (tokens, 1), generator=generator)) % num_experts
+    if not (weights_of(others) > 0).all():
+        raise NotImplementedError(f"{name} gives no weight to experts that it would not have chosen")
+    return num_experts, top_k
+
+
+@torch.no_grad()
+def _try_whole_model(model: PreTrainedModel, routers: Routers) -> None:
+    """Each layer's experts must be called with the random routes that the pass was given."""
+    (pack,) = pack_sequences(SEQUENCES[:1], 0)
+    shape = len(pack.token_ids), len(routers.blocks), routers.num_experts
+    routes = Routes.of(np.sort(np.random.default_rng(0).random(shape).argsort()[..., : routers.top_k]), CPU)
+    called: list[list[list[int]]] = []
+
+    def note(_experts: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        called.append((kwargs["top_k_index"] if "top_k_index" in kwargs else args[1]).tolist())
+
+    with ExitStack() as hooks:
+        for block in routers.blocks.values():
+            hooks.enter_context(block.get_submodule("experts").register_forward_pre_hook(note, with_kwargs=True))
+        hidden_states(model, replace(pack, routes=routes), model.dtype, CPU)
+    if called != routes.experts.transpose(0, 1).tolist():
+        raise NotImplementedError("its experts are not called with the routes that its layers are given")

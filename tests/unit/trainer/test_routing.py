@@ -1,0 +1,200 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from transformers import AutoConfig, Qwen3MoeModel
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.loading import load_config
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.errors import UserError
+from prime_rl.launcher import rl
+from prime_rl.models.folder import has_experts
+from prime_rl.rollouts.batch import read_batch, write_batch
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.packing import pack_sequences
+from prime_rl.trainer.routing_probe import check_routers
+from tests.distillation_cases import all_logits, load_frozen, plain_kl
+from tests.lora_cases import gradients, lora_policy, merged_model
+from tests.routing_cases import (
+    EXPERTS,
+    FAMILIES,
+    GROUPS,
+    LATENT,
+    LOCAL,
+    SHAPE,
+    Following,
+    routed_batch,
+    routing_config,
+    save_experts,
+)
+from tests.trainer_cases import LOSS_CASES, assert_same_gradients, make_policy, plain_loss, plain_model
+
+CONFIG = routing_config()
+MISMATCH_KL, OVERRULED = "mismatch_kl/all/mean", "routing/mismatch_fraction"
+REFUSED = {
+    "phimoe": (LOCAL, "PhimoeForCausalLM .* does not choose its experts with one top-k"),
+    "jetmoe": (LOCAL | {"kv_channels": 8}, "JetMoeForCausalLM .* does not hand its experts their ids"),
+    "deepseek_v2": (GROUPS | LATENT | {"topk_method": "group_limited_greedy"}, "DeepseekV2ForCausalLM .* no weight"),
+    "qwen3": (LOCAL, "Qwen3ForCausalLM .* none of its layers"),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_experts(tmp_path_factory.mktemp("experts"))
+
+
+@pytest.fixture(scope="module")
+def batch(folder):
+    return routed_batch(folder)
+
+
+def assert_follows(folder, batch, config):
+    policy, plain = make_policy(folder, config), Following(folder, batch)
+    metrics = forward_backward(policy, batch, config)
+    (loss := plain_loss(plain, batch, config.loss)).backward()
+    assert metrics["loss/mean"] == pytest.approx(loss.item(), abs=1e-5)
+    assert_same_gradients({name: master.grad for name, master in policy.masters.items()}, plain.model)
+    routers = [master for name, master in policy.masters.items() if name.endswith((".gate.weight", ".router.weight"))]
+    assert routers and all(router.grad.abs().sum(1).all() for router in routers)
+    assert 0.5 < metrics[OVERRULED] == pytest.approx(np.mean(plain.overruled)) and metrics[OVERRULED] < 1
+    return metrics
+
+
+def with_routes(batch, change):
+    """The batch with other routes in rollout 4."""
+    rollouts = list(batch.rollouts)
+    routes = change(rollouts[4].fields["routed_experts"].astype(np.int32))
+    rollouts[4] = replace(rollouts[4], fields={} if routes is None else {"routed_experts": routes})
+    return replace(batch, rollouts=rollouts)
+
+
+def put(route, layer=2):
+    def change(routes):
+        routes[3, layer] = route
+        return routes
+
+    return change
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_the_trainer_follows_routes_that_it_would_not_have_chosen(kind, tmp_path):
+    folder = save_experts(tmp_path, kind)
+    assert has_experts(folder)
+    check_routers(ModelConfig(name=str(folder)))
+    assert assert_follows(folder, routed_batch(folder, noise=0), CONFIG)[MISMATCH_KL] < 1e-10
+
+
+def test_without_replay_the_trainer_chooses_its_own(folder):
+    config = routing_config(enable_router_replay=False)
+    metrics = forward_backward(make_policy(folder, config), routed_batch(folder, noise=0), config)
+    assert metrics[MISMATCH_KL] > 1e-3 and OVERRULED not in metrics
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("tokens", [1, 40, 2048])
+@pytest.mark.parametrize("loss", ["ipo", "gspo"])
+def test_routes_hold_in_every_pass(folder, batch, loss, tokens, recompute):
+    config = routing_config(loss=LOSS_CASES[loss], micro_batch_tokens=tokens, activation_checkpointing=recompute)
+    assert_follows(folder, batch, config)
+
+
+def test_routes_in_another_order_are_shared_and_other_routes_are_not(folder, batch):
+    inputs = [rollout.token_ids[:-1] for rollout in batch.rollouts]
+    sent = [rollout.fields["routed_experts"] for rollout in batch.rollouts]
+    read = make_policy(folder, CONFIG).routers.read(batch)
+    blind, as_sets, as_sent = (len(pack_sequences(inputs, 2048, routes=r)[0].token_ids) for r in (None, read, sent))
+    assert blind < as_sets < as_sent
+
+
+def test_an_adapter_is_trained_along_the_routes(folder, batch):
+    config = routing_config(loss=LOSS_CASES["gspo"], activation_checkpointing=True)
+    policy = lora_policy(folder, config)
+    metrics = forward_backward(policy, batch, config)
+    merged, leaves = merged_model(folder, policy.masters)
+    plain_loss(Following(folder, batch, merged), batch, config.loss).backward()
+    assert_same_gradients(gradients(policy), leaves)
+    rounded = forward_backward(lora_policy(folder, config, "bfloat16"), batch, config)
+    assert rounded[MISMATCH_KL] == pytest.approx(metrics[MISMATCH_KL], rel=0.05)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_reference_chooses_its_own_routes(folder, batch, lora):
+    config = routing_config(loss={"reference_kl": 0.5}, micro_batch_tokens=2048, activation_checkpointing=True)
+    policy = (lora_policy if lora else make_policy)(folder, config)
+    own, following = (
+        plain_model(folder),
+        Following(folder, batch, merged_model(folder, policy.masters)[0] if lora else None),
+    )
+    frozen = load_frozen(policy, ModelConfig(name=str(folder), dtype="float32"), config.loss, {})
+    expected = []
+    for rollout in batch.rollouts:
+        logits = (all_logits(model, rollout).detach() / rollout.temperature for model in (following, own))
+        rows = zip(*logits, rollout.masks.to_lists(), strict=True)
+        expected += [plain_kl(*row, None, None, "mask") for row in rows]
+    metrics = forward_backward(policy, batch, config, frozen=frozen)
+    assert 1e-3 < metrics["reference_kl/all/mean"] == pytest.approx(np.mean(expected), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda routes: None, "has no `routed_experts`; it was sampled without"),
+        (lambda routes: routes[:, :2], r"shape \[2, 2\] for each token, and the model needs ids for 3 layers of 2"),
+        (lambda routes: routes[..., :1], r"shape \[3, 1\]"),
+        (lambda routes: routes[:, 0], r"shape \[2\]"),
+        (np.float32, "has float32"),
+        (put([1, EXPERTS]), r"not among the model's 8: \[1, 8\] at token 3, layer 2"),
+        (put([1, 258]), r"not among the model's 8: \[1, 258\]"),
+        (put([-1, 2]), r"not among the model's 8: \[-1, 2\]"),
+        (put([0, 0]), r"the same expert twice: \[0, 0\] at token 3, layer 2"),
+    ],
+)
+def test_a_missing_or_misaligned_route_is_an_error(folder, batch, change, message, tmp_path):
+    write_batch(tmp_path / "stored", with_routes(batch, change))
+    policy = make_policy(folder, CONFIG)
+    with pytest.raises(UserError, match=f"batch 1: rollout 4 .*{message}"):
+        forward_backward(policy, read_batch(tmp_path / "stored"), CONFIG)
+    assert not any(master.grad.any() for master in policy.masters.values())
+
+
+def test_routes_need_a_row_for_each_input_token_and_none_for_a_dense_layer(folder, batch):
+    with pytest.raises(ValueError, match=r"rows of `routed_experts` for \d+ input tokens"):
+        with_routes(batch, lambda routes: routes[1:])
+    assert_follows(folder, with_routes(batch, put([0, 0], layer=1)), CONFIG)
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_router_that_cant_be_replayed_is_refused_by_name(kind, tmp_path):
+    settings, message = REFUSED[kind]
+    AutoConfig.for_model(kind, **SHAPE | settings).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=message):
+        check_routers(ModelConfig(name=str(tmp_path)))
+    with pytest.raises(UserError, match=message):
+        make_policy(save_experts(tmp_path, kind, settings), CONFIG)
+
+
+def test_a_model_that_keeps_the_routes_from_its_layers_is_refused(folder, monkeypatch):
+    forward = Qwen3MoeModel.forward
+    monkeypatch.setattr(Qwen3MoeModel, "forward", lambda *args, routes=None, **kwargs: forward(*args, **kwargs))
+    with pytest.raises(UserError, match="its experts are not called with the routes"):
+        make_policy(folder, CONFIG)
+
+
+def test_a_run_is_refused_or_warned_before_anything_else_starts(tmp_path, monkeypatch, capsys):
+    def warm_start(*_):
+        raise UserError("the checks are over")
+
+    def launch(name, flags):
+        model = f"--no-model.random --model.name {tmp_path / 'model'} --output-dir {tmp_path} --run.name {name}"
+        rl.run_rl(load_config(RLConfig, f"@ reverse_text/moe {model} {flags}".split()))
+
+    monkeypatch.setattr(rl, "warm_start", warm_start)
+    save_experts(tmp_path / "model", "phimoe", LOCAL)
+    with pytest.raises(UserError, match="The routes of PhimoeForCausalLM can't be replayed"):
+        launch("on", "")
+    assert "Warning" not in capsys.readouterr().out
+    with pytest.raises(UserError, match="the checks are over"):
+        launch("off", "--trainer.enable-router-replay false")
+    assert "Warning: the model is a mixture of experts" in capsys.readouterr().out

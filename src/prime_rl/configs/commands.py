@@ -111,6 +111,11 @@ class RLConfig(CommandConfig):
         return self.deployment.num_servers
 
     @property
+    def captures_routes(self) -> bool:
+        """Whether the servers that start from this config do."""
+        return self.inference.routed_experts or self.trainer.enable_router_replay
+
+    @property
     def starting_seed(self) -> int:
         """The seed of the starting weights: of a random model, and of the warm start."""
         return self.seed if self.warm_start is None or self.warm_start.seed is None else self.warm_start.seed

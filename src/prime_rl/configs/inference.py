@@ -48,6 +48,9 @@ class InferenceConfig(Section):
     logprobs: Literal["processed", "raw"] = Field(
         "processed", description="Report the logprob that a token was drawn from, or the model's own."
     )
+    routed_experts: bool = Field(
+        False, description="Capture a mixture of experts' routes. `trainer.enable_router_replay` also turns it on."
+    )
     max_mask_bytes: int = Field(
         DEFAULT_MAX_MASK_BYTES, ge=1, description="A request whose packed masks, with their logprobs, pass this fails."
     )

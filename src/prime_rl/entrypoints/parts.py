@@ -206,8 +206,9 @@ def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
     from prime_rl.inference.server import serve
 
     launch = read_record(launch_path(folder), Launch)
-    inference = config.inference.model_copy(update={"host": host, "port": int(port), "vllm": launch.vllm})
-    serve(inference, launch.model(config.model), folder.broadcasts)
+    routes = config.captures_routes and not launch.eval_steps  # evals never ask for them
+    settings = {"host": host, "port": int(port), "vllm": launch.vllm, "routed_experts": routes}
+    serve(config.inference.model_copy(update=settings), launch.model(config.model), folder.broadcasts)
 
 
 def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:

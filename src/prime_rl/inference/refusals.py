@@ -20,12 +20,12 @@ MAX_SHIFT = 1e4  # logits stay finite
 
 def refuse_on_arrival(input_processor: Any) -> None:
     """Add our checks to those that vLLM's input processor runs on each request, whichever route it came by."""
-    vllm_checks = input_processor.validate_logits_processors_params
+    vllm_checks, model = input_processor.validate_logits_processors_params, input_processor.model_config
 
     def checks(params: SamplingParams) -> None:
         for name, reason in _problems(params):
             raise VLLMValidationError(f"{name} {reason}.", parameter=name)
-        check_extra_args(params, returns_masks=input_processor.model_config.return_sampling_mask)
+        check_extra_args(params, returns_masks=model.return_sampling_mask, has_experts=model.is_moe)
         vllm_checks(params)
 
     input_processor.validate_logits_processors_params = checks

@@ -93,6 +93,7 @@ def _switches(config: InferenceConfig, weights_dir: Path) -> dict[str, str]:
         "PRIME_RL_MASK_PATH": config.mask_path,
         "PRIME_RL_MAX_MASK_BYTES": str(config.max_mask_bytes),
         "PRIME_RL_MAX_REQUEST_BYTES": str(config.max_request_bytes),
+        "PRIME_RL_ROUTED_EXPERTS": "1" if config.routed_experts else "",
         "PRIME_RL_WEIGHT_BITS": str(config.weight_bits or ""),
         "PRIME_RL_WEIGHTS_DIR": str(weights_dir.resolve()),
     }
@@ -115,6 +116,8 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
         "return_sampling_mask": config.logprobs == "processed",
         "kv_cache_memory_bytes": config.kv_cache_bytes,
     }
+    if config.routed_experts:
+        options["enable_return_routed_experts"] = True
     if config.weight_bits and "weight_transfer_config" in config.vllm:
         raise UserError(
             'inference.weight_bits rounds weights as they are read: use weight_broadcast.type = "filesystem".'

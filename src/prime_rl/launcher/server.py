@@ -30,7 +30,7 @@ def run_server(config: RLConfig) -> None:
         options.pop("return_sampling_mask", None)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.server_gpus[0])
     serve(
-        config.inference.model_copy(update={"vllm": options}),
+        config.inference.model_copy(update={"vllm": options, "routed_experts": config.captures_routes}),
         launch.model(config.model),
         config.output_dir.expanduser(),
     )

@@ -11,6 +11,7 @@ CLAIM_ROUTE = "/prime/claim"
 CLAIM_HEADER = "X-Claim"  # a claim's `holder`. Each request that carries it renews the lease.
 MIN_VERSION_HEADER = "X-Min-Policy-Version"
 MISSING_MASK = "A token has no sampling mask"  # how that error's message begins
+MISSING_ROUTES = "A token has no routes"  # likewise
 
 RESTARTED = 409  # the HTTP status when a server lacks the weights or the claim that a request counts on
 CLAIMED = 423  # and when it is another run's

@@ -1,7 +1,10 @@
+import importlib
 import inspect
 import pkgutil
 
 import pytest
+
+MODULES = ("sparse_capture", "packed_masks", "streaming", "per_request_masks", "min_tokens_to_keep", "routed_experts")
 
 
 @pytest.fixture(autouse=True)
@@ -9,8 +12,8 @@ def restore_vllm(monkeypatch):
     """Undoes whatever patches a test applies."""
     from prime_rl.inference import patches
 
-    for module in ("sparse_capture", "packed_masks", "streaming", "per_request_masks", "min_tokens_to_keep"):
-        for target in getattr(patches, module).PATCH.wrappers:
+    for module in MODULES:
+        for target in importlib.import_module(f"{patches.__name__}.{module}").PATCH.wrappers:
             path, _, name = target.rpartition(".")
             owner = pkgutil.resolve_name(path)
             monkeypatch.setattr(owner, name, inspect.getattr_static(owner, name))

@@ -39,3 +39,11 @@ FINGERPRINTS = {
     "vllm.model_executor.layers.vocab_parallel_embedding:UnquantizedEmbeddingMethod": "34cf348b",
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding._finalize_cpu_embedding": "231e3545",
 }
+
+# experts.py. Checking one imports its module, so these are checked for a mixture of experts alone.
+EXPERT_FINGERPRINTS = {
+    "vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUUnquantizedExperts": "eb77e667",
+    "vllm.model_executor.layers.fused_moe.router.cpu_router:CPURouter": "ea8ee8b9",
+    "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner._apply_quant_method": "f195eb30",
+    "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method": "151022fc",
+}

@@ -71,7 +71,8 @@ def rms_norm(layer: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = No
 
 
 @kernel
-def _silu_and_mul(x: Any, out: Any) -> None:
+def gate_rows(x: Any, out: Any) -> None:
+    """The SiLU of each row's first half, times its second half."""
     rows, width = out.shape
     for row in range(rows):
         for i in range(0, width, LANES):
@@ -84,7 +85,7 @@ def silu_and_mul(layer: SiluAndMul, x: torch.Tensor) -> torch.Tensor:
     if x.shape[-1] % (2 * LANES):
         return layer.forward_native(x)
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
-    _silu_and_mul(_rows(x), _rows(out))
+    gate_rows(_rows(x), _rows(out))
     return out
 
 

@@ -52,8 +52,8 @@ class PortableCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
-        if (model := vllm_config.model_config) and (model.is_moe or model.is_hybrid or model.quantization):
-            raise UserError("Mixture-of-experts, linear-attention, Mamba and quantised models need a GPU to serve.")
+        if (model := vllm_config.model_config) and (model.is_hybrid or model.quantization):
+            raise UserError("Linear-attention, Mamba and quantised models need a GPU to serve.")
         if vllm_config.compilation_config.mode not in (None, CompilationMode.NONE):
             raise UserError("Nothing is compiled on the CPU: pass --enforce-eager.")
         if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:

@@ -13,8 +13,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from prime_rl.guards import require_unchanged
 from prime_rl.inference import SUPPORTED_VLLM
 from prime_rl.inference.cpu import layers, runner_ops
-from prime_rl.inference.cpu.fingerprints import FINGERPRINTS
+from prime_rl.inference.cpu.fingerprints import EXPERT_FINGERPRINTS, FINGERPRINTS
 from prime_rl.inference.cpu.sampler import SparseSampler
+from prime_rl.inference.patches.patching import active_patches
 from prime_rl.inference.patches.settings import active_mask_path
 from prime_rl.jit import limit_product_caches
 
@@ -31,6 +32,10 @@ class PortableCpuWorker(CPUWorker):
         layers.install()
         if active_mask_path() == "sparse":
             standalone_model_runner.CPUSampler = SparseSampler
+        if "routed_experts" in active_patches():
+            from prime_rl.inference.cpu.capture import CapturingRunner
+
+            standalone_model_runner.StandaloneCPUModelRunner = CapturingRunner
         if parent := multiprocessing.parent_process():
             threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
         super().__init__(*args, **kwargs)
@@ -38,6 +43,11 @@ class PortableCpuWorker(CPUWorker):
 
     def load_model(self, **kwargs: Any) -> None:
         """Also run a token through the model, so that one which can't run here is refused before any request."""
+        if self.model_config.is_moe:
+            require_unchanged("The CPU platform", "vLLM", SUPPORTED_VLLM, EXPERT_FINGERPRINTS)
+            from prime_rl.inference.cpu import experts
+
+            experts.install()
         with layers.naming_missing_kernels(self.model_config.architecture):
             super().load_model(**kwargs)
             self.model_runner._dummy_run(1, skip_attn=True, is_profile=True)

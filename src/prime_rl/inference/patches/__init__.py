@@ -1,4 +1,6 @@
-"""Patches that keep vLLM's sampling masks sparse, streamed and bounded. Importing them changes nothing."""
+"""Patches that keep vLLM's masks sparse, streamed and bounded, and its routes exact. Importing them changes nothing."""
+
+import os
 
 from prime_rl.inference.patches.bitset_capture import monkey_patch_bitset_sampling_mask
 from prime_rl.inference.patches.mask_logprobs import monkey_patch_mask_logprobs
@@ -22,7 +24,11 @@ __all__ = [
 
 
 def apply_shared_vllm_patches() -> None:
-    """Apply the patches that `PRIME_RL_MASK_PATH` selects. Call it in every vLLM process; twice does no harm."""
+    """Apply the patches that the environment selects. Call it in every vLLM process; twice does no harm."""
+    if os.environ.get("PRIME_RL_ROUTED_EXPERTS") == "1":
+        from prime_rl.inference.patches import routed_experts
+
+        routed_experts.PATCH.apply()
     match mask_path():
         case "stock":
             return

@@ -1,4 +1,4 @@
-"""What the server, through its environment, and each request, through its sampling parameters, ask of masks."""
+"""What the server, through its environment, and each request, through its sampling parameters, ask of the patches."""
 
 import os
 from typing import Literal, NoReturn, cast, get_args
@@ -53,18 +53,27 @@ def wants_mask_logprobs(params: SamplingParams) -> bool:
     return bool((params.extra_args or {}).get("mask_logprobs")) and "mask_logprobs" in active_patches()
 
 
+def wants_routes(params: SamplingParams) -> bool:
+    return bool((params.extra_args or {}).get("routed_experts"))
+
+
 def min_tokens_to_keep(params: SamplingParams) -> int:
     """1 for a value that `check_extra_args` refuses: an engine must not raise, even if nothing has checked."""
     least = (params.extra_args or {}).get("min_tokens_to_keep", 1)
     return least if type(least) is int and 1 <= least <= MAX_TOKENS_TO_KEEP else 1
 
 
-def check_extra_args(params: SamplingParams, *, returns_masks: bool) -> None:
+def check_extra_args(params: SamplingParams, *, returns_masks: bool, has_experts: bool = True) -> None:
     """Refuse a request for what this server would not give it. vLLM ignores the keys that it doesn't know."""
     asked = params.extra_args or {}
     logprobs, least = asked.get("mask_logprobs", False), asked.get("min_tokens_to_keep", 1)
-    if logprobs not in (True, False):
-        _refuse("mask_logprobs", "must be true or false")
+    for name in ("mask_logprobs", "routed_experts"):
+        if asked.get(name, False) not in (True, False):
+            _refuse(name, "must be true or false")
+    if wants_routes(params) and not has_experts:
+        _refuse("routed_experts", "needs a mixture of experts, and the served model is dense")
+    if wants_routes(params) and "routed_experts" not in active_patches():
+        _refuse("routed_experts", "needs the patch routed_experts. Start the server with inference.routed_experts")
     if least != min_tokens_to_keep(params):
         _refuse("min_tokens_to_keep", f"must be a whole number from 1 to {MAX_TOKENS_TO_KEEP}")
     for name, needed in (("mask_logprobs", logprobs), ("min_tokens_to_keep", least > 1)):

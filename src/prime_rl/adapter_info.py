@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from prime_rl.errors import UserError
 from prime_rl.files.records import Record, read_record, write_record
-from prime_rl.files.text import read_text
+from prime_rl.models.folder import read_settings
 from prime_rl.run.checkpoints import file_checksum
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
 
@@ -31,7 +31,7 @@ class AdapterInfo:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(json.loads(read_text(folder / ADAPTER_CONFIG_FILE)), read_record(folder / BASE_FILE, BaseFiles))
+        return cls(read_settings(folder / ADAPTER_CONFIG_FILE), read_record(folder / BASE_FILE, BaseFiles))
 
     def write(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)

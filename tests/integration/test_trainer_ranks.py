@@ -23,12 +23,15 @@ from tests.integration.servers import free_port
 from tests.integration.two_ranks import (
     CONFIG,
     GRADIENT_CASES,
+    LORA_CASES,
+    LORA_CONFIG,
     LOSS_RUNS,
     ROUTING_RUNS,
     distillation_runs,
     fine_tuning_losses,
     run_of,
 )
+from tests.lora_cases import lora_policy, merged_model
 from tests.routing_cases import Following, routed_batch, routing_config, save_experts
 from tests.trainer_cases import (
     assert_same_gradients,
@@ -59,10 +62,11 @@ def folder(tiny_model, tmp_path_factory):
     write_batch(folder / "routed.batch", routed := routed_batch(save_experts(folder / "experts")))
     write_batch(folder / "routed_single.batch", replace(routed, rollouts=routed.rollouts[:1]))
     batches = [make_batch(model, step) for step in (1, 2, 3)]
-    for name in ("one", "run", "failed", "signalled"):
+    for name in ("one", "run", "failed", "signalled", "lora_one", "lora"):
         make_run(folder / name, tiny_model, batches)
-    train(CONFIG, run_of(folder / "one", tiny_model))
-    shutil.copytree(folder / "one", folder / "from_one", ignore=shutil.ignore_patterns("weights"))
+    for prefix, config in {"": CONFIG, "lora_": LORA_CONFIG}.items():
+        train(config, run_of(one := folder / f"{prefix}one", tiny_model))
+        shutil.copytree(one, folder / f"{prefix}from_one", ignore=shutil.ignore_patterns("weights"))
     port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*torchrun, f"--master-port={port}", "-m", "tests.integration.two_ranks", tiny_model, folder]
@@ -79,9 +83,9 @@ def results_of(folder, rank):
     return json.loads((folder / f"results.{rank}.json").read_text())
 
 
-def assert_same_model(first, second):
+def assert_same_model(first, second, file="model.safetensors"):
     """To a tenth of one update."""
-    torch.testing.assert_close(*(load_file(path / "model.safetensors") for path in (first, second)), rtol=0, atol=1e-5)
+    torch.testing.assert_close(*(load_file(path / file) for path in (first, second)), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", GRADIENT_CASES)
@@ -156,6 +160,24 @@ def test_a_checkpoint_of_two_ranks_is_exported_whole(folder, tiny_model, tmp_pat
     export_checkpoint(run.folder.checkpoint(2), run.model, tmp_path)
     weights = (load_file(path / "model.safetensors") for path in (tmp_path, run.folder.broadcast(2)))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", LORA_CASES)
+def test_a_sharded_adapter_gets_the_gradient_of_the_merged_model(case, folder):
+    name, batch, dtype, loss = LORA_CASES[case]
+    config, batch = TrainerConfig(loss=loss), read_batch(folder / f"{batch}.batch")
+    model, leaves = merged_model(folder / name, lora_policy(folder / name, config, dtype).masters)
+    plain_objective(model, batch, config.loss, {}, str(folder / name))[0].backward()
+    tolerance = 1e-4 if dtype == "float32" else 0.03
+    assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), leaves, tolerance, dtype)
+
+
+def test_two_ranks_start_train_and_resume_an_adapter_as_one(folder, tiny_model, tmp_path):
+    shutil.copytree(folder / "lora", tmp_path / "run", ignore=shutil.ignore_patterns("weights"))
+    train(LORA_CONFIG, run_of(tmp_path / "run", tiny_model, start_step=2))
+    for run in (folder / "lora", folder / "lora_from_one", tmp_path / "run"):
+        for part in ("weights", "broadcasts/step_3"):
+            assert_same_model(run / part, folder / "lora_one" / part, "adapter_model.safetensors")
 
 
 def test_two_ranks_fine_tune_as_one(folder, tiny_model, tmp_path):

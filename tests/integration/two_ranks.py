@@ -16,12 +16,14 @@ from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadca
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import read_batch
+from prime_rl.trainer.frozen import FrozenModels
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
 from tests.distillation_cases import SERVER, load_frozen, opd
+from tests.lora_cases import lora_policy
 from tests.routing_cases import routing_config
 from tests.trainer_cases import LOSS_CASES, SEQ_LEN, chat, make_run
 
@@ -47,6 +49,14 @@ ROUTING_RUNS = {
     "routes of split episodes, recomputed": ("routed", {"loss": LOSS_CASES["gspo"], "activation_checkpointing": True}),
     "routes with an idle rank": ("routed_single", {}),
 }
+# A name, and its model, batch, dtype and loss.
+LORA_CASES = {
+    "lora with a reference": ("tied", "episodes", "float32", {**LOSS_CASES["gspo"], "reference_kl": 0.3}),
+    "lora with an idle rank": ("untied", "single", "float32", {"max_prob_gap": 1, "reference_kl": 0.3}),
+    "lora in bfloat16": ("tied", "replay", "bfloat16", {"type": "reinforce"}),
+}
+# At rank 1, the second process holds nothing of any A.
+LORA_CONFIG = TrainerConfig(model={"lora": {"rank": 1}}, optim={"lr": 1e-4}, loss={"reference_kl": 0.1})
 
 
 def distillation_runs(folder):
@@ -84,6 +94,20 @@ def fine_tuning_losses(model, output):
 
 def save_gradients(policy, path):
     save_file({name: master.grad.full_tensor() for name, master in policy.masters.items()}, path)
+
+
+def lora_cases(model, folder, ranks):
+    assert "peft" not in sys.modules  # after all that ran without LoRA
+    for case, (name, batch, dtype, loss) in LORA_CASES.items():
+        config = TrainerConfig(loss=loss, micro_batch_tokens=24, activation_checkpointing=dtype == "bfloat16")
+        policy, start = lora_policy(folder / name, config, dtype, ranks), ModelConfig(name=str(folder / name))
+        base = [weight for weight in policy.parameters() if not weight.requires_grad]
+        assert all(2 * weight.to_local().numel() == weight.numel() and weight.dtype == policy.dtype for weight in base)
+        frozen = FrozenModels.load(start, config.loss, {}, policy.vocab_size, SEQ_LEN, ranks, policy)
+        forward_backward(policy, read_batch(folder / f"{batch}.batch"), config, frozen=frozen)
+        save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
+    train(LORA_CONFIG, run_of(folder / "lora", model))
+    train(LORA_CONFIG, run_of(folder / "lora_from_one", model, start_step=2))
 
 
 def main(model, folder):
@@ -134,6 +158,7 @@ def main(model, folder):
         with pytest.raises(SystemExit):
             run = run_of(folder / "signalled", model, **nccl)
             train(CONFIG, run, lambda destination, tensors, wait: os.kill(os.getpid(), signal.SIGTERM))
+        lora_cases(model, folder, ranks)
         (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
 
 

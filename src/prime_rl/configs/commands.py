@@ -40,7 +40,10 @@ class ResumeConfig(Section):
 
 
 class WarmStartConfig(FineTuneConfig):
-    """Fine-tune the model before RL, by default with the orchestrator's renderer. The result is cached."""
+    """Fine-tune the model before RL, by default with the orchestrator's renderer. The result is cached.
+
+    It trains all the weights even if the run uses LoRA, whose base it then is.
+    """
 
     seed: Seed | None = Field(None, description="It also seeds a random model. Unset: the run's seed.")
     dtype: Literal["bfloat16", "float32"] | None = Field(
@@ -119,6 +122,11 @@ class RLConfig(CommandConfig):
     def starting_seed(self) -> int:
         """The seed of the starting weights: of a random model, and of the warm start."""
         return self.seed if self.warm_start is None or self.warm_start.seed is None else self.warm_start.seed
+
+    @property
+    def keeps_base(self) -> bool:
+        """Whether the run's folder holds the adapter's base, which exists nowhere else but in the cache."""
+        return bool(self.trainer.model.lora and self.warm_start)
 
     def as_data(self) -> dict[str, Any]:
         return {**super().as_data(), **({} if self.ckpt else {"ckpt": False})}  # left out, it would be on

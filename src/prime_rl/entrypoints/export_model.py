@@ -19,26 +19,43 @@ def parser() -> argparse.ArgumentParser:
         default="float32",
         help="float32 (the default) is exactly what was trained; bfloat16 is half the size",
     )
+    lora = parser.add_argument_group("a LoRA run, which by default is merged").add_mutually_exclusive_group()
+    lora.add_argument("--adapter", action="store_true", help="write only the adapter, as PEFT's files")
+    lora.add_argument("--base", metavar="DIR", type=Path, help="the folder of the base, if it has moved")
     return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help, and then a mistake in the arguments, answer at once.
+    from prime_rl.adapter_info import is_adapter
     from prime_rl.configs.shared import ModelConfig
+    from prime_rl.errors import UserError
     from prime_rl.files.filling import filling
-    from prime_rl.launcher.saved_run import open_run
+    from prime_rl.launcher.models import is_whole
+    from prime_rl.launcher.saved_run import open_final_adapter, open_run
     from prime_rl.launcher.saying import say
+    from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
 
-    saved = open_run(arguments.run)
-    step = saved.steps[-1] if arguments.step is None else arguments.step
-    saved.require([step])
-    with filling(arguments.output_dir.expanduser().resolve(), last="config.json") as scratch:
-        from prime_rl.trainer.restoring import export_checkpoint
+    saved = open_final_adapter(arguments.run) or open_run(arguments.run)
+    step = max(saved.steps, default=None) if arguments.step is None else arguments.step
+    saved.require([] if step is None else [step])
+    source = saved.folder.weights if step is None else saved.folder.checkpoint(step)
+    if (arguments.adapter or arguments.base) and not is_adapter(source):
+        raise UserError(f"{arguments.run} did not use LoRA, so --adapter and --base don't apply to it.")
+    if arguments.base and not is_whole(arguments.base.expanduser()):
+        raise UserError(f"--base {arguments.base} is not a model folder with config.json and safetensors weights.")
+    what, last = ("adapter", ADAPTER_CONFIG_FILE) if arguments.adapter else ("model", "config.json")
+    with filling(arguments.output_dir.expanduser().resolve(), last=last) as scratch:
+        from prime_rl.trainer.restoring import export_adapter, export_checkpoint
 
-        trusted = saved.config.model.trust_remote_code
-        base = ModelConfig(name=str(saved.base_model()), dtype=arguments.dtype, trust_remote_code=trusted)
-        export_checkpoint(saved.folder.checkpoint(step), base, scratch)
-    say(f"The model of step {step} is in {arguments.output_dir}")
+        if arguments.adapter:
+            export_adapter(source, arguments.dtype, scratch)
+        else:
+            folder = arguments.base.expanduser().absolute() if arguments.base else saved.base_model()
+            trusted = saved.config.model.trust_remote_code
+            base = ModelConfig(name=str(folder), dtype=arguments.dtype, trust_remote_code=trusted)
+            export_checkpoint(source, base, scratch)
+    say(f"The {what} of {'the last step' if step is None else f'step {step}'} is in {arguments.output_dir}")
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ def save_config(config: CommandConfig, folder: RunFolder) -> None:
 
 def is_used(folder: RunFolder) -> bool:
     """Whether there is anything to lose. A start that failed before its first batch leaves nothing."""
-    ours = {LOCK_FILE, folder.marker.name, folder.metrics.name, "configs", "logs", "wandb"}
+    ours = {LOCK_FILE, folder.marker.name, folder.metrics.name, folder.base.name, "configs", "logs", "wandb"}
     empty = {path.name for path in (folder.batches, folder.reports, folder.broadcasts) if not _names_in(path)}
     entries = _names_in(folder.path)
     return bool(entries - ours - empty) or (folder.metrics.exists() and folder.metrics.stat().st_size > 0)

@@ -12,6 +12,7 @@ import psutil
 from prime_rl.errors import UserError
 
 GIB = 2**30
+DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 
 
 def visible_gpus() -> list[str]:
@@ -44,13 +45,19 @@ def available_memory() -> int:
     return available
 
 
-def require_memory(*, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0, frozen_bytes: int = 0) -> None:
-    """A lower bound, from the numbers of parameters that are trained and served in this machine's memory."""
-    needed = 16 * trained  # weights, gradients and two moments, all float32
+def require_memory(
+    *, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0, frozen_bytes: int = 0, lora_dtype: str | None = None
+) -> None:
+    """A lower bound, from the numbers of parameters that are trained and served in this machine's memory.
+
+    `lora_dtype` says that the trained model is only the frozen base of an adapter, and in which dtype.
+    """
+    needed = trained * (DTYPE_BYTES[lora_dtype] if lora_dtype else 16)  # weights, gradients and two moments in float32
     needed += 2 * served + kv_cache_bytes + frozen_bytes + GIB
     if needed > (available := available_memory()):
         frozen = f"Its teachers and reference take {frozen_bytes / GIB:.1f} GiB. " if frozen_bytes else ""
+        lora = "LoRA, " if trained and not lora_dtype else ""
         raise UserError(
             f"This run needs at least {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is free. {frozen}"
-            "Use a smaller model or a smaller `inference.kv_cache_bytes`, or stop other programs."
+            f"Use {lora}a smaller model or a smaller `inference.kv_cache_bytes`, or stop other programs."
         )

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
+from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
 from prime_rl.run.checkpoints import INFO_FILE
@@ -65,6 +66,8 @@ def _checked(path: Path) -> Path:
         raise UserError(
             f"{path} is a checkpoint. `export-model` makes a model folder of it, and `evals RUN` scores it."
         )
+    if is_adapter(path):
+        raise UserError(f"{path} is a LoRA adapter. `export-model RUN` merges a run's adapter into a model folder.")
     if RunFolder(path).marker.is_file():
         raise UserError(f"{path} is a run's folder. Set `model.name` to its final model, {RunFolder(path).weights}.")
     raise UserError(f"{path} is not a model folder with config.json and safetensors weights. Check `model.name`.")

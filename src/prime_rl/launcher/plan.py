@@ -13,7 +13,7 @@ from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_
 from prime_rl.errors import UserError
 from prime_rl.launcher.children import Process
 from prime_rl.launcher.launch_record import resolve_dtype
-from prime_rl.launcher.machine import core_count, require_memory, visible_gpus
+from prime_rl.launcher.machine import DTYPE_BYTES, core_count, require_memory, visible_gpus
 from prime_rl.launcher.models import local_model, local_teacher, parameter_count
 from prime_rl.launcher.placement import Placement, place
 from prime_rl.launcher.processes import (
@@ -66,6 +66,7 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step
     require_memory(
         trained=parameters if trains_on_cpu else 0,
         frozen_bytes=frozen_bytes(config, model, teachers.values(), placement.on_cpu) if trains_on_cpu else 0,
+        lora_dtype=resolve_dtype(config.model, on_cpu=placement.on_cpu) if config.trainer.model.lora else None,
         served=parameters * cpu_servers,
         kv_cache_bytes=(config.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers,
     )
@@ -94,12 +95,13 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step
 
 
 def frozen_bytes(config: RLConfig, model: Path, teachers: Iterable[Path], on_cpu: bool) -> int:
-    """Of the teachers and the reference. A model with several of these roles is held once."""
+    """Of the teachers and the reference. A model with several of these roles is held once, as is a LoRA run's base."""
     folders = list({folder.resolve() for folder in teachers})
-    if config.trainer.loss.needs_reference and (config.warm_start or model.resolve() not in folders):
+    if config.trainer.model.lora:
+        folders = [folder for folder in folders if config.warm_start or folder != model.resolve()]
+    elif config.trainer.loss.needs_reference and (config.warm_start or model.resolve() not in folders):
         folders.append(model)
-    width = {"bfloat16": 2, "float32": 4}[resolve_dtype(config.model, on_cpu=on_cpu)]
-    return width * sum(map(parameter_count, folders))
+    return DTYPE_BYTES[resolve_dtype(config.model, on_cpu=on_cpu)] * sum(map(parameter_count, folders))
 
 
 def cores_each(config: RLConfig, cores: int, *, together: bool) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
@@ -18,7 +19,8 @@ from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
 from prime_rl.run.run import RunInfo
 
-FIXED_KEYS = ("model.name", "model.random")  # the stored weights would not fit, or would be another model's
+# The stored weights would not fit, or would be another model's.
+FIXED_KEYS = ("model.name", "model.random", "trainer.model.lora")
 
 
 def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
@@ -28,8 +30,8 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
     before = tomllib.loads(read_text(folder.config))
     with suppress(ValidationError):  # a key that is newer than the run had its default there
         before = ServerOnlyConfig.model_validate(before).as_data()
-    if config.trainer.loss.needs_reference and steps_in(folder.checkpoints):
-        _require_same_reference(before, config.as_data())
+    if (config.trainer.model.lora or config.trainer.loss.needs_reference) and steps_in(folder.checkpoints):
+        _require_same_start(before, config.as_data(), "base" if config.trainer.model.lora else "reference")
     changes = []
     for key, old, new in _differences(before, config.as_data()):
         change = describe_change(key, old, new)
@@ -39,11 +41,11 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
     return changes
 
 
-def _require_same_reference(before: dict[str, Any], now: dict[str, Any]) -> None:
+def _require_same_start(before: dict[str, Any], now: dict[str, Any], role: str) -> None:
     if differing := list(_differences(_starting_weights(before), _starting_weights(now))):
         change = describe_change(*differing[-1])  # `warm_start` sorts last; if it came or went, it explains the rest
         raise UserError(
-            f"Can't resume with another reference, which is the starting model: {change}. "
+            f"Can't resume with another {role}, which is the starting model: {change}. "
             "Change it back, or start a new run."
         )
 
@@ -86,9 +88,10 @@ def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | N
         raise UserError(f"{folder.path} has no checkpoint of step {wanted}. It has: {steps or 'none'}.")
     if not steps:
         if folder.weights.exists() and read_record(folder.marker, RunInfo).finished_step:
+            model = "set to what `export-model` makes of it" if is_adapter(folder.weights) else folder.weights
             raise UserError(
                 f"{folder.path} has final weights and no checkpoint, so it can't go on. "
-                f"Start a new run with --model.name {folder.weights} and another --run.name."
+                f"Start a new run with --model.name {model} and another --run.name."
             )
         return None
     step = wanted or steps[-1]

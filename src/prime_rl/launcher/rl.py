@@ -18,7 +18,7 @@ from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind, unfinished_evals
 from prime_rl.launcher.saying import say
-from prime_rl.launcher.sft import warm_start
+from prime_rl.launcher.sft import starting_weights
 from prime_rl.launcher.watching import run_check, watch
 from prime_rl.models.folder import has_experts
 from prime_rl.run.checkpoints import CheckpointInfo
@@ -104,7 +104,7 @@ def _launch(
     # A mistake in the sources should show in seconds, not once a long warm start is over.
     checks = [part_process("sources", folder, str(planned.model))] if "orchestrator" in roles else []
     launch = Launch(
-        model_dir=str(warm_start(config, planned.model, say, checks)),
+        model_dir=str(starting_weights(config, folder, planned.model, checks, resumed=checkpoint is not None)),
         dtype=resolve_dtype(config.model, on_cpu=planned.on_cpu),
         servers=planned.server_urls,
         vllm=planned.vllm,

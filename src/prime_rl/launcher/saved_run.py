@@ -1,13 +1,16 @@
 """The weights that a run has saved. Nothing here writes to its folder, so the run may still be going."""
 
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
+from prime_rl.adapter_info import is_adapter
+from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
+from prime_rl.files.text import read_text
 from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.launcher.models import is_whole, local_model
 from prime_rl.run.folder import RunFolder, steps_in
@@ -17,17 +20,19 @@ from prime_rl.run.folder import RunFolder, steps_in
 class SavedRun:
     folder: RunFolder
     config: RLConfig
-    steps: list[int]  # of its checkpoints, ascending; there is at least one
+    steps: list[int]  # of its checkpoints, ascending; there is at least one, unless it is from `open_final_adapter`
 
     def require(self, steps: Sequence[int]) -> None:
         if missing := [step for step in steps if step not in self.steps]:
             raise UserError(
-                f"{self.folder.path} has no checkpoint of step {listed(missing)}. It has: {listed(self.steps)}. "
-                "To keep more of them, train with --ckpt.interval N."
+                f"{self.folder.path} has no checkpoint of step {listed(missing)}. "
+                f"It has: {listed(self.steps) or 'none'}. To keep more of them, train with --ckpt.interval N."
             )
 
     def starting_model(self) -> Path | None:
         """The weights before step 1, warm start included, if they are still where the run found them."""
+        if self.config.keeps_base and is_whole(self.folder.base):
+            return self.folder.base
         if not launch_path(self.folder).exists():
             return None
         path = Path(read_record(launch_path(self.folder), Launch).model_dir)
@@ -37,14 +42,23 @@ class SavedRun:
         """A model folder that the checkpoints fit. They hold only tensors, so it gives the config and the tokenizer."""
         if is_whole(self.folder.weights):
             return self.folder.weights
-        return self.starting_model() or local_model(self.config.model, self.config.starting_seed)
+        try:
+            return self.starting_model() or local_model(self.config.model, self.config.starting_seed)
+        except UserError as error:
+            if any(map(is_adapter, (self.folder.weights, *map(self.folder.checkpoint, self.steps)))):
+                raise UserError(
+                    f"The adapter's base is gone. `export-model` takes its new place as --base. {error}"
+                ) from error
+            raise
 
 
 def open_run(path: Path) -> SavedRun:
     folder = require_run(path)
     if not (steps := steps_in(folder.checkpoints)):
         advice = "Checkpoints come at the last step, and every N steps with --ckpt.interval N."
-        if folder.weights.exists():
+        if is_adapter(folder.weights):
+            advice = "`export-model` merges its final adapter into a model, which `evals` takes as --model.name."
+        elif folder.weights.exists():
             advice = (
                 f"Its final model is {folder.weights}, which loads as it is, and which `evals` takes as --model.name."
             )
@@ -52,6 +66,18 @@ def open_run(path: Path) -> SavedRun:
             advice = f"Name one of the runs in it: {', '.join(arms)}."
         raise UserError(f"{folder.path} has no checkpoints. {advice}")
     return SavedRun(folder, stored_config(folder), steps)
+
+
+def open_final_adapter(path: Path) -> SavedRun | None:
+    """A LoRA run whose only adapter is in `weights/`: one of `sft`, or of `rl` without checkpoints."""
+    folder = require_run(path)
+    if steps_in(folder.checkpoints) or not is_adapter(folder.weights):
+        return None
+    if "trainer" in tomllib.loads(read_text(folder.config)):
+        return SavedRun(folder, stored_config(folder), [])
+    sft = load_config(SFTConfig, ["@", str(folder.config)])
+    start = {"model": sft.model.model_dump(exclude={"lora"}), "seed": sft.seed}
+    return SavedRun(folder, ServerOnlyConfig.model_validate(start), [])
 
 
 def stored_config(folder: RunFolder) -> RLConfig:

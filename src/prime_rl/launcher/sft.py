@@ -1,6 +1,8 @@
 """Fine-tuning, as a run of its own or as the cached warm start of an RL run."""
 
 import hashlib
+import os
+import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,17 @@ from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
 from prime_rl.configs.reverse_text import ReverseTextDemonstrationsConfig
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import publishing
 from prime_rl.files.records import write_record
 from prime_rl.launcher.children import Process
 from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.inputs import require_sft_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.machine import core_count, require_memory, visible_gpus
-from prime_rl.launcher.models import cache_entry, local_model, parameter_count
+from prime_rl.launcher.models import cache_entry, is_whole, local_model, parameter_count
 from prime_rl.launcher.placement import place
 from prime_rl.launcher.processes import trainer_grace_s, trainer_process
+from prime_rl.launcher.saying import say
 from prime_rl.launcher.watching import watch
 from prime_rl.models.folder import require_positions
 from prime_rl.run.folder import RunFolder
@@ -39,8 +43,8 @@ def run_sft(config: SFTConfig, beside: Sequence[Process] = ()) -> Path:
         model = local_model(config.model, config.seed)
         require_positions(model, config.seq_len)
         parameters = parameter_count(model)
-        require_memory(trained=0 if gpus else parameters)
         launch = Launch(model_dir=str(model), dtype=resolve_dtype(config.model, on_cpu=not gpus))
+        require_memory(trained=0 if gpus else parameters, lora_dtype=launch.dtype if config.model.lora else None)
         write_record(launch_path(folder), launch)
         grace_s = trainer_grace_s(config.stop_timeout_s, parameters)
         trainer = trainer_process("sft", folder, config.deployment, gpus, core_count(), grace_s=grace_s)
@@ -55,8 +59,28 @@ def run_sft(config: SFTConfig, beside: Sequence[Process] = ()) -> Path:
         return folder.weights
 
 
+def starting_weights(
+    config: RLConfig, folder: RunFolder, model: Path, beside: Sequence[Process] = (), *, resumed: bool
+) -> Path:
+    """`warm_start`, whose result a LoRA run keeps: the cache may be cleared, and a second one may give other bits."""
+    if not config.keeps_base:
+        return warm_start(config, model, say, beside)
+    if not (resumed and is_whole(folder.base)):
+        cached = warm_start(config, model, say, beside)
+        with publishing(folder.base, durable=True) as scratch:
+            shutil.copytree(cached, scratch, copy_function=_link_or_copy)
+    return folder.base
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # they are on two file systems, or on one without hard links
+        shutil.copy(source, destination)
+
+
 def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside: Sequence[Process] = ()) -> Path:
-    """The weights that RL starts from: `model`, fine-tuned first if the config asks for that."""
+    """The weights that RL starts from: `model`, with all its weights fine-tuned first if the config asks for that."""
     if config.warm_start is None:
         return model
     settings = warm_start_settings(config, config.warm_start)

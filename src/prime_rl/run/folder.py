@@ -69,8 +69,13 @@ class RunFolder:
 
     @property
     def weights(self) -> Path:
-        """The final model with its tokenizer, as transformers saves them."""
+        """The final model with its tokenizer, as transformers saves them. With LoRA, the adapter as PEFT saves it."""
         return self.path / "weights"
+
+    @property
+    def base(self) -> Path:
+        """With LoRA, the result of the warm start, which the adapter is of no use without."""
+        return self.path / "base"
 
     @property
     def stop_request(self) -> Path:

@@ -1,8 +1,8 @@
 """Find out, by running a model, whether the trainer's two shortcuts give what the model itself would."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +19,6 @@ SEQUENCES = [np.array([11, 12, 13, 14]), np.array([11, 12, 15, 16, 17]), np.arra
 LARGE_LOGIT = 100.0  # past any soft cap
 TOLERANCE = 1e-3  # of the largest value, in float32
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 
 class _Widening(TorchFunctionMode):
     """A model that is held in bfloat16 computes in float32: each weight is widened just for the call that reads it."""
@@ -33,15 +30,11 @@ class _Widening(TorchFunctionMode):
         return func(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
 
 
-def _in_float32(probe: Callable[P, T]) -> Callable[P, T]:
+@contextmanager
+def _in_float32() -> Iterator[None]:
     """The rounding of bfloat16 would hide what a probe looks for."""
-
-    @wraps(probe)
-    def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        with torch.no_grad(), _Widening():
-            return probe(*args, **kwargs)
-
-    return run
+    with torch.no_grad(), _Widening():
+        yield
 
 
 def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -55,7 +48,7 @@ def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device
     return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
 
 
-@_in_float32
+@_in_float32()
 def logit_scale(model: PreTrainedModel) -> float:
     """The `s` for which the logits are `s * (hidden @ weight.T + bias)`. Any other head is refused."""
     head, name = model.get_output_embeddings(), type(model).__name__
@@ -78,7 +71,7 @@ def logit_scale(model: PreTrainedModel) -> float:
     raise UserError(f"{name} can't be trained: its head {cause}, which the replay head does not reproduce.")
 
 
-@_in_float32
+@_in_float32()
 def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None:
     """Switch if that changes no result. If it would, leave the model as it is and give the reason."""
     if reason := _obstacle_in_config(model, seq_len):

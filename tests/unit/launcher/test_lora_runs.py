@@ -1,0 +1,131 @@
+"""A LoRA run from the outside: its memory, its base, what may change in a resume, and its exports."""
+
+import shutil
+from itertools import cycle
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from prime_rl.configs.commands import RLConfig, SFTConfig
+from prime_rl.configs.loading import load_config
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.errors import UserError
+from prime_rl.launcher import machine, sft
+from prime_rl.launcher.claim import claim, is_used, save_config
+from prime_rl.launcher.models import local_model, parameter_count
+from prime_rl.launcher.plan import frozen_bytes, plan
+from prime_rl.launcher.resume import changed_settings
+from prime_rl.launcher.saved_run import open_run
+from prime_rl.run.folder import RunFolder
+from prime_rl.trainer.sft import fine_tune
+from tests.trainer_cases import chat, plain_model
+from tests.unit.launcher.test_saved_runs import STORED, export
+
+LORA, TOKENS = "--trainer.model.lora", torch.arange(10, 30)[None]
+
+
+def load(flags=""):
+    return load_config(RLConfig, f"@ reverse_text/tiny {flags}".split())
+
+
+def assert_exports_agree(run, base, tmp_path):
+    """PEFT on the exported adapter gives the logits of the merged export, which are not the base's."""
+    export(run, "--output-dir", tmp_path / "merged")
+    export(run, "--adapter", "--output-dir", tmp_path / "adapter")
+    merged = plain_model(tmp_path / "merged")(TOKENS).logits
+    adapted = PeftModel.from_pretrained(plain_model(base), tmp_path / "adapter")
+    torch.testing.assert_close(adapted(TOKENS).logits, merged, atol=1e-5, rtol=0)
+    assert (merged - plain_model(base)(TOKENS).logits).abs().max() > 1e-2
+
+
+def test_the_memory_that_is_asked_for_counts_the_base_once_in_its_dtype(tiny_model, tmp_path, monkeypatch):
+    count = parameter_count(tiny_model)
+    flags = f"--no-model.random --model.name {tiny_model} --no-warm-start --model.dtype bfloat16"
+    config = load(f"{flags} {LORA} --trainer.loss.reference-kl 0.1")
+    assert frozen_bytes(config, tiny_model, [tiny_model], on_cpu=True) == 0
+    assert frozen_bytes(load(LORA), tiny_model, [tiny_model], on_cpu=True) == 4 * count  # not the warm-started one
+    monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", list)
+    monkeypatch.setattr(machine, "available_memory", lambda: machine.GIB + 2 * count)
+    plan(config, RunFolder(tmp_path), ["trainer"])
+    with pytest.raises(UserError, match="Use LoRA, a smaller model"):
+        plan(load(flags), RunFolder(tmp_path), ["trainer"])
+    with pytest.raises(UserError, match="Use a smaller model"):
+        plan(load(f"{flags} {LORA} --model.dtype float32"), RunFolder(tmp_path), ["trainer"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (f"{LORA}.rank 8", "trainer.model.lora.rank was 16, and is now 8"),
+        (f"{LORA}.alpha 8", "trainer.model.lora.alpha was 32"),
+        (f"{LORA}.target-modules q_proj", "trainer.model.lora.target_modules was unset"),
+        ("", "trainer.model.lora was set, and is now unset"),
+        (f"{LORA} --warm-start.max-steps 5", "another base.*warm_start.max_steps was"),
+    ],
+)
+def test_a_resume_with_another_adapter_or_base_is_refused_before_anything_is_changed(tmp_path, change, message):
+    save_config(load(LORA), folder := RunFolder(tmp_path))
+    folder.checkpoint(1).mkdir(parents=True)
+    with pytest.raises(UserError, match=message):
+        changed_settings(load(change), folder)
+    assert len(changed_settings(load(f"{LORA} --trainer.optim.lr 0.1"), folder)) == 1
+
+
+def test_a_warm_start_trains_all_weights_and_its_result_outlives_the_cache(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIME_RL_CACHE", str(tmp_path / "cache"))
+    config, asked = load(f"{LORA} --output-dir {tmp_path}"), []
+
+    def run_sft(config, beside):
+        asked.append(config)
+        return shutil.copytree(tiny_model, RunFolder(config.run_dir).weights)
+
+    monkeypatch.setattr(sft, "run_sft", run_sft)
+    with claim(config) as (folder, _):
+        save_config(config, folder)
+        assert sft.starting_weights(config, folder, tiny_model, resumed=False) == folder.base and not is_used(folder)
+    assert sft.starting_weights(load(), folder, tiny_model, resumed=False).is_relative_to(tmp_path / "cache")
+    shutil.rmtree(tmp_path / "cache")
+    folder.checkpoint(1).mkdir(parents=True)
+    assert sft.starting_weights(config, folder, tiny_model, resumed=True) == folder.base
+    assert [each.model.lora for each in asked] == [None]  # one warm start, which the run without LoRA shared
+    moved = RunFolder(folder.path.rename(tmp_path / "moved"))
+    assert open_run(moved.path).base_model() == moved.base and parameter_count(moved.base)
+
+
+def test_sft_still_takes_a_plain_model_config():
+    assert SFTConfig(model=ModelConfig(name="mine")).model.model_dump(exclude_defaults=True) == {"name": "mine"}
+
+
+def test_the_adapter_of_sft_is_exported_and_a_moved_base_can_be_named(tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    flags = f"--model.name {base} --model.dtype float32 --model.lora --optim.lr 0.01 --max-steps 2 --batch-size 1"
+    config = load_config(SFTConfig, [*flags.split(), "--output-dir", str(tmp_path)])
+    with claim(config) as (folder, _):
+        save_config(config, folder)
+    options = {"seq_len": 64, "seed": 0, "on_step": lambda *_: None, "lora": config.model.lora}
+    fine_tune(config, config.model, cycle([chat("abc", "cba")]), folder.weights, **options)
+    assert_exports_agree(folder.path, base, tmp_path)
+    with pytest.raises(UserError, match="is a LoRA adapter"):
+        local_model(ModelConfig(name=str(folder.weights)), 0)
+
+    moved, new = base.rename(tmp_path / "moved"), tmp_path / "new"
+    for flags, message in {
+        (): "base is gone.*--base",
+        ("--base", base): "is not a model folder",
+        ("--base", STORED / "v2/weights"): "is not the base that the adapter was trained on",
+        ("--step", 1): "no checkpoint of step 1. It has: none",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            export(folder.path, *flags, "--output-dir", new)
+    export(folder.path, "--base", moved, "--output-dir", new)
+    torch.testing.assert_close(*(load_file(path / "model.safetensors") for path in (new, tmp_path / "merged")))
+    (folder.weights / "adapter_model.safetensors").write_bytes(b"cut")
+    with pytest.raises(UserError, match="is damaged"):
+        export(folder.path, "--adapter", "--output-dir", tmp_path / "other")
+
+
+def test_a_run_without_lora_has_no_adapter_to_export(tmp_path):
+    with pytest.raises(UserError, match="did not use LoRA"):
+        export(STORED / "v2", "--adapter", "--output-dir", tmp_path)

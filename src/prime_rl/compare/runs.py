@@ -64,6 +64,7 @@ class StoredRun:
         """Its settings by dotted key, without its seed and names."""
         labels = tuple(f"{label}." for label in LABELS)
         flat = flatten(_with_defaults(self.settings)) if self.settings else {}
+        flat.pop("trainer.model", None)  # empty without LoRA, where the keys of `lora` already show the difference
         if sampling := train_sampling(self.settings):
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}

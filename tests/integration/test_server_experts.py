@@ -1,11 +1,14 @@
 """A mixture of experts on real servers: its logprobs, its weight updates and its routes, against transformers."""
 
 import json
+import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from prime_rl.configs.trainer import TrainerConfig
@@ -151,6 +154,16 @@ def test_an_update_is_proven_and_leaves_no_routes_of_the_old_weights_in_the_cach
     choice = server.generate(PROMPT, **SAMPLING)
     assert_sampled_from(models[1], PROMPT, choice)
     assert_routed_by(models[1], PROMPT, choice)
+
+
+def test_the_proof_sees_one_wrong_value_in_one_expert(server, policies):
+    folder = shutil.copytree(policies[1], policies[1].with_name("damaged"))
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.2.mlp.experts.4.up_proj.weight"][3, 5] += 1e-6
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    response = server.update_weights(2, folder)
+    assert response.status_code == 500
+    assert re.search(r"Checksums differ in model\.layers\.2\.mlp\.experts\.\S*w13_weight\.", response.text)
 
 
 def test_after_an_update_in_mid_reply_each_token_keeps_the_routes_that_sampled_it(server, policies, models):

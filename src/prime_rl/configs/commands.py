@@ -116,7 +116,8 @@ class RLConfig(CommandConfig):
     @property
     def captures_routes(self) -> bool:
         """Whether the servers that start from this config do."""
-        return self.inference.routed_experts or self.trainer.enable_router_replay
+        asked = any(sampling.wants_routes for sampling in self.orchestrator.samplings().values())
+        return self.inference.routed_experts or self.trainer.enable_router_replay or asked
 
     @property
     def starting_seed(self) -> int:

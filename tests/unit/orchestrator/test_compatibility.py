@@ -2,6 +2,7 @@
 
 import pytest
 
+from prime_rl.configs.commands import ServerOnlyConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.compatibility import check_server, needed_patches
@@ -21,7 +22,9 @@ def test_a_patch_is_needed_for_the_source_that_has_no_top_k_bound():
     assert needed_patches(with_second_source(temperature=0.5), "sparse") == {}
 
 
-@pytest.mark.parametrize("setting", [{"mask_logprobs": True}, {"min_tokens_to_keep": 2}], ids=str)
+@pytest.mark.parametrize(
+    "setting", [{"mask_logprobs": True}, {"min_tokens_to_keep": 2}, {"routed_experts": True}], ids=str
+)
 def test_a_server_that_would_ignore_a_setting_is_refused(setting):
     (name,), config = setting, with_second_source(0.9, **setting)
     patches = ["packed_masks", "sparse_capture"]
@@ -48,3 +51,17 @@ def test_raw_logprobs_are_refused_for_the_source_that_they_would_mislead():
     check_server("url", raw, with_second_source(max_completion_tokens=4), 128)
     with pytest.raises(UserError, match=r"temperature of `orchestrator\.train\.source\.1\.sampling`"):
         check_server("url", raw, with_second_source(temperature=0.5), 128)
+
+
+def test_routing_replay_needs_a_server_that_captures_even_with_no_masks():
+    config = with_second_source(temperature=0.5).with_routes()
+    check_server("url", ServerStatus("model", 128, 0, ["routed_experts"], "stock", "processed"), config, 128)
+    with pytest.raises(UserError, match=r"routing replay.*`routed_experts = true`"):
+        check_server("url", ServerStatus("model", 128, 0, [], "stock", "processed"), config, 128)
+
+
+def test_a_server_captures_routes_if_any_part_of_its_config_needs_them():
+    assert not ServerOnlyConfig().captures_routes
+    assert ServerOnlyConfig(inference={"routed_experts": True}).captures_routes
+    assert ServerOnlyConfig(trainer={"enable_router_replay": True}).captures_routes
+    assert ServerOnlyConfig(orchestrator=with_second_source(routed_experts=True)).captures_routes

@@ -215,6 +215,13 @@ def test_what_cannot_have_exact_routes_is_refused_at_start(model, tiny_model):
         Engine(model_config(tiny_model))
     with pytest.raises(UserError, match="--enable-return-routed-experts"):
         VllmConfig(model_config=model, device_config=DeviceConfig("cpu"))
+    capturing = {"model_config": model, "aux_output_config": AuxOutputConfig(enable_return_routed_experts=True)}
+    with pytest.raises(UserError, match="only with prefix caching"):
+        VllmConfig(
+            **capturing, device_config=DeviceConfig("cpu"), cache_config=CacheConfig(enable_prefix_caching=False)
+        )
+    with pytest.raises(UserError, match="KV that is moved or offloaded"):
+        VllmConfig(**capturing, device_config=DeviceConfig("cpu"), cache_config=CacheConfig(kv_offloading_size=1))
 
 
 def test_a_server_that_does_not_capture_refuses_a_request_for_routes():

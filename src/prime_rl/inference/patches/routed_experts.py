@@ -37,6 +37,8 @@ def _verify_config(original: Callable[..., None], self: VllmConfig) -> None:
             raise UserError(f"{self.model_config.architecture} is not a mixture of experts, so it has no routes.")
         if not self.aux_output_config.enabled:
             raise UserError("PRIME_RL_ROUTED_EXPERTS needs vLLM's --enable-return-routed-experts.")
+        if not self.cache_config.enable_prefix_caching:
+            raise UserError("vLLM captures routes only with prefix caching. Set inference.vllm.enable_prefix_caching.")
         if self.kv_transfer_config is not None or self.speculative_config is not None:
             raise UserError(
                 "Routes can't be returned with speculative decoding, or with KV that is moved or offloaded."

@@ -17,6 +17,8 @@ def needed_patches(config: OrchestratorConfig, mask_path: str) -> dict[str, str]
     for key, sampling in samplings.items():
         if sampling.wants_mask_logprobs:
             needed.setdefault("mask_logprobs", f"the sampler's probabilities (`{key}.mask_logprobs`)")
+        if sampling.wants_routes:
+            needed.setdefault("routed_experts", f"routing replay (`{key}.routed_experts`)")
         if (sampling.min_tokens_to_keep or 1) > 1:
             needed.setdefault("min_tokens_to_keep", f"`{key}.min_tokens_to_keep`")
     if not any(sampling.replays for sampling in samplings.values()):
@@ -36,9 +38,10 @@ def needed_patches(config: OrchestratorConfig, mask_path: str) -> dict[str, str]
 def check_server(url: str, status: ServerStatus, config: OrchestratorConfig, token_count: int) -> None:
     for patch, reason in needed_patches(config, status.mask_path).items():
         if patch not in status.patches:
+            setting = "routed_experts = true" if patch == "routed_experts" else 'mask_path = "sparse"'
             raise UserError(
                 f"The server at {url} lacks the patch {patch}, which is needed for {reason}. "
-                'Start it with this version\'s `inference` and `mask_path = "sparse"`.'
+                f"Start it with this version's `inference` and `{setting}`."
             )
     for key, sampling in config.samplings().items():
         needs_processed = isinstance(sampling, TrainSamplingConfig) and (sampling.replays or sampling.temperature != 1)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -106,24 +107,27 @@ class Adapter:
         return shape
 
     @torch.no_grad()
-    def merge(self, name: str, weight: Tensor) -> Tensor:
-        """`weight + scale * B @ A`, summed in float32 and rounded once to the dtype of `weight`, which is untouched.
+    def merge(self, name: str, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`weight + scale * B @ A`, summed in float32 and rounded once to `dtype`, by default that of `weight`.
 
-        A tensor that the adapter doesn't change is returned as it is.
+        `weight` is untouched. A tensor that the adapter doesn't change is only cast.
         """
+        dtype = dtype or weight.dtype
         if (change := self._changes.get(name)) is None:
-            return weight
+            return weight.to(dtype)
         if weight.shape != self.shapes[name]:
             raise UserError(f"{name} is {self.shapes[name]} in the adapter and {tuple(weight.shape)} in the base.")
         if change.whole is not None:
-            weight = change.whole.to(weight)
+            weight = change.whole.to(weight.device)
         if change.a is None or change.b is None:
-            return weight
+            return weight.to(dtype)
         a, b = (factor.to(weight.device, torch.float32) for factor in (change.a, change.b))
         left, right = (a.T, b.T) if change.transposed else (b, a)
-        merged, rows = weight.new_empty(weight.shape), max(1, _VALUES_PER_PASS // weight.shape[1])
+        merged, rows = weight.new_empty(weight.shape, dtype=dtype), max(1, _VALUES_PER_PASS // weight.shape[1])
         for part, factor, into in zip(weight.split(rows), left.split(rows), merged.split(rows), strict=True):
-            into[:] = part.to(torch.float32, copy=True).addmm_(factor, right, alpha=self.config.scale)
+            exact = part.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            exact.addmm_(factor, right, alpha=self.config.scale)
+            into[:] = _round_stochastically(exact) if dtype == torch.bfloat16 else exact
         return merged
 
     def checksums(self, base: Mapping[str, TensorChecksum]) -> AdapterChecksums:
@@ -134,3 +138,21 @@ class Adapter:
             scale=self.config.scale,
             transposed=self.config.fan_in_fan_out,
         )
+
+
+def _round_stochastically(values: Tensor) -> Tensor:
+    """In place, to one of the two nearest bfloat16 values, so that the mean is exact.
+
+    An adapter moves most weights by less than half their spacing. Rounding to nearest would undo all those moves, and
+    the server would sample from something between the base and the policy.
+    """
+    bits = values.view(torch.int32).view(-1)
+    bits.add_(_noise(max(len(bits), _VALUES_PER_PASS), values.device)[: len(bits)]).bitwise_and_(-(2**16))
+    return values
+
+
+@cache
+def _noise(count: int, device: torch.device) -> Tensor:
+    """The same in every process and at every update: workers must agree, and an update change only what it must."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(2**16, (count,), generator=generator, dtype=torch.int32, device="cpu").to(device)

@@ -90,7 +90,7 @@ def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[st
     if odd := sorted(adapter.shapes.keys() - dict(model.named_parameters()).keys()):
         raise UserError(f"The adapter {source} changes {odd[0]}, which {model.name_or_path} doesn't have.")
     for name, parameter in model.named_parameters():
-        parameter.data = adapter.merge(name, parameter.data).to(dtype)  # in place, so that there is one model at a time
+        parameter.data = adapter.merge(name, parameter.data, dtype)  # in place, so that there is one model at a time
     return saved_buffers(model) | {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 

@@ -1,5 +1,6 @@
 """Makes an engine load badly, and report no error. A file named `fault` in an update's folder says how."""
 
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +13,11 @@ SKIPPED = "model.layers.1.mlp.down_proj.weight"
 reload_weights = PortableCpuWorker.reload_weights
 
 
-def reload_badly(worker, weights_path):
+def reload_badly(worker, weights=None, weights_path=None):
+    if weights is not None:  # merged with an adapter, or the starting ones
+        skips = Path(os.environ["PRIME_RL_WEIGHTS_DIR"], "skip a merged tensor").exists()
+        reload_weights(worker, ((name, tensor) for name, tensor in weights if not (skips and name == SKIPPED)))
+        return
     marker = Path(weights_path, "fault")
     match marker.read_text() if marker.exists() else None:
         case None:

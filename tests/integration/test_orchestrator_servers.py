@@ -103,6 +103,14 @@ def test_a_resumed_run_has_its_weights_first_and_goes_on_in_the_data(servers, fo
     assert list(map(prompt_of, rollouts(folder, 3))) == list(map(prompt_of, rollouts(unbroken, 3)))
 
 
+def test_a_run_from_the_start_gets_the_starting_weights_back_on_a_used_server(servers, folder, tiny_model):
+    assert servers[0].update_weights(3, folder.broadcast(3)).is_success
+    play(servers[0], folder.path, settings(), max_steps=1)
+    reference = Reference(tiny_model)
+    for rollout in rollouts(folder):
+        reference.assert_replays(rollout)
+
+
 def test_each_eval_runs_on_the_weights_of_its_own_step(servers, folder):
     served = {}
 

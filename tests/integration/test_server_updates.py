@@ -18,15 +18,17 @@ from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.files.records import write_record
 from prime_rl.tiny_model import save_random_model
-from prime_rl.transport.weights import CHECKSUMS_FILE
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CHECKSUMS_FILE
 from prime_rl.transport.wire import MIN_VERSION_HEADER, STATUS_ROUTE, WEIGHTS_ROUTE
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
 from tests.integration.servers import GENERATE_ROUTE, free_port, start_server
+from tests.peft_adapters import save_adapter
 
 PROMPT = list(range(20, 70))
 SAMPLING = {"max_tokens": 8, "ignore_eos": True, "logprobs": 0, "seed": 0}
 MAX_REQUEST_BYTES = 50_000
 NORM = "model.norm.weight"
+LORA_A = "base_model.model.model.layers.1.self_attn.q_proj.lora_A.weight"
 
 
 @pytest.fixture(scope="module")
@@ -201,6 +203,85 @@ def test_a_load_that_fails_half_way_blocks_sampling_until_the_next_update(server
     assert_serves(server, policies[1])
 
 
+def test_adapters_full_weights_and_the_start_follow_one_another_with_nothing_left_over(server, policies, tmp_path):
+    def update(version, path, model):
+        """The prompt is in the prefix cache at each update, and no request has a salt."""
+        status = server.http.post(WEIGHTS_ROUTE, json={"version": version, "path": path and str(path)}).json()
+        assert status["policy_version"] == version
+        assert status["unproven"] is None or path == policies[1]
+        hits = [server.metric("vllm:prefix_cache_hits_total")]
+        for _ in range(2):
+            assert_sampled_from(model, PROMPT, choice := server.generate(PROMPT, top_k=8, **SAMPLING), top_k=8)
+            hits.append(server.metric("vllm:prefix_cache_hits_total"))
+        assert hits[0] == hits[1] < hits[2]
+        return choice["logprobs"]
+
+    wide, narrow = (server.weights_dir / f"{tmp_path.name}-{name}" for name in ("wide", "narrow"))
+    with_wide = save_adapter(policies[0], wide)
+    with_narrow = save_adapter(policies[0], narrow, r=2, target_modules=["v_proj"], modules_to_save=["model.norm"])
+    first = update(2, wide, with_wide)
+    update(3, narrow, with_narrow)
+    update(4, policies[1], load_model(policies[1]))
+    assert update(5, wide, with_wide) == first
+    update(0, None, load_model(policies[0]))
+    update(1, policies[1], load_model(policies[1]))
+    update(0, None, load_model(policies[0]))
+    assert "needs a path" in server.http.post(WEIGHTS_ROUTE, json={"version": 1}).text
+
+    (narrow / CHECKSUMS_FILE).unlink()  # as from another trainer
+    assert server.update_weights(1, narrow).json()["unproven"] == f"the update has no {CHECKSUMS_FILE}"
+    assert_sampled_from(with_narrow, PROMPT, server.generate(PROMPT, top_k=8, **SAMPLING), top_k=8)
+
+
+def configured(**changes):
+    def edit(file):
+        config = file.with_name(ADAPTER_CONFIG_FILE)
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    return edit
+
+
+def with_checksums_of_a_full_update(file):
+    write_record(file.with_name(CHECKSUMS_FILE), weight_checksums(load_file(file).items()))
+
+
+def on_another_base(file):
+    save_adapter(file.parents[1] / "b", file.parent)
+
+
+def on_the_tied_head(file):
+    save_adapter(file.parents[1] / "a", file.parent, target_modules=["lm_head"])
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (on_another_base, "another base than the server's: they differ in model.embed_tokens.weight, "),
+        (on_the_tied_head, "ties its head to its embedding"),
+        (edited(**{LORA_A: torch.ones(4, 128)}), f"not the trained one. It differs in {LORA_A}."),
+        (edited(**{LORA_A: torch.ones(4, 64)}), "(128, 64) in it and (128, 128) in the served model"),
+        (edited(**{LORA_A: torch.full([4, 128], torch.inf)}), "NaN or infinity"),
+        (edited(**{LORA_A: None}), "only one of lora_A and lora_B"),
+        (edited(extra=torch.ones(1)), "extra is (1,) in it and absent"),
+        (configured(lora_alpha=7), "It differs in its scale."),
+        (configured(use_dora=True), "only plain LoRA"),
+        (lambda file: file.with_name(ADAPTER_CONFIG_FILE).unlink(), f"{ADAPTER_CONFIG_FILE} is missing"),
+        (lambda file: file.write_bytes(file.read_bytes()[:-100]), "Can't read"),
+        (lambda file: shutil.copy(file, file.with_name("model.safetensors")), "both an adapter and other weights"),
+        (with_checksums_of_a_full_update, "is missing or damaged"),
+        (linked_from_outside, "outside"),
+    ],
+)
+def test_a_bad_adapter_is_refused_and_the_old_weights_serve_on(server, policies, tmp_path, damage, complaint):
+    save_adapter(policies[0], folder := server.weights_dir / tmp_path.name)
+    damage(folder / ADAPTER_FILE)
+    response = server.update_weights(2, folder)
+    assert response.status_code == 400
+    assert complaint in response.json()["error"]["message"]
+    assert server.status().policy_version == 1
+    assert_serves(server, policies[0])
+
+
 def test_weights_load_only_from_under_the_servers_folder(server, tiny_model):
     for path in (tiny_model, server.weights_dir / ".." / tiny_model.name, "some/hub-id"):
         assert "outside" in server.update_weights(2, path).json()["error"]["message"]
@@ -251,11 +332,16 @@ def test_a_server_with_raw_logprobs_and_rounded_weights_gives_the_rounded_models
         assert "not the trained ones" in server.update_weights(1, stale).text
         assert server.update_weights(1, update).raise_for_status().json()["unproven"] is None
         choices.append(server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING))
+        merged = save_adapter(policies[0], tmp_path / "adapter").merge_and_unload()
+        assert server.update_weights(2, tmp_path / "adapter").raise_for_status().json()["unproven"] is None
+        choices.append(server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING))
+        assert server.http.post(WEIGHTS_ROUTE, json={"version": 0}).raise_for_status().json()["unproven"] is None
+        assert server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING)["logprobs"] == choices[0]["logprobs"]
 
         engines = psutil.Process(server.process.pid).children()
         server.process.kill()
         assert not psutil.wait_procs(engines, timeout=30)[1], "an engine outlived its server"
-    for model, choice in zip(map(load_model, policies), choices, strict=True):
+    for model, choice in zip([*map(load_model, policies), merged], choices, strict=True):
         for matrix in (each for each in model.parameters() if each.ndim == 2):
             step = matrix.abs().amax(1, keepdim=True) / 3
             matrix.copy_(((matrix / step).round() * step).nan_to_num())  # the padding token's row is all zeros
@@ -265,7 +351,7 @@ def test_a_server_with_raw_logprobs_and_rounded_weights_gives_the_rounded_models
 
 
 @pytest.mark.gpu
-def test_weights_sent_by_nccl_are_served(policies):
+def test_weights_and_adapters_sent_by_nccl_are_served(policies, tmp_path):
     from prime_rl.inference.nccl_sender import NcclSender
 
     if torch.cuda.device_count() < 2:
@@ -279,11 +365,18 @@ def test_weights_sent_by_nccl_are_served(policies):
         return True
 
     def send(destination, source):
-        with torch.cuda.device(1):
-            sender(destination, load_file(source / "model.safetensors", device="cuda:1").items(), wait)
+        def describe(folder):
+            for name in (ADAPTER_CONFIG_FILE, CHECKSUMS_FILE):
+                shutil.copy(source / name, folder)
 
+        with torch.cuda.device(1):
+            tensors = load_file(next(source.glob("*.safetensors")), device="cuda:1")
+            sender(destination, tensors.items(), wait, describe if source == tmp_path else None)
+
+    models = {folder: load_model(folder) for folder in policies}
+    models[tmp_path] = save_adapter(policies[0], tmp_path, dtype=torch.bfloat16).float()
     with start_server(policies[0], vllm=vllm) as server, ThreadPoolExecutor(1) as pool:
-        for version, source in enumerate(reversed(policies), 1):
+        for version, source in enumerate([policies[1], tmp_path, policies[0]], 1):
             destination = Path(server.weights_dir, f"step_{version}")
             sent = pool.submit(send, destination, source)
             while not (destination.exists() or sent.done()):
@@ -292,6 +385,6 @@ def test_weights_sent_by_nccl_are_served(policies):
             sent.result()
             assert f"version {version}, which matches the trainer's checksums" in server.log.read_text()
             choice = server.generate(PROMPT, **SAMPLING)
-            expected = logits_of(load_model(source), PROMPT, choice["token_ids"]).log_softmax(-1)
+            expected = logits_of(models[source], PROMPT, choice["token_ids"]).log_softmax(-1)
             got = served_logprobs(choice)
             torch.testing.assert_close(got, expected[range(8), choice["token_ids"]], atol=0.05, rtol=0)

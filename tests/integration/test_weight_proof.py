@@ -13,6 +13,7 @@ from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.optimizer import Optimizer
 from tests.integration.servers import start_server
+from tests.lora_cases import lora_policy
 from tests.trainer_cases import make_batch, make_policy, plain_model
 
 CONFIG = TrainerConfig(optim={"lr": 1e-6})
@@ -87,6 +88,20 @@ def test_weights_that_are_not_the_trained_ones_fail_by_name_and_sample_nothing(s
 
     assert server.update_weights(2, trained).is_success
     assert server.generate([20], max_tokens=1)
+
+
+def test_an_adapter_is_proven_on_a_base_that_the_trainer_rounded_and_a_skipped_tensor_fails(server, tiny_model):
+    """The model's files are in float32."""
+    broadcast(lora_policy(tiny_model, CONFIG, dtype="bfloat16"), adapter := server.weights_dir / "adapter")
+    (marker := server.weights_dir / "skip a merged tensor").touch()
+    try:
+        failed = server.update_weights(2, adapter)
+    finally:
+        marker.unlink()
+    assert failed.status_code == 500
+    assert "Checksums differ in model.layers.1.mlp.down_proj.weight." in failed.text
+    assert server.post([20], max_tokens=1).status_code == 409
+    assert server.update_weights(2, adapter).raise_for_status().json()["unproven"] is None
 
 
 def test_a_server_that_rounds_the_weights_says_that_it_cannot_prove_them(server):

@@ -40,6 +40,13 @@ class AdapterChecksums(WeightChecksums, frozen=True, kw_only=True):
     scale: float
     transposed: bool
 
+    def differences(self, other: "AdapterChecksums") -> list[str]:
+        """In what the two adapters differ, whatever their bases."""
+        settings = {"its scale": self.scale != other.scale, "fan_in_fan_out": self.transposed != other.transposed}
+        names = sorted(self.tensors.keys() | other.tensors.keys())
+        tensors = {name: self.tensors.get(name) != other.tensors.get(name) for name in names}
+        return [name for name, differs in (settings | tensors).items() if differs]
+
 
 class NcclBroadcast(Record, frozen=True, kw_only=True):
     init_info: dict[str, Any]  # vLLM's own descriptions of the group, and of the tensors to come

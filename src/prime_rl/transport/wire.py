@@ -37,4 +37,4 @@ class Claim(msgspec.Struct, frozen=True):
 
 class WeightUpdate(msgspec.Struct, frozen=True):
     version: int
-    path: str  # a broadcast folder, as the server sees it
+    path: str | None = None  # a broadcast folder, as the server sees it. Without one, version 0 is the starting weights

@@ -1,5 +1,6 @@
 """Checksums, and the proof over workers that shard, replicate, pad and quantise: vLLM's own layers, rank by rank."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,14 +13,19 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from prime_rl import checksums
+from prime_rl.adapters import Adapter, AdapterConfig
 from prime_rl.checksums import MODULUS, checksum, weight_checksums
 from prime_rl.errors import UserError
-from prime_rl.files.records import read_record
+from prime_rl.files.records import read_record, write_record
+from prime_rl.guards import fingerprint
 from prime_rl.inference.nccl_sender import NcclSender
+from prime_rl.inference.weights.base import Base, compare_merged
+from prime_rl.inference.weights.inspection import AdapterUpdate, inspect_update, require_base
 from prime_rl.inference.weights.layout import Layout
 from prime_rl.inference.weights.loading import Loading
 from prime_rl.inference.weights.rounding import round_rows
-from prime_rl.transport.weights import CHECKSUMS_FILE, WeightChecksums
+from prime_rl.inference.weights.worker import NCCL_FINGERPRINTS
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, WeightChecksums
 
 SHAPES = {"embed.weight": (70, 32), "q.weight": (32, 32), "k.weight": (16, 32), "v.weight": (16, 32)}
 SHAPES |= {"out.weight": (32, 32), "out.bias": (32,)}
@@ -178,3 +184,88 @@ def test_a_tensor_under_an_unknown_name_does_not_leave_its_parameter_empty(start
     tensors["proj.weight"] = tensors.pop("out.weight")
     with pytest.raises(UserError, match=r"nothing for out\.weight, and the model no place for proj\.weight"):
         start(1, tensors=tensors)
+
+
+def adapter_for(seed, targets=("k", "out", "q")):
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for target in targets:
+        rows, columns = SHAPES[f"{target}.weight"]
+        tensors[f"base_model.model.{target}.lora_A.weight"] = torch.randn(2, columns, generator=generator)
+        tensors[f"base_model.model.{target}.lora_B.weight"] = torch.randn(rows, 2, generator=generator)
+    return Adapter(AdapterConfig(r=2, lora_alpha=3), tensors)
+
+
+@pytest.mark.parametrize(("size", "replicas", "bits"), [(1, 1, None), (2, 2, None), (4, 1, None), (2, 1, 3)])
+def test_a_merge_is_proven_to_be_this_base_plus_this_adapter_in_every_worker(start, tmp_path, size, replicas, bits):
+    def merge(model, adapter, base):
+        def load(tensors):
+            model.load_weights(model.loading.renamed(tensors))
+
+        return Base(tmp_path, base.items).merge(adapter, layout.dtypes(trained.base), torch.device("cpu"), load)
+
+    def prove(last_adapter, last_base, afterwards=lambda: None):
+        merges = [*(merge(model, adapter, base) for model in models[:-1]), merge(models[-1], last_adapter, last_base)]
+        afterwards()
+        return compare_merged(layout, trained, merges, [model.loading.held() for model in models])
+
+    models, adapter, base = start(size, replicas, bits=bits), adapter_for(1), weights(0)
+    layout, trained = layout_of(models), adapter.checksums(weight_checksums(base.items()).tensors)
+    assert prove(adapter, base) == ([], [])
+    a, b = (adapter.tensors[f"base_model.model.out.lora_{factor}.weight"] for factor in "AB")
+    merged = base["out.weight"] + 1.5 * b @ a
+    served = torch.cat([model.out.weight for model in models[:size]], 1)
+    torch.testing.assert_close(served, round_rows(merged, bits) if bits else merged)
+
+    assert "base_model.model.k.lora_A.weight" in prove(adapter_for(2), base)[0]
+    assert "its scale" in prove(Adapter(AdapterConfig(r=2, lora_alpha=2), adapter.tensors), base)[0]
+    for name, parameter in (("k.weight", "qkv.weight"), ("v.weight", "qkv.weight"), ("out.bias", "out.bias")):
+        assert prove(adapter, base | {name: weights(1)[name]})[0] == [parameter]
+    assert prove(adapter, base, partial(models[0].load_weights, [("out.weight", base["out.weight"])]))[0] == [
+        "out.weight"
+    ]
+
+
+def test_the_base_is_compared_in_the_trainers_dtype_and_only_while_its_files_are_unchanged(start, tmp_path):
+    def require(tensors):
+        trained = weight_checksums(tensors.items()).tensors
+        require_base(layout, [base.report(layout.dtypes(trained))], trained)
+
+    (file := tmp_path / "model.safetensors").touch()
+    layout, base = layout_of(start(1)), Base(tmp_path, weights(0).items)
+    require(weights(0))
+    require({f"model.{name}": tensor.bfloat16() for name, tensor in weights(0).items()})
+    for other in (weights(0) | {"v.weight": weights(1)["v.weight"]}, weights(0) | {"v.bias": torch.ones(1)}):
+        with pytest.raises(UserError, match=r"another base than the server's: they differ in v\.\w+\. "):
+            require(other)
+    file.unlink()
+    with pytest.raises(UserError, match=r"have changed since it started, in .*model\.safetensors"):
+        require(weights(0))
+
+
+def test_an_adapter_is_not_merged_into_values_that_are_stored_without_their_scale(start):
+    (model,) = start(1)
+    model.out.weight.data = model.out.weight.to(torch.float8_e4m3fn)
+    model.loading = Loading(model)
+    model.loading.run(model.load_weights, weights(0).items())
+    layout_of([model]).require_mergeable(adapter_for(0, ["q"]).shapes)
+    with pytest.raises(UserError, match=r"out\.weight, which is stored quantised"):
+        layout_of([model]).require_mergeable(adapter_for(0, ["out"]).shapes)
+
+
+def test_an_adapter_that_comes_by_nccl_is_checked_from_its_announcement(start, tmp_path):
+    def announce(name, rank):
+        def describe(folder):
+            (folder / ADAPTER_CONFIG_FILE).write_text(f'{{"peft_type": "LORA", "r": {rank}, "lora_alpha": 3}}')
+            write_record(folder / CHECKSUMS_FILE, trained)
+
+        NcclSender("127.0.0.1", 1, 1)(tmp_path / name, adapter.tensors.items(), lambda path: False, describe)
+        return inspect_update(layout, tmp_path / name, confined=lambda path: path)
+
+    adapter, layout = adapter_for(1), layout_of(start(1))
+    trained = adapter.checksums(weight_checksums(weights(0).items()).tensors)
+    update = announce("fit", rank=2)
+    assert update == AdapterUpdate(tmp_path / "fit", update.nccl, trained)
+    assert update.nccl.update_info["names"] == list(adapter.tensors)
+    with pytest.raises(UserError, match="rank is 4"):
+        announce("unfit", rank=4)
+    assert {target: fingerprint(target) for target in NCCL_FINGERPRINTS} == NCCL_FINGERPRINTS

@@ -12,6 +12,7 @@ from prime_rl.transport.weights import TensorChecksum
 
 HEAD = "lm_head.weight"
 _WIDEST = "torch.float32"  # holds the values of any other dtype exactly
+_UNQUANTISED = (_WIDEST, "torch.bfloat16", "torch.float16")
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -76,12 +77,37 @@ class Layout:
                 raise UserError(f"These weights hold {name} twice, with and without the model's prefix.")
             given[self.match(name)] = shape
         for name in sorted(given.keys() | self.shapes.keys()):
-            needless = name in self._unused or name.endswith("inv_freq") or self.is_tied_head(name)
-            if given.get(name) != self.shapes.get(name) and not needless:
+            if given.get(name) != self.shapes.get(name) and not self.is_optional(name):
                 raise UserError(
                     f"These weights are of another model: {name} is {given.get(name, 'absent')} in them "
                     f"and {self.shapes.get(name, 'absent')} in the served model."
                 )
+
+    def require_mergeable(self, shapes: Shapes) -> None:
+        """Raises UserError unless the model holds each of these tensors, which an adapter changes, on its own."""
+        if not shapes:
+            raise UserError("The adapter holds no tensors.")
+        if len(set(map(self.match, shapes))) < len(shapes):
+            raise UserError("The adapter changes a tensor twice, with and without the model's prefix.")
+        for name, shape in shapes.items():
+            if self.is_tied_head(name) or self.match(name) == self.tied_embedding:
+                raise UserError(f"The adapter changes {name}, but the served model ties its head to its embedding.")
+            if (served := self.shapes.get(self.match(name), "absent")) != shape:
+                raise UserError(
+                    f"The adapter is of another model: {name} is {shape} in it and {served} in the served model."
+                )
+            if (start := self._starting.get(self.match(name))) and start.dtype not in _UNQUANTISED:
+                raise UserError(
+                    f"The adapter can't be merged into {name}, which is stored quantised, as {start.dtype}."
+                )
+
+    def dtypes(self, trained: Mapping[str, TensorChecksum] | None) -> dict[str, str]:
+        """For each tensor that the model takes, the trainer's dtype, or else the engine's."""
+        known = {self.match(name): each.dtype for name, each in (trained or self._starting).items()}
+        return {name: known.get(name, _WIDEST) for name in self.shapes}
+
+    def is_optional(self, name: str) -> bool:
+        return name in self._unused or name.endswith("inv_freq") or self.is_tied_head(name)
 
     def is_tied_head(self, name: str) -> bool:
         return self.tied_embedding is not None and name.endswith(HEAD)
@@ -99,6 +125,11 @@ class Layout:
         stale = {f"the packed copy of {layer}" for worker in held for layer in worker.stale_copies}
         unchecked = [name for name in trained if self.match(name) not in checked and not self.is_tied_head(name)]
         return [*self._differing(exact, held), *sorted(stale)], unchecked
+
+    def compare_with_start(self, held: Sequence[Held]) -> tuple[list[str], list[str]]:
+        """As `compare`, against the starting weights. Their checksums were taken after any rounding."""
+        differing, unchecked = self.compare(self._starting, [Held(each.checksums, each.stale_copies) for each in held])
+        return differing, [*unchecked, *sorted(self.shapes.keys() - self._starting.keys())]
 
     def _comparable(self, checksums: Mapping[str, TensorChecksum]) -> dict[str, dict[str, int]]:
         return {parameter: copies for parameter, copies in self._copies.items() if copies.keys() <= checksums.keys()}

@@ -135,17 +135,19 @@ class Server:
         code, content = await self._call("GET", "/metrics")
         return content.decode() if code == 200 else ""
 
-    async def load_weights(self, version: int, path: Path) -> None:
+    async def load_weights(self, version: int, path: Path | None) -> None:
+        """With no path, version 0: the server's own starting weights."""
         self.updating = True
         self._loads.append(version)
         try:
-            update = msgspec.json.encode(WeightUpdate(version, str(path.absolute())))
+            update = msgspec.json.encode(WeightUpdate(version, str(path.absolute()) if path else None))
             code, content = await self._call("POST", WEIGHTS_ROUTE, update, self._as_holder())
         finally:
             self.updating = False
         if code != 200:
             await self.check_health()
-            raise UserError(f"The server at {self.url} can't load {path}: {error_message(content)}")
+            what = path or "its starting weights"
+            raise UserError(f"The server at {self.url} can't load {what}: {error_message(content)}")
         unproven = self._read_status(WEIGHTS_ROUTE, code, content).unproven
         if unproven and unproven != self.unproven:
             logger.warning("The server at %s has no proof that it holds the trained weights: %s.", self.url, unproven)

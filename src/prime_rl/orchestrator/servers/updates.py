@@ -1,5 +1,6 @@
 """The policy version that the servers should hold, and getting it to them."""
 
+import logging
 from pathlib import Path
 
 from prime_rl.configs.orchestrator import ClientConfig
@@ -8,6 +9,9 @@ from prime_rl.orchestrator.hangs import patience
 from prime_rl.orchestrator.servers.server import Server, ServerStuck
 from prime_rl.orchestrator.servers.waiting import wait_until
 from prime_rl.run.run import Run
+from prime_rl.transport.weights import ADAPTER_FILE
+
+logger = logging.getLogger(__name__)
 
 SLOW_READ_BYTES_PER_S = 20e6  # a busy network disk
 
@@ -32,15 +36,14 @@ class WeightUpdates:
 
     async def load(self, server: Server) -> None:
         while (version := self.version) is not None and server.policy_version != version:
-            if version == 0:
-                raise UserError(
-                    f"The server at {server.url} holds the weights of step {server.policy_version} of some run, "
-                    "and this run needs the starting weights. Restart the server."
-                )
             limit_s = self.limit_s(version)
             try:
                 async with patience(limit_s, excused=lambda: False):
-                    await server.load_weights(version, self._run.folder.broadcast(version))
+                    await (
+                        server.load_weights(version, self._run.folder.broadcast(version))
+                        if version
+                        else _restore(server)
+                    )
             except TimeoutError:
                 raise ServerStuck(f"to load policy version {version}", limit_s, "weight_broadcast.timeout") from None
 
@@ -48,9 +51,21 @@ class WeightUpdates:
         """How long a server may take to load this version."""
         if self._run.broadcast.timeout is not None:
             return self._run.broadcast.timeout
-        # With NCCL the broadcast's folder holds no tensors, and the starting weights give their size.
-        size = _weight_bytes(self._run.folder.broadcast(version)) or _weight_bytes(Path(self._run.model.name))
+        broadcast = self._run.folder.broadcast(version)
+        size = _weight_bytes(broadcast)
+        # The starting weights give the size of what comes by NCCL, and are read again for an adapter.
+        if not size or (broadcast / ADAPTER_FILE).exists():
+            size += _weight_bytes(Path(self._run.model.name))
         return self._config.timeout_s + size // SLOW_READ_BYTES_PER_S
+
+
+async def _restore(server: Server) -> None:
+    left = f"holds the weights of step {server.policy_version} of some run, and this run needs the starting weights"
+    logger.info("The server at %s %s.", server.url, left)
+    try:
+        await server.load_weights(0, None)
+    except UserError as error:
+        raise UserError(f"The server {left}. {error}") from error
 
 
 def _weight_bytes(folder: Path) -> int:

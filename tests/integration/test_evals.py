@@ -35,7 +35,8 @@ def add_checkpoint(folder, step):
     (shard,) = directory.glob("*.safetensors")
     torch.manual_seed(step)
     tensors = {name: torch.randn_like(v) if name.startswith("model.") else v for name, v in load_file(shard).items()}
-    tensors["model.model.embed_tokens.weight"][: len(SPECIAL_TOKENS)] = 0  # so that it writes plain text
+    if (embedding := tensors.get("model.model.embed_tokens.weight")) is not None:  # an adapter has none
+        embedding[: len(SPECIAL_TOKENS)] = 0  # so that it writes plain text
     save_file(tensors, shard)
     seal_checkpoint(directory, step, "", {})
 
@@ -51,6 +52,24 @@ def greedy_reply(folder, messages):
     return plain(tokenizer.decode(tokens))
 
 
+def greedy_probe(directory):
+    evals = {"source": [probe()], "num_examples": 2, "sampling": {"temperature": 0}}
+    evals["sampling"]["max_completion_tokens"] = REPLY_TOKENS
+    orchestrator = {"eval": evals, "transcripts": {"max_bytes": 2**20}}
+    (config := directory / "probe.toml").write_text(tomli_w.dumps({"orchestrator": orchestrator}))
+    return config
+
+
+def greedy_replies(folder, step, model):
+    """Those of the step's eval, which must be what `model` gives."""
+    replies = set()
+    for transcript in read_transcripts(folder.transcript(step, is_eval=True)):
+        *prompt, reply = transcript.messages
+        assert plain(reply["content"] or "") == greedy_reply(model, prompt)
+        replies.add(reply["content"])
+    return replies
+
+
 def contents(directory):
     return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
 
@@ -64,25 +83,34 @@ def test_every_checkpoint_of_a_version_1_run_is_scored_on_its_own_weights(tmp_pa
         export_checkpoint(old.checkpoint(step), ModelConfig(name=str(old.weights), dtype="float32"), exports[step])
     shutil.rmtree(old.weights)
     shutil.copytree(exports[9], old.weights)  # so vLLM starts from an export
-    evals = {"source": [probe()], "num_examples": 2, "sampling": {"temperature": 0}}
-    evals["sampling"]["max_completion_tokens"] = REPLY_TOKENS
-    (config := tmp_path / "probe.toml").write_text(tomli_w.dumps({"orchestrator": {"eval": evals}}))
     before = contents(old.path)
 
-    scored = run("evals", [old.path, "@", config], tmp_path, "scores")
+    scored = run("evals", [old.path, "@", greedy_probe(tmp_path)], tmp_path, "scores")
 
     assert contents(old.path) == before and [line["step"] for line in scored.metrics] == [2, 5, 9]
     folder, replies = RunFolder(scored.folder), set()
     for step, export in exports.items():
-        for transcript in read_transcripts(folder.transcript(step, is_eval=True)):
-            *prompt, reply = transcript.messages
-            assert plain(reply["content"] or "") == greedy_reply(export, prompt)
-            replies.add(reply["content"])
+        replies |= greedy_replies(folder, step, export)
     assert len(replies) >= 3 and not folder.broadcasts.exists()
     assert (folder.logs / "inference.log").read_text().count("matches the trainer's checksums") == 3
     assert f"{scored.metrics[1]['eval/probe/avg@1']:.3f} ± " in scored.output and "step 0 is left out" in scored.output
     printed = subprocess.check_output([BIN / "compare", folder.path, "--json"])
     assert json.loads(printed)["arms"][0]["figures"]["eval_reward"]["mean"] == scored.metrics[2]["eval/reward/mean"]
+
+
+def test_a_stored_lora_run_is_scored_on_its_base_and_then_with_each_adapter(tmp_path):
+    old, base = RunFolder(shutil.copytree(STORED / "lora_v1", tmp_path / "old")), STORED / "v2/weights"
+    add_checkpoint(old, 5)
+    models = {0: base, 2: tmp_path / "export_2", 5: tmp_path / "export_5"}
+    for step in (2, 5):
+        export_checkpoint(old.checkpoint(step), ModelConfig(name=str(base), dtype="float32"), models[step])
+
+    scored = run("evals", [old.path, "@", greedy_probe(tmp_path), "--steps", "0,2,5"], tmp_path, cwd=STORED.parents[1])
+
+    folder = RunFolder(scored.folder)
+    replies = {step: greedy_replies(folder, step, model) for step, model in models.items()}
+    assert replies[0] != replies[5]
+    assert (folder.logs / "inference.log").read_text().count("matches the trainer's checksums") == 2
 
 
 def test_a_model_is_scored_by_a_training_config_with_no_eval_table(tiny_server, tmp_path):

@@ -9,7 +9,7 @@ from prime_rl.launcher.sft import run_sft
 def _fine_tune(config: SFTConfig) -> None:
     weights = run_sft(config)
     if not config.dry_run:
-        say(f"Finished. The model is in {weights}")
+        say(f"Finished. The {'adapter' if config.model.lora else 'model'} is in {weights}")
 
 
 def main() -> None:

@@ -1,18 +1,26 @@
 """A transformers model from its folder."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import disable_progress_bar
 
+from prime_rl.adapter_info import is_adapter
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.transport.weights import TensorChecksum
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, TensorChecksum
 
 
 def load_model(source: ModelConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    if is_adapter(Path(source.name)):
+        raise UserError(
+            f"{source.name} holds a LoRA adapter, which transformers would apply and the server would not. "
+            f"Name a merged model, or a folder without {ADAPTER_CONFIG_FILE}."
+        )
     disable_progress_bar()
     try:
         model, found = AutoModelForCausalLM.from_pretrained(

@@ -95,7 +95,7 @@ class Policy(nn.Module):
 
     def trained(self) -> dict[str, Tensor]:
         """The parameters that have masters."""
-        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        return {name: each for name, each in self.model.named_parameters() if each.requires_grad or not self.lora}
 
     @torch.no_grad()
     def refresh(self) -> None:

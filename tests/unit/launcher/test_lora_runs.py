@@ -19,9 +19,10 @@ from prime_rl.launcher.plan import frozen_bytes, plan
 from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.saved_run import open_run
 from prime_rl.run.folder import RunFolder
+from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
-from tests.trainer_cases import chat, plain_model
-from tests.unit.launcher.test_saved_runs import STORED, export
+from tests.trainer_cases import chat, make_batch, make_run, plain_model
+from tests.unit.launcher.test_saved_runs import ROOT, STORED, export
 
 LORA, TOKENS = "--trainer.model.lora", torch.arange(10, 30)[None]
 
@@ -92,6 +93,33 @@ def test_a_warm_start_trains_all_weights_and_its_result_outlives_the_cache(tiny_
     assert [each.model.lora for each in asked] == [None]  # one warm start, which the run without LoRA shared
     moved = RunFolder(folder.path.rename(tmp_path / "moved"))
     assert open_run(moved.path).base_model() == moved.base and parameter_count(moved.base)
+
+
+def test_a_stored_run_is_exported_for_transformers_peft_and_vllm(tmp_path, monkeypatch):
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.peft_helper import PEFTHelper
+
+    monkeypatch.chdir(ROOT)  # its base's path is relative
+    assert_exports_agree(STORED / "lora_v1", STORED / "v2/weights", tmp_path)
+    helper = PEFTHelper.from_local_dir(str(tmp_path / "adapter"), None)
+    names = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}
+    loaded = LoRAModel.from_local_checkpoint(str(tmp_path / "adapter"), names, helper, device="cpu").loras
+    merged, base = (load_file(path / "model.safetensors") for path in (tmp_path / "merged", STORED / "v2/weights"))
+    assert len(loaded) == 7
+    for name, lora in loaded.items():
+        update = merged[f"{name}.weight"] - base[f"{name}.weight"]
+        torch.testing.assert_close(lora.scaling * lora.lora_b @ lora.lora_a, update, atol=1e-6, rtol=0)
+
+
+def test_a_stored_run_resumes_from_its_own_adapter(tmp_path):
+    stored, base = RunFolder(STORED / "lora_v1"), STORED / "v2/weights"
+    shutil.copytree(stored.path, tmp_path / "run", ignore=shutil.ignore_patterns("weights"))
+    run = make_run(tmp_path / "run", base, [make_batch(plain_model(base), 3)], max_steps=3, start_step=2)
+    train(open_run(stored.path).config.trainer, run)
+    folders = stored.weights, run.folder.broadcast(2), run.folder.weights
+    old, resumed, new = (load_file(folder / "adapter_model.safetensors") for folder in folders)
+    torch.testing.assert_close(resumed, old, atol=0, rtol=0)
+    assert not any(new[name].equal(old[name]) for name in old)
 
 
 def test_sft_still_takes_a_plain_model_config():

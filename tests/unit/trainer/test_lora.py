@@ -221,6 +221,13 @@ def test_a_run_stores_and_sends_only_the_adapter(trained):
     assert metrics_of(trained, 1)["reference_kl/all/mean"] == 0 < metrics_of(trained, 3)["reference_kl/all/mean"]
 
 
+def test_a_model_folder_that_also_holds_an_adapter_is_refused(trained, tmp_path):
+    for folder in (trained.model.name, trained.folder.weights):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(UserError, match="holds a LoRA adapter"):
+        make_policy(tmp_path, CONFIG)
+
+
 def test_the_seed_alone_decides_the_first_adapter(trained, tmp_path):
     def first(name, seed):
         shutil.copytree(trained.folder.batches, tmp_path / name / "rollouts")

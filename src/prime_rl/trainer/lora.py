@@ -1,14 +1,16 @@
-"""PEFT's LoRA layers in a frozen model: which linear layers get them, and how they are switched off."""
+"""PEFT's LoRA layers in a frozen model: which linear layers get them, and what they compute, on and off."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import LoraConfig, inject_adapter_in_model
-from torch import nn
+from torch import Tensor, nn
 from transformers import Conv1D, PreTrainedModel
 
 from prime_rl.adapter_info import BASE_KEY, AdapterInfo, BaseFiles
@@ -19,6 +21,8 @@ from prime_rl.trainer.loading import base_checksums, decoder_layers
 
 logger = logging.getLogger(__name__)
 
+ADAPTER = "default"  # PEFT's name for a model's only one
+PLAIN = (nn.Linear.forward, Conv1D.forward)  # a subclass may compute something else
 ROUTED = {"experts", "gate", "router", "shared_expert_gate"}  # what transformers calls experts, and their routers
 
 
@@ -47,22 +51,36 @@ class LoRA:
             inject_adapter_in_model(LoraConfig(**settings), model)
         except ValueError as error:
             raise UserError(f"PEFT can't adapt this model. Set `lora.target_modules`. {error}") from error
-        self.layers = [model.get_submodule(name) for name in targets]
-        for layer in self.layers:
+        self._on = True
+        for layer in map(model.get_submodule, targets):
             layer.lora_A.float()
             layer.lora_B.float()
             layer.lora_dropout.train()
+            layer.forward = partial(self._forward, layer)
 
     @contextmanager
     def off(self) -> Iterator[None]:
         """PEFT's own switch also freezes the adapter, and FSDP would take that for good at its first pass."""
-        for layer in self.layers:
-            layer.forward = layer.base_layer.forward
+        self._on = False
         try:
             yield
         finally:
-            for layer in self.layers:
-                del layer.forward
+            self._on = True
+
+    def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
+        """In place of PEFT's, which adds the update to the base's rounded output: in bfloat16, a small one is lost.
+
+        Here it joins the product's float32 sum. The bias comes last, since it would swallow the update in the same way.
+        """
+        base, rows = layer.base_layer, inputs.reshape(-1, inputs.shape[-1])
+        weight = base.weight if isinstance(base, Conv1D) else base.weight.T
+        if self._on:
+            narrow = layer.lora_A[ADAPTER](layer.lora_dropout[ADAPTER](rows)) * layer.scaling[ADAPTER]
+            outputs = torch.addmm(layer.lora_B[ADAPTER](narrow), rows, weight)
+        else:
+            outputs = rows @ weight
+        outputs = outputs.view(*inputs.shape[:-1], weight.shape[1])
+        return outputs if base.bias is None else outputs + base.bias
 
 
 def choose_targets(model: PreTrainedModel, patterns: list[str] | None) -> list[str]:
@@ -72,9 +90,9 @@ def choose_targets(model: PreTrainedModel, patterns: list[str] | None) -> list[s
         name: module for name, module in model.named_modules() if next(module.parameters(False), None) is not None
     }
     routed = [name for name in weighted if ROUTED & set(name.split("."))]
-    linear = [name for name, module in weighted.items() if isinstance(module, nn.Linear | Conv1D) and module in inside]
+    linear = [name for name, module in weighted.items() if type(module).forward in PLAIN and module in inside]
     if not (allowed := [name for name in linear if name not in routed]):
-        raise UserError(f"{type(model).__name__} has no linear layers in decoder layers, so LoRA has nothing to adapt.")
+        raise UserError(f"{type(model).__name__} has no plain linear layers for LoRA to adapt.")
     if routed:
         logger.info("LoRA leaves the experts and their routers frozen.")
     for pattern in patterns or ():
@@ -82,7 +100,10 @@ def choose_targets(model: PreTrainedModel, patterns: list[str] | None) -> list[s
         if ours := [name for name in refused if name in routed]:
             raise _refusal(f"{pattern!r} matches {ours[0]}, and experts and routers can't be adapted", allowed)
         if ours := [name for name in refused if isinstance(weighted[name], nn.Linear | nn.Embedding)]:
-            raise _refusal(f"{pattern!r} matches {ours[0]}, and only the decoder layers can be adapted", allowed)
+            raise _refusal(
+                f"{pattern!r} matches {ours[0]}, and only the decoder layers' plain linear layers can be adapted",
+                allowed,
+            )
         if not any(_matches(pattern, name) for name in allowed):
             but = ", and experts can't be adapted" if routed else ""
             raise _refusal(f"{pattern!r} matches no linear layer{but}", allowed)

@@ -100,6 +100,7 @@ def test_a_stored_run_is_exported_for_transformers_peft_and_vllm(tmp_path, monke
     from vllm.lora.peft_helper import PEFTHelper
 
     monkeypatch.chdir(ROOT)  # its base's path is relative
+    monkeypatch.setattr("vllm.lora.lora_model.PIN_MEMORY", False)  # it would ask for a GPU
     assert_exports_agree(STORED / "lora_v1", STORED / "v2/weights", tmp_path)
     helper = PEFTHelper.from_local_dir(str(tmp_path / "adapter"), None)
     names = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")}

@@ -96,6 +96,24 @@ def test_so_it_does_in_several_recomputed_passes(tiny_model, dtype, tolerance, r
     assert_trains_as_merged(tiny_model, config, dtype, tolerance=tolerance, replay=replay, device=device)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", ["untied head", "head bias", "learned positions"])
+@torch.no_grad()
+def test_an_update_far_below_the_spacing_of_bfloat16_still_moves_the_outputs_by_its_size(case, device, tmp_path):
+    policy = lora_policy(save(tmp_path, *PACKED[case]), CONFIG, "bfloat16", device=device)
+    layer = policy.model.get_submodule(policy.lora.info.settings["target_modules"][0])
+    for weight in layer.base_layer.parameters():
+        weight.normal_()
+    inputs = torch.randn(1, 20_000, 32, dtype=torch.bfloat16, device=device)
+    a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight.mul_(0.05)
+    update = 5 / 3 * inputs.float() @ a.float().T @ b.float().T
+    with policy.lora.off():
+        before = layer(inputs).float()
+    assert update.std() < 2**-10 * before.std()
+    kept = ((layer(inputs).float() - before) * update).sum() / update.square().sum()
+    assert kept.item() == pytest.approx(1, abs=0.05)
+
+
 def test_a_base_in_bfloat16_is_probed_as_finely_as_in_float32(tmp_path, monkeypatch):
     def loaded(kind, settings):
         return load_frozen(ModelConfig(name=str(save(tmp_path / kind, kind, settings)), dtype="bfloat16"))

@@ -29,14 +29,20 @@ def chat_prompts(folder: Path, count: int) -> list[list[int]]:
 
 
 def served(
-    server: Server, prompts: list[list[int]], tokens: int, stream: bool, form: str, logprobs: bool = False
+    server: Server,
+    prompts: list[list[int]],
+    tokens: int,
+    stream: bool,
+    form: str,
+    logprobs: bool = False,
+    model: str | None = None,
 ) -> Callable[[], None]:
     """Send all prompts at once and decode the replies. A new salt each turn keeps earlier turns out of the cache."""
     sampling = {**SAMPLING, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     sampling["extra_args"] = {"sampling_mask": form, "mask_logprobs": logprobs}
 
     async def request(http: httpx.AsyncClient, prompt: list[int], seed: int, salt: str) -> None:
-        body = {"token_ids": prompt, "sampling_params": {**sampling, "seed": seed}, "cache_salt": salt}
+        body = {"token_ids": prompt, "sampling_params": {**sampling, "seed": seed}, "cache_salt": salt, "model": model}
         reply = (await http.post(GENERATE_ROUTE, json=body | {"stream": stream})).raise_for_status().text
         chunks = [json.loads(line.removeprefix("data: "))["choices"][0] for line in reply.split("\n") if "{" in line]
         masks = [chunk.get("sampling_mask") or [] for chunk in chunks]

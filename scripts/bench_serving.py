@@ -39,7 +39,8 @@ def served(
 ) -> Callable[[], None]:
     """Send all prompts at once and decode the replies. A new salt each turn keeps earlier turns out of the cache."""
     sampling = {**SAMPLING, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
-    sampling["extra_args"] = {"sampling_mask": form, "mask_logprobs": logprobs}
+    routes = "routed_experts" in server.status().patches
+    sampling["extra_args"] = {"sampling_mask": form, "mask_logprobs": logprobs, "routed_experts": routes}
 
     async def request(http: httpx.AsyncClient, prompt: list[int], seed: int, salt: str) -> None:
         body = {"token_ids": prompt, "sampling_params": {**sampling, "seed": seed}, "cache_salt": salt, "model": model}
@@ -52,6 +53,8 @@ def served(
         if logprobs:
             values = read_field("mask_logprobs", [chunk["mask_logprobs"] for chunk in chunks])
             assert len(values) == sum(each.counts.sum() for each in masks)
+        if routes:
+            assert len(read_field("routed_experts", [chunks[-1]["routed_experts"]])) == len(prompt) + tokens - 1
 
     async def turn() -> None:
         salt, limits = os.urandom(8).hex(), httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -75,7 +78,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=64, help="they take turns at eight prompts, as groups do")
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--stream", action="store_true", help="take the replies token by token")
-    parser.add_argument("--arms", nargs="+", default=ARMS, choices=ARMS)
+    parser.add_argument("--arms", nargs="+", default=ARMS, choices=[*ARMS, "routes"], help="`routes` needs experts")
     args = parser.parse_args()
 
     folder = local_folder(args.model)
@@ -93,6 +96,9 @@ def main() -> None:
         if "stock" in args.arms:
             stock = servers.enter_context(start_server(folder, mask_path="stock", **settings))
             arms["stock"] = served(stock, prompts, args.tokens, args.stream, "lists")
+        if "routes" in args.arms:
+            capturing = servers.enter_context(start_server(folder, routed_experts=True, **settings))
+            arms["routes"] = served(capturing, prompts, args.tokens, args.stream, "packed")
         if "transformers" in args.arms:
             arms["transformers"] = generated(folder, prompts, args.tokens, args.dtype, args.device)
         timings = benchlib.interleave({name: arms[name] for name in args.arms}, args.rounds, args.device)

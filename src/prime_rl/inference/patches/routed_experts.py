@@ -19,8 +19,7 @@ from vllm.distributed.parallel_state import get_tp_group
 from vllm.exceptions import GenerationError
 from vllm.outputs import CompletionOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.output_processor import RequestState
+from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 
 from prime_rl.errors import UserError
 from prime_rl.inference.patches.patching import Patch
@@ -78,18 +77,13 @@ def _update_from_output(original: Callable[..., Any], self: Scheduler, step: Any
     return original(self, step, output)
 
 
-def _from_new_request(
-    original: Callable[..., RequestState],
-    cls: type[RequestState],
-    tokenizer: Any,
-    request: EngineCoreRequest,
-    *args: Any,
-    **kwargs: Any,
-) -> RequestState:
-    state = original(cls, tokenizer, request, *args, **kwargs)
-    if request.sampling_params is not None and wants_routes(request.sampling_params):
+def _note_request(
+    original: Callable[..., None], self: OutputProcessor, request: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(self, request, *args, **kwargs)
+    state = self.request_states.get(request.request_id)
+    if state is not None and request.sampling_params is not None and wants_routes(request.sampling_params):
         _first_rows[state] = request.sampling_params.routed_experts_prompt_start
-    return state
 
 
 def _count_rows(original: Callable[..., CompletionOutput], self: RequestState, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +111,7 @@ PATCH = Patch(
         f"{_WORKER}.process_output": _hand_over,
         "vllm.v1.core.sched.scheduler:Scheduler.__init__": _new_scheduler,
         "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": _update_from_output,
-        "vllm.v1.engine.output_processor:RequestState.from_new_request": _from_new_request,
+        "vllm.v1.engine.output_processor:OutputProcessor.add_request": _note_request,
         "vllm.v1.engine.output_processor:RequestState._new_completion_output": _count_rows,
     },
     fingerprints={
@@ -131,7 +125,7 @@ PATCH = Patch(
         "vllm.v1.core.sched.scheduler": "8a16b4f3",
         "vllm.v1.core.sched.scheduler:Scheduler.__init__": "a52a1c71",
         "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "053aa5e2",
-        "vllm.v1.engine.output_processor:RequestState.from_new_request": "f0eca2e1",
+        "vllm.v1.engine.output_processor:OutputProcessor.add_request": "9dcc2c6b",
         "vllm.v1.engine.output_processor:RequestState._new_completion_output": "dec8c811",
         "vllm.v1.engine.output_processor:OutputProcessor.process_outputs": "3eb86f0d",
     },

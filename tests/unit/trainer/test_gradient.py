@@ -158,6 +158,15 @@ def test_a_wrong_temperature_shows_in_the_mismatch(tiny_model):
     assert forward_backward(make_policy(tiny_model, CONFIG), batch, CONFIG)["mismatch_kl/all/mean"] > 0.002
 
 
+def test_the_tail_of_the_mismatch_is_that_of_its_worst_tokens(tiny_model):
+    batch, errors = make_batch(plain_model(tiny_model), groups=4, group_size=6), np.array([2.0, 1.0, 0.5])
+    assert 100 < sum(len(rollout.logprobs) for rollout in batch.rollouts) < 200  # so one token is past the percentile
+    batch.rollouts[0].logprobs[:3] -= errors
+    metrics = forward_backward(make_policy(tiny_model, CONFIG), batch, CONFIG)
+    tail = [metrics["mismatch_kl/all/max"], metrics["mismatch_kl/all/p99"]]
+    assert tail == pytest.approx((np.expm1(errors) - errors)[:2], rel=1e-4)
+
+
 def test_stale_tokens_are_reported_apart(tiny_model):
     model, policy = plain_model(tiny_model), make_policy(tiny_model, CONFIG)
     fresh, stale = make_batch(model, 5), changed(make_batch(model, 5, noise=1.0, top_k=40), policy_version=2)

@@ -1,9 +1,11 @@
 """A mixture of experts on real servers: its logprobs, its weight updates and its routes, against transformers."""
 
+import base64
 import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,11 +14,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.rollouts.fields import join_fields, read_field
+from prime_rl.errors import UserError
+from prime_rl.orchestrator.servers.generation import join_chunks, parse_reply
+from prime_rl.rollouts.batch import read_batch
+from prime_rl.rollouts.fields import join_fields, npy_header, read_field
+from prime_rl.run.folder import RunFolder
 from prime_rl.tiny_model import character_tokenizer
 from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.transport.wire import MISSING_ROUTES
+from tests.integration.orchestrating import REQUEST, play, settings
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
 from tests.integration.servers import GENERATE_ROUTE, start_server
+from tests.integration.test_orchestrator_rollouts import unscramble
 from tests.published_models import GROUPED, VOCAB_SIZE
 from tests.trainer_cases import make_policy
 
@@ -180,6 +190,48 @@ def test_after_an_update_in_mid_reply_each_token_keeps_the_routes_that_sampled_i
     edge = len(PROMPT) - 1 + new["start"]  # the row that sampled the first token of the new weights
     assert under_old[:edge].max() < TIE < under_new[:edge].median()
     assert under_new[edge:].max() < TIE < under_old[edge:].median()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_routes_of_several_turns_reach_the_trainer_which_then_agrees_with_the_server(server, policies, stream):
+    folder, asking = RunFolder(server.weights_dir / f"run_{stream}"), settings(unscramble(), client={"stream": stream})
+    shutil.copytree(policies[0], folder.broadcast(1))  # the server is past its starting weights, so the run resumes
+    play(server, folder.path, asking.with_routes(), solo=False, start_step=1, max_steps=2)
+    batch, config = read_batch(folder.batch(2)), TrainerConfig(enable_router_replay=True)
+    assert any(np.count_nonzero(np.diff(rollout.sampled)) > 1 for rollout in batch.rollouts), "no turns were joined"
+    policy = make_policy(server.model, config, seq_len=128)
+    metrics = forward_backward(policy, batch, config)
+    assert metrics["mismatch_kl/all/mean"] < 1e-6 and metrics["routing/mismatch_fraction"] < 0.01
+
+    late = [replace(r, fields={"routed_experts": np.roll(r.fields["routed_experts"], 1, 0)}) for r in batch.rollouts]
+    metrics = forward_backward(policy, replace(batch, rollouts=late), config)
+    assert metrics["mismatch_kl/all/mean"] > 1e-5 and metrics["routing/mismatch_fraction"] > 0.3
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda routes: None, "it has no `routed_experts`"),
+        (lambda routes: routes[1:], "7 rows of `routed_experts` for 8 input tokens"),
+        (lambda routes: routes[:, 0], "not a list of ids for each layer"),
+        (np.float32, "not a list of ids for each layer"),
+    ],
+)
+def test_a_reply_whose_routes_are_missing_or_out_of_line_stops_the_run(server, damage, complaint):
+    sampling = REQUEST.sampling.model_copy(update={"routed_experts": True})
+    request = replace(REQUEST, sampling=sampling, max_tokens=3)
+    reply = server.http.post(GENERATE_ROUTE, json=json.loads(request.body("salt", stream=False))).json()
+    (choice,) = reply["choices"]
+    if (routes := damage(routes_of({"routed_experts": choice.pop("routed_experts")}))) is not None:
+        file = npy_header(routes.dtype.str, routes.shape) + routes.tobytes()
+        choice["routed_experts"] = base64.b64encode(file).decode()
+    with pytest.raises(UserError, match=f"request whole .*{complaint}"):
+        join_chunks(request, parse_reply(json.dumps(reply).encode()), VOCAB_SIZE, 1)
+
+
+def test_a_server_that_has_lost_routes_stops_the_run():
+    with pytest.raises(UserError, match=MISSING_ROUTES):
+        parse_reply(json.dumps({"error": {"message": f"{MISSING_ROUTES}: request whole"}}).encode())
 
 
 def test_a_bad_request_for_routes_gets_a_400(server, tiny_server):

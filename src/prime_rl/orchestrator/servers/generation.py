@@ -14,7 +14,7 @@ from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, read_field
-from prime_rl.transport.wire import MISSING_MASK
+from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES
 
 GENERATE_ROUTE = "/inference/v1/generate"
 MISSING_LOGPROB = -9999.0  # what vLLM sends in place of one
@@ -115,7 +115,7 @@ def parse_reply(content: bytes) -> list[Chunk]:
     if reply.error is not None:
         message = str(reply.error.get("message", reply.error))
         # Dropping such rollouts one by one would hide a broken server.
-        raise UserError(message) if MISSING_MASK in message else RequestFailed(message)
+        raise UserError(message) if MISSING_MASK in message or MISSING_ROUTES in message else RequestFailed(message)
     return reply.choices
 
 

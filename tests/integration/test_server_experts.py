@@ -196,7 +196,7 @@ def test_after_an_update_in_mid_reply_each_token_keeps_the_routes_that_sampled_i
 def test_the_routes_of_several_turns_reach_the_trainer_which_then_agrees_with_the_server(server, policies, stream):
     folder, asking = RunFolder(server.weights_dir / f"run_{stream}"), settings(unscramble(), client={"stream": stream})
     shutil.copytree(policies[0], folder.broadcast(1))  # the server is past its starting weights, so the run resumes
-    play(server, folder.path, asking.with_routes(), solo=False, start_step=1, max_steps=2)
+    play(server, folder.path, asking.with_routes(), start_step=1, max_steps=2)
     batch, config = read_batch(folder.batch(2)), TrainerConfig(enable_router_replay=True)
     assert any(np.count_nonzero(np.diff(rollout.sampled)) > 1 for rollout in batch.rollouts), "no turns were joined"
     policy = make_policy(server.model, config, seq_len=128)

@@ -20,9 +20,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from prime_rl.algorithm import LossInputs, LossOutputs, Outcome
 from prime_rl.algorithm.advantages import grpo
-from prime_rl.configs.algorithm import LossConfig
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.reverse_text import PromptsConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.reverse_text import load_prompts, prompt_messages, score

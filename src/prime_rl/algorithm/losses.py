@@ -14,7 +14,7 @@ from torch import Tensor
 
 from prime_rl.algorithm.centering import centering
 from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 
 Losses = tuple[Tensor, Tensor]
 Loss = Callable[[Sequences], Losses]

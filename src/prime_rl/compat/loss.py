@@ -5,7 +5,7 @@ from torch import Tensor
 
 from prime_rl.algorithm import losses
 from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 
 
 def token_losses(

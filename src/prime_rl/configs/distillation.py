@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 
 from prime_rl.configs.base import Section
 
+NEEDS_MASKS = "needs masks; truncate the sampling with top_p, top_k or min_p, and leave replay on"
+
 Direction = Literal["reverse", "forward"]
 Support = Literal["mask", "token", "vocabulary"]
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from prime_rl.configs.algorithm import Choice
+from prime_rl.configs.choice import Choice
 from prime_rl.configs.commands import CommandConfig
 from prime_rl.configs.grid import dotted_keys
 from prime_rl.configs.layers import Layer, command_line_layers

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import Field, field_validator
 
-from prime_rl.configs.algorithm import LossConfig
 from prime_rl.configs.base import Section
 from prime_rl.configs.lora import LoRAConfig
+from prime_rl.configs.loss import LossConfig
 
 
 class OptimConfig(Section):

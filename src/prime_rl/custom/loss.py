@@ -13,7 +13,7 @@ from prime_rl.algorithm.centering import slopes
 from prime_rl.algorithm.distributions import normalize
 from prime_rl.algorithm.losses import Losses
 from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.custom.function import UserFunction
 from prime_rl.errors import UserError
 from prime_rl.rollouts.fields import FIELDS

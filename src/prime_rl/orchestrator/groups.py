@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prime_rl.algorithm.advantages import Advantage, grpo
-from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.orchestrator.servers.generation import Completion
 from prime_rl.orchestrator.servers.pool import Affinity

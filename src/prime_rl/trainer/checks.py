@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from prime_rl.configs.algorithm import AlgoConfig, LossConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import Batch, Rollout
 

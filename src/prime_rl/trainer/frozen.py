@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from prime_rl.configs.algorithm import AlgoConfig, LossConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.trainer.loading import decoder_layers, load_frozen
 from prime_rl.trainer.packing import Indices, Pack

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prime_rl.algorithm.losses import built_in, token_losses, token_weights
 from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.custom.loss import CustomLoss
 from prime_rl.errors import UserError
 from prime_rl.trainer.ranks import Ranks

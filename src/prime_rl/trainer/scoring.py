@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from prime_rl.algorithm.divergences import kl, mismatch_kl, sampled_kl
-from prime_rl.configs.algorithm import LossConfig
 from prime_rl.configs.distillation import KLTerm
+from prime_rl.configs.loss import LossConfig
 from prime_rl.rollouts.batch import Batch
 from prime_rl.trainer.frozen import Frozen, FrozenModels
 from prime_rl.trainer.heads import Draws, Head, ServedHead

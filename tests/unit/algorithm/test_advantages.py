@@ -5,7 +5,8 @@ import pytest
 
 from prime_rl.algorithm import Outcome
 from prime_rl.algorithm.curriculum import has_signal, passes_gates, pool_of, task_weight
-from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig, GateConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.curriculum import CurriculumConfig, GateConfig
 from prime_rl.custom.advantage import load_advantage
 from prime_rl.errors import UserError
 

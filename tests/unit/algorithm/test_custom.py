@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from prime_rl.algorithm import Outcome
-from prime_rl.configs.algorithm import AlgoConfig, LossConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.advantage import load_advantage, try_advantage
 from prime_rl.custom.loss import try_loss

@@ -9,7 +9,7 @@ from prime_rl.algorithm.distributions import normalize
 from prime_rl.algorithm.divergences import kl, mismatch_kl, sampled_kl
 from prime_rl.algorithm.losses import built_in, token_losses
 from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.custom.loss import CustomLoss, try_loss
 from prime_rl.errors import UserError
 

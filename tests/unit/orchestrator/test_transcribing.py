@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import verifiers.v1 as vf
 
-from prime_rl.configs.algorithm import CurriculumConfig
+from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.transcripts import TranscriptsConfig
 from prime_rl.errors import UserError
 from prime_rl.monitors.reading import split

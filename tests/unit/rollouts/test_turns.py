@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from prime_rl.algorithm import LossOutputs
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError

@@ -14,7 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 from prime_rl.algorithm import LossOutputs
-from prime_rl.configs.algorithm import AlgoConfig, LossConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.loss import try_loss

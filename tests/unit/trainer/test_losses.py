@@ -5,7 +5,7 @@ import torch
 
 from prime_rl.algorithm.losses import built_in, token_losses
 from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.algorithm import LossConfig
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.trainer.gradient import forward_backward
 from tests.trainer_cases import (

@@ -8,7 +8,7 @@ import numpy as np
 import verifiers.v1 as vf
 
 from prime_rl.algorithm.curriculum import pool_of, task_weight
-from prime_rl.configs.algorithm import PoolConfig
+from prime_rl.configs.curriculum import PoolConfig
 from prime_rl.errors import UserError
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
+from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import SamplingConfig

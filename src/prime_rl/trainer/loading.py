@@ -1,6 +1,10 @@
 """A transformers model from its folder."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
@@ -14,23 +18,38 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, TensorChecksum
 
+logger = logging.getLogger(__name__)
+
 
 def load_model(source: ModelConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    if is_adapter(Path(source.name)):
-        raise UserError(
-            f"{source.name} holds a LoRA adapter, which transformers would apply and the server would not. "
-            f"Name a merged model, or a folder without {ADAPTER_CONFIG_FILE}."
-        )
     disable_progress_bar()
-    try:
-        model, found = AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True
-        )
-    except Exception as error:  # each file format and architecture raises its own kind
-        raise UserError(f"Can't load {source.name} as a causal language model: {error}") from error
+    with _without_adapter(source.name) as name:
+        try:
+            model, found = AutoModelForCausalLM.from_pretrained(
+                name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True
+            )
+        except Exception as error:  # each file format and architecture raises its own kind
+            cause = str(error).replace(name, source.name)
+            raise UserError(f"Can't load {source.name} as a causal language model: {cause}") from error
+    model.name_or_path = model.config.name_or_path = source.name
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model
+
+
+@contextmanager
+def _without_adapter(name: str) -> Iterator[str]:
+    """transformers applies an adapter that lies beside the weights, and can't be told not to. The server never does."""
+    if not is_adapter(folder := Path(name).resolve()):
+        yield name
+        return
+    logger.warning("The LoRA adapter in %s is ignored: only the model's own weights are loaded.", name)
+    with TemporaryDirectory() as scratch:
+        (view := Path(scratch, folder.name)).mkdir()
+        for entry in folder.iterdir():
+            if entry.name != ADAPTER_CONFIG_FILE:
+                (view / entry.name).symlink_to(entry)
+        yield str(view)
 
 
 def load_frozen(source: ModelConfig) -> PreTrainedModel:

@@ -16,6 +16,7 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.trainer import probe
 from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.checkpoint import read_weights
@@ -239,11 +240,19 @@ def test_a_run_stores_and_sends_only_the_adapter(trained):
     assert metrics_of(trained, 1)["reference_kl/all/mean"] == 0 < metrics_of(trained, 3)["reference_kl/all/mean"]
 
 
-def test_a_model_folder_that_also_holds_an_adapter_is_refused(trained, tmp_path):
-    for folder in (trained.model.name, trained.folder.weights):
-        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(UserError, match="holds a LoRA adapter"):
-        make_policy(tmp_path, CONFIG)
+def test_a_model_folder_that_also_holds_an_adapter_gives_its_own_weights(trained, tmp_path, caplog):
+    both, base = tmp_path / "both", ModelConfig(name=trained.model.name)
+    for folder in (base.name, trained.folder.weights):
+        shutil.copytree(folder, both, dirs_exist_ok=True)
+    policy, expected = make_policy(both, CONFIG), plain_model(base.name)(TOKENS).logits
+    assert f"adapter in {both} is ignored" in caplog.text
+    save_model(policy, load_tokenizer(base), tmp_path / "saved")
+    assert not plain_model(both)(TOKENS).logits.allclose(expected, atol=1e-3)
+    assert plain_model(tmp_path / "saved")(TOKENS).logits.equal(expected)
+    assert lora_policy(both, CONFIG).lora.info.settings["base_model_name_or_path"] == str(both)
+    (both / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=f"Can't load {both} .*{both}"):
+        make_policy(both, CONFIG)
 
 
 def test_the_seed_alone_decides_the_first_adapter(trained, tmp_path):

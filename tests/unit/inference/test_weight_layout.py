@@ -29,6 +29,7 @@ from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, Weig
 
 SHAPES = {"embed.weight": (70, 32), "q.weight": (32, 32), "k.weight": (16, 32), "v.weight": (16, 32)}
 SHAPES |= {"out.weight": (32, 32), "out.bias": (32,)}
+CPU = torch.device("cpu")
 
 
 def plain_checksum(tensor):
@@ -201,7 +202,7 @@ def test_a_merge_is_proven_to_be_this_base_plus_this_adapter_in_every_worker(sta
         def load(tensors):
             model.load_weights(model.loading.renamed(tensors))
 
-        return Base(tmp_path, base.items).merge(adapter, layout.dtypes(trained.base), torch.device("cpu"), load)
+        return Base(tmp_path, base.items).merge(adapter, layout.dtypes(trained.base), CPU, torch.float32, load)
 
     def prove(last_adapter, last_base, afterwards=lambda: None):
         merges = [*(merge(model, adapter, base) for model in models[:-1]), merge(models[-1], last_adapter, last_base)]
@@ -223,6 +224,22 @@ def test_a_merge_is_proven_to_be_this_base_plus_this_adapter_in_every_worker(sta
     assert prove(adapter, base, partial(models[0].load_weights, [("out.weight", base["out.weight"])]))[0] == [
         "out.weight"
     ]
+
+
+@pytest.mark.parametrize(("trainers", "served"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_a_small_update_survives_when_the_server_has_another_dtype_than_the_trainer(start, tmp_path, trainers, served):
+    base = {name: tensor.bfloat16() for name, tensor in weights(0).items()}
+    (model,) = start(1, tensors=base)
+    model.to(served).loading = Loading(model)
+    model.loading.run(model.load_weights, base.items())
+    layout, adapter = layout_of([model]), Adapter(AdapterConfig(r=2, lora_alpha=1e-3), adapter_for(1, ["out"]).tensors)
+    trained = adapter.checksums(weight_checksums((name, each.to(trainers)) for name, each in base.items()).tensors)
+    merged = Base(tmp_path, base.items).merge(adapter, layout.dtypes(trained.base), CPU, served, model.load_weights)
+    differing, unchecked = compare_merged(layout, trained, [merged], [model.loading.held()])
+    assert not differing and bool(unchecked) == (served == torch.bfloat16)
+    exact = adapter.merge("out.weight", base["out.weight"], torch.float32)
+    assert model.out.weight.equal(adapter.merge("out.weight", base["out.weight"], served))
+    assert not model.out.weight.float().equal(exact.bfloat16().float())
 
 
 def test_the_base_is_compared_in_the_trainers_dtype_and_only_while_its_files_are_unchanged(start, tmp_path):

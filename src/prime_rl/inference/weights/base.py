@@ -50,8 +50,18 @@ class Base:
                     self._checksums[name, dtypes[name]] = checksum(tensor)
         return BaseReport(None, {key[0]: self._checksums[key] for key in dtypes.items() & self._checksums.keys()})
 
-    def merge(self, adapter: Adapter, dtypes: Dtypes, device: torch.device, load: Callable[[Weights], None]) -> Merged:
-        """Call `load` with all the tensors. Each is merged whole, on `device`, before the worker takes its shard."""
+    def merge(
+        self,
+        adapter: Adapter,
+        dtypes: Dtypes,
+        device: torch.device,
+        served: torch.dtype,
+        load: Callable[[Weights], None],
+    ) -> Merged:
+        """Call `load` with all the tensors. Each is merged whole, on `device`, before the worker takes its shard.
+
+        The merge itself rounds to `served`, the engine's dtype. The engine would round a small update away.
+        """
         match = name_matcher(dtypes)
         targets = {match(name): name for name in adapter.shapes}
         added: dict[str, int] = {}
@@ -60,7 +70,7 @@ class Base:
             for name, tensor in self._read_as(dtypes):
                 if name in targets:
                     before = tensor.to(device)
-                    tensor = adapter.merge(targets[name], before)
+                    tensor = adapter.merge(targets[name], before, served)
                     added[name] = (checksum(tensor) - checksum(before)) % MODULUS
                 yield name, tensor
 

@@ -73,8 +73,8 @@ def _reload(worker: Any, weights: Weights) -> None:
 def _merge(worker: Any, folder: str, nccl_info: dict[str, Any] | None, dtypes: Dtypes) -> bytes:
     tensors = _receive(worker, nccl_info) if nccl_info else load_file(Path(folder, ADAPTER_FILE))
     adapter = Adapter(read_adapter_config(Path(folder)), tensors)
-    merged = worker.get_model().prime_rl_base.merge(adapter, dtypes, worker.device, partial(_reload, worker))
-    return msgspec.json.encode(merged)
+    base, served = worker.get_model().prime_rl_base, worker.model_config.dtype
+    return msgspec.json.encode(base.merge(adapter, dtypes, worker.device, served, partial(_reload, worker)))
 
 
 def _receive(worker: Any, nccl_info: dict[str, Any]) -> dict[str, Tensor]:

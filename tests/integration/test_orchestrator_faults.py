@@ -99,7 +99,6 @@ def test_a_stream_that_breaks_off_is_done_again(tiny_server, tmp_path, kind):
         ({"patches": [], "mask_path": "stock"}, {"eval": {"num_examples": 2}}, "orchestrator.eval.sampling"),
         ({"logprobs": "raw"}, {}, "reports raw logprobs"),
         ({"vocab_size": 64}, {}, "another model"),
-        ({"policy_version": 7}, {}, "holds the weights of step 7"),
     ],
 )
 def test_an_unfit_server_is_refused_before_any_rollout(tiny_server, tmp_path, status, config, complaint):
@@ -108,6 +107,15 @@ def test_an_unfit_server_is_refused_before_any_rollout(tiny_server, tmp_path, st
 
     with proxy(tiny_server, tamper) as between, pytest.raises(UserError, match=complaint):
         play(tiny_server, tmp_path, settings(**config), servers=[between.url])
+    assert not between.requests
+
+
+def test_a_used_server_is_refused_by_a_run_that_may_not_restore_its_starting_weights(tiny_server, tmp_path):
+    def used(route, request, reply):
+        return json.dumps(json.loads(reply) | {"policy_version": 7}).encode() if route == STATUS_ROUTE else None
+
+    with proxy(tiny_server, used) as between, pytest.raises(UserError, match=r"weights of step 7.*wants its token"):
+        play(replace(tiny_server, token=""), tmp_path, settings(), servers=[between.url])
     assert not between.requests
 
 

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from prime_rl.configs.shared import ModelConfig
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.trainer.restoring import export_checkpoint
+from prime_rl.transport.weights import ADAPTER_FILE
 from tests.integration.orchestrating import Reference
 from tests.integration.runs import BIN, read_metrics, run
 
@@ -47,3 +50,19 @@ def test_it_resumes_from_its_own_weights(tmp_path, version):
     reference = Reference(stored.weights)
     for rollout in read_batch(folder.batch(3)).rollouts:
         reference.assert_replays(rollout)
+
+
+def test_a_lora_run_resumes_and_the_server_samples_from_each_adapter(tmp_path):
+    folder = RunFolder(shutil.copytree(ROOT / "tests/stored/lora_v1", tmp_path / "run"))
+    base = ModelConfig(name=str(STORED["v2"].weights), dtype="float32")
+    export_checkpoint(folder.checkpoint(2), base, tmp_path / "merged")
+    arguments = ["@", folder.config, "--resume", "--max-steps", 4, "--orchestrator.async-level", 0]
+    lines = run("rl", arguments, tmp_path, cwd=ROOT).metrics
+    assert [line["step"] for line in lines] == [1, 2, 3, 4]
+    assert all(line["mismatch_kl/all/mean"] < 1e-6 and not line["inference/unproven_servers"] for line in lines[2:])
+    assert [file.name for file in folder.broadcast(3).glob("*.safetensors")] == [ADAPTER_FILE]
+    reference = Reference(tmp_path / "merged")
+    for rollout in read_batch(folder.batch(3)).rollouts:
+        reference.assert_replays(rollout)
+    with pytest.raises(AssertionError):  # so step 4 would have shown a stale adapter
+        reference.assert_replays(read_batch(folder.batch(4)).rollouts[0])

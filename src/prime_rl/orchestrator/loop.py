@@ -55,7 +55,7 @@ class _Orchestrator:
     def __init__(
         self, config: OrchestratorConfig, run: Run, keep_all_groups: bool = False, trains: bool = True
     ) -> None:
-        self.config, self.run, self.keep_all_groups = config, run, keep_all_groups
+        self.config, self.run, self.keep_all_groups, self.trains = config, run, keep_all_groups, trains
         sources, eval_sources = load_sources(config, trains)
         self.renderer = Renderer(config.renderer, run.model)
         require_tools([*sources, *eval_sources], self.renderer.chat)
@@ -75,7 +75,7 @@ class _Orchestrator:
             await self.main(self.steps)
 
     async def main(self, work: Callable[[], Awaitable[None]]) -> None:
-        check = partial(check_server, config=self.config, token_count=len(self.renderer.tokenizer))
+        check = partial(check_server, config=self.config, token_count=len(self.renderer.tokenizer), trains=self.trains)
         self.pool = ServerPool(self.config.client, self.run, check)
         self.play = partial(play_episode, self.workers.play, self.pool, self.renderer.stop_token_ids)
         self.score = partial(score_group, self.workers)

@@ -60,6 +60,13 @@ def test_routing_replay_needs_a_server_that_captures_even_with_no_masks():
         check_server("url", ServerStatus("model", 128, 0, [], "stock", "processed"), config, 128)
 
 
+def test_evals_of_a_run_that_stores_routes_need_no_server_that_captures():
+    config, plain = with_second_source(routed_experts=True), ServerStatus("model", 128, 0, [], "stock", "processed")
+    check_server("url", plain, config, 128, trains=False)
+    with pytest.raises(UserError, match="lacks the patch routed_experts"):
+        check_server("url", plain, config, 128)
+
+
 def test_a_server_captures_routes_if_any_part_of_its_config_needs_them():
     assert not ServerOnlyConfig().captures_routes
     assert ServerOnlyConfig(inference={"routed_experts": True}).captures_routes

@@ -10,14 +10,14 @@ from prime_rl.transport.wire import ServerStatus
 logger = logging.getLogger(__name__)
 
 
-def needed_patches(config: OrchestratorConfig, mask_path: str) -> dict[str, str]:
+def needed_patches(config: OrchestratorConfig, mask_path: str, trains: bool = True) -> dict[str, str]:
     """The patches that these settings need, each with its reason."""
     needed: dict[str, str] = {}
     samplings = config.samplings()
     for key, sampling in samplings.items():
         if sampling.wants_mask_logprobs:
             needed.setdefault("mask_logprobs", f"the sampler's probabilities (`{key}.mask_logprobs`)")
-        if sampling.wants_routes:
+        if sampling.wants_routes and trains:  # a server that is started for evals alone captures none
             needed.setdefault("routed_experts", f"routing replay (`{key}.routed_experts`)")
         if (sampling.min_tokens_to_keep or 1) > 1:
             needed.setdefault("min_tokens_to_keep", f"`{key}.min_tokens_to_keep`")
@@ -35,8 +35,10 @@ def needed_patches(config: OrchestratorConfig, mask_path: str) -> dict[str, str]
     return needed
 
 
-def check_server(url: str, status: ServerStatus, config: OrchestratorConfig, token_count: int) -> None:
-    for patch, reason in needed_patches(config, status.mask_path).items():
+def check_server(
+    url: str, status: ServerStatus, config: OrchestratorConfig, token_count: int, trains: bool = True
+) -> None:
+    for patch, reason in needed_patches(config, status.mask_path, trains).items():
         if patch not in status.patches:
             setting = "routed_experts = true" if patch == "routed_experts" else 'mask_path = "sparse"'
             raise UserError(

@@ -15,7 +15,6 @@ MISSING_FEATURES = {
     "prime": "the Prime platform's monitor",
     "rollout_transport": "a choice of batch transport",
     "tokenizer": "a tokenizer apart from the model's",
-    "enable_router_replay": "router replay",
     "trainer.model.impl": "custom model code",
     "trainer.model.ep": "expert parallelism",
     "trainer.model.cp": "context parallelism",

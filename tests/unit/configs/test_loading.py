@@ -151,6 +151,7 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ),
         ("max_steps = true", "line 1: max_steps: expected a number"),
         ("trainer.optim.lr = nan", "trainer.optim.lr"),
+        ("[orchestrator]\nenable_router_replay = true", "nearest valid one is `trainer.enable_router_replay`"),
         ("[trainer.model]\nep = 8", "prime-rl key for expert parallelism"),
         ("[model.lora]\nrank = 8", "The nearest valid one is `trainer.model.lora`"),
         ("[trainer.model.lora]\ndropout = 0.1", "trainer.model.lora: dropout must be 0 in RL"),

@@ -127,6 +127,7 @@ PATCH = Patch(
         "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "053aa5e2",
         "vllm.v1.engine.output_processor:OutputProcessor.add_request": "9dcc2c6b",
         "vllm.v1.engine.output_processor:RequestState._new_completion_output": "dec8c811",
+        "vllm.v1.engine.output_processor:RequestOutputCollector.put": "3390ffb9",
         "vllm.v1.engine.output_processor:OutputProcessor.process_outputs": "3eb86f0d",
     },
 )

@@ -13,6 +13,7 @@ from prime_rl.orchestrator.environments.messages import Call, CallModel, Result
 from prime_rl.orchestrator.environments.tasks import derive_seed, is_scored_in_groups, place_of, prompt_of
 from prime_rl.orchestrator.environments.workers import Workers
 from prime_rl.orchestrator.groups import Dropped, Episode, Group, Turn
+from prime_rl.orchestrator.routes import rows_held, with_whole_routes
 from prime_rl.orchestrator.servers.generation import Completion, Request, RequestFailed
 from prime_rl.orchestrator.servers.pool import ServerPool
 
@@ -23,7 +24,9 @@ async def play_episode(
     play_task: PlayTask, pool: ServerPool, stop_token_ids: list[int], group: Group, member: int
 ) -> list[Episode | Dropped]:
     """One play of the group's task: an episode for each agent that is trained, or why there is none."""
-    source, turns, requests = group.source, {}, itertools.count(1)
+    source, requests = group.source, itertools.count(1)
+    turns: dict[int, Turn] = {}
+    follows: dict[int, int] = {}
     group.opening = group.opening or opening_of(group.task)
 
     async def call_model(call: Call) -> Completion:
@@ -37,6 +40,7 @@ async def play_episode(
             sampling=source.sampling,
             seed=derive_seed(group.seed, member, call.number),
             stop=call.stop,
+            routes_from=rows_held(turns.get(call.after), call.prompt_ids) if source.sampling.wants_routes else 0,
         )
         started = time.perf_counter()
         try:
@@ -44,16 +48,19 @@ async def play_episode(
         except RequestFailed as error:
             raise RequestFailed(f"request {request.name} failed: {error}") from error
         turns[call.number] = Turn(np.array(call.prompt_ids, np.int32), completion, time.perf_counter() - started)
+        if request.routes_from:
+            follows[call.number] = call.after
         return completion
 
     result = await play_task(source.env, group.task, source.sampling.max_completion_tokens, call_model)
+    whole = with_whole_routes(turns, follows)
     episodes = [
         Episode(
             source.name,
             scored.agent,
             prompt_of(group.task),
             scored.reward,
-            [turns[number] for number in scored.calls],
+            [whole[number] for number in scored.calls],
             scored.out_of_tokens,
             scored.malformed_tool_calls,
             scored.messages,

@@ -22,6 +22,7 @@ class Call(msgspec.Struct, frozen=True):
     prompt_ids: list[int]
     max_tokens: int
     stop: tuple[str, ...]
+    after: int = 0  # the number of the same agent's latest call that was answered, if it has one
 
 
 CallModel = Callable[[Call], Awaitable[Completion]]  # raises RequestFailed

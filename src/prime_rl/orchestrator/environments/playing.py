@@ -115,7 +115,7 @@ class PolicyClient(Client):
                 calls.failure = Dropped("too_long", detail)
             raise ProviderError(detail, status_code=400)
         self._calls += 1
-        call = Call(self._calls, prompt_ids, min(max_tokens, room), stop)
+        call = Call(self._calls, prompt_ids, min(max_tokens, room), stop, calls.answered[-1] if calls.answered else 0)
         try:
             completion = await self._call_model(call)
         except RequestFailed as error:

@@ -38,6 +38,7 @@ class Request:
     sampling: SamplingConfig
     seed: int
     stop: tuple[str, ...] = ()  # the completion ends with the token that completes one of these strings
+    routes_from: int = 0  # the reply leaves out the routes of this many of the prompt's first tokens
 
     def body(self, cache_salt: str, stream: bool) -> bytes:
         extra_args: dict[str, object] = {"sampling_mask": "packed" if self.sampling.replays else "none"}
@@ -60,6 +61,8 @@ class Request:
             "detokenize": False,
             "extra_args": extra_args,
         }
+        if self.routes_from:
+            sampling_params["routed_experts_prompt_start"] = self.routes_from
         if self.stop:  # only then does the server need the text, which is matched as the model wrote it
             text = {"detokenize": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
             sampling_params |= {"stop": self.stop, **text}
@@ -166,7 +169,7 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
         logprobs = _logprobs(chunks)
         masks = _masks(chunks, token_ids, vocab_size) if request.sampling.replays else None
         fields = {name: read_field(name, sent) for name, sent in pieces.items() if any(sent)}
-        check_fields(fields, len(request.prompt_ids) + len(token_ids), len(token_ids), masks)
+        check_fields(fields, len(request.prompt_ids) - request.routes_from + len(token_ids), len(token_ids), masks)
         if masks is not None and request.sampling.wants_mask_logprobs:
             _check_mask_logprobs(fields.get("mask_logprobs"), masks, token_ids, logprobs)
         if request.sampling.wants_routes:

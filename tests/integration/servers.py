@@ -16,9 +16,9 @@ from pathlib import Path
 
 import httpx
 import msgspec
-from huggingface_hub import snapshot_download
 
 from prime_rl.configs.inference import InferenceConfig
+from prime_rl.models.folder import fetch
 from prime_rl.transport.ports import LOOPBACK, usable_port
 from prime_rl.transport.wire import STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE, ServerStatus
 
@@ -81,7 +81,7 @@ class Server:
 
 
 def local_folder(model):
-    return Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=MODEL_FILES))
+    return Path(model) if Path(model).is_dir() else fetch(model, MODEL_FILES)
 
 
 def free_port():

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from safetensors import SafetensorError, safe_open
 from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
+from prime_rl.models.folder import SMALL_FILES, fetch
 from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
 
-HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+HUB_FILES = [*SMALL_FILES, "*.safetensors"]
 
 
 def cache_entry(kind: str, settings: Any) -> Path:
@@ -80,19 +82,13 @@ def is_whole(directory: Path) -> bool:
 
 
 def _download(config: ModelConfig) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache  # slow to import
+    from huggingface_hub import try_to_load_from_cache  # slow to import
 
-    try:
+    with suppress(ValueError, OSError):  # a bad id or a damaged cache, which `fetch` explains or mends
         cached = try_to_load_from_cache(config.name, "tokenizer.json")
         if isinstance(cached, str) and is_whole(Path(cached).parent) and not config.trust_remote_code:
             return Path(cached).parent
-        patterns = [*HUB_FILES, "*.py"] if config.trust_remote_code else HUB_FILES
-        return Path(snapshot_download(config.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
-        raise UserError(
-            f"Can't fetch the model {config.name} ({cause}). Check `model.name`, your network and `hf auth login`."
-        ) from error
+    return fetch(config.name, [*HUB_FILES, "*.py"] if config.trust_remote_code else HUB_FILES)
 
 
 def _random_model(config: RandomModelConfig, seed: int) -> Path:

@@ -21,13 +21,22 @@ def model_folder(name: str | Path) -> Path:
         return folder
     if str(name).startswith(("/", ".", "~")):
         raise UserError(f"{folder} is not a model folder. Check `model.name`.")
-    from huggingface_hub import snapshot_download  # slow to import
+    return fetch(str(name), SMALL_FILES)
+
+
+def fetch(hub_id: str, patterns: list[str]) -> Path:
+    """The model's folder in the hub's cache, with the files that match."""
+    from huggingface_hub import hf_hub_download, snapshot_download  # slow to import
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=SMALL_FILES, ignore_patterns=["*/*"]))
+        # The commit is the one that files are served from. A mirror's index may name another, which it can't list.
+        commit = Path(hf_hub_download(hub_id, "config.json")).parent.name
+        return Path(snapshot_download(hub_id, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
         cause = next(iter(str(error).splitlines()), type(error).__name__)
-        raise UserError(f"Can't fetch the model {name} ({cause}). Check `model.name` and your network.") from error
+        raise UserError(
+            f"Can't fetch the model {hub_id} ({cause}). Check `model.name`, your network and `hf auth login`."
+        ) from error
 
 
 def read_settings(path: Path) -> dict[str, Any]:

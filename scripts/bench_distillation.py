@@ -11,7 +11,7 @@ from functools import partial
 
 import benchlib
 import torch
-from bench_head import WIDTH, extra_bytes
+from bench_head import WIDTH
 from bench_trainer import CONFIG, peak_mib, sample_rollouts
 from torch import Tensor
 
@@ -62,7 +62,7 @@ def heads(options: argparse.Namespace) -> None:
     arms = {name: lambda each=each: each().sum().backward() for name, each in sums.items()}
     title = f"{tokens} tokens x {WIDTH} x {vocab_size:,}, with {masks.counts.mean():.1f} ids in the mean mask"
     seconds = compare(title, arms, options)
-    memory = {name: extra_bytes(arm, device) / 2**20 for name, arm in arms.items()}
+    memory = {name: benchlib.extra_bytes(arm, device) / 2**20 for name, arm in arms.items()}
     print("Extra memory: " + "; ".join(f"{mib:.0f} MiB {name}" for name, mib in memory.items()))
     benchlib.verdict(
         "Faster than the faster dense KL", min(seconds[TILED], seconds[PLAIN]) / seconds[MASKS], at_least=50

@@ -3,11 +3,8 @@
 The masks are SmolLM2's. Hidden states and weights are random, since their values do not change the work.
 """
 
-import ctypes
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import benchlib
 import torch
@@ -39,24 +36,6 @@ def gathering_head(hidden: Tensor, weight: Tensor, tokens: Tensor, masks: Sampli
     return logits[ids == tokens[rows]] - torch.segment_reduce(logits.exp(), "sum", lengths=counts).log()
 
 
-def extra_bytes(arm: Callable[[], object], device: str) -> int:
-    """How far one call raises the peak of the memory in use."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        arm()
-        return torch.cuda.max_memory_allocated() - before
-
-    def peak() -> int:
-        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = peak()
-    arm()
-    return peak() - before
-
-
 def main() -> None:
     parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("--tokens", type=int, default=2048)
@@ -85,10 +64,10 @@ def main() -> None:
     benchlib.verdict("Faster than the faster full head", full / replay, at_least=30)
     benchlib.verdict("Faster than gathering", timings[GATHER].median / replay, at_least=3)
     allowance = weight.nbytes + 0.1 * args.tokens * vocab_size * weight.element_size()
-    extra = extra_bytes(arms[REPLAY], args.device)
+    extra = benchlib.extra_bytes(arms[REPLAY], args.device)
     benchlib.verdict(f"Extra memory, {extra / 2**20:.0f} MiB, against its allowance", extra / allowance, at_most=1)
     weight.grad = None
-    extra = extra_bytes(arms[REPLAY], args.device)
+    extra = benchlib.extra_bytes(arms[REPLAY], args.device)
     benchlib.verdict(f"The same with no .grad yet, {extra / 2**20:.0f} MiB", extra / allowance, at_most=1)
 
 

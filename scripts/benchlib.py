@@ -1,16 +1,21 @@
 """What the benchmarks share: interleaved timing, the result table, and real SmolLM2 activations."""
 
 import argparse
+import ctypes
 import os
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
+
+from prime_rl.masks import SamplingMasks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_VOCAB_SIZE = 151_936
@@ -66,6 +71,24 @@ def interleave(
     return timings
 
 
+def extra_bytes(arm: Callable[[], object], device: str) -> int:
+    """How far one call raises the peak of the memory in use."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        arm()
+        return torch.cuda.max_memory_allocated() - before
+
+    def peak() -> int:
+        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    arm()
+    return peak() - before
+
+
 def report(title: str, timings: Mapping[str, Timing], device: str = "cpu") -> None:
     print(f"\n{title}\n{hardware(device)}\n\n| Arm | Median (least to most) |\n|---|---|")
     for name, timing in timings.items():
@@ -84,6 +107,19 @@ def hardware(device: str) -> str:
         return torch.cuda.get_device_name()
     names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
     return f"{names[0].partition(': ')[2] if names else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def spread_masks(
+    sizes: np.ndarray, vocab_size: int, rng: np.random.Generator | None = None
+) -> tuple[SamplingMasks, np.ndarray]:
+    """Random masks of these sizes, whose ids lie all over the vocabulary, and one id of each."""
+    rng, ends = rng or np.random.default_rng(0), sizes.cumsum()
+    ids = np.empty(ends[-1], np.int32)
+    for size, end in zip(sizes.tolist(), ends.tolist(), strict=True):
+        gap = vocab_size // size
+        ids[end - size : end] = np.arange(size) * gap + rng.integers(gap, size=size)
+    tokens = ids[ends - 1 - rng.integers(sizes)].astype(np.int64)
+    return SamplingMasks.from_sorted_ids(ids, sizes.astype(np.int32), vocab_size), tokens
 
 
 def smollm2_head() -> tuple[torch.Tensor, torch.Tensor]:

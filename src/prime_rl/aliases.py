@@ -44,6 +44,8 @@ MOVED: dict[str, tuple[str, ...]] = {
     "orchestrator.tasks": ("compat.tasks", "orchestrator.environments.tasks"),
     "trainer.export": ("compat.tokenizer", "trainer.broadcast"),
     "trainer.loss": ("compat.loss",),
+    "trainer.replay.dense": ("compat.heads",),
+    "trainer.replay.sparse": ("compat.heads",),
     "trainer.rl": (),
     "trainer.rl.loss": ("algorithm",),  # where Prime Intellect's prime-rl has `LossInputs` and `LossOutputs`
     "trainer.tokens": ("trainer.checks",),

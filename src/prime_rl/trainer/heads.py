@@ -88,8 +88,7 @@ class Head:
         return full_kl(*heads, self.temperatures, other.temperatures, forward=direction == "forward")
 
     def full_kl_at(self, rows: np.ndarray, other: "Head", direction: Direction) -> Tensor:
-        """For a few tokens, and so in float32: the rounding of bfloat16 logits would drown a small KL."""
-        heads = self.hidden[rows].float(), self.weight, other.hidden[rows].float(), other.weight
+        heads = self.hidden[rows], self.weight, other.hidden[rows], other.weight
         return full_kl(*heads, self.temperatures[rows], other.temperatures[rows], forward=direction == "forward")
 
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from prime_rl.trainer.replay import (
     full_scores,
     mask_logprobs,
     mask_mass,
+    parts,
+    products,
     replay_logprobs,
     replay_scores,
     top_ids,
@@ -66,21 +69,64 @@ def assert_same_scores(scores, expected, inputs, tolerance=2e-5):
 )
 def test_replay_matches_a_masked_softmax(widths, vocab_size, dtypes, device):
     inputs = case(widths, vocab_size, dtypes=dtypes, device=device)
-    rounds_wide_logits = device == "cuda" and dtypes == (BF16, BF16)
-    assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2], 0.1 if rounds_wide_logits else 2e-5)
+    assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("autocast", [False, True])
 def test_the_full_head_matches_a_softmax(autocast, device):
     hidden, weight, tokens, _, temperature = case([1] * 520, device=device)
+    for tensor in (hidden, weight):
+        tensor.data = tensor.data.bfloat16().float()  # so that autocast has nothing to round but the logits
     with torch.autocast(device, BF16, enabled=autocast):
         scores = full_scores(hidden, weight, tokens, temperature)
-        logits = (hidden @ weight.T).float() / temperature[:, None]
-    logprobs = logits.log_softmax(1)
-    expected = logprobs.gather(1, tokens[:, None])[:, 0], torch.special.entr(logprobs.exp()).sum(1)
-    assert (scores[0] - expected[0]).abs().mean() < 1e-3  # float32 and bfloat16 logits differ by 5e-3
+    expected = reference(hidden, weight, tokens, None, temperature)
+    torch.testing.assert_close(scores, expected, atol=2e-5, rtol=0)
     assert_same_scores(scores, expected, (hidden, weight), 0.07 if autocast else 2e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, F32, torch.float64], ids=str)
+@pytest.mark.parametrize("widening", [False, True])
+def test_a_products_sums_are_not_rounded_to_its_factors(widening, dtype, device, monkeypatch):
+    if widening:
+        monkeypatch.setattr(products, "_amx_gemm", lambda: None)
+    left, right = (each.detach() for each in case([1] * 37, 101, dtypes=(dtype, dtype), device=device)[:2])
+    for factors in [
+        (left, right),
+        (left[::2, 1:], right[3:, 1:]),
+        (left[:0], right),
+        (left[:1], right.T.contiguous().T),
+    ]:
+        expected = (factors[0].double() @ factors[1].double().T).float()
+        torch.testing.assert_close(products.float32_product(*factors), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kept_ids", [0, 10**6])
+def test_the_results_do_not_depend_on_how_the_masks_are_cut_into_parts(kept_ids, device, monkeypatch):
+    for name, value in {"PART_IDS": 700, "SPARSE_ROWS": 7, "DENSE_ROWS": 3, "KEPT_IDS": kept_ids}.items():
+        monkeypatch.setattr(parts, name, value)
+    inputs = case(np.random.default_rng(0).choice([1, 2, 3, 30, 500, 513, 4500], 60), device=device)
+    assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2])
+    assert_same_distributions(*inputs)
+    hidden, weight, tokens, masks, temperature = inputs
+    full = reference(hidden, weight, tokens, None, temperature)[0]
+    torch.testing.assert_close(mask_mass(hidden, weight, masks, temperature)[0], (full - reference(*inputs)[0]).exp())
+    tokens[-1] = 4500
+    with pytest.raises(ValueError, match="token 4500 at position 59"):
+        replay_scores(*inputs)
+
+
+def test_the_released_heads_give_the_same_scores():
+    from prime_rl.trainer.replay.dense import dense_mass, dense_scores
+    from prime_rl.trainer.replay.sparse import sparse_scores
+
+    hidden, weight, tokens, masks, temperature = case([1, 5, 600])
+    for head, kept in [(sparse_scores, masks), (dense_scores, masks), (dense_scores, None)]:
+        inputs = hidden, weight, tokens, kept, temperature
+        assert_same_scores(head(*inputs), reference(*inputs), inputs[:2])
+    torch.testing.assert_close(*(mass(hidden, weight, masks, temperature) for mass in (dense_mass, mask_mass)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -116,8 +162,7 @@ def assert_same_distributions(hidden, weight, _, masks, temperature, tolerance=2
 @pytest.mark.parametrize("dtypes", DTYPES[:3], ids=str)
 @pytest.mark.parametrize("widths", [[1, 511, 4500, 512, 2, 513, 1, 13, 1], [513] * 515], ids=["mixed", "many wide"])
 def test_mask_logprobs_are_a_softmax_over_each_mask(widths, dtypes, device):
-    rounds_wide_logits = device == "cuda" and dtypes == (BF16, BF16)
-    assert_same_distributions(*case(widths, dtypes=dtypes, device=device), 0.1 if rounds_wide_logits else 2e-5)
+    assert_same_distributions(*case(widths, dtypes=dtypes, device=device))
 
 
 def test_a_mask_of_a_whole_large_vocabulary_keeps_its_precision():
@@ -228,6 +273,28 @@ def test_no_tensor_is_near_tokens_by_vocabulary():
         mask_logprobs(*inputs[:2], *inputs[3:]).sum().backward()
         full_kl(*inputs[:2], *inputs[:2]).sum().backward()
     assert 0 < largest.elements < 300 * 40_000 / 10
+
+
+@pytest.mark.parametrize("size", [500, 600], ids=["narrow", "wide"])
+@pytest.mark.parametrize("head", [replay_logprobs, mask_logprobs])
+def test_memory_does_not_grow_with_the_number_of_masks(head, size, monkeypatch):
+    for name, value in {"PART_IDS": 20_000, "DENSE_ROWS": 40, "KEPT_IDS": 0}.items():
+        monkeypatch.setattr(parts, name, value)
+
+    def extra_bytes(rows):
+        hidden, weight, tokens, masks, _ = case([size] * rows, width=2)
+        arguments = (tokens, masks) if head is replay_logprobs else (masks,)
+        head(hidden, weight, *arguments).sum().backward()  # compiles the kernels
+        tracemalloc.start()  # sees NumPy's arrays, and the profiler torch's
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            (result := head(hidden, weight, *arguments)).sum().backward()
+            arrays = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        tensors = np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
+        return arrays + tensors - result.nbytes
+
+    assert extra_bytes(400) - extra_bytes(80) < 320 * size * 0.5  # half a byte for each further id
 
 
 def test_narrow_masks_add_into_an_existing_grad_without_a_copy_of_it():

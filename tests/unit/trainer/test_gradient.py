@@ -106,13 +106,13 @@ def test_the_vocabulary_of_qwen3(qwen3_vocabulary, replay):
 
 
 @pytest.mark.parametrize("replay", [True, False])
-def test_only_replay_makes_nothing_as_large_as_the_tied_embedding(qwen3_vocabulary, replay):
+def test_a_pass_makes_nothing_as_large_as_the_tied_embedding(qwen3_vocabulary, replay):
     batch = make_batch(plain_model(qwen3_vocabulary), replay=replay, groups=1)
     policy = make_policy(qwen3_vocabulary, CONFIG, "bfloat16")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         forward_backward(policy, batch, CONFIG)
     largest = max(event.nbytes() for event in profile.kineto_results.events())
-    assert (largest < policy.model.lm_head.weight.nbytes / 10) == replay
+    assert 0 < largest < policy.model.lm_head.weight.nbytes / 10
 
 
 GROWTH = """

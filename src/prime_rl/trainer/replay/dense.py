@@ -1,12 +1,14 @@
 """The dense head: all the logits, one tile at a time, computed again for the backward pass instead of stored."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from prime_rl.masks import SamplingMasks
+from prime_rl.trainer.replay.gradients import Gradients
+from prime_rl.trainer.replay.sparse import places
 from prime_rl.trainer.replay.tiles import (
     EXCLUDED,
     HeadGradients,
@@ -14,40 +16,102 @@ from prime_rl.trainer.replay.tiles import (
     fast_exp,
     logit_tiles,
     product_dtype,
+    spans,
     weight_blocks,
 )
 
 
-def dense_scores(
-    hidden: Tensor,
-    weight: Tensor,
-    tokens: Tensor,
-    masks: SamplingMasks | None,
-    temperature: Tensor,
-    entropy_grad: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies over the masks or, with none, over the whole vocabulary."""
-    bitsets = None if masks is None else torch.from_numpy(masks.to_bitsets()).to(hidden.device)
-    dtype = product_dtype(hidden, weight, replay=masks is not None)
-    with torch.autocast(hidden.device.type, enabled=False):
-        logprobs, entropy = _DenseScores.apply(hidden.to(dtype), weight, tokens, bitsets, temperature)
-    return logprobs, entropy if entropy_grad else entropy.detach()
+class DenseHead:
+    """Has the methods of `SparseHead`, over the masks or, with none, the whole vocabulary. Factors are in `dtype`."""
 
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, masks: SamplingMasks | None, temperature: Tensor, dtype: torch.dtype
+    ) -> None:
+        self.hidden, self.weight, self.temperature = hidden.to(dtype), weight, temperature
+        self.bitsets = None if masks is None else torch.from_numpy(masks.to_bitsets()).to(hidden.device)
 
-def dense_mass(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor) -> tuple[Tensor, Tensor]:
-    """The mass inside each mask, and the entropy over the whole vocabulary, from one pass over the logits."""
-    bitsets = torch.from_numpy(masks.to_bitsets()).to(hidden.device)
-    hidden = hidden.to(product_dtype(hidden, weight, replay=False))
-    kept, everything = RunningSoftmax(temperature), RunningSoftmax(temperature)
-    for ids, block in weight_blocks(weight, hidden.dtype):
-        for rows, logits in logit_tiles(hidden, block, temperature):
-            kept.add(rows, _exclude(logits.clone(), bitsets, rows, ids))
-            everything.add(rows, logits)
-    return (kept.peak - everything.peak).exp() * kept.total / everything.total, everything.entropy()
+    def scores(self, tokens: Tensor) -> tuple[Tensor, Tensor, Any]:
+        softmax, chosen = RunningSoftmax(self.temperature), torch.zeros_like(self.temperature)
+        for ids, block in weight_blocks(self.weight, self.hidden.dtype):
+            columns, here = _locate(tokens, ids)
+            for rows, logits in logit_tiles(self.hidden, block, self.temperature):
+                chosen[rows] += torch.where(here[rows], logits.gather(1, columns[rows]), 0)[:, 0]
+                softmax.add(rows, self._exclude(logits, rows, ids))
+        entropy = softmax.entropy()
+        return chosen - softmax.peak - softmax.total.log(), entropy, (softmax.peak, softmax.total, entropy)
+
+    def scores_backward(
+        self, tokens: Tensor, memo: Any, grad: Tensor, grad_entropy: Tensor | None, gradients: Gradients
+    ) -> Tensor | None:
+        (peak, total, entropy), temperature = memo, self.temperature
+        sums, scale = self._sums(gradients), (grad / temperature)[:, None]
+        for ids, block in sums.blocks():
+            columns, here = _locate(tokens, ids)
+            for rows, logits in logit_tiles(self.hidden, block, temperature):
+                # d logprob / d logit = (one_hot(token) - probabilities) / temperature
+                # d entropy / d logit = -probabilities * (log(probabilities) + entropy) / temperature
+                tile = fast_exp(self._exclude(logits, rows, ids).sub_(peak[rows, None]))
+                if grad_entropy is not None:
+                    logits.add_((entropy[rows] - total[rows].log())[:, None]).mul_(tile)
+                    logits.mul_((grad_entropy[rows] / temperature[rows] / total[rows])[:, None])
+                tile.mul_(-scale[rows] / total[rows, None])
+                if grad_entropy is not None:
+                    tile.sub_(logits)
+                sums.add(rows, tile.scatter_add_(1, columns[rows], scale[rows] * here[rows]))
+        return sums.by_hidden
+
+    def write_logits(self, out: Tensor, starts: Tensor) -> None:
+        cursors = starts.clone()
+        for ids, block in weight_blocks(self.weight, self.hidden.dtype):
+            for rows, logits in logit_tiles(self.hidden, block):
+                in_tile, in_out = self._next_entries(cursors, rows, ids)
+                out[in_out] = logits[in_tile]
+
+    def logits_backward(
+        self, slopes: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
+    ) -> Tensor | None:
+        sums, cursors = self._sums(gradients), starts.clone()
+        for ids, block in sums.blocks():
+            for rows in spans(self.hidden, axis=0):
+                in_tile, in_out = self._next_entries(cursors, rows, ids)
+                tile = self.temperature.new_zeros(rows.stop - rows.start, len(block))
+                tile[in_tile] = slopes(in_tile[0] + rows.start, in_out)
+                sums.add(rows, tile)
+        return sums.by_hidden
+
+    def mass(self) -> tuple[Tensor, Tensor]:
+        """The mass inside each mask, and the entropy over the whole vocabulary, from one pass over the logits."""
+        kept, everything = RunningSoftmax(self.temperature), RunningSoftmax(self.temperature)
+        for ids, block in weight_blocks(self.weight, self.hidden.dtype):
+            for rows, logits in logit_tiles(self.hidden, block, self.temperature):
+                kept.add(rows, self._exclude(logits.clone(), rows, ids))
+                everything.add(rows, logits)
+        return (kept.peak - everything.peak).exp() * kept.total / everything.total, everything.entropy()
+
+    def _sums(self, gradients: Gradients) -> HeadGradients:
+        return HeadGradients(self.hidden, self.weight, gradients.by_hidden is not None, gradients.by_weight)
+
+    def _bits(self, rows: slice, ids: slice) -> Tensor:
+        """A byte for each logit of a tile, which is 0 outside the masks."""
+        assert self.bitsets is not None
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=self.bitsets.device)
+        unpacked = self.bitsets[rows, ids.start // 8 : (ids.stop + 7) // 8, None] & bits
+        return unpacked.flatten(1)[:, : ids.stop - ids.start]
+
+    def _exclude(self, logits: Tensor, rows: slice, ids: slice) -> Tensor:
+        return logits if self.bitsets is None else logits.masked_fill_(self._bits(rows, ids) == 0, EXCLUDED)
+
+    def _next_entries(self, cursors: Tensor, rows: slice, ids: slice) -> tuple[tuple[Tensor, ...], Tensor]:
+        """The masks' entries in a tile: where they are in it, and their places from each row's cursor, which moves."""
+        in_tile = self._bits(rows, ids).nonzero(as_tuple=True)
+        sizes = in_tile[0].bincount(minlength=rows.stop - rows.start)
+        in_out = places(cursors[rows], sizes, in_tile[0])
+        cursors[rows] += sizes
+        return in_tile, in_out
 
 
 def dense_top_ids(hidden: Tensor, weight: Tensor, k: int) -> Tensor:
-    hidden = hidden.to(product_dtype(hidden, weight, replay=False))
+    hidden = hidden.to(product_dtype(hidden, weight))
     best = torch.full((len(hidden), k), -torch.inf, device=hidden.device)
     best_ids = torch.zeros_like(best, dtype=torch.int64)
     for ids, block in weight_blocks(weight, hidden.dtype):
@@ -58,55 +122,8 @@ def dense_top_ids(hidden: Tensor, weight: Tensor, k: int) -> Tensor:
     return best_ids
 
 
-class _DenseScores(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, tokens: Tensor, bitsets: Tensor | None, temperature: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        softmax, chosen = RunningSoftmax(temperature), torch.zeros_like(temperature)
-        for ids, block in weight_blocks(weight, hidden.dtype):
-            columns, here = _locate(tokens, ids)
-            for rows, logits in logit_tiles(hidden, block, temperature):
-                chosen[rows] += torch.where(here[rows], logits.gather(1, columns[rows]), 0)[:, 0]
-                softmax.add(rows, _exclude(logits, bitsets, rows, ids))
-        entropy = softmax.entropy()
-        ctx.save_for_backward(hidden, weight, tokens, bitsets, temperature, softmax.peak, softmax.total, entropy)
-        ctx.set_materialize_grads(False)  # an entropy that nobody used then costs nothing going back
-        return chosen - softmax.peak - softmax.total.log(), entropy
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, tokens, bitsets, temperature, peak, total, entropy = ctx.saved_tensors
-        gradients = HeadGradients(hidden, weight, ctx.needs_input_grad)
-        scale = ((torch.zeros_like(temperature) if grad is None else grad) / temperature)[:, None]
-        with torch.autocast(hidden.device.type, enabled=False):
-            for ids, block in gradients.blocks():
-                columns, here = _locate(tokens, ids)
-                for rows, logits in logit_tiles(hidden, block, temperature):
-                    # d logprob / d logit = (one_hot(token) - probabilities) / temperature
-                    # d entropy / d logit = -probabilities * (log(probabilities) + entropy) / temperature
-                    tile = fast_exp(_exclude(logits, bitsets, rows, ids).sub_(peak[rows, None]))
-                    if grad_entropy is not None:
-                        logits.add_((entropy[rows] - total[rows].log())[:, None]).mul_(tile)
-                        logits.mul_((grad_entropy[rows] / temperature[rows] / total[rows])[:, None])
-                    tile.mul_(-scale[rows] / total[rows, None])
-                    if grad_entropy is not None:
-                        tile.sub_(logits)
-                    gradients.add(rows, tile.scatter_add_(1, columns[rows], scale[rows] * here[rows]))
-        return gradients.by_hidden, gradients.by_weight, None, None, None
-
-
 def _locate(tokens: Tensor, ids: slice) -> tuple[Tensor, Tensor]:
     """[n, 1] each: a valid column of the block for each token, and whether the token really is there."""
     columns = tokens[:, None] - ids.start
     clamped = columns.clamp(0, ids.stop - ids.start - 1)
     return clamped, clamped == columns
-
-
-def _exclude(logits: Tensor, bitsets: Tensor | None, rows: slice, ids: slice) -> Tensor:
-    if bitsets is None:
-        return logits
-    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-    outside = (bitsets[rows, ids.start // 8 : (ids.stop + 7) // 8, None] & bits) == 0
-    return logits.masked_fill_(outside.flatten(1)[:, : logits.shape[1]], EXCLUDED)

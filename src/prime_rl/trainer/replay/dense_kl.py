@@ -19,8 +19,8 @@ def dense_kl(
     other_temperature: Tensor,
     forward: bool,
 ) -> Tensor:
-    hidden = hidden.to(product_dtype(hidden, weight, replay=False))
-    other_hidden = other_hidden.to(product_dtype(other_hidden, other_weight, replay=False))
+    hidden = hidden.to(product_dtype(hidden, weight))
+    other_hidden = other_hidden.to(product_dtype(other_hidden, other_weight))
     with torch.autocast(hidden.device.type, enabled=False):
         return _DenseKL.apply(
             hidden, weight, temperature, other_hidden.detach(), other_weight.detach(), other_temperature, forward
@@ -48,7 +48,8 @@ class _DenseKL(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, temperature, *other, own_total, other_total, kl = ctx.saved_tensors
-        gradients, scale = HeadGradients(hidden, weight, ctx.needs_input_grad), grad / temperature
+        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        gradients, scale = HeadGradients(hidden, weight, ctx.needs_input_grad[0], by_weight), grad / temperature
         with torch.autocast(hidden.device.type, enabled=False):
             for ids, block in gradients.blocks():
                 tiles = zip(logit_tiles(hidden, block, temperature), _tiles(ids, *other), strict=True)

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prime_rl.algorithm.distributions import normalize
 from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import max_listed_ids
-from prime_rl.trainer.replay.dense import dense_mass, dense_scores, dense_top_ids
+from prime_rl.trainer.replay.dense import DenseHead, dense_top_ids
 from prime_rl.trainer.replay.dense_kl import dense_kl
-from prime_rl.trainer.replay.sparse import sparse_logits, sparse_scores
-from prime_rl.trainer.replay.wide import wide_logits
+from prime_rl.trainer.replay.functions import MaskLogprobs, TokenScores
+from prime_rl.trainer.replay.parts import DENSE_ROWS, Parts, id_spans
+from prime_rl.trainer.replay.tiles import product_dtype
 
 
 def replay_logprobs(
@@ -37,21 +37,12 @@ def replay_scores(
     """`replay_logprobs`, and the entropy over each mask, which is differentiable only with `entropy_grad`."""
     _check_head(hidden, weight, masks)
     tokens, temperature = _tokens(tokens, hidden), _temperatures(temperature, hidden)
-    outside = np.flatnonzero(~masks.contains(tokens.cpu().numpy()))
-    if len(outside):
-        at = int(outside[0])
-        raise ValueError(f"token {int(tokens[at])} at position {at} is not in its mask of {masks.counts[at]} ids")
-
-    narrow, wide = _narrow_and_wide(masks)
-    logprobs, entropy = torch.zeros_like(temperature), torch.zeros_like(temperature)
-    # The sparse head runs even with no rows, so that the result always has a gradient.
-    heads = [(sparse_scores, narrow)] + ([(dense_scores, wide)] if wide.any() else [])
-    for head, picked in heads:
-        rows = torch.from_numpy(np.flatnonzero(picked)).to(hidden.device)
-        logprobs[rows], entropy[rows] = head(
-            hidden.index_select(0, rows), weight, tokens[rows], masks.take(picked), temperature[rows], entropy_grad
-        )
-    return logprobs, entropy
+    on_host = tokens.cpu().numpy()
+    for span in id_spans(masks.counts):
+        if len(outside := np.flatnonzero(~masks[span].contains(on_host[span]))):
+            at = span.start + int(outside[0])
+            raise ValueError(f"token {on_host[at]} at position {at} is not in its mask of {masks.counts[at]} ids")
+    return _scores(hidden, weight, tokens, masks, temperature, entropy_grad)
 
 
 def mask_logprobs(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0) -> Tensor:
@@ -60,13 +51,8 @@ def mask_logprobs(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperat
     The result is float32 [total ids], row after row in the order of `masks.to_lists()`.
     """
     _check_head(hidden, weight, masks)
-    temperature, sizes = _temperatures(temperature, hidden), torch.from_numpy(masks.counts).to(hidden.device)
-    narrow, wide = _narrow_and_wide(masks)
-    logits = torch.zeros(int(masks.counts.sum()), device=hidden.device)
-    for head, picked in [(sparse_logits, narrow)] + ([(wide_logits, wide)] if wide.any() else []):
-        entries = torch.from_numpy(np.flatnonzero(picked.repeat(masks.counts))).to(hidden.device)
-        logits[entries] = head(hidden, weight, masks, picked)
-    return normalize(logits, sizes, temperature)
+    parts = Parts(len(hidden), masks, product_dtype(hidden, weight))
+    return MaskLogprobs.apply(hidden, weight, _temperatures(temperature, hidden), parts)
 
 
 def full_scores(
@@ -79,7 +65,7 @@ def full_scores(
     if len(outside):
         at = int(outside[0])
         raise ValueError(f"token {int(tokens[at])} at position {at} is not in the vocabulary of {len(weight)}")
-    return dense_scores(hidden, weight, tokens, None, _temperatures(temperature, hidden), entropy_grad)
+    return _scores(hidden, weight, tokens, None, _temperatures(temperature, hidden), entropy_grad)
 
 
 @torch.no_grad()
@@ -88,7 +74,11 @@ def mask_mass(
 ) -> tuple[Tensor, Tensor]:
     """The probability that the whole vocabulary's softmax puts inside each mask, and that softmax's entropy."""
     _check_head(hidden, weight, masks)
-    return dense_mass(hidden, weight, masks, _temperatures(temperature, hidden))
+    temperature, dtype = _temperatures(temperature, hidden), product_dtype(hidden, weight)
+    mass, entropy = torch.zeros_like(temperature), torch.zeros_like(temperature)
+    for span in id_spans(masks.counts.clip(max=max_listed_ids(masks.vocab_size)), DENSE_ROWS):
+        mass[span], entropy[span] = DenseHead(hidden[span], weight, masks[span], temperature[span], dtype).mass()
+    return mass, entropy
 
 
 def full_kl(
@@ -118,14 +108,12 @@ def top_ids(hidden: Tensor, weight: Tensor, k: int) -> Tensor:
     return dense_top_ids(hidden, weight, min(k, len(weight)))
 
 
-def _narrow_and_wide(masks: SamplingMasks) -> tuple[np.ndarray, np.ndarray]:
-    """The rows for the sparse head, and those for a dense one.
-
-    A single id needs neither: it has logprob 0 whatever the weights are. A row kept as a bitset holds over 1/32 of
-    the vocabulary, which is also about where a matrix product overtakes separate dot products.
-    """
-    wide = masks.counts > max_listed_ids(masks.vocab_size)
-    return ~wide & (masks.counts > 1), wide
+def _scores(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, masks: SamplingMasks | None, temperature: Tensor, entropy_grad: bool
+) -> tuple[Tensor, Tensor]:
+    parts = Parts(len(hidden), masks, product_dtype(hidden, weight))
+    logprobs, entropy = TokenScores.apply(hidden, weight, temperature, tokens, parts)
+    return logprobs, entropy if entropy_grad else entropy.detach()
 
 
 def _check_head(hidden: Tensor, weight: Tensor, masks: SamplingMasks | None = None) -> None:

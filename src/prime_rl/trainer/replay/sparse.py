@@ -1,87 +1,89 @@
 """The sparse head: only the logits that the masks name, and only the weight rows that they touch going back."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from prime_rl.masks import SamplingMasks
+from prime_rl.trainer.replay.gradients import Gradients
 
 # Numbers in one block of the weight's gradient: it should fit a CPU's cache, and keep a GPU busy.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 23
 
 
-def sparse_scores(
-    hidden: Tensor,
-    weight: Tensor,
-    tokens: Tensor,
-    masks: SamplingMasks,
-    temperature: Tensor,
-    entropy_grad: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Logprobs and entropies, in float32 throughout. Each token must be in its mask.
+class SparseHead:
+    """In float32 throughout. An entry is one id of one mask: `rows` and `ids` have an element for each entry.
 
-    An entry is one id of one mask. `rows`, `ids` and `logits` have an element for each entry.
+    Unless it `keeps` the entries' logprobs for the backward pass, it computes them again there.
     """
-    offsets, rows, ids = entries(masks, hidden.device)
-    logits = _MaskedLogits.apply(hidden, weight, offsets, rows, ids)
-    if not len(masks):
-        return logits, logits if entropy_grad else logits.detach()
 
-    def per_row(values: Tensor, reduce: str) -> Tensor:
-        return torch.segment_reduce(values, reduce, offsets=offsets, unsafe=True)
+    def __init__(self, hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor, keeps: bool) -> None:
+        self.hidden, self.weight, self.temperature, self.keeps = hidden, weight, temperature, keeps
+        self.ids, self.sizes = (torch.from_numpy(array).to(hidden.device) for array in masks.to_ids())
+        self.offsets, self.rows = _offsets(self.sizes), torch.repeat_interleave(self.sizes, output_size=len(self.ids))
 
-    def per_entry(values: Tensor) -> Tensor:
-        return values.index_select(0, rows)
+    def scores(self, tokens: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """Logprobs, entropies, and a memo for `scores_backward`. Each token must be in its mask."""
+        log_p = self._logprobs()
+        logprobs = self._per_row(torch.where(self._is_sampled(tokens), log_p, 0), "sum")
+        entropy = -self._per_row(log_p.exp().mul_(log_p), "sum")
+        return logprobs, entropy, (log_p if self.keeps else None, entropy)
 
-    logits = (logits - per_entry(per_row(logits.detach(), "max"))) / per_entry(temperature)
-    weights = logits.exp()
-    total = per_row(weights, "sum")
-    logprobs = per_row(torch.where(ids == per_entry(tokens), logits, 0), "sum") - total.log()
-    with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
-        return logprobs, total.log() - per_row(weights * logits, "sum") / total
+    def scores_backward(
+        self, tokens: Tensor, memo: Any, grad: Tensor, grad_entropy: Tensor | None, gradients: Gradients
+    ) -> Tensor | None:
+        """Add to the weight's gradient, and return that of `hidden`. The formulas are in `DenseHead`."""
+        log_p, entropy = memo
+        log_p, scale = self._logprobs() if log_p is None else log_p, self._per_entry(grad / self.temperature)
+        probabilities = log_p.exp()
+        slopes = (self._is_sampled(tokens).float() - probabilities).mul_(scale)
+        if grad_entropy is not None:
+            spread = (log_p + self._per_entry(entropy)).mul_(probabilities)
+            slopes -= spread.mul_(self._per_entry(grad_entropy / self.temperature))
+        return self._backward(slopes, gradients)
+
+    def write_logits(self, out: Tensor, starts: Tensor) -> None:
+        """Each row's go into `out` from its place in `starts` on, with no temperature."""
+        out[places(starts, self.sizes, self.rows)] = self._logits()
+
+    def logits_backward(
+        self, slopes: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
+    ) -> Tensor | None:
+        """As `scores_backward`. `slopes` gives the gradients of some entries' logits, from their rows and places."""
+        return self._backward(slopes(self.rows, places(starts, self.sizes, self.rows)), gradients)
+
+    def _logits(self) -> Tensor:
+        return _kernels(self.hidden).dots(self.hidden, self.weight, self.rows, self.ids)
+
+    def _logprobs(self) -> Tensor:
+        logits = self._logits()
+        logits.sub_(self._per_entry(self._per_row(logits, "max"))).div_(self._per_entry(self.temperature))
+        return logits.sub_(self._per_entry(self._per_row(logits.exp(), "sum").log()))
+
+    def _backward(self, slopes: Tensor, gradients: Gradients) -> Tensor | None:
+        if gradients.by_weight is not None:
+            _add_weight_gradient(gradients.by_weight, self.hidden, self.rows, self.ids, slopes)
+        if gradients.by_hidden is None:
+            return None
+        return _kernels(self.hidden).weighted_sums(self.weight, self.offsets, self.ids, slopes, self.hidden.dtype)
+
+    def _is_sampled(self, tokens: Tensor) -> Tensor:
+        return self.ids == self._per_entry(tokens.int())
+
+    def _per_row(self, values: Tensor, reduce: str) -> Tensor:
+        return torch.segment_reduce(values, reduce, offsets=self.offsets, unsafe=True)
+
+    def _per_entry(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self.rows)
 
 
-def sparse_logits(hidden: Tensor, weight: Tensor, masks: SamplingMasks, picked: np.ndarray) -> Tensor:
-    """The float32 logit of each entry of the `picked` rows. The others are neither read nor copied."""
-    return _MaskedLogits.apply(hidden, weight, *entries(masks, hidden.device, picked))
-
-
-def entries(
-    masks: SamplingMasks, device: torch.device, picked: np.ndarray | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each row's entries begin, and each entry's row and id. A row that is not `picked` has none."""
-    arrays = masks.to_ids() if picked is None else (masks.take(picked).to_ids()[0], masks.counts * picked)
-    ids, counts = (torch.from_numpy(array).to(device) for array in arrays)
-    return _offsets(counts), torch.repeat_interleave(counts, output_size=len(ids)), ids
-
-
-class _MaskedLogits(torch.autograd.Function):
-    """`(hidden @ weight.T)[rows, ids]`."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, offsets: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight, offsets, rows, ids)
-        return _kernels(hidden).dots(hidden, weight, rows, ids)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, offsets, rows, ids = ctx.saved_tensors
-        grad, grad_hidden, grad_weight = grad.contiguous(), None, None
-        if ctx.needs_input_grad[1]:  # first, so that its scratch is free again before `grad_hidden` is made
-            if _adds_into_dense_grad(weight):
-                _add_weight_gradient(weight.grad, hidden, rows, ids, grad)
-                # Nothing is left to add, but None would skip the hooks that wait for the weight's gradient.
-                grad_weight = torch.zeros_like(weight, layout=torch.sparse_coo)
-            else:
-                _add_weight_gradient(grad_weight := torch.zeros_like(weight), hidden, rows, ids, grad)
-        if ctx.needs_input_grad[0]:
-            grad_hidden = _kernels(hidden).weighted_sums(weight, offsets, ids, grad, hidden.dtype)
-        return grad_hidden, grad_weight, None, None, None
+def places(starts: Tensor, sizes: Tensor, rows: Tensor) -> Tensor:
+    """Where entries that lie row after row belong, if each row's `sizes` entries go from its place in `starts` on."""
+    shifts = starts - _offsets(sizes)[:-1]
+    return shifts.index_select(0, rows).add_(torch.arange(len(rows), device=rows.device))
 
 
 def _add_weight_gradient(total: Tensor, hidden: Tensor, rows: Tensor, ids: Tensor, grad: Tensor) -> None:
@@ -93,19 +95,6 @@ def _add_weight_gradient(total: Tensor, hidden: Tensor, rows: Tensor, ids: Tenso
     for block, lengths, picks in zip(touched.split(step), counts.split(step), order.split(sizes), strict=True):
         sums = _kernels(hidden).weighted_sums(hidden, _offsets(lengths), rows[picks], grad[picks], total.dtype)
         total.index_add_(0, block, sums)
-
-
-def _adds_into_dense_grad(weight: Tensor) -> bool:
-    """Whether autograd would only add our gradient into a dense `.grad`, so that we may as well do that ourselves.
-
-    Zeroing and adding a whole dense gradient takes several times as long as the rest of the head.
-    """
-    if not weight.is_leaf or weight.grad is None or weight.grad.is_sparse or weight._backward_hooks:
-        return False
-    try:
-        return torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(weight).node)  # type: ignore[attr-defined]
-    except RuntimeError:  # torch's way of saying that this is autograd.grad(), which hands the gradient out
-        return False
 
 
 def _offsets(counts: Tensor) -> Tensor:

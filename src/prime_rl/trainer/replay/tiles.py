@@ -1,10 +1,12 @@
 """Walking over all the logits one tile at a time: a block of ids, by a span of tokens."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from prime_rl.trainer.replay.products import float32_product
 
 # Tokens and ids in a tile: it should fit a CPU's cache, and keep a GPU busy.
 _CPU_TILE = (512, 2048)
@@ -40,20 +42,15 @@ def fast_exp(logits: Tensor) -> Tensor:
     return (logits * math.log2(math.e)).exp2_()
 
 
-def product_dtype(hidden: Tensor, weight: Tensor, *, replay: bool) -> torch.dtype:
+def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """That of the factors. Logits are float32 whatever it is."""
     if torch.is_autocast_enabled(hidden.device.type):
         return torch.get_autocast_dtype(hidden.device.type)
-    if replay and hidden.device.type == "cpu":
-        return torch.float32  # as exact as the narrow rows beside these; on a GPU it would forgo the tensor cores
     return torch.promote_types(hidden.dtype, weight.dtype)
 
 
-def tile_shape(device: torch.device) -> tuple[int, int]:
-    return _CPU_TILE if device.type == "cpu" else _GPU_TILE
-
-
 def spans(tensor: Tensor, axis: int) -> list[slice]:
-    step = tile_shape(tensor.device)[axis]
+    step = (_CPU_TILE if tensor.is_cpu else _GPU_TILE)[axis]
     return [slice(start, min(start + step, len(tensor))) for start in range(0, len(tensor), step)]
 
 
@@ -63,17 +60,16 @@ def weight_blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, T
 
 def logit_tiles(hidden: Tensor, block: Tensor, temperature: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
     for rows in spans(hidden, axis=0):
-        logits = (hidden[rows] @ block.T).float()
+        logits = float32_product(hidden[rows], block)
         yield rows, logits if temperature is None else logits.div_(temperature[rows, None])
 
 
 class HeadGradients:
-    """The gradients of `hidden` and `weight`, added up from those of the tiles of `hidden @ weight.T`."""
+    """The gradients of `hidden` and `weight`, from those of the tiles of their product. It adds to `by_weight`."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, wanted: Sequence[bool]) -> None:
-        self._hidden, self._weight = hidden, weight
-        self.by_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wanted[0] else None
-        self.by_weight = torch.empty_like(weight) if wanted[1] else None
+    def __init__(self, hidden: Tensor, weight: Tensor, wants_hidden: bool, by_weight: Tensor | None) -> None:
+        self._hidden, self._weight, self.by_weight = hidden, weight, by_weight
+        self.by_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wants_hidden else None
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """`weight_blocks`. Add all the tiles of one block before taking the next."""
@@ -83,7 +79,7 @@ class HeadGradients:
                 self._by_block = torch.zeros_like(block, dtype=torch.float32)
             yield ids, block
             if self.by_weight is not None:
-                self.by_weight[ids] = self._by_block
+                self.by_weight[ids].add_(self._by_block)
 
     def add(self, rows: slice, tile: Tensor) -> None:
         tile = tile.to(self._hidden.dtype)

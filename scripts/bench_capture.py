@@ -13,6 +13,8 @@ from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 from prime_rl.inference.patches import SparseSamplingMaskTensors
 from prime_rl.inference.patches.bitset_capture import BitsetSamplingMaskTensors
 
+TIES = 3  # ids past top-k
+
 
 def processed_logits(rows: int, vocab_size: int, keep_ties: bool) -> torch.Tensor:
     """Top-k and top-p. vLLM's GPU sampler trims ties at the k-th logit; its PyTorch one keeps them."""
@@ -61,11 +63,42 @@ def measure(title: str, logits: torch.Tensor, device: str, rounds: int) -> tuple
     return sizes, {name: timings[f"{name}: tolists"].median for name in paths}
 
 
+def sweep(logits: torch.Tensor, top_ks: list[int], device: str, rounds: int) -> None:
+    """From the device's tensors to the scheduler's lists, so that on a GPU both sides pay for their copies."""
+    stock = SamplingMaskTensors if device == "cuda" else CPUSamplingMaskTensors
+    first_rows = torch.arange(len(logits) + 1, dtype=torch.int32, device=device)
+    values, ids = logits.topk(min(max(top_ks) + TIES, logits.shape[1]))
+    print(
+        f"\n`tolists` on {len(logits)} rows\n\n| top_k | Truncation | sparse | stock | stock / sparse |\n{'|---' * 5}|"
+    )
+    ratios = []
+    for top_k in top_ks:
+        places, probabilities = torch.arange(values.shape[1]), values.softmax(-1)
+        cuts = {
+            f"with top_p {TOP_P}": (places < top_k) & (probabilities.cumsum(-1) - probabilities < TOP_P),
+            "alone": places < top_k,
+            "alone, and every row overflows": places < top_k + TIES,
+        }
+        for name, kept in cuts.items():
+            processed = torch.full_like(logits, -torch.inf).scatter_(1, ids, values.where(kept, -torch.inf))
+            step = processed.to(device), first_rows, torch.ones_like(first_rows[1:]), top_k
+            arms = {"sparse": SparseSamplingMaskTensors.from_logits(*step), "stock": stock.from_logits(*step)}
+            if not all(map(np.array_equal, *(masks.tolists() for masks in arms.values()))):
+                sys.exit("The mask paths disagree.")
+            timings = interleave({arm: masks.tolists for arm, masks in arms.items()}, rounds, device, turn_s=0.03)
+            ratios.append(timings["stock"].median / timings["sparse"].median)
+            print(f"| {top_k} | {name} | {timings['sparse']} | {timings['stock']} | {ratios[-1]:.2f} |")
+    verdict("tolists, stock against sparse, at the least", min(ratios), at_least=1)
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--rows", type=int, default=384)
     arguments.add_argument("--vocab-size", type=int, default=QWEN3_VOCAB_SIZE)
+    arguments.add_argument("--top-k", type=int, nargs="+", help="only compare `tolists` with stock's, at these values")
     args = arguments.parse_args()
+    if args.top_k:
+        return sweep(smollm2_logits(args.rows, args.vocab_size), args.top_k, args.device, args.rounds)
     logits = partial(processed_logits, args.rows, args.vocab_size)
     sizes, seconds = measure(f"top_k {TOP_K}, top_p {TOP_P}", logits(False), args.device, args.rounds)
     verdict("Bytes to the host, sparse against 0.76 MiB", sizes["sparse"] / (0.76 * 2**20), at_most=1)

@@ -61,7 +61,12 @@ def test_kernels_capture_exactly_the_finite_logits(launches, tensors, top_k, dty
     assert len(launches) == (tensors is not SamplingMaskTensors)
 
 
-@pytest.mark.parametrize(("top_k", "dtype", "rows_per_request"), [(512, torch.float32, 1), (16, torch.bfloat16, 3)])
+def test_the_kernel_fills_the_tensors_as_vllms_own_does():
+    step = random_step(0, rows_per_request=3, device=DEVICE)
+    step.assert_reads_as(step.capture(SparseSamplingMaskTensors, 1024), step.capture(SamplingMaskTensors, 1024))
+
+
+@pytest.mark.parametrize(("top_k", "dtype", "rows_per_request"), [(2048, torch.float32, 1), (16, torch.bfloat16, 3)])
 def test_the_kernel_gives_each_id_of_a_narrow_or_wide_mask_its_logprob(top_k, dtype, rows_per_request):
     step = random_step(top_k, dtype, rows_per_request, DEVICE)
     captured = step.capture(SparseSamplingMaskTensors, top_k).with_logprobs(step.logits, step.cu_num_logits)

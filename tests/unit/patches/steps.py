@@ -32,6 +32,15 @@ class Step:
             for first, sampled in zip(self.cu_num_logits.tolist(), self.num_sampled.tolist(), strict=False)
         ]
 
+    def assert_reads_as(self, ours, stock):
+        """vLLM's own tensors are uninitialised past a row's ids, and on a GPU in the bitsets of empty rows."""
+        width = stock.token_ids.shape[1]
+        listed = torch.arange(width, device=stock.counts.device) < stock.counts[:, None]
+        assert torch.equal(ours.counts, stock.counts)
+        assert torch.equal(ours.token_ids, stock.token_ids.where(listed, -1))
+        assert torch.equal(ours.packed_mask, (stock.packed_mask * listed[:, :1]).cpu())
+        assert not ours.overflow_bitsets[ours.counts <= width].any()
+
     def assert_has_logprobs(self, captured):
         records = captured.tolists(self.num_sampled.cpu().numpy()).token_ids.view(SCORED_ID)
         firsts = zip(self.cu_num_logits.tolist(), self.num_sampled.tolist(), strict=False)

@@ -19,7 +19,7 @@ MASK_PATHS = {"sparse": SparseSamplingMaskTensors, "stock": CPUSamplingMaskTenso
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows_per_request", [1, 3])
 def test_every_mask_path_captures_exactly_the_finite_logits(path, dtype, rows_per_request):
-    for seed, top_k in enumerate([1, 16, 511, 512, 513, VOCAB_SIZE]):
+    for seed, top_k in enumerate([1, 16, 511, 512, 513, 2048, VOCAB_SIZE]):
         step = random_step(seed, dtype, rows_per_request)
         assert step.read(step.capture(MASK_PATHS[path], top_k).to_cpu_nonblocking()) == step.expected()
 
@@ -43,13 +43,20 @@ def test_tokens_discarded_after_capture_do_not_shift_the_other_masks(path):
 
 
 @pytest.mark.parametrize("rows_per_request", [1, 3])
-@pytest.mark.parametrize("top_k", [1, 16, 512])
+@pytest.mark.parametrize("top_k", [1, 16, 512, 2048])
 def test_each_id_of_a_narrow_or_wide_mask_gets_its_logprob(top_k, rows_per_request):
     step = random_step(top_k, torch.bfloat16, rows_per_request)
     captured = step.capture(SparseSamplingMaskTensors, top_k).with_logprobs(step.logits, step.cu_num_logits)
     if rows_per_request > 1:
         step.num_sampled[::3] = 0  # discarded after capture
     step.assert_has_logprobs(SparseSamplingMaskTensors.cat([captured]))
+
+
+@pytest.mark.parametrize("rows_per_request", [1, 3])
+@pytest.mark.parametrize("top_k", [3, 1024, VOCAB_SIZE])
+def test_the_tensors_read_as_vllms_own_and_hold_nothing_uninitialised(top_k, rows_per_request):
+    step = random_step(top_k, rows_per_request=rows_per_request)
+    step.assert_reads_as(step.capture(SparseSamplingMaskTensors, top_k), step.capture(CPUSamplingMaskTensors, top_k))
 
 
 def test_chunks_of_different_widths_are_not_joined():
@@ -73,7 +80,9 @@ def test_a_full_batch_sends_the_host_at_most_760_thousandths_of_a_mib(monkeypatc
     captured = step.capture(SparseSamplingMaskTensors, 512)
     sent = []
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *args, **kwargs: sent.append(tensor.nbytes) or tensor)
-    monkeypatch.setattr(mask_tensors, "_fetch", None)
+    monkeypatch.setattr(
+        mask_tensors, "_fetch", lambda table, rows: sent.extend(table[row].nbytes for row in rows) or []
+    )
     assert len(captured.to_cpu_nonblocking().tolists().token_ids) == 384 * 512
     assert 0.75 <= sum(sent) / 2**20 <= 0.76
 
@@ -97,11 +106,11 @@ def test_the_kernels_compile_for_gpus(capability, logits, job):
     from triton.backends.compiler import GPUTarget
 
     from prime_rl.inference.patches.capture_kernel import BLOCK, capture_kernel
-    from prime_rl.inference.patches.logprobs_kernel import LEAST_LOGPROB, MAX_NARROW_IDS, logprobs_kernel
+    from prime_rl.inference.patches.logprobs_kernel import LEAST_LOGPROB, MAX_WIDTH, logprobs_kernel
 
     kernel, constants = capture_kernel, {"LIST_IDS": job == "ids", "BLOCK": BLOCK}
     if job == "logprobs":
-        kernel, constants = logprobs_kernel, {"LEAST": LEAST_LOGPROB, "MAX_WIDTH": MAX_NARROW_IDS, "BLOCK": BLOCK}
+        kernel, constants = logprobs_kernel, {"LEAST": LEAST_LOGPROB, "MAX_WIDTH": MAX_WIDTH, "BLOCK": BLOCK}
     types = dict.fromkeys(["first_logit_rows", "num_sampled", "ids", "counts"], "*i32")
     types |= {"logits": logits, "bitsets": "*u8", "logprobs": "*fp16"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, {name: types.get(name, "i32") for name in kernel.arg_names}, constants)

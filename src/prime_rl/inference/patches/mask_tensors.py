@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,12 @@ import torch
 from vllm.v1.outputs import SamplingMaskLists
 
 from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, scored_ids
-from prime_rl.masks import MAX_NARROW_IDS
+from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import bitset_bytes
+
+MAX_WIDTH = 2048
+"""The most ids that a row lists. It is vLLM's own limit, so no row needs its bitset here that would not there."""
+NO_ID = -1
 
 
 class SparseSamplingMaskTensors(NamedTuple):
@@ -22,11 +26,11 @@ class SparseSamplingMaskTensors(NamedTuple):
     """
 
     token_ids: torch.Tensor
-    """[rows, width] The ids of each row that fits, ascending, and then unspecified values."""
+    """[rows, width] Each mask's lowest ids, ascending, and then `NO_ID`."""
     counts: torch.Tensor
     """[rows] The true size of each mask. A row overflows when that is over `width`."""
     overflow_bitsets: torch.Tensor
-    """[rows, bitset_bytes] Written only for rows that overflow. It stays on the device."""
+    """[rows, bitset_bytes] Zeros, except in the rows that overflow. It stays on the device."""
     vocab_size: int
     rows_per_request: int = 1
     logprobs: torch.Tensor | None = None
@@ -45,7 +49,7 @@ class SparseSamplingMaskTensors(NamedTuple):
     ) -> "SparseSamplingMaskTensors":
         """`max_num_kept` only sizes the rows: a wider mask, as ties give, is still exact."""
         vocab_size = logits.shape[1]
-        width = max(1, min(max_num_kept, MAX_NARROW_IDS, vocab_size))
+        width = max(1, min(max_num_kept, MAX_WIDTH, vocab_size))
         tensors = capture(logits, cu_num_logits, num_sampled_tokens, rows_per_request, width)
         return cls(*tensors, vocab_size, rows_per_request)
 
@@ -80,35 +84,41 @@ class SparseSamplingMaskTensors(NamedTuple):
             logprobs=None if self.logprobs is None else self.logprobs.to("cpu", non_blocking=True),
         )
 
+    @property
+    def packed_mask(self) -> torch.Tensor:
+        """[rows, bitset_bytes] Every row's bitset, which vLLM's own class holds. Here it is built, on the host."""
+        ids, offsets, _ = self._replace(rows_per_request=1, logprobs=None).tolists()
+        return torch.from_numpy(SamplingMasks.from_ids(ids, np.diff(offsets), self.vocab_size).to_bitsets())
+
     def tolists(self, num_sampled_tokens: np.ndarray | None = None) -> SamplingMaskLists:
         """Call it once the copy has finished, on any thread."""
-        rows, first_rows = sampled_rows(len(self.counts), self.rows_per_request, num_sampled_tokens)
-        counts = self.counts.cpu().numpy()[rows]
-        wide = counts > self.token_ids.shape[1]
-        overflowing = rows[wide].tolist()
-        bitsets = _fetch(self.overflow_bitsets, overflowing) if overflowing else ()
-        wide_ids = [np.unpackbits(bitset, bitorder="little").view(np.bool_).nonzero()[0] for bitset in bitsets]
-        lists = scheduler_lists(_end_to_end(self.token_ids, rows, counts, wide_ids), counts, first_rows)
+        counts, width = self.counts.tolist(), self.token_ids.shape[1]
+        taken, first_rows = sampled_rows(len(counts), self.rows_per_request, num_sampled_tokens)
+        sizes = {row: counts[row] for row in taken.tolist()}
+        wide = [row for row, size in sizes.items() if size > width]
+        ids = _end_to_end(self.token_ids, sizes, wide, map(_ids_in, _fetch(self.overflow_bitsets, wide)))
+        lists = scheduler_lists(ids, sizes.values(), first_rows)
         if self.logprobs is None or self.overflow_logprobs is None:
             return lists
-        fetched = _fetch(self.overflow_logprobs[:, : counts.max()], overflowing) if overflowing else ()
-        wide_logprobs = [row[:count] for row, count in zip(fetched, counts[wide], strict=True)]
-        logprobs = _end_to_end(self.logprobs, rows, counts, wide_logprobs)
-        return lists._replace(token_ids=scored_ids(lists.token_ids, logprobs))
+        fetched = _fetch(self.overflow_logprobs[:, : max(counts, default=0)], wide)
+        return lists._replace(token_ids=scored_ids(ids, _end_to_end(self.logprobs, sizes, wide, fetched)))
 
 
-def _end_to_end(table: torch.Tensor, rows: np.ndarray, counts: np.ndarray, wide: list[np.ndarray]) -> np.ndarray:
-    """The first `counts` values of these rows of the table. `wide` holds those of the rows that overflow it."""
+def _end_to_end(table: torch.Tensor, sizes: dict[int, int], wide: list[int], whole: Iterable[np.ndarray]) -> np.ndarray:
+    """The first `sizes[row]` values of these rows of the table. `whole` has those of the `wide` ones, which overflow.
+
+    Slicing memory costs the same for any width, where an array operation would read the rows' padding too.
+    """
     values = table.cpu().numpy()
-    if len(rows) < len(values):
-        values = values[rows]
-    width = values.shape[1]
-    listed = np.where(counts > width, 0, counts)
-    values = values[np.arange(width, dtype=np.int16) < listed.astype(np.int16)[:, None]]
-    if not wide:
-        return values
-    first, *runs = np.split(values, listed.cumsum()[counts > width])
-    return np.concatenate([first, *chain.from_iterable(zip(wide, runs, strict=True))], dtype=values.dtype)
+    flat, width = values.ravel().data, values.shape[1]
+    pieces = {row: flat[row * width : row * width + size] for row, size in sizes.items()}
+    for row, own in zip(wide, whole, strict=True):
+        pieces[row] = own[: sizes[row]].data
+    return np.frombuffer(bytearray().join(pieces.values()), values.dtype)
+
+
+def _ids_in(bitset: np.ndarray) -> np.ndarray:
+    return np.unpackbits(bitset, bitorder="little").view(np.bool_).nonzero()[0].astype(np.int32)
 
 
 def _runs_triton(logits: torch.Tensor) -> bool:
@@ -120,10 +130,9 @@ def capture(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Ids, counts and bitsets, without waiting for the device. With a width of 0, every row has its bitset."""
     rows = len(num_sampled) * rows_per_request
-    ids = logits.new_empty((rows, width), dtype=torch.int32)
+    ids = logits.new_full((rows, width), NO_ID, dtype=torch.int32)
     counts = logits.new_empty(rows, dtype=torch.int32)
-    new_bitsets = logits.new_empty if width else logits.new_zeros
-    bitsets = new_bitsets((rows, bitset_bytes(logits.shape[1])), dtype=torch.uint8)
+    bitsets = logits.new_zeros((rows, bitset_bytes(logits.shape[1])), dtype=torch.uint8)
     if not _runs_triton(logits):
         fill = _fill_on_cpu
     else:
@@ -146,9 +155,8 @@ def sampled_rows(
     return np.flatnonzero(np.arange(rows_per_request) < num_sampled[:, None]), [0, *num_sampled.cumsum().tolist()]
 
 
-def scheduler_lists(ids: np.ndarray, counts: np.ndarray, first_rows: list[int] | None) -> SamplingMaskLists:
-    offsets = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=offsets[1:])
+def scheduler_lists(ids: np.ndarray, counts: Iterable[int], first_rows: list[int] | None) -> SamplingMaskLists:
+    offsets = np.fromiter(accumulate(counts, initial=0), np.int64)
     return SamplingMaskLists(ids.astype(np.int32, copy=False), offsets, first_rows)
 
 
@@ -168,13 +176,13 @@ def _fill_on_cpu(
             counts[row] = count = np.count_nonzero(kept)
             if count > ids.shape[1]:
                 bitsets[row] = np.packbits(kept, bitorder="little")
-            else:
-                ids[row, :count] = kept.nonzero()[0]
+            if ids.shape[1]:
+                ids[row, :count] = kept.nonzero()[0][: ids.shape[1]]
 
 
 def _fetch(table: torch.Tensor, rows: list[int]) -> Sequence[np.ndarray]:
     """Copy just these rows to the host, on a stream of their own: the main one is busy with the next forward pass."""
-    if table.is_cpu:
+    if not rows or table.is_cpu:
         return [table[row].numpy() for row in rows]
     fetched = torch.empty((len(rows), table.shape[1]), dtype=table.dtype, device="cpu", pin_memory=True)
     stream = _side_stream(table.device)

@@ -24,7 +24,7 @@ from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
 from prime_rl.run.run import Run
-from prime_rl.transport.wire import CLAIM_HEADER, MIN_VERSION_HEADER, TOKEN_VARIABLE
+from prime_rl.transport.wire import CLAIM_HEADER, MIN_VERSION_HEADER, REPLICA_HEADER, TOKEN_VARIABLE
 from tests.integration.servers import GENERATE_ROUTE
 
 PROBE = str(Path(__file__).with_name("probe_taskset.py"))
@@ -100,6 +100,7 @@ class Proxy:
     def __init__(self, target, tamper):
         self.target, self.tamper = target, tamper
         self.requests = []  # the bodies sent to the generate route
+        self.replicas = []  # the one that each of those asked for
         self.abandoned = 0  # requests whose client hung up
 
     async def handle(self, request):
@@ -107,6 +108,7 @@ class Proxy:
         sent = json.loads(body or "{}")
         if request.path == GENERATE_ROUTE:
             self.requests.append(sent)
+            self.replicas.append(request.headers.get(REPLICA_HEADER))
         names = ("Authorization", "Content-Type", CLAIM_HEADER, MIN_VERSION_HEADER)
         headers = {name: request.headers[name] for name in names if name in request.headers}
         try:

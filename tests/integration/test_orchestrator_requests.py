@@ -10,7 +10,8 @@ from transformers import AutoTokenizer
 
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.pool import Affinity
-from tests.integration.orchestrating import REQUEST, pool_of
+from prime_rl.transport.wire import CLAIM_ROUTE, REPLICA_HEADER, STATUS_ROUTE
+from tests.integration.orchestrating import REQUEST, pool_of, proxy
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -31,6 +32,32 @@ def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tiny_serv
                 np.testing.assert_allclose(cut.logprobs, whole.logprobs[:end], atol=1e-5)
 
     asyncio.run(check())
+
+
+@pytest.mark.parametrize(("replicas", "expected"), [(1, {None}), (3, {"0", "1", "2"})])
+def test_a_group_keeps_to_one_replica_and_groups_share_them_out(tiny_server, tmp_path, replicas, expected):
+    def claim_to_have(route, request, reply):  # a CPU server has one
+        if route in (STATUS_ROUTE, CLAIM_ROUTE):
+            return json.dumps(json.loads(reply) | {"replicas": replicas}).encode()
+
+    async def send(url):
+        async with pool_of(tiny_server, tmp_path, servers=[url]) as pool:
+            await pool.serve(0)
+            groups = [Affinity() for _ in range(3)]
+            requests = [replace(REQUEST, name=str(number), max_tokens=1) for number in range(9)]
+            await asyncio.gather(*(pool.generate(each, groups[int(each.name) // 3]) for each in requests))
+
+    with proxy(tiny_server, claim_to_have) as between:
+        asyncio.run(send(between.url))
+    places = {(int(sent["request_id"]) // 3, at) for sent, at in zip(between.requests, between.replicas, strict=True)}
+    assert len(places) == 3
+    assert {replica for _, replica in places} == expected
+
+
+def test_vllm_reads_the_replica_header_and_has_as_many_as_the_status_says(tiny_server):
+    replicas = tiny_server.status().replicas
+    last, beyond = (tiny_server.post([4], headers={REPLICA_HEADER: str(at)}) for at in (replicas - 1, replicas))
+    assert (last.status_code, beyond.status_code) == (200, 400)
 
 
 def test_without_stop_strings_the_server_makes_no_text():

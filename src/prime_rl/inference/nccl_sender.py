@@ -13,7 +13,7 @@ from prime_rl.files.atomic import publishing
 from prime_rl.files.records import write_record
 from prime_rl.transport.weights import CHECKSUMS_FILE, LISTENING_FILE, NCCL_FILE, NcclBroadcast
 
-BUFFER_BYTES = 128 * 2**20  # the server sets no memory aside for its two, and vLLM's default is 1 GiB each
+BUFFER_BYTES = 128 * 2**20  # the server holds two beside its KV cache, and vLLM's default is 1 GiB each
 
 
 class NcclSender:

@@ -72,7 +72,8 @@ class Routes:
 
 
 async def status(request: Request) -> Response:
-    model = request.app.state.engine_client.model_config
+    engine = request.app.state.engine_client
+    model, parallel = engine.model_config, engine.vllm_config.parallel_config
     reply = ServerStatus(
         model=model.served_model_name,
         vocab_size=model.get_vocab_size(),
@@ -83,6 +84,7 @@ async def status(request: Request) -> Response:
         claimed_by=request.app.state.claims.run,
         unproven=request.app.state.policy.unproven,
         weight_bits=weight_bits(),
+        replicas=parallel.data_parallel_size_local if parallel.local_engines_only else parallel.data_parallel_size,
     )
     return Response(msgspec.json.encode(reply), media_type="application/json")
 

@@ -21,6 +21,10 @@ from prime_rl.inference.plugins import require_supported_vllm
 from prime_rl.transport.ports import usable_port
 
 PLUGINS = ("prime_rl_cpu", "prime_rl_patches", "prime_rl_routes")
+# By default vLLM's cache takes all but about 1 GiB. An update by NCCL needs a communicator, its buffers, and a whole
+# copy of each tensor that spans two of them. vLLM counts none of these when it decides to lend an update the cache.
+NCCL_GPU_FRACTION = 0.9
+_CACHE_SIZES = {"kv_cache_memory_bytes", "gpu_memory_utilization", "device_memory_utilization"}
 
 
 def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path) -> None:
@@ -134,7 +138,10 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
             "max_num_seqs": 256,
             "enforce_eager": True,
         }
-    return options | config.vllm
+    options |= config.vllm
+    if "weight_transfer_config" in options and not any(map(options.get, _CACHE_SIZES)):
+        options["gpu_memory_utilization"] = NCCL_GPU_FRACTION
+    return options
 
 
 def parse_options(options: dict[str, Any]) -> Namespace:

@@ -10,6 +10,7 @@ WEIGHTS_ROUTE = "/prime/weights"
 CLAIM_ROUTE = "/prime/claim"
 CLAIM_HEADER = "X-Claim"  # a claim's `holder`. Each request that carries it renews the lease.
 MIN_VERSION_HEADER = "X-Min-Policy-Version"
+REPLICA_HEADER = "X-data-parallel-rank"  # vLLM's own. Without it, each request goes to the least busy replica.
 MISSING_MASK = "A token has no sampling mask"  # how that error's message begins
 MISSING_ROUTES = "A token has no routes"  # likewise
 
@@ -27,6 +28,7 @@ class ServerStatus(msgspec.Struct, frozen=True):
     claimed_by: str | None = None  # a run's id
     unproven: str | None = None  # why the last update could not be checked against the trainer's checksums
     weight_bits: int | None = None  # to which it rounds its matrices
+    replicas: int = 1  # data-parallel engines that a request can choose from. Each has its own prefix cache
 
 
 class Claim(msgspec.Struct, frozen=True):

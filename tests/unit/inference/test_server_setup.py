@@ -50,6 +50,18 @@ def test_gpu_settings_reach_vllm(parse):
 
 
 @pytest.mark.parametrize(
+    ("own", "fraction"),
+    [({}, 0.9), ({"gpu_memory_utilization": 0.97}, 0.97), ({"device_memory_utilization": 0.5}, 0.5)],
+)
+def test_the_cache_leaves_room_for_nccl_unless_the_user_has_sized_it(parse, own, fraction):
+    nccl = {"weight_transfer_config": {"backend": "nccl"}}
+    assert parse(**nccl, **own).gpu_memory_utilization == fraction
+    assert parse().gpu_memory_utilization is None
+    sized = InferenceConfig(kv_cache_bytes=2**30, vllm=nccl)
+    assert "gpu_memory_utilization" not in vllm_options(sized, ModelConfig(), on_cpu=False)
+
+
+@pytest.mark.parametrize(
     ("vllm", "complaint"),
     [({"max_num_seq": 4}, "Did you mean max_num_seqs"), ({"max_num_seqs": "many"}, "max-num-seqs")],
 )

@@ -13,9 +13,10 @@ MAX_LOSSES = 20  # of servers under one request, which may be what kills them
 
 @dataclass
 class Affinity:
-    """The server that a group's requests go to, so that they share their prompt's cache."""
+    """The server, and its data-parallel replica, that a group's requests go to, so that they share a prefix cache."""
 
     server: Server | None = None
+    replica: int = 0
 
 
 class Router:
@@ -31,7 +32,7 @@ class Router:
             # vLLM may not have forgotten the last try's id yet.
             attempt = replace(request, name=f"{request.name}.{failures.total()}") if failures else request
             try:
-                return await server.generate(attempt, self._run_id)
+                return await server.generate(attempt, self._run_id, affinity.replica)
             except (ServerLost, RequestInterrupted) as error:
                 kind, limit = "interrupted", MAX_INTERRUPTIONS
                 if isinstance(error, ServerLost):
@@ -48,8 +49,10 @@ class Router:
     async def _pick(self, affinity: Affinity) -> Server:
         await self._roster.wait_for_a_server()
         up = self._roster.up
-        if affinity.server is None or affinity.server not in up:
-            self._dealt += 1  # among idle servers, take turns
-            turn = self._dealt % len(up)
-            affinity.server = min(up[turn:] + up[:turn], key=lambda server: server.requests)
+        if affinity.server is None or affinity.server not in up or affinity.replica >= affinity.server.replicas:
+            places = [(server, replica) for server in up for replica in range(server.replicas)]
+            self._dealt += 1  # among idle ones, take turns
+            turn = self._dealt % len(places)
+            in_turn = places[turn:] + places[:turn]
+            affinity.server, affinity.replica = min(in_turn, key=lambda place: place[0].requests_at[place[1]])
         return affinity.server

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -32,6 +33,7 @@ from prime_rl.transport.wire import (
     CLAIM_ROUTE,
     CLAIMED,
     MIN_VERSION_HEADER,
+    REPLICA_HEADER,
     RESTARTED,
     STATUS_ROUTE,
     TOKEN_VARIABLE,
@@ -70,7 +72,9 @@ class Server:
         self.policy_version = 0
         self.unproven: str | None = None  # why its weights are not known to be the trained ones
         self.updating = False
+        self.replicas = 1
         self.requests = 0  # under way
+        self.requests_at: Counter[int] = Counter()  # the same, by replica
         self.heard = 0  # replies and chunks so far: a sign of life
         self._loads: list[int] = []  # every version that it was asked to load
         self._holder = secrets.token_hex(16)
@@ -123,7 +127,7 @@ class Server:
             if code >= 500:
                 raise ServerLost(f"it answers {code}") from error
             raise UserError(f"{self.url} has no {route} ({code}). Start it with this version's `inference`.") from error
-        self.vocab_size, self.policy_version = status.vocab_size, status.policy_version
+        self.vocab_size, self.policy_version, self.replicas = status.vocab_size, status.policy_version, status.replicas
         return status
 
     async def check_health(self) -> None:
@@ -153,13 +157,16 @@ class Server:
             logger.warning("The server at %s has no proof that it holds the trained weights: %s.", self.url, unproven)
         self.policy_version, self.unproven = version, unproven
 
-    async def generate(self, request: Request, run_id: str) -> Completion:
+    async def generate(self, request: Request, run_id: str, replica: int | None = None) -> Completion:
         version, stream = self.policy_version, self._config.stream
         loads_done = len(self._loads) - self.updating
         # The salt keeps what was cached under other weights from being used, and lets a group share its prompt.
         body = request.body(cache_salt=f"{run_id}:{version}", stream=stream)
         headers = {MIN_VERSION_HEADER: str(version), **self._as_holder()}
+        if replica is not None and self.replicas > 1:
+            headers[REPLICA_HEADER] = str(replica)
         self.requests += 1
+        self.requests_at[replica or 0] += 1
         try:
             async with self._open("POST", GENERATE_ROUTE, body, headers) as response:
                 chunks = await self._stream(response) if stream and response.ok else parse_reply(await response.read())
@@ -173,6 +180,7 @@ class Server:
             raise
         finally:
             self.requests -= 1
+            self.requests_at[replica or 0] -= 1
 
     async def _stream(self, response: aiohttp.ClientResponse) -> list[Chunk]:
         chunks: list[Chunk] = []

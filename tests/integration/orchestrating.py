@@ -95,10 +95,13 @@ class Reference:
 
 
 class Proxy:
-    """Passes everything on to a real server. `tamper(route, request, reply)` may return another reply's bytes."""
+    """Passes everything on to a real server. `tamper(route, request, reply)` may return another reply's bytes.
 
-    def __init__(self, target, tamper):
-        self.target, self.tamper = target, tamper
+    `rewrite(request)` may change a request to generate before it is passed on.
+    """
+
+    def __init__(self, target, tamper, rewrite=None):
+        self.target, self.tamper, self.rewrite = target, tamper, rewrite
         self.requests = []  # the bodies sent to the generate route
         self.replicas = []  # the one that each of those asked for
         self.abandoned = 0  # requests whose client hung up
@@ -109,6 +112,9 @@ class Proxy:
         if request.path == GENERATE_ROUTE:
             self.requests.append(sent)
             self.replicas.append(request.headers.get(REPLICA_HEADER))
+            if self.rewrite:
+                self.rewrite(sent)
+                body = json.dumps(sent)
         names = ("Authorization", "Content-Type", CLAIM_HEADER, MIN_VERSION_HEADER)
         headers = {name: request.headers[name] for name in names if name in request.headers}
         try:
@@ -131,8 +137,8 @@ class Unfinished(bytes):
 
 
 @contextmanager
-def proxy(server, tamper=None):
-    between, loop = Proxy(server.url, tamper), asyncio.new_event_loop()
+def proxy(server, tamper=None, rewrite=None):
+    between, loop = Proxy(server.url, tamper, rewrite), asyncio.new_event_loop()
 
     async def start():
         runner = web.ServerRunner(web.Server(between.handle, handler_cancellation=True), shutdown_timeout=0.1)

@@ -177,7 +177,7 @@ def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(
             name, (choice,) = request["request_id"], (parsed := json.loads(reply))["choices"]
             said = f"<tool_call>\n{calls[name]}\n</tool_call>" if name in calls else "42"
             choice |= {"token_ids": tokenizer.encode(f"{said}<|im_end|>"), "finish_reason": "stop"}
-            choice["logprobs"]["content"] = choice["logprobs"]["content"][:1] * len(choice["token_ids"])
+            choice["logprobs"] = {"content": [{"logprob": -1.0}] * len(choice["token_ids"])}
             return json.dumps(parsed).encode()
 
     monkeypatch.setenv("PYTHONPATH", str(TOOLS.parent), prepend=":")  # verifiers starts the server as a module

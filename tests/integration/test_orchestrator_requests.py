@@ -60,6 +60,30 @@ def test_vllm_reads_the_replica_header_and_has_as_many_as_the_status_says(tiny_s
     assert (last.status_code, beyond.status_code) == (200, 400)
 
 
+def test_held_and_packed_tokens_are_those_of_a_plain_request_and_their_masks_stay_encoded(tiny_server, tmp_path):
+    def plain(request):
+        for key in ("logprobs", "hold_s"):
+            del request["sampling_params"]["extra_args"][key]
+
+    async def send(url):
+        async with pool_of(tiny_server, tmp_path, servers=[url]) as pool:
+            await pool.serve(0)
+            gaps = tiny_server.metric("vllm:inter_token_latency_seconds_count")
+            completion = await pool.generate(REQUEST, Affinity())
+            metrics = await pool.take_metrics()
+            mean_s = metrics["inference/agg/request_decode_time_seconds"] / (len(completion.token_ids) - 1)
+            assert metrics["inference/agg/inter_token_latency_seconds"] == pytest.approx(mean_s)
+            return completion, tiny_server.metric("vllm:inter_token_latency_seconds_count") - gaps
+
+    ours, our_gaps = asyncio.run(send(tiny_server.url))
+    with proxy(tiny_server, rewrite=plain) as between:
+        theirs, their_gaps = asyncio.run(send(between.url))
+    assert our_gaps < their_gaps == len(theirs.token_ids) - 1
+    assert "_decoded" not in vars(ours.masks) and "sections" in vars(ours.masks)
+    assert (ours.token_ids.tolist(), ours.masks) == (theirs.token_ids.tolist(), theirs.masks)
+    np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-5)
+
+
 def test_without_stop_strings_the_server_makes_no_text():
     assert json.loads(REQUEST.body("salt", stream=False))["sampling_params"]["detokenize"] is False
 

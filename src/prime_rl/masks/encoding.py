@@ -16,6 +16,8 @@ those that have one, and so on. That is as small as LEB128, and takes a few arra
 import struct
 import zlib
 from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,38 +43,74 @@ def encode(vocab_size: int, counts: Ids, ids: Ids, bitsets: Sequence[Bitsets]) -
     gaps -= 1
     starts = row_starts(counts[counts <= max_listed_ids(vocab_size)] if views else counts)
     gaps[starts] = ids[starts]
-    header = _HEADER.pack(MAGIC, VERSION, vocab_size, len(counts), len(ids))
-    pieces: list[bytes | memoryview] = [b"".join([header, *_write_planes(numbers)]), *views]
-    checksum = 0
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    return [*pieces, checksum.to_bytes(_CHECKSUM_BYTES, "little")]
+    return _framed(vocab_size, len(counts), len(ids), _write_planes(numbers), views)
 
 
 def decode(data: bytes, max_bytes: int) -> tuple[int, Ids, Ids, Bitsets]:
     """The inverse of `encode`. Sizes are checked against the bytes at hand before anything is allocated."""
+    return split(data, max_bytes).decode()
+
+
+class Sections(NamedTuple):
+    """Encoded masks, cut at their borders. Everything has been checked but the ids themselves."""
+
+    vocab_size: int
+    counts: Ids
+    total: int
+    planes: list[np.ndarray]
+    bitsets: Bitsets
+
+    def decode(self) -> tuple[int, Ids, Ids, Bitsets]:
+        vocab_size, counts, bitsets = self.vocab_size, self.counts, self.bitsets.copy()
+        packed, gaps = counts > max_listed_ids(vocab_size), _read_planes(self.planes)[len(counts) :]
+        if len(bitsets):
+            beyond_vocab = bitsets[:, -1] >> ((vocab_size - 1) % 8) > 1
+            if beyond_vocab.any() or (np.bitwise_count(bitsets).sum(axis=1) != counts[packed]).any():
+                raise ValueError("damaged masks: a bitset does not match its row's size or the vocabulary")
+        if self.total:
+            _gaps_to_ids(gaps, counts[~packed] if len(bitsets) else counts)
+            # A gap is below 2**28, so a row that overflows int32 passes through an id that this refuses.
+            if np.maximum.reduce(gaps.view(np.uint32)) >= vocab_size:
+                raise ValueError(f"damaged masks: an id is outside the vocabulary of {vocab_size}")
+        return vocab_size, counts, gaps, bitsets
+
+
+def split(data: bytes, max_bytes: int) -> Sections:
     vocab_size, rows, total, payload = _open(data)
     _check_size(4 * (rows + total), max_bytes)
-    numbers, rest = _read_planes(payload, rows + total)
-    _check_size(numbers.nbytes + len(rest), max_bytes)
-    counts, gaps = numbers[:rows], numbers[rows:]
-
-    packed = counts > max_listed_ids(vocab_size)
-    width = bitset_bytes(vocab_size)
-    listed_counts = counts[~packed] if len(rest) else counts
-    if len(rest) != np.count_nonzero(packed) * width or np.add.reduce(listed_counts) != total:
+    planes, rest = _cut_planes(payload, rows + total)
+    _check_size(4 * (rows + total) + len(rest), max_bytes)
+    counts = _read_planes(_leading(planes, rows))
+    packed, width = counts > max_listed_ids(vocab_size), bitset_bytes(vocab_size)
+    if (
+        len(rest) != np.count_nonzero(packed) * width
+        or np.add.reduce(counts[~packed] if len(rest) else counts) != total
+    ):
         raise ValueError("damaged masks: the row sizes do not match the data")
-    bitsets = rest.reshape(-1, width).copy()
-    if len(bitsets):
-        beyond_vocab = bitsets[:, -1] >> ((vocab_size - 1) % 8) > 1
-        if beyond_vocab.any() or (np.bitwise_count(bitsets).sum(axis=1) != counts[packed]).any():
-            raise ValueError("damaged masks: a bitset does not match its row's size or the vocabulary")
-    if total:
-        _gaps_to_ids(gaps, listed_counts)
-        # A gap is below 2**28, so a row that overflows int32 passes through an id that this refuses.
-        if np.maximum.reduce(gaps.view(np.uint32)) >= vocab_size:
-            raise ValueError(f"damaged masks: an id is outside the vocabulary of {vocab_size}")
-    return vocab_size, counts, gaps, bitsets
+    return Sections(vocab_size, counts, total, planes, rest.reshape(-1, width))
+
+
+def join(parts: Sequence[Sections]) -> bytes:
+    """The bytes of these masks' rows in order. No gap reaches across rows, so nothing needs decoding."""
+    sizes = [_leading(part.planes, len(part.counts)) for part in parts]
+    gaps = [
+        [plane[len(first) :] for plane, first in zip(part.planes, own, strict=True)]
+        for part, own in zip(parts, sizes, strict=True)
+    ]
+    planes = [piece.data for plane in zip_longest(*sizes, *gaps) for piece in plane if piece is not None]
+    rows, total = sum(len(part.counts) for part in parts), sum(part.total for part in parts)
+    return b"".join(_framed(parts[0].vocab_size, rows, total, planes, [part.bitsets.ravel().data for part in parts]))
+
+
+def _framed(
+    vocab_size: int, rows: int, total: int, planes: Sequence[bytes | memoryview], bitsets: Sequence[memoryview]
+) -> list[bytes | memoryview]:
+    header = _HEADER.pack(MAGIC, VERSION, vocab_size, rows, total)
+    pieces: list[bytes | memoryview] = [b"".join([header, *planes]), *bitsets]
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    return [*pieces, checksum.to_bytes(_CHECKSUM_BYTES, "little")]
 
 
 def _open(data: bytes) -> tuple[int, int, int, np.ndarray]:
@@ -115,14 +153,28 @@ def _write_planes(numbers: Ids) -> list[bytes]:
     return [plane.tobytes(), *_write_planes(numbers.take(longer) >> 7)]
 
 
-def _read_planes(data: np.ndarray, size: int, planes_left: int = _MAX_PLANES) -> tuple[Ids, np.ndarray]:
-    """Read `size` numbers, and return them with the bytes that follow."""
-    if size > len(data) or not planes_left:
-        raise ValueError("damaged masks: a number runs past its end")
-    plane, rest = data[:size], data[size:]
-    numbers = (plane & 0x7F).astype(np.int32)
-    longer = (plane > 0x7F).nonzero()[0]
-    if len(longer):
-        high, rest = _read_planes(rest, len(longer), planes_left - 1)
-        numbers[longer] = numbers.take(longer) | high << 7
-    return numbers, rest
+def _cut_planes(data: np.ndarray, size: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """The planes of `size` numbers, and the bytes that follow them."""
+    planes: list[np.ndarray] = []
+    while size or not planes:
+        if size > len(data) or len(planes) == _MAX_PLANES:
+            raise ValueError("damaged masks: a number runs past its end")
+        planes.append(data[:size])
+        data, size = data[size:], np.count_nonzero(planes[-1] > 0x7F)
+    return planes, data
+
+
+def _leading(planes: list[np.ndarray], size: int) -> list[np.ndarray]:
+    """The planes of just the first `size` numbers."""
+    leading = [planes[0][:size]]
+    for plane in planes[1:]:
+        leading.append(plane[: np.count_nonzero(leading[-1] > 0x7F)])
+    return leading
+
+
+def _read_planes(planes: list[np.ndarray]) -> Ids:
+    numbers = (planes[0] & 0x7F).astype(np.int32)
+    if len(planes) > 1 and len(planes[1]):
+        longer = (planes[0] > 0x7F).nonzero()[0]
+        numbers[longer] = numbers.take(longer) | _read_planes(planes[1:]) << 7
+    return numbers

@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from prime_rl.masks.encoding import MAX_DECODED_BYTES, decode, encode
+from prime_rl.masks.encoding import MAX_DECODED_BYTES, decode, encode, join, split
 from prime_rl.masks.layout import Bitsets, Ids, bitset_bytes, check_vocab_size, max_listed_ids, row_starts
 
 
@@ -53,20 +53,24 @@ class SamplingMasks:
                 dense[ids[ends[row] - counts[row] : ends[row]]] = True
                 bitset[:] = np.packbits(dense, bitorder="little")
             ids = ids[np.repeat(counts <= limit, counts)]
-        return cls(int(vocab_size), counts, ids, bitsets)
+        return SamplingMasks(int(vocab_size), counts, ids, bitsets)
 
     @classmethod
-    def from_bytes(cls, data: bytes, *, max_bytes: int = MAX_DECODED_BYTES) -> "SamplingMasks":
-        """Raises ValueError if the bytes are damaged, of another version, or decode to over `max_bytes`."""
-        return cls(*decode(data, max_bytes))
+    def from_bytes(cls, data: bytes, *, max_bytes: int = MAX_DECODED_BYTES, lazy: bool = False) -> "SamplingMasks":
+        """Raises ValueError if the bytes are damaged, of another version, or decode to over `max_bytes`.
+
+        With `lazy` the ids are decoded, and their range is checked, only when they are first read. `counts`,
+        `to_bytes` and `concat` don't read them.
+        """
+        return _EncodedMasks(data, max_bytes) if lazy else SamplingMasks(*decode(data, max_bytes))
 
     @classmethod
-    def from_base64(cls, text: str, *, max_bytes: int = MAX_DECODED_BYTES) -> "SamplingMasks":
+    def from_base64(cls, text: str, *, max_bytes: int = MAX_DECODED_BYTES, lazy: bool = False) -> "SamplingMasks":
         try:
             data = binascii.a2b_base64(text, strict_mode=True)
         except ValueError as error:
             raise ValueError(f"damaged masks: not base64 ({error})") from None
-        return cls.from_bytes(data, max_bytes=max_bytes)
+        return cls.from_bytes(data, max_bytes=max_bytes, lazy=lazy)
 
     @classmethod
     def concat(cls, parts: Iterable["SamplingMasks"]) -> "SamplingMasks":
@@ -74,7 +78,10 @@ class SamplingMasks:
         parts = list(parts)
         if len(parts) == 1:
             return parts[0]
-        return cls(*cls._join_listed(parts), np.concatenate([part._bitsets for part in parts]))
+        encoded = [part.sections for part in parts if isinstance(part, _EncodedMasks)]
+        if len(encoded) == len(parts) and len({part.vocab_size for part in parts}) == 1:
+            return _EncodedMasks(join(encoded), sum(part.nbytes for part in parts))
+        return SamplingMasks(*cls._join_listed(parts), np.concatenate([part._bitsets for part in parts]))
 
     @classmethod
     def pieces(cls, parts: Sequence["SamplingMasks"]) -> list[bytes | memoryview]:
@@ -151,7 +158,7 @@ class SamplingMasks:
 
     @property
     def nbytes(self) -> int:
-        """The size in memory."""
+        """The size in memory, once the ids are decoded."""
         return self.counts.nbytes + self._ids.nbytes + self._bitsets.nbytes
 
     def __len__(self) -> int:
@@ -200,6 +207,33 @@ class SamplingMasks:
     @cached_property
     def _bitset_offsets(self) -> NDArray[np.int64]:
         return _offsets(self._packed)
+
+
+class _EncodedMasks(SamplingMasks):
+    """Masks that are only passed on stay as their bytes, in a third of the memory."""
+
+    def __init__(self, data: bytes, max_bytes: int) -> None:
+        self._data, self.sections = data, split(data, max_bytes)
+        vars(self).update(vocab_size=self.sections.vocab_size, counts=self.sections.counts)
+
+    def to_bytes(self) -> bytes:
+        return self._data
+
+    @property
+    def nbytes(self) -> int:
+        return self.counts.nbytes + 4 * self.sections.total + self.sections.bitsets.nbytes
+
+    @cached_property
+    def _decoded(self) -> SamplingMasks:
+        return SamplingMasks(*self.sections.decode())
+
+    @property
+    def _ids(self) -> Ids:  # type: ignore[override]
+        return self._decoded._ids
+
+    @property
+    def _bitsets(self) -> Bitsets:  # type: ignore[override]
+        return self._decoded._bitsets
 
 
 def _offsets(sizes: np.ndarray) -> NDArray[np.int64]:

@@ -4,7 +4,6 @@ A field is declared once, in `FIELDS`. It is then read from replies, joined over
 handed to the loss as `inputs.fields[name]`. A run whose requests don't ask for it holds nothing for it.
 """
 
-import base64
 import functools
 import io
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+import msgspec
 import numpy as np
 from numpy.lib import format as npy
 
@@ -44,10 +44,15 @@ FIELDS: dict[str, TokenField] = {
 }
 
 
+def from_base64(text: str) -> bytes:
+    """Several times as fast as Python's own. Raises ValueError."""
+    return msgspec.convert(text, bytes)
+
+
 def read_field(name: str, pieces: Iterable[str | None]) -> np.ndarray:
     """A field from the chunks of one reply, any of which may hold some of its rows as a `.npy` file in base64."""
     try:
-        arrays = [_read_npy(base64.b64decode(piece)) for piece in pieces if piece]
+        arrays = [_read_npy(from_base64(piece)) for piece in pieces if piece]
         if not arrays:
             raise ValueError("the server sent none")
         return np.concatenate(arrays, dtype=FIELDS[name].dtype)

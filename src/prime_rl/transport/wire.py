@@ -1,8 +1,10 @@
 """The server's own routes, as both ends see them."""
 
+import zlib
 from typing import Annotated
 
 import msgspec
+import numpy as np
 
 TOKEN_VARIABLE = "PRIME_RL_TOKEN"
 STATUS_ROUTE = "/prime/status"
@@ -16,6 +18,11 @@ MISSING_ROUTES = "A token has no routes"  # likewise
 
 RESTARTED = 409  # the HTTP status when a server lacks the weights or the claim that a request counts on
 CLAIMED = 423  # and when it is another run's
+
+
+def mask_seal(packed_masks: bytes | memoryview, token_ids: np.ndarray) -> int:
+    """The server's word that each token lies in its mask. It ties the tokens to the checksum that ends the masks."""
+    return zlib.crc32(token_ids.astype("<i4").tobytes(), int.from_bytes(packed_masks[-4:], "little"))
 
 
 class ServerStatus(msgspec.Struct, frozen=True):

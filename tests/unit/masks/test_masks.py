@@ -1,11 +1,13 @@
 import struct
 import tracemalloc
 import zlib
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from prime_rl.masks import SamplingMasks
+from prime_rl.masks.encoding import Sections
 
 WIDTHS = [0, 1, 2, 511, 512, 513, 1536, 1537, 4748, 4749]
 
@@ -44,6 +46,33 @@ def test_masks_behave_as_lists_of_ids(vocab_size):
         assert masks.contains(tokens).tolist() == [token in row for token, row in zip(tokens, rows, strict=True)]
     for outside in [-1, vocab_size, 1 << 32]:
         assert not masks.contains([outside] * len(rows)).any()
+
+
+@pytest.mark.parametrize("vocab_size", [1, 100, 1001, 151_936, 1 << 22])
+def test_lazy_masks_are_counted_joined_and_stored_without_being_decoded(vocab_size, monkeypatch):
+    rng = np.random.default_rng(vocab_size)
+    masks = SamplingMasks.from_lists([*random_rows(rng, min(vocab_size, 20_000)), [vocab_size - 1]], vocab_size)
+    cuts = [0, *np.sort(rng.integers(len(masks), size=4)), len(masks)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Sections, "decode", None)
+        parts = [SamplingMasks.from_base64(masks[start:end].to_base64(), lazy=True) for start, end in pairwise(cuts)]
+        lazy = SamplingMasks.concat(parts)
+        assert (lazy.to_bytes(), lazy.nbytes, len(lazy)) == (masks.to_bytes(), masks.nbytes, len(masks))
+        np.testing.assert_array_equal(lazy.counts, masks.counts, strict=True)
+    assert lazy == masks == SamplingMasks.concat([parts[0], masks[cuts[1] :]])
+    assert lazy.widened(extra := np.zeros((len(masks), 1), int))[0] == masks.widened(extra)[0]
+
+
+def test_lazy_masks_refuse_damage_at_once_and_a_false_id_when_it_is_read():
+    with pytest.raises(ValueError, match="checksum"):
+        SamplingMasks.from_bytes(sealed(10, 1, 1, [1, 5])[:-1], lazy=True)
+    with pytest.raises(ValueError, match="do not match"):
+        SamplingMasks.from_bytes(sealed(10, 1, 2, [1, 0, 0]), lazy=True)
+    with pytest.raises(ValueError, match="vocab_size"):
+        SamplingMasks.concat(SamplingMasks.from_bytes(sealed(size, 1, 1, [1, 5]), lazy=True) for size in (10, 11))
+    masks = SamplingMasks.from_bytes(sealed(10, 1, 2, [2, 5, 4]), lazy=True)
+    with pytest.raises(ValueError, match="outside the vocabulary"):
+        masks.to_ids()
 
 
 def test_masks_differ_by_ids_row_ends_and_vocabulary():

@@ -4,7 +4,15 @@ import pkgutil
 
 import pytest
 
-MODULES = ("sparse_capture", "packed_masks", "streaming", "per_request_masks", "min_tokens_to_keep", "routed_experts")
+MODULES = (
+    "sparse_capture",
+    "packed_masks",
+    "streaming",
+    "per_request_masks",
+    "min_tokens_to_keep",
+    "routed_experts",
+    "held_outputs",
+)
 
 
 @pytest.fixture(autouse=True)

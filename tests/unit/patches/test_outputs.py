@@ -25,7 +25,7 @@ from prime_rl.inference.patches.mask_logprobs import scored_ids
 from prime_rl.inference.patches.packed_masks import VOCAB_SIZE_KEY
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import read_field
-from prime_rl.transport.wire import MISSING_MASK
+from prime_rl.transport.wire import MISSING_MASK, mask_seal
 
 VOCAB_SIZE = 20_000
 STEP_SIZES = [1, 1, 3, 1, 2, 1, 1]  # Speculative decoding gives several tokens a step.
@@ -55,9 +55,11 @@ class Engine:
         vocab_size=VOCAB_SIZE,
         queue=True,
         mask_logprobs=False,
+        packed=False,
         **params,
     ):
         extra_args = {"sampling_mask": form, VOCAB_SIZE_KEY: vocab_size, "mask_logprobs": mask_logprobs}
+        extra_args |= {"logprobs": "packed"} if packed else {}
         self.scored = mask_logprobs  # a step's ids come with logprobs if any of its requests asks for them
         self.params = SamplingParams(top_p=0.9, logprobs=0, output_kind=kind, extra_args=extra_args, **params)
         self.processor = OutputProcessor(tokenizer, collect_stats=False, stream_interval=interval)
@@ -111,7 +113,7 @@ def reply(engine, outputs):
     async def body():
         serving = ServingTokens.__new__(ServingTokens)
         serving.enable_force_include_usage = serving.enable_prompt_tokens_details = serving.enable_log_outputs = False
-        serving.return_tokens_as_token_ids = False
+        serving.return_tokens_as_token_ids, serving.render_lock = False, None
         request = GenerateRequest(token_ids=[10], sampling_params=engine.params)
         arguments = request, results(), "r", "model", SimpleNamespace()
         if engine.params.output_kind == Kind.DELTA:
@@ -188,6 +190,29 @@ def test_a_neighbour_that_asks_for_logprobs_changes_no_byte_of_a_reply(monkeypat
     beside.scored = True
     assert (body := reply(alone, alone.run())) == reply(beside, beside.run())
     assert "mask_logprobs" not in body
+
+
+@pytest.mark.parametrize(("kind", "read_every"), [(Kind.FINAL_ONLY, 1), (Kind.DELTA, 1), (Kind.DELTA, 3)])
+@pytest.mark.parametrize("form", ["packed", "lists", "none"])
+@pytest.mark.parametrize("flat", [False, True])
+def test_packed_logprobs_are_vllms_own_and_change_no_other_field(kind, read_every, form, flat):
+    ours, plain = (Engine(kind, form, n=2, packed=packed, flat_logprobs=flat) for packed in (True, False))
+    for got, expected in zip(*(choices(reply(each, each.run(read_every))) for each in (ours, plain)), strict=True):
+        logprobs = [entry["logprob"] for entry in expected.pop("logprobs")["content"]]
+        assert np.frombuffer(base64.b64decode(got.pop("logprobs")), "<f4").tolist() == logprobs
+        got.pop("mask_seal", None)
+        assert got == expected
+
+
+@pytest.mark.parametrize("outside", [None, 0, 5, 9])
+def test_masks_are_sealed_only_if_each_holds_its_token(outside):
+    tokens = [VOCAB_SIZE if at == outside else mask[-1] for at, mask in enumerate(MASKS)]
+    engine = Engine(Kind.FINAL_ONLY, "packed", packed=True)
+    engine.step(tokens[:5], MASKS[:5])  # enough for a block of its own
+    engine.step(tokens[5:], MASKS[5:], FinishReason.LENGTH)
+    (choice,) = choices(reply(engine, [engine.queue.get_nowait()]))
+    seal = mask_seal(base64.b64decode(choice["sampling_mask"]), np.array(tokens))
+    assert choice.get("mask_seal") == (seal if outside is None else None)
 
 
 def test_a_mask_without_the_logprobs_that_were_asked_for_fails_the_request():

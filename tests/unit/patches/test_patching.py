@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from prime_rl.inference import patches
 from prime_rl.inference.patches import PatchError, active_patches, apply_shared_vllm_patches, wants_mask
 
-SHARED = {"packed_masks", "per_request_masks", "streaming", "min_tokens_to_keep"}
+SHARED = {"packed_masks", "per_request_masks", "streaming", "min_tokens_to_keep", "held_outputs"}
 
 
 def test_importing_patches_nothing():

@@ -3,6 +3,7 @@
 import os
 
 from prime_rl.inference.patches.bitset_capture import monkey_patch_bitset_sampling_mask
+from prime_rl.inference.patches.held_outputs import monkey_patch_held_outputs
 from prime_rl.inference.patches.mask_logprobs import monkey_patch_mask_logprobs
 from prime_rl.inference.patches.mask_tensors import SparseSamplingMaskTensors
 from prime_rl.inference.patches.min_tokens_to_keep import monkey_patch_min_tokens_to_keep
@@ -39,5 +40,6 @@ def apply_shared_vllm_patches() -> None:
     monkey_patch_streaming_sampling_mask()
     monkey_patch_per_request_masks()
     monkey_patch_min_tokens_to_keep()
+    monkey_patch_held_outputs()
     if mask_path() == "sparse":
         monkey_patch_mask_logprobs()

@@ -71,12 +71,15 @@ class MaskBuffer:
         return self._allowance.used > self._allowance.limit
 
     def add(self, chunk: SamplingMaskLists) -> None:
-        """Runs for every token. The chunk is copied, because it pins the engine's whole message."""
+        """Runs for every token, or run of tokens. The chunk is copied, because it pins the engine's whole message."""
         ids, offsets, _ = chunk
-        for count in [len(ids)] if offsets is None else np.diff(offsets).tolist():
-            self._counts.append(count)
-            self.rows += count > 0
-            self._allowance.used += 4 + (4 * count if count <= self._max_listed_ids else bitset_bytes(self._vocab_size))
+        counts = [len(ids)] if offsets is None else (offsets[1:] - offsets[:-1]).tolist()
+        self._counts += counts
+        self.rows += len(counts) - counts.count(0)
+        self._allowance.used += 4 * (len(counts) + len(ids))
+        if len(ids) > self._max_listed_ids:
+            width = bitset_bytes(self._vocab_size)
+            self._allowance.used -= sum(4 * count - width for count in counts if count > self._max_listed_ids)
         if self.with_logprobs:
             self._allowance.used += SCORED_ID["logprob"].itemsize * len(ids)
         elif is_scored(ids):  # for the sake of another request in that step

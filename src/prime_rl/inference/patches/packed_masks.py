@@ -1,7 +1,7 @@
 """Keep masks packed and bounded in the API process, and reply in the form that the request asks for.
 
 Replaces: the list of chunks in `RequestState`, their expansion to nested lists in `_new_completion_output`, and the
-`sampling_mask` field of an unstreamed `/inference/v1/generate` reply.
+`sampling_mask` field of an unstreamed `/inference/v1/generate` reply, and its `logprobs` if they are to be packed.
 Why: vLLM holds 4 bytes an id and then a Python int for each, without limit. One long request with wide masks can
 exhaust the process's memory.
 Delete when: vLLM keeps masks compact up to the reply, offers a compact reply, and limits their size per request.
@@ -131,6 +131,7 @@ async def _full_reply(
     **kwargs: Any,
 ) -> Any:
     splicer = MaskSplicer()
+    request = splicer.take_over_logprobs(request)
     return splicer.into_reply(await original(self, request, splicer.set_aside(result_generator), *args, **kwargs))
 
 
@@ -154,6 +155,7 @@ PATCH = Patch(
         "vllm.v1.outputs:SamplingMaskLists.slice_request": "25f0a40d",
         f"{_SERVING}.serving:ServingTokens.serve_tokens_full_generator": "fc41bba1",
         f"{_SERVING}.api_router:generate": "3c4c4c2d",
+        f"{_SERVING}.protocol": "72594d07",
     },
 )
 

@@ -1,44 +1,69 @@
-"""Writes masks and their logprobs into the JSON of a reply. vLLM's response models take masks only as nested lists."""
+"""Writes masks and packed logprobs into the JSON of a reply. vLLM's response models take both only as lists."""
 
 import binascii
+import copy
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from starlette.responses import JSONResponse
-from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateResponseBase, RenderedGenerateResponse
-from vllm.outputs import RequestOutput, SamplingMask
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
+    GenerateRequest,
+    GenerateResponseBase,
+    RenderedGenerateResponse,
+)
+from vllm.logprobs import FlatLogprobs
+from vllm.outputs import CompletionOutput, RequestOutput, SamplingMask
 
 from prime_rl.inference.patches.mask_buffer import PackedSamplingMask
+from prime_rl.inference.patches.settings import wants_packed_logprobs
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import npy_header
+from prime_rl.transport.wire import mask_seal
 
 # No real mask has a negative id, and inside a JSON string these quotes would be escaped.
 _PLACEHOLDER = re.compile(rb'(?<="sampling_mask":)\[\[-1,(\d+)\]\]')
+_NO_LOGPROBS = b'"logprobs":null'  # in a choice, it comes after the mask
 _PART_BYTES = 32 << 10
+
+
+class _Aside(NamedTuple):
+    mask: SamplingMask | None
+    token_ids: Sequence[int]
+    logprobs: np.ndarray | None  # if they are to be packed
 
 
 class MaskSplicer:
     """Gives vLLM a placeholder for each choice's masks, and swaps the masks in once vLLM has rendered the rest."""
 
     def __init__(self) -> None:
-        self._masks: dict[int, PackedSamplingMask] = {}
+        self._choices: dict[int, _Aside] = {}
+        self._packs_logprobs = False
+
+    def take_over_logprobs(self, request: GenerateRequest) -> GenerateRequest:
+        """The request that vLLM is to render a reply to. If we pack its logprobs, that asks for none."""
+        if not wants_packed_logprobs(request.sampling_params):
+            return request
+        self._packs_logprobs, params = True, copy.copy(request.sampling_params)
+        params.logprobs = None
+        return request.model_copy(update={"sampling_params": params})
 
     async def set_aside(self, results: AsyncGenerator[RequestOutput, None]) -> AsyncGenerator[RequestOutput, None]:
         async with aclosing(results):
             async for result in results:
                 for choice in result.outputs:
-                    if isinstance(choice.sampling_mask, PackedSamplingMask):
-                        self._masks[choice.index] = choice.sampling_mask
+                    logprobs = _own_logprobs(choice) if self._packs_logprobs and choice.token_ids else None
+                    if logprobs is not None or isinstance(choice.sampling_mask, PackedSamplingMask):
+                        self._choices[choice.index] = _Aside(choice.sampling_mask, choice.token_ids, logprobs)
                         choice.sampling_mask = SamplingMask([[-1, choice.index]])
                 yield result
 
     @property
     def pending(self) -> bool:
-        return bool(self._masks)
+        return bool(self._choices)
 
     def into_reply(self, reply: Any) -> Any:
         if self.pending and isinstance(reply, GenerateResponseBase):
@@ -51,12 +76,39 @@ class MaskSplicer:
         first, *rest = _PLACEHOLDER.split(text)
         parts = [first]
         for index, after in zip(rest[::2], rest[1::2], strict=True):
-            mask = self._masks.pop(int(index))
-            parts += _as_base64(_packed(mask.blocks)) if mask.form == "packed" else _as_lists(mask.blocks)
-            if mask.logprobs:
-                parts += [b',"mask_logprobs":', *_as_base64(_as_npy(mask.logprobs))]
+            mask, token_ids, logprobs = self._choices.pop(int(index))
+            if isinstance(mask, PackedSamplingMask):
+                parts += _mask_fields(mask, None if logprobs is None else np.array(token_ids, np.int32))
+            else:
+                parts.append(msgspec.json.encode(mask and mask.token_ids))
+            if logprobs is not None:
+                after = after.replace(_NO_LOGPROBS, b"".join([b'"logprobs":', *_as_base64([logprobs.data])]), 1)
             parts.append(after)
         return parts
+
+
+def _own_logprobs(choice: CompletionOutput) -> np.ndarray:
+    """The sampled tokens' own, which vLLM puts first."""
+    if isinstance(choice.logprobs, FlatLogprobs) and (rows := choice.logprobs.rows()):
+        return np.ascontiguousarray(rows[1][:, 0], "<f4")
+    return np.array([next(iter(step.values())).logprob for step in choice.logprobs or () if step], "<f4")
+
+
+def _mask_fields(mask: PackedSamplingMask, seal_with: np.ndarray | None) -> list[bytes]:
+    """The value of `sampling_mask`, and the fields that go with it."""
+    if mask.form != "packed":
+        parts = _as_lists(mask.blocks)
+    elif seal_with is not None and _contain(mask.blocks, seal_with):
+        seal = mask_seal((pieces := _packed(mask.blocks))[-1], seal_with)
+        parts = [*_as_base64(pieces), b',"mask_seal":%d' % seal]
+    else:
+        parts = _as_base64(_packed(mask.blocks))
+    return [*parts, b',"mask_logprobs":', *_as_base64(_as_npy(mask.logprobs))] if mask.logprobs else parts
+
+
+def _contain(blocks: list[SamplingMasks], token_ids: np.ndarray) -> bool:
+    ends = np.cumsum([len(block) for block in blocks]).tolist()
+    return all(block.contains(token_ids[end - len(block) : end]).all() for block, end in zip(blocks, ends, strict=True))
 
 
 def _as_lists(blocks: list[SamplingMasks]) -> list[bytes]:

@@ -4,7 +4,7 @@ import os
 from typing import Literal, NoReturn, cast, get_args
 
 from vllm.exceptions import VLLMValidationError
-from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.sampling_params import RequestOutputKind, SamplingParams, SamplingType
 
 from prime_rl.configs.inference import DEFAULT_MAX_MASK_BYTES
 from prime_rl.configs.sampling import MAX_TOKENS_TO_KEEP
@@ -12,6 +12,7 @@ from prime_rl.inference.patches.patching import PatchError, active_patches
 
 MaskPath = Literal["sparse", "stock", "bitset"]
 MaskForm = Literal["packed", "lists", "none"]
+MAX_HOLD_S = 10
 
 
 def mask_path() -> MaskPath:
@@ -53,6 +54,21 @@ def wants_mask_logprobs(params: SamplingParams) -> bool:
     return bool((params.extra_args or {}).get("mask_logprobs")) and "mask_logprobs" in active_patches()
 
 
+def wants_packed_logprobs(params: SamplingParams) -> bool:
+    return (params.extra_args or {}).get("logprobs") == "packed"
+
+
+def hold_s(params: SamplingParams) -> float:
+    """How long the engine may keep a token back. It is 0 if a stream waits for it, or the search for stop strings."""
+    return 0 if params.stop or params.output_kind != RequestOutputKind.FINAL_ONLY else _asked_hold_s(params)
+
+
+def _asked_hold_s(params: SamplingParams) -> float:
+    """0 for a value that `check_extra_args` refuses."""
+    asked = (params.extra_args or {}).get("hold_s", 0)
+    return asked if type(asked) in (int, float) and 0 <= asked <= MAX_HOLD_S else 0
+
+
 def wants_routes(params: SamplingParams) -> bool:
     return bool((params.extra_args or {}).get("routed_experts"))
 
@@ -70,6 +86,12 @@ def check_extra_args(params: SamplingParams, *, returns_masks: bool, has_experts
     for name in ("mask_logprobs", "routed_experts"):
         if asked.get(name, False) not in (True, False):
             _refuse(name, "must be true or false")
+    if asked.get("logprobs", "packed") != "packed":
+        _refuse("logprobs", 'must be "packed", or be left out')
+    if wants_packed_logprobs(params) and (params.logprobs != 0 or params.logprob_token_ids):
+        _refuse("logprobs", "holds only the sampled token's, so it needs logprobs = 0 and no logprob_token_ids")
+    if asked.get("hold_s", 0) != _asked_hold_s(params):
+        _refuse("hold_s", f"must be a number of seconds from 0 to {MAX_HOLD_S}")
     if wants_routes(params) and not has_experts:
         _refuse("routed_experts", "needs a mixture of experts, and the served model is dense")
     if wants_routes(params) and "routed_experts" not in active_patches():

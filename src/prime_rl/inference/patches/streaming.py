@@ -18,7 +18,7 @@ from prime_rl.inference.patches.packed_masks import monkey_patch_packed_masks
 from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.reply import MaskSplicer
 
-_PARTS_PER_WRITE = 9
+_PARTS_PER_WRITE = 10
 """An ordinary event is one write. A long backlog of wide masks goes out in several, and is never joined."""
 
 
@@ -44,6 +44,7 @@ async def _events(
     **kwargs: Any,
 ) -> AsyncGenerator[str, None]:
     splicer = MaskSplicer()
+    request = splicer.take_over_logprobs(request)
     async with aclosing(original(self, request, splicer.set_aside(result_generator), *args, **kwargs)) as events:
         async for event in events:
             if not splicer.pending:

@@ -1,8 +1,9 @@
 """One request to vLLM's token route, and the checks on its reply."""
 
 import functools
-from collections.abc import AsyncIterable, AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from types import GenericAlias
 from typing import Any
 
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, read_field
-from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES
+from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, from_base64, read_field
+from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES, mask_seal
 
 GENERATE_ROUTE = "/inference/v1/generate"
 MISSING_LOGPROB = -9999.0  # what vLLM sends in place of one
@@ -39,9 +40,16 @@ class Request:
     seed: int
     stop: tuple[str, ...] = ()  # the completion ends with the token that completes one of these strings
     routes_from: int = 0  # the reply leaves out the routes of this many of the prompt's first tokens
+    # These two only save time, so it does no harm that a server without the patches ignores them.
+    packed_logprobs: bool = False
+    hold_s: float = 0  # how long the server's engine may keep tokens from its API process
 
     def body(self, cache_salt: str, stream: bool) -> bytes:
         extra_args: dict[str, object] = {"sampling_mask": "packed" if self.sampling.replays else "none"}
+        if self.packed_logprobs:
+            extra_args["logprobs"] = "packed"
+        if self.hold_s:
+            extra_args["hold_s"] = self.hold_s
         if self.sampling.wants_mask_logprobs:
             extra_args["mask_logprobs"] = True
         if self.sampling.wants_routes:
@@ -96,10 +104,11 @@ class Chunk(msgspec.Struct):
     """A whole answer, or a streamed piece of one."""
 
     token_ids: list[int] | None = None
-    logprobs: _Logprobs | None = None
+    logprobs: _Logprobs | str | None = None
     sampling_mask: str | list[list[int]] | None = None  # lists come from a server with `mask_path = "stock"`
     finish_reason: str | None = None
     weight_versions: list[_Span] | None = None  # of the whole answer, in its last piece
+    mask_seal: int | None = None
 
 
 @functools.cache
@@ -162,7 +171,7 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
     cut_short = _last(chunks).finish_reason == "length"
     pieces = {name: [getattr(chunk, name, None) for chunk in chunks] for name in FIELDS}
     chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.sampling_mask]
-    token_ids = np.array([token for chunk in chunks for token in chunk.token_ids or ()], np.int32)
+    token_ids = np.fromiter(chain.from_iterable(chunk.token_ids or () for chunk in chunks), np.int32)
     try:
         if not len(token_ids):
             raise ValueError("it has no tokens")
@@ -191,28 +200,44 @@ def _unfit(request: Request, cause: object) -> UserError:
 
 
 def _logprobs(chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-    values: list[float] = []
+    parts = []
     for chunk in chunks:
-        content = (chunk.logprobs and chunk.logprobs.content) or []
-        _check_count("logprobs", len(content), chunk)
-        values.extend(entry.logprob for entry in content)
-    if min(values) <= MISSING_LOGPROB:
-        raise ValueError(f"token {values.index(min(values))} has no logprob")
-    return np.array(values, np.float32)
+        if isinstance(sent := chunk.logprobs, str):
+            parts.append(_unpacked("logprobs", sent, functools.partial(np.frombuffer, dtype="<f4")))
+        else:
+            parts.append(np.array([entry.logprob for entry in (sent and sent.content) or ()], np.float32))
+        _check_count("logprobs", len(parts[-1]), chunk)
+    values = np.concatenate(parts)
+    if len(missing := np.flatnonzero(~np.isfinite(values) | (values <= MISSING_LOGPROB))):
+        raise ValueError(f"token {missing[0]} has no logprob")
+    return values
 
 
 def _masks(chunks: Sequence[Chunk], token_ids: NDArray[np.int32], vocab_size: int) -> SamplingMasks:
-    parts = []
+    """Masks that the server has checked against these very tokens, and sealed, are passed on without being decoded."""
+    parts, start, sealed = [], 0, True
     for chunk in chunks:
-        sent = chunk.sampling_mask or []
-        part = SamplingMasks.from_base64(sent) if isinstance(sent, str) else SamplingMasks.from_lists(sent, vocab_size)
+        if isinstance(sent := chunk.sampling_mask or [], str):
+            part = _unpacked(
+                "masks", sent, functools.partial(SamplingMasks.from_bytes, lazy=chunk.mask_seal is not None)
+            )
+        else:
+            part = SamplingMasks.from_lists(sent, vocab_size)
         _check_count("masks", len(part), chunk)
+        own, start = token_ids[start : start + len(part)], start + len(part)
+        sealed = sealed and chunk.mask_seal is not None and chunk.mask_seal == mask_seal(part.to_bytes(), own)
         parts.append(part)
     masks = SamplingMasks.concat(parts)
-    outside = np.flatnonzero(~masks.contains(token_ids))
-    if len(outside):
+    if not sealed and len(outside := np.flatnonzero(~masks.contains(token_ids))):
         raise ValueError(f"token {outside[0]} (id {token_ids[outside[0]]}) is not in its mask")
     return masks
+
+
+def _unpacked(what: str, text: str, read: Callable[[bytes], Any]) -> Any:
+    try:
+        return read(from_base64(text))
+    except ValueError as error:
+        raise ValueError(f"its {what} can't be read ({error})") from None
 
 
 def _check_mask_logprobs(

@@ -49,4 +49,7 @@ def summarise(spans: Sequence[tuple[Reading, Reading]]) -> dict[str, float]:
         rise.update({name: value - before.get(name, 0) for name, value in after.items()})
     counts = {f"inference/agg/{name}": rise[f"{name}_total"] for name in COUNTERS if f"{name}_total" in rise}
     counts["inference/requests"] = rise["request_inference_time_seconds_count"]
+    # vLLM counts a run of tokens that its engine held back as one gap, so the gaps are counted here.
+    gaps = rise["generation_tokens_total"] - rise["time_to_first_token_seconds_count"]
+    rise["inter_token_latency_seconds_count"] = max(gaps, rise["inter_token_latency_seconds_count"])
     return counts | {name: rise[top] / rise[bottom] for name, (top, bottom) in RATIOS.items() if rise[bottom] > 0}

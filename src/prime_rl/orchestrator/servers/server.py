@@ -7,6 +7,7 @@ import secrets
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
@@ -47,6 +48,7 @@ logger = logging.getLogger(__name__)
 
 RENEW_TIMEOUT_S = 10
 RELEASE_TIMEOUT_S = 3
+HOLD_S = 4  # the server's count of tokens, which is a sign of life, lags by up to this
 KEEPALIVE_S = 2  # under uvicorn's 5 s, so that no request goes out on a connection that is being closed
 
 
@@ -160,6 +162,7 @@ class Server:
     async def generate(self, request: Request, run_id: str, replica: int | None = None) -> Completion:
         version, stream = self.policy_version, self._config.stream
         loads_done = len(self._loads) - self.updating
+        request = replace(request, packed_logprobs=True, hold_s=min(HOLD_S, self._config.timeout_s / 8))
         # The salt keeps what was cached under other weights from being used, and lets a group share its prompt.
         body = request.body(cache_salt=f"{run_id}:{version}", stream=stream)
         headers = {MIN_VERSION_HEADER: str(version), **self._as_holder()}

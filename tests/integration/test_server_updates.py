@@ -22,7 +22,7 @@ from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CHECKS
 from prime_rl.transport.wire import MIN_VERSION_HEADER, STATUS_ROUTE, WEIGHTS_ROUTE
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
 from tests.integration.servers import GENERATE_ROUTE, free_port, start_server
-from tests.peft_adapters import save_adapter
+from tests.peft_adapters import read_adapter, save_adapter
 
 PROMPT = list(range(20, 70))
 SAMPLING = {"max_tokens": 8, "ignore_eos": True, "logprobs": 0, "seed": 0}
@@ -332,7 +332,7 @@ def test_a_server_with_raw_logprobs_and_rounded_weights_gives_the_rounded_models
         assert "not the trained ones" in server.update_weights(1, stale).text
         assert server.update_weights(1, update).raise_for_status().json()["unproven"] is None
         choices.append(server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING))
-        merged = save_adapter(policies[0], tmp_path / "adapter").merge_and_unload()
+        save_adapter(policies[0], tmp_path / "adapter")
         assert server.update_weights(2, tmp_path / "adapter").raise_for_status().json()["unproven"] is None
         choices.append(server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING))
         assert server.http.post(WEIGHTS_ROUTE, json={"version": 0}).raise_for_status().json()["unproven"] is None
@@ -341,6 +341,9 @@ def test_a_server_with_raw_logprobs_and_rounded_weights_gives_the_rounded_models
         engines = psutil.Process(server.process.pid).children()
         server.process.kill()
         assert not psutil.wait_procs(engines, timeout=30)[1], "an engine outlived its server"
+    merged, adapter = load_model(policies[0]), read_adapter(tmp_path / "adapter")
+    for name, weight in merged.named_parameters():  # PEFT's merge differs in the last bit, which may tip a rounding
+        weight.copy_(adapter.merge(name, weight))
     for model, choice in zip([*map(load_model, policies), merged], choices, strict=True):
         for matrix in (each for each in model.parameters() if each.ndim == 2):
             step = matrix.abs().amax(1, keepdim=True) / 3

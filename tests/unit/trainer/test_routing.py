@@ -183,14 +183,14 @@ def test_a_model_that_keeps_the_routes_from_its_layers_is_refused(folder, monkey
 
 
 def test_a_run_is_refused_or_warned_before_anything_else_starts(tmp_path, monkeypatch, capsys):
-    def warm_start(*_):
+    def starting_weights(*_, **__):
         raise UserError("the checks are over")
 
     def launch(name, flags):
         model = f"--no-model.random --model.name {tmp_path / 'model'} --output-dir {tmp_path} --run.name {name}"
         rl.run_rl(load_config(RLConfig, f"@ reverse_text/moe {model} {flags}".split()))
 
-    monkeypatch.setattr(rl, "warm_start", warm_start)
+    monkeypatch.setattr(rl, "starting_weights", starting_weights)
     save_experts(tmp_path / "model", "phimoe", LOCAL)
     with pytest.raises(UserError, match="The routes of PhimoeForCausalLM can't be replayed"):
         launch("on", "")

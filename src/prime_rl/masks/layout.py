@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 MAX_NARROW_IDS = 512
 """A row with more ids than this is wide, and is kept as the smaller of int32 ids and a bitset."""
 
+MAX_CAPTURED_IDS = 2048
+"""The most that a row lists on its way from a GPU. It is vLLM's own limit, so both need the same rows' bitsets."""
+
 MAX_VOCAB_SIZE = 1 << 24
 
 Ids = NDArray[np.int32]

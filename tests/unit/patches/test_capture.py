@@ -106,11 +106,11 @@ def test_the_kernels_compile_for_gpus(capability, logits, job):
     from triton.backends.compiler import GPUTarget
 
     from prime_rl.inference.patches.capture_kernel import BLOCK, capture_kernel
-    from prime_rl.inference.patches.logprobs_kernel import LEAST_LOGPROB, MAX_WIDTH, logprobs_kernel
+    from prime_rl.inference.patches.logprobs_kernel import LEAST_LOGPROB, MAX_CAPTURED_IDS, logprobs_kernel
 
     kernel, constants = capture_kernel, {"LIST_IDS": job == "ids", "BLOCK": BLOCK}
     if job == "logprobs":
-        kernel, constants = logprobs_kernel, {"LEAST": LEAST_LOGPROB, "MAX_WIDTH": MAX_WIDTH, "BLOCK": BLOCK}
+        kernel, constants = logprobs_kernel, {"LEAST": LEAST_LOGPROB, "MAX_WIDTH": MAX_CAPTURED_IDS, "BLOCK": BLOCK}
     types = dict.fromkeys(["first_logit_rows", "num_sampled", "ids", "counts"], "*i32")
     types |= {"logits": logits, "bitsets": "*u8", "logprobs": "*fp16"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, {name: types.get(name, "i32") for name in kernel.arg_names}, constants)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from prime_rl.inference.patches.capture_kernel import BLOCK
 from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB
-from prime_rl.inference.patches.mask_tensors import MAX_WIDTH
+from prime_rl.masks.layout import MAX_CAPTURED_IDS
 
 
 @triton.jit(do_not_specialize=["width", "rows_per_request"])
@@ -73,4 +73,6 @@ def fill_logprobs_with_triton(
 ) -> None:
     rows, width = ids.shape
     sizes = (*logits.stride(), logits.shape[1], width, rows_per_request)
-    logprobs_kernel[(rows,)](logits, cu_num_logits, ids, counts, logprobs, *sizes, LEAST_LOGPROB, MAX_WIDTH, BLOCK)
+    logprobs_kernel[(rows,)](
+        logits, cu_num_logits, ids, counts, logprobs, *sizes, LEAST_LOGPROB, MAX_CAPTURED_IDS, BLOCK
+    )

@@ -12,10 +12,8 @@ from vllm.v1.outputs import SamplingMaskLists
 
 from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, scored_ids
 from prime_rl.masks import SamplingMasks
-from prime_rl.masks.layout import bitset_bytes
+from prime_rl.masks.layout import MAX_CAPTURED_IDS, bitset_bytes
 
-MAX_WIDTH = 2048
-"""The most ids that a row lists. It is vLLM's own limit, so no row needs its bitset here that would not there."""
 NO_ID = -1
 
 
@@ -49,7 +47,7 @@ class SparseSamplingMaskTensors(NamedTuple):
     ) -> "SparseSamplingMaskTensors":
         """`max_num_kept` only sizes the rows: a wider mask, as ties give, is still exact."""
         vocab_size = logits.shape[1]
-        width = max(1, min(max_num_kept, MAX_WIDTH, vocab_size))
+        width = max(1, min(max_num_kept, MAX_CAPTURED_IDS, vocab_size))
         tensors = capture(logits, cu_num_logits, num_sampled_tokens, rows_per_request, width)
         return cls(*tensors, vocab_size, rows_per_request)
 

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import verifiers.v1 as vf
 
 __all__ = ["ProbeTaskset"]
@@ -38,6 +39,9 @@ class ProbeTask(vf.Task[vf.TaskData]):
         if starts_a_process:
             child = subprocess.Popen(["sleep", "3600"], start_new_session=True)
             Path(os.environ["PROBE_PIDS"], str(child.pid)).touch()
+        if workers := os.environ.get("PROBE_WORKERS"):
+            with Path(workers).open("a") as noted:
+                print(os.getpid(), np.random.random(), self.data.prompt, file=noted)
         match fault:
             case "raise":
                 raise ZeroDivisionError("the reward broke")

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -35,21 +36,22 @@ def by_prompt(folder):
 
 
 @pytest.mark.parametrize(
-    ("faults", "expected"),
+    ("faults", "expected", "workers"),
     [
-        (["raise", "nan", "half a character", "await@", "thread@", "async retry@"], {"error": 6, "timeout": 6}),
-        (["regex@", "power", "retry@", "block@"], {"timeout": 8}),
-        (["native@", "regex in a thread", "exit@"], {"timeout": 4, "error": 2}),
+        (["raise", "nan", "half a character", "await@", "thread@", "async retry@"], {"error": 6, "timeout": 6}, 1),
+        (["regex@", "power", "retry@", "block@"], {"timeout": 8}, 2),
+        (["native@", "regex in a thread", "exit@"], {"timeout": 4, "error": 2}, 1),
     ],
     ids=["awaiting", "blocking", "deaf to signals"],
 )
 def test_a_bad_reward_drops_only_its_own_rollouts_and_its_processes_end(
-    tiny_server, tmp_path, monkeypatch, faults, expected
+    tiny_server, tmp_path, monkeypatch, faults, expected, workers
 ):
     (pids := tmp_path / "pids").mkdir()
     monkeypatch.setenv("PROBE_PIDS", str(pids))
     size, before = {"batch_size": 2 * (len(faults) + 3), "group_size": 2}, psutil.Process().children(recursive=True)
-    config = settings(probe(*faults, *"abc"), **size, env_timeout_s=2, max_failed_fraction=0.7)
+    limits = {"env_timeout_s": 2, "max_failed_fraction": 0.7, "concurrency": {"env_workers": workers}}
+    config = settings(probe(*faults, *"abc"), **size, **limits)
     folder = play(tiny_server, tmp_path / "faulty", config)
     assert drops(folder) == expected
     for each in read_transcripts(folder.transcript(1)):  # even if the worker was lost
@@ -61,6 +63,20 @@ def test_a_bad_reward_drops_only_its_own_rollouts_and_its_processes_end(
     assert len(started) >= 2 * sum(fault.endswith("@") for fault in faults)
     left = {*psutil.Process().children(recursive=True), *map(psutil.Process, filter(psutil.pid_exists, started))}
     assert not survivors(left - set(before), timeout_s=5)
+
+
+def test_workers_share_the_groups_evenly_and_change_no_result(tiny_server, tmp_path, monkeypatch):
+    source, size = probe("nan", *"abcde"), {"batch_size": 18, "group_size": 3}
+    one = play(tiny_server, tmp_path / "one", settings(source, **size))
+    monkeypatch.setenv("PROBE_WORKERS", str(tmp_path / "noted"))
+    np.random.seed(0)  # as an environment may, while it loads
+    three = play(tiny_server, tmp_path / "three", settings(source, **size, concurrency={"env_workers": 3}))
+    assert three.transcript(1).read_bytes() == one.transcript(1).read_bytes()
+    assert by_prompt(three) == by_prompt(one) and [r.masks for r in rollouts(three)] == [r.masks for r in rollouts(one)]
+    pids, draws, prompts = zip(*map(str.split, (tmp_path / "noted").read_text().splitlines()), strict=True)
+    assert sorted(map(pids.count, set(pids))) == [6, 6, 6]
+    assert len(set(zip(pids, prompts, strict=True))) == 6  # no group was split
+    assert len(set(draws)) == 18
 
 
 def test_slow_rewards_that_block_in_turn_are_not_taken_for_a_hang(tiny_server, tmp_path):

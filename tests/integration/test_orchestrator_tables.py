@@ -21,7 +21,8 @@ def table(folder, *prompts, **data):
 
 
 def test_a_group_is_scored_in_one_call_and_each_reward_is_a_metric(tiny_server, tmp_path):
-    config = settings(table(tmp_path, *"abcdef", eval_fraction=0.4), eval={"sampling": SAMPLING, "group_size": 2})
+    evals, concurrency = {"sampling": SAMPLING, "group_size": 2}, {"env_workers": 2}
+    config = settings(table(tmp_path, *"abcdef", eval_fraction=0.4), eval=evals, concurrency=concurrency)
     folder, parts = play(tiny_server, tmp_path / "run", config), []
     for rollout in rollouts(folder):
         reply = rollout.token_ids[rollout.sampled]

@@ -68,9 +68,10 @@ class Episode:
     ) -> Any:
         return await self._client.get_response(dialect, body, sampling, session_id, turn, headers)
 
-    async def _play_here(self, env: Any, task: Any, max_tokens: int, call_model: CallModel) -> Result:
+    async def _play_here(self, group: Group, call_model: CallModel) -> Result:
+        max_tokens = self.sampling.max_completion_tokens
         self._client = PolicyClient(self.policy.renderer, self.policy.seq_len, max_tokens, call_model)
-        self._client.start(env, task)
+        self._client.start(group.source.env, group.task)
         try:
             return await self._client.result(self.policy.env_timeout_s)
         finally:

@@ -58,7 +58,7 @@ class ClientConfig(Section):
 
 
 class ConcurrencyConfig(Section):
-    """Load on the servers."""
+    """Load on the servers and the environments."""
 
     max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
     spare_groups: int = Field(
@@ -67,6 +67,7 @@ class ConcurrencyConfig(Section):
         description="Extra groups to keep under way, so that a step needn't wait for its slowest. "
         "Those go into later steps, so timing then decides what a batch holds.",
     )
+    env_workers: int = Field(1, ge=1, description="Processes that run the environments and the rewards.")
 
 
 class OrchestratorConfig(Section):

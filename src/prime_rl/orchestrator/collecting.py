@@ -1,7 +1,6 @@
 """Playing groups until a step, or an eval, has enough."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -101,7 +100,9 @@ class Collector:
     async def _play_group(self, group: Group) -> None:
         async with asyncio.TaskGroup() as members:
             plays = [members.create_task(self._play_member(group, member)) for member in range(group.source.group_size)]
-        group.episodes = list(itertools.chain.from_iterable(play.result() for play in plays))  # in a repeatable order
+        results = [result for play in plays for result in play.result()]  # in an order that no timing decides
+        group.episodes = [result for result in results if isinstance(result, Episode)]
+        group.drops = [result for result in results if isinstance(result, Dropped)]
         if self._score:
             with self._ending_the_step():
                 drops = len(group.drops)
@@ -109,16 +110,16 @@ class Collector:
                 if len(group.drops) > drops:
                     self._require_few_failures()
 
-    async def _play_member(self, group: Group, member: int) -> list[Episode]:
+    async def _play_member(self, group: Group, member: int) -> Sequence[Episode | Dropped]:
         with self._ending_the_step():
             async with self._slots:
                 results = await self._play(group, member)
-            episodes = [result for result in results if isinstance(result, Episode)]
-            group.episodes += episodes  # at once, for the transcripts of a group that is cut short
+            # At once, for the transcripts of a group that is cut short.
+            group.episodes += [result for result in results if isinstance(result, Episode)]
             if drops := [result for result in results if isinstance(result, Dropped)]:
                 group.drops += drops
                 self._require_few_failures()
-            return episodes
+            return results
         return []
 
     @contextmanager

@@ -67,7 +67,7 @@ class _Orchestrator:
         self.tasks = TaskStream(self.sources, self.evals.held_out, run.seed, run.data_position)
         self.tasks.note(groups_taken(run.folder, run.start_step, required=self.tasks.has_pools))
         envs, known = [source.env for source in (*sources, *eval_sources)], [*self.tasks.known, *self.evals.tasks]
-        self.workers = Workers(envs, known, self.renderer, run, config.env_timeout_s)
+        self.workers = Workers(envs, known, self.renderer, run, config.env_timeout_s, config.concurrency.env_workers)
 
     async def train(self) -> None:
         timeout_s = self.config.client.timeout_s

@@ -4,7 +4,6 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from prime_rl.orchestrator.routes import rows_held, with_whole_routes
 from prime_rl.orchestrator.servers.generation import Completion, Request, RequestFailed
 from prime_rl.orchestrator.servers.pool import ServerPool
 
-PlayTask = Callable[[Any, Any, int, CallModel], Awaitable[Result]]  # as `Workers.play`
+PlayTask = Callable[[Group, CallModel], Awaitable[Result]]  # as `Workers.play`
 
 
 async def play_episode(
@@ -52,7 +51,7 @@ async def play_episode(
             follows[call.number] = call.after
         return completion
 
-    result = await play_task(source.env, group.task, source.sampling.max_completion_tokens, call_model)
+    result = await play_task(group, call_model)
     whole = with_whole_routes(turns, follows)
     episodes = [
         Episode(
@@ -93,7 +92,7 @@ async def score_group(workers: Workers, group: Group) -> None:
         return
     replies = [episode.turns[-1].completion.token_ids.tolist() for episode in episodes]
     version = min(episode.policy_version for episode in episodes)
-    result = await workers.score(group.source.env, group.task, replies, version)
+    result = await workers.score(group, replies, version)
     group.episodes, place = [], place_of(group.task)
     if result.scores is None:
         (lost,) = result.dropped

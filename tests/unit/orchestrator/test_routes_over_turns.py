@@ -50,9 +50,9 @@ class Pool:
 def play(script, agents):
     """The script has each call's prompt and `after`."""
 
-    async def play_task(_env, _task, max_tokens, call_model):
+    async def play_task(_group, call_model):
         for number, (prompt, after) in enumerate(script, 1):
-            await asyncio.gather(call_model(Call(number, prompt, max_tokens, (), after)), return_exceptions=True)
+            await asyncio.gather(call_model(Call(number, prompt, 2, (), after)), return_exceptions=True)
         return Result([Scored(str(calls), 1.0, calls, False, 0) for calls in agents])
 
     sampling = TrainSamplingConfig(top_p=1.0, routed_experts=True)

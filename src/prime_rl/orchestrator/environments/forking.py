@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import psutil
 
 logger = logging.getLogger(__name__)
@@ -138,6 +139,7 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
             _as_child(lambda: keep(*descriptors))
         for descriptor in descriptors:
             os.close(descriptor)
+        np.random.seed()  # or all workers would draw the same numbers. Python's `random` sees to that itself
         requests.sendall(pid.to_bytes(4))
 
 

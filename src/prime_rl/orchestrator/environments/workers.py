@@ -1,8 +1,12 @@
 """Environments run in worker processes, since only a process can be stopped whatever its code is doing.
 
-One worker plays all episodes. One that has timed out may have left threads or processes behind, so its worker takes
-no more, and is ended once the rest are done. A worker that freezes or dies is ended at once. The episode to blame, if
-known, is dropped, and each other is played again in a worker of its own, where there can be no doubt.
+A group stays on one worker, which then renders its prompt once, and whose slow reward holds up no other worker's groups.
+An episode that has timed out may have left threads or processes behind, so its worker takes no more, and is ended once
+the rest are done. A worker that freezes or dies is ended at once. The episode to blame, if known, is dropped, and each
+other is played again in a worker of its own, where there can be no doubt.
+
+verifiers' `EnvServerPool` would not do. It neither ends nor replaces a worker that hangs or dies, and its workers make
+their own clients from a config, so masks, routing and retries would have to leave the orchestrator.
 """
 
 import asyncio
@@ -12,6 +16,7 @@ import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import verifiers.v1 as vf
 
@@ -39,7 +44,7 @@ from prime_rl.orchestrator.environments.playing import timed_out
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.worker import WHO_IS_RUNNING, WorkerProcess
-from prime_rl.orchestrator.groups import Dropped
+from prime_rl.orchestrator.groups import Dropped, Group
 from prime_rl.orchestrator.hangs import TICKS
 from prime_rl.orchestrator.servers.generation import Completion, RequestFailed
 from prime_rl.run.run import Run
@@ -59,7 +64,13 @@ class Workers:
     """Make it before the event loop starts, with every task that exists by then, and use it within `running`."""
 
     def __init__(
-        self, envs: Iterable[vf.Env], tasks: Iterable[vf.Task], renderer: Renderer, run: Run, env_timeout_s: float
+        self,
+        envs: Iterable[vf.Env],
+        tasks: Iterable[vf.Task],
+        renderer: Renderer,
+        run: Run,
+        env_timeout_s: float,
+        count: int = 1,
     ) -> None:
         require_supported_verifiers()
         self._envs = {id(env): env for env in envs}
@@ -68,14 +79,16 @@ class Workers:
         self._renderer, self._max_steps = renderer, run.max_steps
         self._forker = Forker(WorkerProcess(self._envs, self._tasks, renderer, run.seq_len, env_timeout_s).main)
         self._episodes, self._alone = itertools.count(1), asyncio.Semaphore(MAX_ALONE)
-        self._alive: set[_Worker] = set()
+        self._count, self._alive = count, set[_Worker]()
+        self._places: WeakKeyDictionary[Group, int] = WeakKeyDictionary()  # among the shared workers
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         close_s: float = HURRIED_CLOSE_S
         try:
-            self._shared = self._start(self._envs)
-            await self._shared.until_ready()
+            self._shared = [self._start(self._envs) for _ in range(self._count)]
+            for worker in self._shared:
+                await worker.until_ready()
             yield
             close_s = self._env_timeout_s
         finally:
@@ -84,31 +97,32 @@ class Workers:
             finally:
                 self._forker.close()
 
-    async def play(self, env: vf.Env, task: vf.Task, max_tokens: int, call_model: CallModel) -> Result:
+    async def play(self, group: Group, call_model: CallModel) -> Result:
         replies: dict[int, Completion] = {}  # by number, since an episode may be played again
 
         async def remembering(call: Call) -> Completion:
             replies[call.number] = await call_model(call)
             return replies[call.number]
 
-        result = await self._run(Play(next(self._episodes), id(env), self._tasks.encode(task), max_tokens), remembering)
+        play = Play(*self._address(group), group.source.sampling.max_completion_tokens)
+        result = await self._run(group, play, remembering)
         if not result.dropped or result.dropped[0].messages:
             return result
         # No model call was made, or the conversation was lost with its worker.
         texts = (self._renderer.text(reply.token_ids.tolist()) for reply in replies.values())
         said = [{"role": "assistant", "content": text} for text in texts]
-        return Result(dropped=[replace(result.dropped[0], messages=[*opening_of(task), *said])], hung=result.hung)
+        return Result(dropped=[replace(result.dropped[0], messages=[*opening_of(group.task), *said])], hung=result.hung)
 
-    async def score(self, env: vf.Env, task: vf.Task, token_ids: list[list[int]], version: int) -> Result:
+    async def score(self, group: Group, token_ids: list[list[int]], version: int) -> Result:
         """Call a table's reward functions on the replies of one group, under the same watch as an episode."""
-        address = next(self._episodes), id(env), self._tasks.encode(task)
-        return await self._run(ScoreGroup(*address, token_ids, version, self._max_steps))
+        return await self._run(group, ScoreGroup(*self._address(group), token_ids, version, self._max_steps))
 
-    async def _run(self, play: Play | ScoreGroup, call_model: CallModel | None = None) -> Result:
-        if self._shared.retired:
-            self._shared = self._start(self._envs)
+    def _address(self, group: Group) -> tuple[int, int, bytes]:
+        return next(self._episodes), id(group.source.env), self._tasks.encode(group.task)
+
+    async def _run(self, group: Group, play: Play | ScoreGroup, call_model: CallModel | None = None) -> Result:
         with suppress(WorkerLost):
-            return await self._shared.play(play, call_model)
+            return await self._worker_of(group).play(play, call_model)
         async with self._alone:
             worker = self._start([play.env])
             worker.retired = True
@@ -116,6 +130,14 @@ class Workers:
                 return await worker.play(play, call_model)
             except WorkerLost as lost:
                 return Result(dropped=[lost.dropped])
+
+    def _worker_of(self, group: Group) -> "_Worker":
+        """A new group goes to the one with the least to do."""
+        if group not in self._places:
+            self._places[group] = min(range(self._count), key=lambda place: self._shared[place].load)
+        if self._shared[place := self._places[group]].retired:
+            self._shared[place] = self._start(self._envs)
+        return self._shared[place]
 
     def _start(self, envs: Iterable[int]) -> "_Worker":
         worker = _Worker(self._forker.fork(), Start(list(envs)), self._env_timeout_s, self._start_timeout_s)
@@ -145,6 +167,10 @@ class _Worker:
         self.retired = False
         self._channel.send(start)
         self.life = asyncio.create_task(self._live())
+
+    @property
+    def load(self) -> int:
+        return len(self._playing)
 
     async def until_ready(self) -> None:
         await asyncio.wait([ready := asyncio.create_task(self._ready.wait()), self.life], return_when="FIRST_COMPLETED")

@@ -2,6 +2,7 @@
 
 uv run scripts/chaos.py --kills 30
 uv run scripts/chaos.py --kills 30 --spare-groups 2
+uv run scripts/chaos.py --kills 30 --mode continuous
 """
 
 import argparse
@@ -75,9 +76,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--async-level", type=int, default=OrchestratorConfig().async_level)
     parser.add_argument("--spare-groups", type=int, default=0)
+    parser.add_argument("--mode", choices=["repeatable", "continuous"], default="repeatable")
     options = parser.parse_args()
     arguments = [*SHORT, *AUDITABLE, *FLAGS, "--orchestrator.async-level", options.async_level]
     arguments += ["--orchestrator.concurrency.spare-groups", options.spare_groups]
+    arguments += ["--orchestrator.concurrency.mode", options.mode]
     rng, output = random.Random(options.seed), Path(tempfile.mkdtemp(prefix="chaos-"))
     folder, kills = RunFolder(output / "run"), Counter[str]()
     print(f"Run: {folder.path}", flush=True)

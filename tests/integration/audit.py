@@ -50,7 +50,8 @@ def assert_each_step_and_eval_once(config, lines):
 
 
 def assert_fresh_and_distinct(config, batches):
-    limit = config.max_off_policy_steps if config.concurrency.spare_groups else config.lag
+    plays_ahead = config.concurrency.spare_groups or config.concurrency.is_continuous
+    limit = config.max_off_policy_steps if plays_ahead else config.lag
     uses = defaultdict(set)
     for batch in batches:
         for rollout in batch.rollouts:
@@ -76,7 +77,7 @@ def train_again(config, folder, scratch):
 
 
 def assert_sampled_by_their_versions(config, batches, weights):
-    """A spare group may have been under way during an update, so only its first token has to be of its version."""
+    """A group that was played ahead may have spanned an update, so only its first token has to be of its version."""
     by_version = defaultdict(list)
     for batch in batches:
         for rollout in batch.rollouts:

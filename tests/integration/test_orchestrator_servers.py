@@ -17,7 +17,8 @@ from prime_rl.configs.shared import RandomModelConfig, WeightBroadcastConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.generation import Request
 from prime_rl.orchestrator.servers.pool import Affinity
-from prime_rl.rollouts.batch import read_batch
+from prime_rl.rollouts.batch import read_batch, write_batch
+from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report, write_report
 from prime_rl.tiny_model import save_random_model
@@ -161,6 +162,42 @@ def test_a_resume_with_spare_groups_takes_each_group_once(servers, folder):
     assert read_batch(folder.batch(3)).data_position == {"probe": 0}
     resume(servers[0], folder, settings(), after=3, max_steps=5)
     assert taken(folder, (2, 3, 4, 5)) == [1, 2, 3, 4, 0, 5, 6, 7]
+
+
+CONTINUOUS = {"mode": "continuous", "max_inflight": 12}
+
+
+def test_the_continuous_mode_plays_through_updates_and_evals_and_resumes_with_no_group_lost(servers, folder):
+    evaluated = {}
+
+    def tamper(route, request, reply):
+        if route == GENERATE_ROUTE and request["request_id"].startswith("probe-eval"):
+            (span,) = json.loads(reply)["choices"][0]["weight_versions"]
+            evaluated[request["cache_salt"][-1]] = span["version"]
+        return Unfinished(b": wait\n\n") if request.get("request_id", "").startswith("probe-0-") else None
+
+    def stop_after_step_3(path, batch):
+        write_batch(path, batch)
+        if batch.step == 3:
+            raise UserError("stopped")
+
+    evals = {"interval": 1, "num_examples": 2, "sampling": {"max_completion_tokens": 3}}
+    config = settings(async_level=0, max_off_policy_steps=2, concurrency=CONTINUOUS, eval=evals)
+    with proxy(servers[0], tamper) as between:
+        stopping = mock.patch("prime_rl.orchestrator.loop.write_batch", stop_after_step_3)
+        with stopping, pytest.raises(UserError, match="stopped"):
+            play(servers[0], folder.path, config, solo=False, start_step=1, max_steps=5, servers=[between.url])
+        assert 0 not in taken(folder, (2, 3)) and metrics(folder, 3)["train/ahead"] >= 4
+        between.tamper = lambda route, request, reply: tamper(route, request, reply) and None
+        resume(servers[0], folder, config, after=3, max_steps=5, solo=False, servers=[between.url])
+    assert sorted(taken(folder, (2, 3, 4, 5))) == list(range(8))
+    assert evaluated == {version: version for version in "012345"}
+    batches = [read_batch(folder.batch(step)) for step in (2, 3, 4, 5)]
+    assert {batch.staleness(rollout) for batch in batches for rollout in batch.rollouts} <= {0, 1}
+    assert len({prompt_of(rollout) for batch in batches for rollout in batch.rollouts}) == 8
+    for batch in batches:
+        written = [each.group for each in read_transcripts(folder.transcript(batch.step))]
+        assert written == [rollout.group for rollout in batch.rollouts] and len(written) == 8
 
 
 def test_an_eval_that_the_checkpoint_has_overtaken_is_redone_on_its_own_weights(servers, folder):
@@ -334,7 +371,9 @@ def test_the_run_goes_on_when_one_of_two_servers_dies(servers, folder):
     with ThreadPoolExecutor() as threads:
         threads.submit(kill_at_work, servers[1])
         urls = [server.url for server in servers]
-        play(servers[0], folder.path, settings(sampling=LONG), start_step=1, max_steps=4, servers=urls)
+        config = settings(sampling=LONG, concurrency=CONTINUOUS)  # the next test loses one in the repeatable mode
+        play(servers[0], folder.path, config, start_step=1, max_steps=4, servers=urls)
+    assert sorted(taken(folder, (2, 3, 4))) == list(range(6))
     assert [len(rollouts(folder, step)) for step in (2, 3, 4)] == [8, 8, 8]
     assert sum(metrics(folder, step)["inference/retries/server_lost"] for step in (2, 3, 4)) > 0
     assert metrics(folder, 4)["inference/servers"] == 1

@@ -75,8 +75,8 @@ class Group:
 class _OneRound(collecting.Collector):
     round_size = 0
 
-    def _plays(self, groups: Sequence[groups.Group]) -> int:
-        return self.round_size
+    def _failures_and_plays(self, latest: groups.Group) -> tuple[int, int]:
+        return super()._failures_and_plays(latest)[0], self.round_size
 
 
 class Player:

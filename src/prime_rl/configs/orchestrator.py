@@ -1,7 +1,7 @@
 """Settings of the orchestrator."""
 
 from itertools import product
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -60,6 +60,11 @@ class ClientConfig(Section):
 class ConcurrencyConfig(Section):
     """Load on the servers and the environments."""
 
+    mode: Literal["repeatable", "continuous"] = Field(
+        "repeatable",
+        description="`repeatable`: a step plays its own groups and waits for them all. `continuous`: a rollout starts "
+        "whenever one ends, and a step takes the groups that have finished, so timing decides what a batch holds.",
+    )
     max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
     spare_groups: int = Field(
         0,
@@ -68,6 +73,10 @@ class ConcurrencyConfig(Section):
         "Those go into later steps, so timing then decides what a batch holds.",
     )
     env_workers: int = Field(1, ge=1, description="Processes that run the environments and the rewards.")
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.mode == "continuous"
 
 
 class OrchestratorConfig(Section):
@@ -103,6 +112,10 @@ class OrchestratorConfig(Section):
     def lag(self) -> int:
         """Steps by which rollouts do run ahead of training."""
         return min(self.async_level, self.max_off_policy_steps)
+
+    @property
+    def overlaps_training(self) -> bool:
+        return self.lag > 0 or self.concurrency.is_continuous
 
     @property
     def algos(self) -> dict[str, AlgoConfig]:
@@ -183,6 +196,18 @@ class OrchestratorConfig(Section):
                 raise ValueError(f"{its} has no advantages for curriculum.gates to judge; set algo.reward_weight")
             elif curriculum and curriculum.sampler.pools and source.data and not source.rewards:
                 raise ValueError(f"{its} has no rewards, and difficulty pools sort tasks by them")
+        return self
+
+    @model_validator(mode="after")
+    def _continuous_can_run_ahead(self) -> Self:
+        if self.concurrency.is_continuous:
+            if self.concurrency.spare_groups:
+                raise ValueError("the continuous mode starts groups ahead by itself, so unset concurrency.spare_groups")
+            if self.max_off_policy_steps <= self.async_level:
+                raise ValueError(
+                    f"the continuous mode plays rollouts for later steps, so max_off_policy_steps "
+                    f"({self.max_off_policy_steps}) must be above async_level ({self.async_level})"
+                )
         return self
 
     @model_validator(mode="after")

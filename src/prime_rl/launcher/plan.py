@@ -110,7 +110,7 @@ def cores_each(config: RLConfig, cores: int, *, together: bool) -> int:
     Threads meet after every operation, so one that has lost its core holds up the rest. Two sides that work at the
     same time are twice as fast on half the cores each as on all of them.
     """
-    return cores // 2 if together and config.orchestrator.lag else cores
+    return cores // 2 if together and config.orchestrator.overlaps_training else cores
 
 
 def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Playing groups until a step, or an eval, has enough."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ from prime_rl.orchestrator.groups import Dropped, Episode, Group, describe_drops
 
 PlayEpisode = Callable[[Group, int], Awaitable[Sequence[Episode | Dropped]]]  # given the member of the group
 ScoreGroup = Callable[[Group], Awaitable[None]]  # for rewards that need the whole group
+Wanted = Callable[[list[Group]], int]  # how many more episodes, given the groups so far
 STALE = Dropped("stale", "it began more than `orchestrator.max_off_policy_steps` steps ago")
 
 
@@ -25,16 +26,18 @@ class Collector:
         groups: Iterator[Group],
         spare: int = 0,
         score: ScoreGroup | None = None,
+        slots: asyncio.Semaphore | None = None,
     ) -> None:
+        """`slots` are those of another collector that plays at the same time."""
         self._play, self._score, self._groups, self._spare = play, score, groups, spare
         self._max_failed_fraction = config.max_failed_fraction
-        self._slots = asyncio.Semaphore(config.concurrency.max_inflight)
+        self.slots = slots or asyncio.Semaphore(config.concurrency.max_inflight)
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.taken: list[Group] = []
         self.under_way: dict[Group, asyncio.Task[None]] = {}  # started and not yet taken, oldest first
 
-    async def play_rounds(self, wanted: Callable[[list[Group]], int], oldest_version: int = 0) -> list[Group]:
-        """Play rounds for as long as `wanted`, given the groups so far, asks for more episodes.
+    async def play_rounds(self, wanted: Wanted, oldest_version: int = 0) -> list[Group]:
+        """Play rounds for as long as `wanted` asks for more episodes.
 
         A group with a token from before `oldest_version` comes back with drops alone, and another takes its place.
         """
@@ -47,9 +50,13 @@ class Collector:
             while count:
                 finished = await self.take(count)
                 count = sum(_is_stale(group, oldest_version) for group in finished)
-                self.taken += [_as_stale(g) if _is_stale(g, oldest_version) else g for g in finished]
+                self.taken += [unless_stale(group, oldest_version) for group in finished]
                 self._start_groups(count + self._spare if count else 0)
         return self.taken
+
+    def metrics(self) -> dict[str, float]:
+        """Of the latest `play_rounds`."""
+        return {}
 
     def start(self, group: Group) -> Group:
         self.under_way[group] = asyncio.create_task(self._play_group(group))
@@ -108,17 +115,17 @@ class Collector:
                 drops = len(group.drops)
                 await self._score(group)
                 if len(group.drops) > drops:
-                    self._require_few_failures()
+                    self._require_few_failures(group)
 
     async def _play_member(self, group: Group, member: int) -> Sequence[Episode | Dropped]:
         with self._ending_the_step():
-            async with self._slots:
+            async with self.slots:
                 results = await self._play(group, member)
             # At once, for the transcripts of a group that is cut short.
             group.episodes += [result for result in results if isinstance(result, Episode)]
             if drops := [result for result in results if isinstance(result, Dropped)]:
                 group.drops += drops
-                self._require_few_failures()
+                self._require_few_failures(group)
             return results
         return []
 
@@ -131,12 +138,25 @@ class Collector:
             if not self._failure.done():
                 self._failure.set_result(error)
 
-    def _require_few_failures(self) -> None:
-        groups = [*self.taken, *self.under_way]
-        failures = sum(dropped.reason in ("error", "timeout") for group in groups for dropped in group.drops)
-        if failures > self._max_failed_fraction * plays_of(groups):
-            drops = ". ".join(describe_drops(groups))
+    def _require_few_failures(self, latest: Group) -> None:
+        failures, plays = self._failures_and_plays(latest)
+        if failures > self._max_failed_fraction * plays:
+            drops = ". ".join(describe_drops([*self.taken, *self.under_way]))
             raise UserError(f"Too many rollouts fail (`orchestrator.max_failed_fraction`): {drops}")
+
+    def _failures_and_plays(self, latest: Group) -> tuple[int, int]:
+        """Of the groups among which the `latest` one to have a drop is judged."""
+        groups = [*self.taken, *self.under_way]
+        return failures_of(groups), plays_of(groups)
+
+
+def failures_of(groups: Iterable[Group]) -> int:
+    return sum(dropped.reason in ("error", "timeout") for group in groups for dropped in group.drops)
+
+
+def unless_stale(group: Group, oldest_version: int) -> Group:
+    """With drops alone, if it has a token from before that version."""
+    return _as_stale(group) if _is_stale(group, oldest_version) else group
 
 
 def _is_stale(group: Group, oldest_version: int) -> bool:

@@ -1,5 +1,6 @@
 """Scoring held-out tasks on the weights of one step."""
 
+import asyncio
 import logging
 import time
 from collections import Counter
@@ -48,11 +49,13 @@ class Evals:
         due = self._config.eval is not None and self._config.eval.due(version, self._run.max_steps)
         return due and not self._run.folder.report(version, "eval").exists()
 
-    async def evaluate(self, version: int, play: PlayEpisode, score: ScoreGroup | None = None) -> None:
+    async def evaluate(
+        self, version: int, play: PlayEpisode, score: ScoreGroup | None = None, slots: asyncio.Semaphore | None = None
+    ) -> None:
         """The servers must hold `version`, and keep it until this returns."""
         started = time.perf_counter()
-        unplayed = [Group(*seeded, {"eval": number}) for number, seeded in enumerate(self._seeded)]
-        collector = Collector(self._config, play, iter(unplayed), score=score)
+        unplayed = [Group(*seeded, {"eval": number}, in_eval=True) for number, seeded in enumerate(self._seeded)]
+        collector = Collector(self._config, play, iter(unplayed), score=score, slots=slots)
         try:
             with self._transcriber.eval(version, collector):
                 groups = await collector.play_rounds(

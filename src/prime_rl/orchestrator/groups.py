@@ -108,10 +108,16 @@ class Group:
     affinity: Affinity = field(default_factory=Affinity)
     opening: list[Message] = field(default_factory=list)  # the task's own messages, once it is being played
     metrics: dict[str, float] = field(default_factory=dict)  # what its reward functions logged
+    in_eval: bool = False
 
     @property
     def number(self) -> int:
         return sum(self.position.values())
+
+    @property
+    def name(self) -> str:
+        """An eval's groups are numbered apart from those of training, which may be under way beside them."""
+        return f"{self.source.name}-{'eval' if self.in_eval else ''}{self.number}"
 
     @property
     def is_stale(self) -> bool:

@@ -10,6 +10,7 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.batching import Batcher
 from prime_rl.orchestrator.collecting import Collector
+from prime_rl.orchestrator.continuous import ContinuousCollector
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.sources import load_sources, require_tools, sources_to_evaluate
 from prime_rl.orchestrator.environments.tasks import TaskStream
@@ -79,8 +80,7 @@ class _Orchestrator:
         self.pool = ServerPool(self.config.client, self.run, check)
         self.play = partial(play_episode, self.workers.play, self.pool, self.renderer.stop_token_ids)
         self.score = partial(score_group, self.workers)
-        spare = self.config.concurrency.spare_groups
-        self.collector = Collector(self.config, self.play, self.tasks, spare, self.score_for_training)
+        self.collector = self.make_collector()
         async with asyncio.TaskGroup() as background, self.workers.running():
             watch = background.create_task(self.pool.keep_watch())
             try:
@@ -89,8 +89,18 @@ class _Orchestrator:
                 await self.collector.close()
                 watch.cancel()
 
+    def make_collector(self) -> Collector:
+        config, score = self.config, self.score_for_training
+        if not config.concurrency.is_continuous:
+            return Collector(config, self.play, self.tasks, config.concurrency.spare_groups, score)
+        steps = self.run.max_steps - self.run.start_step
+        return ContinuousCollector(config, self.play, self.tasks, lambda: self.pool.version or 0, steps, score)
+
     async def steps(self) -> None:
-        """Step N samples from version N - 1 - lag, whatever the trainer's pace, so that a run can be repeated."""
+        """Step N is collected under version N - 1 - lag, whatever the trainer's pace, so that a run can be repeated.
+
+        In the continuous mode, the rollouts of later steps go on through every line of this.
+        """
         config, run = self.config, self.run
         for overtaken in overdue_evals(run.folder, config.eval, run.start_step, run.max_steps):
             await self.evaluate(overtaken)
@@ -99,7 +109,7 @@ class _Orchestrator:
             newest = min(step - 1, run.last_version)  # the weights that will train on this batch
             version = max(run.start_step, newest - config.lag)
             await self.pool.serve(version)
-            write_batch(run.folder.batch(step), await self.collect(step, newest))
+            await asyncio.to_thread(write_batch, run.folder.batch(step), await self.collect(step, newest))
             await self.evaluate(version)  # while the trainer works
         await self.collector.close()
         for remaining in range(version + 1, run.last_version + 1):
@@ -122,8 +132,9 @@ class _Orchestrator:
     async def evaluate(self, version: int) -> None:
         await self.pool.serve(version)
         if self.evals.is_due(version):
-            await self.evals.evaluate(version, self.play, self.score)
-            await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
+            await self.evals.evaluate(version, self.play, self.score, self.collector.slots)
+            if not self.config.concurrency.is_continuous:  # there, training's own requests are among them
+                await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
 
     async def evaluate_each(self, versions: Sequence[int]) -> None:
         for version in versions:
@@ -135,7 +146,7 @@ class _Orchestrator:
         self.tasks.note(taken)
         metrics, histogram = mask_metrics(groups)
         metrics |= rollout_metrics(groups, newest, batcher.has_signal) | self.tasks.pool_metrics()
-        metrics |= {"time/collect": duration_s, **await self.pool.take_metrics()}
+        metrics |= {"time/collect": duration_s, **self.collector.metrics(), **await self.pool.take_metrics()}
         shown = samples(groups, self.renderer.tokenizer)
         write_report(self.run.folder, step, "orchestrator", metrics, histogram, shown, taken)
         for line in describe_drops(groups):

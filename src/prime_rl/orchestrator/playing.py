@@ -32,7 +32,7 @@ async def play_episode(
         if group.first_version is None:
             group.first_version = pool.version
         request = Request(
-            name=f"{source.name}-{group.number}-{member}-{next(requests)}",
+            name=f"{group.name}-{member}-{next(requests)}",
             prompt_ids=call.prompt_ids,
             stop_token_ids=stop_token_ids,
             max_tokens=call.max_tokens,

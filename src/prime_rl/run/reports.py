@@ -92,4 +92,4 @@ def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterat
         except UserError as error:
             if required:
                 raise UserError(f"The difficulty pools are rebuilt from each step's report. {error}") from error
-            logger.warning("Spare groups of step %d may be played again. %s", step, error)
+            logger.warning("Groups that step %d took out of turn may be played again. %s", step, error)

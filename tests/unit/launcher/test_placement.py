@@ -43,6 +43,8 @@ def test_a_server_and_a_trainer_that_work_at_once_split_the_cores():
     assert cores_each(RLConfig(), 8, together=True) == 4
     assert cores_each(RLConfig(), 8, together=False) == 8
     assert cores_each(RLConfig(orchestrator={"async_level": 0}), 8, together=True) == 8
+    continuous = {"async_level": 0, "concurrency": {"mode": "continuous"}}
+    assert cores_each(RLConfig(orchestrator=continuous), 8, together=True) == 4
 
 
 def test_inference_gpus_become_tensor_and_data_parallelism():

@@ -123,7 +123,7 @@ class TaskStream(Iterator[Group]):
         return TakenGroup(group.number, group.source.name, group.task.key, fmean(rewards))
 
     def note(self, taken: Iterable[TakenGroup]) -> None:
-        """What steps have taken. With spare groups, an earlier launch may have taken some beyond `position`."""
+        """What steps have taken. An earlier launch may have taken some out of turn, beyond `position`."""
         start = sum(self.position.values())
         for group in taken:
             if group.number >= start:

@@ -1,6 +1,6 @@
 """Environments run in worker processes, since only a process can be stopped whatever its code is doing.
 
-A group stays on one worker, which then renders its prompt once, and whose slow reward holds up no other worker's groups.
+A group stays on one worker, so its prompt is rendered once, and a slow reward holds up no other worker's groups.
 An episode that has timed out may have left threads or processes behind, so its worker takes no more, and is ended once
 the rest are done. A worker that freezes or dies is ended at once. The episode to blame, if known, is dropped, and each
 other is played again in a worker of its own, where there can be no doubt.

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prime_rl.errors import UserError
+from prime_rl.files.polling import exists_now
 from prime_rl.launcher.logs import OUR_ERROR, Log, causes
 from prime_rl.run.folder import RunFolder
 
@@ -44,11 +45,11 @@ class Remote:
 
     @property
     def running(self) -> bool:
-        return self._folder.joined(self.process.name).exists()
+        return exists_now(self._folder.joined(self.process.name))
 
     @property
     def exit_code(self) -> int | None:
-        return 0 if self._folder.done(self.process.name).exists() else None
+        return 0 if exists_now(self._folder.done(self.process.name)) else None
 
 
 class Child:
@@ -123,7 +124,7 @@ class Children:
         if process.remote:
             self._remote.append(Remote(process, self._folder))
             self._news.append(f"On its host, start: {shlex.join(process.command)}")
-        elif process.after and not any(path.exists() for path in process.after):
+        elif process.after and not any(map(exists_now, process.after)):
             self._delayed.append(process)
         else:
             self._children[process.name] = Child(process, self._folder)

@@ -38,6 +38,7 @@ def write_script(config: RLConfig, folder: RunFolder) -> Path:
     """Paths are quoted and options are single words, so nothing in a config is ever run as shell code."""
     slurm, deployment = config.slurm or SlurmConfig(), config.deployment
     train, infer = (1 if count is None else count for count in (deployment.num_train_gpus, deployment.num_infer_gpus))
+    chosen = {name.replace("_", "-"): str(value) for name, value in slurm.options.items()}
     options = {
         "job-name": "prime-rl",
         "nodes": slurm.num_train_nodes + slurm.num_infer_nodes,
@@ -47,11 +48,13 @@ def write_script(config: RLConfig, folder: RunFolder) -> Path:
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.time,
-    } | {name.replace("_", "-"): value for name, value in slurm.options.items()}
+        # `--exclusive` gives all of a node's cores, but only the default share of its memory. 0 is all of it.
+        "mem": None if chosen.keys() & {"mem-per-cpu", "mem-per-gpu"} else "0",
+    } | chosen
     command = [sys.executable, "-m", "prime_rl.entrypoints.rl", "@", str(folder.config), "--resume"]
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH --{name}={value}" for name, value in options.items() if value or name in slurm.options),
+        *(f"#SBATCH --{name}={value}" for name, value in options.items() if value),
         "#SBATCH --exclusive",
         "set -euo pipefail",
         f"cd {shlex.quote(os.getcwd())}",

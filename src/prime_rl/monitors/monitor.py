@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from prime_rl.configs.monitors import MonitorsConfig
 from prime_rl.errors import UserError
+from prime_rl.files.polling import exists_now
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
 from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, Row, append_row, read_rows, write_rows
@@ -109,7 +110,7 @@ class Monitor:
         return [(reported, part) for reported in ([1, 0] if step == 1 else [step]) for part in self._parts(reported)]
 
     def _is_complete(self, step: int) -> bool:
-        return all(self._folder.report(*key).exists() for key in self._expected(step))
+        return all(exists_now(self._folder.report(*key)) for key in self._expected(step))
 
     def _rewind(self) -> None:
         """Leave each step up to the starting one in `metrics.jsonl` once, and no later step.
@@ -136,7 +137,7 @@ class Monitor:
         return [each for each in evals if (EVAL_REWARD if each else INITIAL_EVAL_REWARD) not in line]
 
     def _awaits_eval(self, step: int) -> bool:
-        return not all(self._folder.report(each, "eval").exists() for each in self._unlogged_evals(step))
+        return not all(exists_now(self._folder.report(each, "eval")) for each in self._unlogged_evals(step))
 
     def _past_row(self, step: int) -> Row | None:
         if step in self._logged and not self._unlogged_evals(step):

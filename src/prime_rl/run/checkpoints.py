@@ -9,6 +9,7 @@ import msgspec
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import flush, publishing, remove
+from prime_rl.files.polling import exists_now
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.reports import Part
@@ -64,7 +65,7 @@ def flush_reports(folder: RunFolder, step: int) -> None:
     flushed = max((saved for saved in steps_in(folder.checkpoints) if saved < step), default=0)
     reports = (folder.report(each, part) for each in range(flushed, step + 1) for part in get_args(Part))
     for path in (*reports, folder.reports):
-        if path.exists():
+        if exists_now(path):
             flush(path)
 
 

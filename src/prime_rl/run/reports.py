@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from prime_rl.errors import UserError
+from prime_rl.files.polling import exists_now
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.run.folder import RunFolder
 
@@ -81,7 +82,7 @@ def write_report(
 
 def read_report(folder: RunFolder, step: int, part: Part) -> Report | None:
     path = folder.report(step, part)
-    return read_record(path, Report) if path.exists() else None
+    return read_record(path, Report) if exists_now(path) else None
 
 
 def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterator[TakenGroup]:

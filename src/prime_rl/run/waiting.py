@@ -8,6 +8,7 @@ from prime_rl.errors import UserError
 from prime_rl.run.folder import RunFolder
 
 POLL_S = 0.01
+LONGEST_POLL_S = 0.25
 
 
 @contextmanager
@@ -26,9 +27,9 @@ def waited_too_long(role: str, what: str, timeout_s: float) -> UserError:
 
 def wait_until(ready: Callable[[], bool], folder: RunFolder, role: str, what: str, timeout_s: float) -> None:
     """Block until `ready()`, which may raise to end the wait."""
-    deadline = time.monotonic() + timeout_s
+    started = time.monotonic()
     with waiting(folder, role, what):
         while not ready():
-            if time.monotonic() > deadline:
+            if (waited_s := time.monotonic() - started) > timeout_s:
                 raise waited_too_long(role, what, timeout_s)
-            time.sleep(POLL_S)
+            time.sleep(min(max(POLL_S, waited_s / 100), LONGEST_POLL_S))  # every rank asks the file server each time

@@ -15,6 +15,7 @@ from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
+from prime_rl.files.polling import exists_now
 from prime_rl.files.records import write_record
 from prime_rl.models.folder import model_folder
 from prime_rl.models.tokenizer import load_tokenizer
@@ -73,7 +74,7 @@ def _adapter_publisher(base: ModelConfig, first: Path) -> Callable[[Path, Path],
 
 def _discard_once_scored(run: Run, step: int) -> None:
     report = run.folder.report(step, "eval")
-    wait_until(report.exists, run.folder, "checkpoints", f"the eval of step {step}", run.wait_timeout_s)
+    wait_until(lambda: exists_now(report), run.folder, "checkpoints", f"the eval of step {step}", run.wait_timeout_s)
     remove(run.folder.broadcast(step))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from prime_rl.files.polling import exists_now
 from prime_rl.trainer.ranks import Ranks
 
 # Blocks until a file exists, and is told what that file is. False if the trainer has been asked to stop.
@@ -26,7 +27,7 @@ class StopRequest:
     @property
     def signal(self) -> int:
         """The signal that this rank has had, or 0. The file counts as a SIGTERM."""
-        return self.received or (signal.SIGTERM if self.file.exists() else 0)
+        return self.received or (signal.SIGTERM if exists_now(self.file) else 0)
 
     def check(self) -> None:
         """Raise `Stopped` on all ranks if any has had a signal."""

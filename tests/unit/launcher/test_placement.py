@@ -71,6 +71,14 @@ def test_arms_share_their_warm_start_and_flags_but_not_their_overrides():
     assert not runs["no_truncation-seed1"].orchestrator.train.sampling.truncates
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, "--mem=0"), ({"mem": "9G"}, "--mem=9G"), ({"mem_per_gpu": 7}, "--mem-per-gpu=7")]
+)
+def test_a_job_has_all_of_a_nodes_memory_unless_it_names_an_amount(options, expected, tmp_path):
+    script = write_script(RLConfig(slurm={"options": options}), RunFolder(tmp_path))
+    assert [word for word in script.read_text().split() if word.startswith("--mem")] == [expected]
+
+
 def test_config_values_stay_data_in_a_job_script(tmp_path, monkeypatch):
     folder = RunFolder(tmp_path / "a b'$(touch pwned)`touch pwned`\n#SBATCH --x")
     monkeypatch.setattr("sys.executable", "echo")

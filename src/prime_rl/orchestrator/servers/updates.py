@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prime_rl.configs.orchestrator import ClientConfig
 from prime_rl.errors import UserError
+from prime_rl.files.polling import exists_now
 from prime_rl.orchestrator.hangs import patience
 from prime_rl.orchestrator.servers.server import Server, ServerStuck
 from prime_rl.orchestrator.servers.waiting import wait_until
@@ -25,7 +26,9 @@ class WeightUpdates:
         """Wait for the trainer to publish this version. It is due from then on."""
         if version:
             broadcast = self._run.folder.broadcast(version)
-            await wait_until(self._run, broadcast.exists, f"the weights of step {version} from the trainer")
+            await wait_until(
+                self._run, lambda: exists_now(broadcast), f"the weights of step {version} from the trainer"
+            )
         self.version = version
 
     async def load_anew(self, server: Server) -> None:

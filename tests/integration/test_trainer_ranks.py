@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.rollouts.batch import read_batch, write_batch
+from prime_rl.rollouts.share import read_share
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
@@ -100,7 +101,7 @@ def test_two_ranks_give_the_loss_gradient_and_metrics_of_one(case, folder):
 
 
 @pytest.mark.parametrize("case", LOSS_RUNS)
-def test_each_loss_is_its_plain_formula_when_episodes_are_split_over_ranks(case, folder):
+def test_each_loss_is_its_plain_formula_on_two_ranks(case, folder):
     loss, name, _ = LOSS_RUNS[case]
     config, batch, model = TrainerConfig(loss=loss), read_batch(folder / f"{name}.batch"), plain_model(folder / "tied")
     plain_loss(model, batch, config.loss).backward()
@@ -121,12 +122,15 @@ def test_sharded_teachers_and_references_give_the_plain_terms(case, folder):
 
 
 @pytest.mark.parametrize("case", ["gspo on episodes", "gspo on full_episodes"])
-def test_those_episodes_do_lie_on_both_ranks(case, folder):
+def test_both_ranks_have_some_of_those_episodes_and_small_packs_split_one(case, folder):
     _, name, tokens = LOSS_RUNS[case]
-    batch = read_batch(folder / f"{name}.batch")
-    inputs = [rollout.token_ids[:-1] for rollout in batch.rollouts]
-    members = [[at for pack in pack_sequences(inputs, tokens, rank, 2) for at in pack.members] for rank in (0, 1)]
-    assert set(batch.episodes()[members[0]]) & set(batch.episodes()[members[1]])
+    splits = []
+    for share in (read_share(folder / f"{name}.batch", rank, 2) for rank in (0, 1)):
+        packs = pack_sequences([rollout.token_ids[:-1] for rollout in share.rollouts], tokens)
+        parts = [episode for pack in packs for episode in set(share.episodes()[pack.members])]
+        assert parts
+        splits.append(len(parts) > len(set(parts)))
+    assert any(splits) == (tokens == 24)
 
 
 @pytest.mark.parametrize("case", ROUTING_RUNS)

@@ -87,12 +87,14 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
     return losses.masked_fill(left_out, 0), dropped | left_out
 
 
-def token_weights(episodes: Tensor, config: LossConfig) -> Tensor:
-    """The batch's loss is the mean of its tokens' losses times these. `episodes` numbers each token's episode."""
+def token_weights(episodes: Tensor, config: LossConfig, mean_length: float) -> Tensor:
+    """The batch's loss is the mean of its tokens' losses times these.
+
+    `episodes` numbers each token's episode, and `mean_length` is that of all the batch's episodes that have tokens.
+    """
     if not config.averages_sequences:
         return torch.ones(len(episodes), device=episodes.device)
-    lengths = episodes.bincount()
-    return len(episodes) / (lengths.count_nonzero() * lengths[episodes])
+    return mean_length / episodes.bincount()[episodes]
 
 
 def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> Losses:

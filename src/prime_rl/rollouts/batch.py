@@ -1,22 +1,35 @@
-"""A batch of rollouts, and its file."""
+"""A batch of rollouts, and its file.
 
+The file is a header and one MessagePack map. The map's last entry is an `Index` with a footer, by which a trainer rank
+finds and checks its own rollouts. Older files lack it, and a reader of the whole batch skips it.
+"""
+
+import os
 import struct
 import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import write_atomically
+from prime_rl.files.atomic import publishing
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import FIELDS, Fields, check_fields
+from prime_rl.rollouts.outline import Outline
 
 MAGIC = b"PRLB"
 FORMAT_VERSION = 2  # version 1 lacks a rollout's `episode` and `fields`
 HEADER = struct.Struct("<4sII")  # magic, format version, CRC-32 of the body
+INDEX_MAGIC = b"PRLI"
+FOOTER = struct.Struct("<II4s")  # the index's size, its CRC-32, magic
+_MAP_OF_FOUR, _ARRAY = b"\x84", b"\xdd"  # MessagePack's type bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +75,26 @@ class Batch:
         numbers: dict[object, int] = {}
         keys = (at if each.episode is None else (each.group, each.episode) for at, each in enumerate(self.rollouts))
         return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
+
+    def numbered(self) -> Iterator[tuple[int, Rollout]]:
+        """Each rollout with its place in the batch, by which messages name it."""
+        return enumerate(self.rollouts)
+
+    def outlines(self) -> list[Outline]:
+        outlines, before = [], np.empty(0, np.int32)
+        for each, episode in zip(self.rollouts, self.episodes().tolist(), strict=True):
+            ids = np.asarray(each.token_ids)
+            shared = np.append(ids[: len(before)] == before[: len(ids)], False).argmin()
+            sizes, before = (len(ids), len(each.logprobs), int(shared)), ids
+            outlines.append(Outline(*sizes, episode, each.source, each.masks is not None, sorted(each.fields)))
+        return outlines
+
+
+class Index(msgspec.Struct, frozen=True):
+    step: int
+    data_position: dict[str, int]
+    outlines: list[Outline]
+    marks: list[tuple[int, int]]  # where each rollout starts and the last ends, and the CRC-32 of the body up to there
 
 
 class _StoredField(msgspec.Struct):
@@ -110,25 +143,70 @@ def _restore(stored: _StoredRollout) -> Rollout:
 
 
 def write_batch(path: Path | str, batch: Batch) -> None:
-    stored = _StoredBatch(batch.step, [_store(rollout) for rollout in batch.rollouts], batch.data_position)
-    body = msgspec.msgpack.encode(stored, enc_hook=lambda numpy_scalar: numpy_scalar.item())
-    write_atomically(Path(path), HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(body)) + body)
+    encode = msgspec.msgpack.Encoder(enc_hook=lambda numpy_scalar: numpy_scalar.item()).encode
+    # The map and its array of rollouts are opened by hand, to learn where each rollout lies.
+    opening = map(encode, ["step", batch.step, "data_position", batch.data_position, "rollouts"])
+    pieces = chain(
+        [b"".join([_MAP_OF_FOUR, *opening, _ARRAY, len(batch.rollouts).to_bytes(4, "big")])],
+        (encode(_store(rollout)) for rollout in batch.rollouts),
+    )
+    marks, checksum = [], 0
+    with publishing(Path(path)) as scratch, scratch.open("wb") as file:
+        file.seek(HEADER.size)
+        for piece in pieces:
+            file.write(piece)
+            marks.append((file.tell(), checksum := zlib.crc32(piece, checksum)))
+        index = encode(Index(batch.step, batch.data_position, batch.outlines(), marks))
+        file.write(ending := encode("index") + encode(index + FOOTER.pack(len(index), zlib.crc32(index), INDEX_MAGIC)))
+        file.seek(0)
+        file.write(HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(ending, checksum)))
 
 
 def read_batch(path: Path | str) -> Batch:
-    try:
-        content = memoryview(Path(path).read_bytes())
-        magic, version, checksum = HEADER.unpack_from(content)
-        body = content[HEADER.size :]
-        if magic != MAGIC:
-            raise ValueError("it is not a batch file")
-        if not 1 <= version <= FORMAT_VERSION:
-            raise ValueError(f"it has format version {version}, and this prime_rl reads 1 to {FORMAT_VERSION}")
-        if zlib.crc32(body) != checksum:
-            raise ValueError("it is damaged (wrong checksum)")
-        stored = msgspec.msgpack.decode(body, type=_StoredBatch)
+    with _reading(path) as (file, checksum):
+        stored = msgspec.msgpack.decode(_checked(file.read(), checksum), type=_StoredBatch)
         return Batch(stored.step, [_restore(rollout) for rollout in stored.rollouts], stored.data_position)
+
+
+def read_index(path: Path) -> Index | None:
+    with _reading(path) as (file, _):
+        end = file.seek(-FOOTER.size, os.SEEK_END)
+        size, checksum, magic = FOOTER.unpack(file.read())
+        if magic != INDEX_MAGIC or size > end:
+            return None
+        file.seek(end - size)
+        return msgspec.msgpack.decode(_checked(file.read(size), checksum), type=Index)
+
+
+def read_rollouts(path: Path, index: Index, places: Sequence[int]) -> list[Rollout]:
+    rollouts = []
+    with _reading(path) as (file, _):
+        for place in places:
+            (start, before), (end, after) = index.marks[place : place + 2]
+            file.seek(start)
+            content = _checked(file.read(end - start), after, before)
+            rollouts.append(_restore(msgspec.msgpack.decode(content, type=_StoredRollout)))
+    return rollouts
+
+
+@contextmanager
+def _reading(path: Path | str) -> Iterator[tuple[BinaryIO, int]]:
+    """The file, past its header, and the checksum of its body."""
+    try:
+        with Path(path).open("rb") as file:
+            magic, version, checksum = HEADER.unpack(file.read(HEADER.size))
+            if magic != MAGIC:
+                raise ValueError("it is not a batch file")
+            if not 1 <= version <= FORMAT_VERSION:
+                raise ValueError(f"it has format version {version}, and this prime_rl reads 1 to {FORMAT_VERSION}")
+            yield file, checksum
     except struct.error as error:
         raise UserError(f"Can't read the batch {path}: it is damaged (cut short)") from error
     except (OSError, ValueError, TypeError, msgspec.DecodeError) as error:
         raise UserError(f"Can't read the batch {path}: {error}") from error
+
+
+def _checked(content: bytes, checksum: int, before: int = 0) -> bytes:
+    if zlib.crc32(content, before) != checksum:
+        raise ValueError("it is damaged (wrong checksum)")
+    return content

@@ -9,17 +9,19 @@ from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.rollouts.share import Share
 
 
 def check_batch(batch: Batch, vocab_size: int, seq_len: int) -> None:
     """Refuse a batch that was not made for this model or can't be replayed."""
-    if not any(len(rollout.logprobs) for rollout in batch.rollouts):
+    share = Share.of(batch)
+    if not share.total_sampled_tokens:
         raise UserError(f"Can't train on batch {batch.step}: it has no sampled tokens.")
-    replay = any(rollout.masks is not None for rollout in batch.rollouts)
+    replay = share.replay
     fields = defaultdict[str, set[str]](set)  # by source, since only some may have a teacher
-    for rollout in batch.rollouts:
-        fields[rollout.source].update(rollout.fields)
-    for index, rollout in enumerate(batch.rollouts):
+    for outline in share.whole:
+        fields[outline.source].update(outline.fields)
+    for index, rollout in share.numbered():
         if fault := _fault(rollout, vocab_size, seq_len, replay, fields[rollout.source]):
             raise UserError(f"Can't train on batch {batch.step}: rollout {index} {fault}.")
 
@@ -41,14 +43,14 @@ def _fault(rollout: Rollout, vocab_size: int, seq_len: int, replay: bool, fields
     return f"has a sampled token (number {outside[0]}) that is not in its mask" if len(outside) else None
 
 
-def check_signals(batch: Batch, loss: LossConfig, algos: Mapping[str, AlgoConfig]) -> None:
+def check_signals(batch: Share, loss: LossConfig, algos: Mapping[str, AlgoConfig]) -> None:
     """Refuse a batch that lacks what the loss or a source's teacher needs. Saved ones may be of any config."""
     if fault := next(_missing_signals(batch, loss, algos), None):
         raise UserError(f"Can't train on batch {batch.step}: {fault}.")
 
 
-def _missing_signals(batch: Batch, loss: LossConfig, algos: Mapping[str, AlgoConfig]) -> Iterator[str]:
-    replay = any(rollout.masks is not None for rollout in batch.rollouts)
+def _missing_signals(batch: Share, loss: LossConfig, algos: Mapping[str, AlgoConfig]) -> Iterator[str]:
+    replay = batch.replay
     distils = any(algo.teacher for algo in algos.values())
     yield from (message for message, found in loss.contradictions(replay, distils).items() if found)
     for rollout in batch.rollouts:

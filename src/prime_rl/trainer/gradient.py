@@ -10,11 +10,12 @@ from torch import Tensor
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.rollouts.batch import Batch
+from prime_rl.rollouts.share import Share
 from prime_rl.trainer.checks import check_signals
 from prime_rl.trainer.frozen import Frozen, FrozenModels
 from prime_rl.trainer.metrics import Means, summarize
 from prime_rl.trainer.objective import Objective
-from prime_rl.trainer.packing import Pack, Routes, pack_sequences
+from prime_rl.trainer.packing import IDLE, Pack, Routes, pack_sequences
 from prime_rl.trainer.policy import Logits, Policy
 from prime_rl.trainer.replay import mask_mass
 from prime_rl.trainer.scoring import Scorer
@@ -33,10 +34,15 @@ def forward_backward(
     after_pass: Callable[[], None] = lambda: None,
     frozen: FrozenModels | None = None,
 ) -> dict[str, float]:
-    """Add the gradient of the batch's loss to the masters, and return the metrics of the whole batch."""
-    frozen = frozen or FrozenModels()
-    check_signals(batch, config.loss, frozen.algos)
-    step = _Step(policy, batch, config, frozen)
+    """Add the gradient of the batch's loss to the masters, and return the metrics of the whole batch.
+
+    Every rank gives the whole batch, or else its own `Share` of it.
+    """
+    frozen, ranks = frozen or FrozenModels(), policy.ranks
+    share = Share.of(batch, ranks.rank, ranks.world_size)
+    with ranks.together():
+        check_signals(share, config.loss, frozen.algos)
+        step = _Step(policy, share, config, frozen)
     packs = step.pack(step.inputs)
     if config.loss.needs_whole_sequences:
         step.settle_split_episodes(packs, after_pass)
@@ -44,43 +50,39 @@ def forward_backward(
         step.train_on(pack)
         step.objective.check()
         after_pass()
-    policy.ranks.sum(step.table)
-    return summarize(step.sampled, step.scores) | step.objective.metrics() | step.means.over(policy.ranks)
+    return summarize(step.sampled, step.scores, ranks) | step.objective.metrics() | step.means.over(ranks)
 
 
 class _Step:
-    """What the passes over one batch share."""
+    """What the passes over this rank's rollouts have in common."""
 
-    def __init__(self, policy: Policy, batch: Batch, config: TrainerConfig, frozen: FrozenModels) -> None:
+    def __init__(self, policy: Policy, batch: Share, config: TrainerConfig, frozen: FrozenModels) -> None:
         self.policy, everyone = policy, range(len(batch.rollouts))
         self.sampled = SampledTokens.of(batch, policy.ranks.device)
-        count = len(self.sampled.ids)
-        self.table = torch.zeros(len(fields(Scores)), count, device=policy.ranks.device)
-        self.scores = Scores(*self.table)
+        self.scores = Scores(*torch.zeros(len(fields(Scores)), len(self.sampled.ids), device=policy.ranks.device))
         self.scorer = Scorer(batch, self.sampled, config.loss, frozen)
         columns = {name for group in self.scorer.groups(everyone) for name in self.scorer.columns(group)}
-        self.objective = Objective(config.loss, self.sampled, self.scores, policy.ranks, sorted(columns))
+        self.objective = Objective(config.loss, batch, self.sampled, self.scores, policy.ranks, sorted(columns))
         if config.enable_router_replay != (policy.routers is not None):
             raise ValueError("the policy was built with another `enable_router_replay` than this config has")
         self.routes = None if policy.routers is None else policy.routers.read(batch)
-        self.means = Means([*self.scorer.metrics(), *([OVERRULED] if self.routes else [])], policy.ranks.device)
+        self.means = Means()
         self.settled = np.zeros(len(batch.rollouts), bool)  # rollouts whose slopes are known before their pass
-        few = np.random.default_rng(batch.step).choice(count, min(count, config.full_vocab_tokens), replace=False)
-        self.measured = np.zeros(count, bool)
-        self.measured[few] = True
+        self.measured = batch.draw_tokens(config.full_vocab_tokens)
         # A token is scored at the one before it, and nothing from the last sampled token on is read.
         ends = [np.flatnonzero(rollout.sampled).max(initial=0) for rollout in batch.rollouts]
         self.inputs = [rollout.token_ids[:end] for rollout, end in zip(batch.rollouts, ends, strict=True)]
         self.predicts = [rollout.sampled[1 : end + 1] for rollout, end in zip(batch.rollouts, ends, strict=True)]
-        self.scored_by: dict[Frozen, set[int]] = {}  # in the same order on every rank
+        # Every rank has the same models here, in the same order.
+        self.scored_by: dict[Frozen, set[int]] = {m: set() for each in batch.whole for m in frozen.of(each.source)}
         for member, rollout in enumerate(batch.rollouts):
             for model in frozen.of(rollout.source):
-                self.scored_by.setdefault(model, set()).add(member)
+                self.scored_by[model].add(member)
 
     def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
-        ranks = self.policy.ranks
         tokens = self.policy.pack_tokens if all(model.takes_packs for model in self.scored_by) else 0
-        return pack_sequences(sequences, tokens, ranks.rank, ranks.world_size, self.routes)
+        packs = pack_sequences(sequences, tokens, routes=self.routes)
+        return packs + [IDLE] * (self.policy.ranks.max(len(packs)) - len(packs))
 
     def with_routes(self, pack: Pack) -> Pack:
         """They go to the device one pack at a time. An idle rank has none, and any experts will do for it."""
@@ -119,12 +121,11 @@ class _Step:
     def settle_split_episodes(self, packs: list[Pack], after_pass: Callable[[], None]) -> None:
         """Find the slopes of the episodes that no one pack holds whole, from a forward pass over those alone."""
         ranks, episodes, objective = self.policy.ranks, self.sampled.episodes, self.objective
-        packs_of = np.zeros(episodes.max() + 1, np.int64)
+        packs_of = np.zeros(len(episodes), np.int64)
         for pack in packs:
             packs_of[np.unique(episodes[pack.members])] += 1
-        split = ranks.sum(torch.from_numpy(packs_of).to(ranks.device)).cpu().numpy() > 1
-        self.settled = split[episodes]
-        if not split.any():
+        self.settled = packs_of[episodes] > 1
+        if not ranks.max(int(self.settled.any())):
             return
 
         def score(group: list[int], logits: Logits, frozen: dict[Frozen, Logits]) -> Tensor:
@@ -135,12 +136,9 @@ class _Step:
         for pack in self.pack([ids if own else ids[:0] for ids, own in zip(self.inputs, self.settled, strict=True)]):
             self.forward(self.with_routes(pack), score)
             after_pass()
-        ranks.sum(objective.inputs.numbers)
-        ours = np.isin(episodes, np.flatnonzero(split)[ranks.rank :: ranks.world_size])
-        for group in self.scorer.groups(np.flatnonzero(ours).tolist()):
+        for group in self.scorer.groups(np.flatnonzero(self.settled).tolist()):
             objective.add(group, self.scorer.columns(group))
         objective.check()
-        ranks.sum(objective.slopes.numbers)
 
     def _frozen(self, pack: Pack) -> Iterator[tuple[Frozen, Pack, Logits]]:
         """Each model reads only the rollouts that it scores. A sharded one runs on every rank, even with none."""

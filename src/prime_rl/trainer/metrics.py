@@ -2,66 +2,85 @@
 
 import math
 import resource
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.ranks import ALONE, Ranks
 from prime_rl.trainer.tokens import SampledTokens, Scores
 
 
-def summarize(sampled: SampledTokens, scores: Scores) -> dict[str, float]:
+def summarize(sampled: SampledTokens, scores: Scores, ranks: Ranks = ALONE) -> dict[str, float]:
+    """Over the tokens of all ranks."""
     log_ratio = scores.logprobs.double() - sampled.logprobs
-    ratio, mismatch_kl = log_ratio.exp(), log_ratio.expm1() - log_ratio
-    metrics = {
-        "loss/mean": scores.losses.mean(),
-        "is_masked/mean": scores.dropped.mean(),
-        "entropy/all/mean": scores.entropy.mean(),
-        "mismatch_kl/all/mean": mismatch_kl.mean(),
-        "mismatch_kl/all/p99": _p99(mismatch_kl),
-        "mismatch_kl/all/max": mismatch_kl.max(),
-        "replay/ratio/mean": ratio.mean(),
-        "replay/ratio/max": ratio.max(),
+    ratio, mismatch_kl, on_policy = log_ratio.exp(), log_ratio.expm1() - log_ratio, sampled.staleness == 0
+    values = {
+        "loss/mean": scores.losses,
+        "is_masked/mean": scores.dropped,
+        "entropy/all/mean": scores.entropy,
+        "mismatch_kl/all/mean": mismatch_kl,
+        "replay/ratio/mean": ratio,
+        "replay/on_policy/ratio": ratio[on_policy],
+        "replay/on_policy/mismatch_kl": mismatch_kl[on_policy],
     }
-    if (on_policy := sampled.staleness == 0).any():
-        metrics["replay/on_policy/ratio"] = ratio[on_policy].mean()
-        metrics["replay/on_policy/mismatch_kl"] = mismatch_kl[on_policy].mean()
+    if sampled.mask_sizes is None:
+        values["entropy/full_vocab/mean"] = scores.entropy
+    else:
+        measured = scores.measured > 0
+        values["entropy/full_vocab/mean"] = scores.full_entropy[measured]
+        values["replay/kept_mass/mean"] = scores.kept_mass[measured]
+        for age in sampled.staleness[measured].unique().tolist():
+            values[f"replay/kept_mass/staleness_{age}"] = scores.kept_mass[measured & (sampled.staleness == age)]
+    means = Means()
+    means.add(values)
     # A single id has ratio 1 whatever the weights are, and would only thin out the tail.
     gaps = log_ratio.abs() if sampled.mask_sizes is None else log_ratio[sampled.mask_sizes > 1].abs()
-    if len(gaps):
-        metrics["replay/abs_log_ratio/p99"] = _p99(gaps)
-    if sampled.mask_sizes is None:
-        metrics["entropy/full_vocab/mean"] = metrics["entropy/all/mean"]
-    elif (measured := scores.measured > 0).any():
-        metrics["entropy/full_vocab/mean"] = scores.full_entropy[measured].mean()
-        metrics["replay/kept_mass/mean"] = scores.kept_mass[measured].mean()
-        for staleness in sampled.staleness[measured].unique().tolist():
-            kept_mass = scores.kept_mass[measured & (sampled.staleness == staleness)]
-            metrics[f"replay/kept_mass/staleness_{staleness}"] = kept_mass.mean()
-    return {name: value.item() for name, value in metrics.items()}
+    tails = {
+        "mismatch_kl/all/p99": _p99(mismatch_kl, ranks),
+        "mismatch_kl/all/max": _max(mismatch_kl, ranks),
+        "replay/ratio/max": _max(ratio, ranks),
+        "replay/abs_log_ratio/p99": _p99(gaps, ranks),
+    }
+    return means.over(ranks) | {name: value for name, value in tails.items() if value is not None}
 
 
-def _p99(values: Tensor) -> Tensor:
-    return values.kthvalue(math.ceil(0.99 * len(values))).values
+def _max(values: Tensor, ranks: Ranks) -> float:
+    return float(np.max(ranks.gather(values.max().item() if len(values) else -math.inf)))
+
+
+def _p99(values: Tensor, ranks: Ranks) -> float | None:
+    """Exact, though the values stay on their ranks. None are negative, so they sort as their bytes do."""
+    bits, found = values.abs().view(torch.int64), bytearray()
+    if not (place := math.ceil(0.99 * sum(ranks.gather(len(values))))):
+        return None
+    for shift in range(56, -1, -8):
+        digits = bits >> shift & 255
+        counts = ranks.sum(digits.bincount(minlength=256)).cpu().numpy()
+        found.append(digit := int(counts.cumsum().searchsorted(place)))
+        bits, place = bits[digits == digit], place - counts[:digit].sum()
+    return float(np.frombuffer(found, ">f8")[0])
 
 
 class Means:
-    """Metrics that only some tokens have. Every rank must give the same names."""
+    """Metrics that only some tokens have, and so perhaps only some ranks."""
 
-    def __init__(self, names: Sequence[str], device: torch.device) -> None:
-        self._names = names
-        self._totals = torch.zeros(len(names), 2, dtype=torch.float64, device=device)
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[Tensor, int]] = {}
 
     def add(self, metrics: Mapping[str, Tensor]) -> None:
         for name, values in metrics.items():
-            totals = self._totals[self._names.index(name)]
-            totals[0] += values.double().sum()
-            totals[1] += len(values)
+            total, count = self._totals.get(name, (0, 0))
+            self._totals[name] = total + values.double().sum(), count + len(values)
 
     def over(self, ranks: Ranks) -> dict[str, float]:
-        totals = ranks.sum(self._totals).tolist() if self._names else []
-        return {name: total / count for name, (total, count) in zip(self._names, totals, strict=True) if count}
+        totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for part in ranks.gather({name: (total.item(), count) for name, (total, count) in self._totals.items()}):
+            for name, pair in part.items():
+                totals[name] += pair
+        return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
 
 def performance(tokens: int, step_s: float, device: torch.device) -> dict[str, float]:

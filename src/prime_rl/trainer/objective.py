@@ -1,11 +1,8 @@
 """The batch's loss as a function of what the heads say about its tokens, apart from the models behind them."""
 
-import json
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +11,8 @@ from prime_rl.algorithm.sequences import Sequences
 from prime_rl.configs.loss import LossConfig
 from prime_rl.custom.loss import CustomLoss
 from prime_rl.errors import UserError
+from prime_rl.rollouts.share import Share
+from prime_rl.trainer.metrics import Means
 from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.table import Columns, Table
 from prime_rl.trainer.tokens import SampledTokens, Scores
@@ -28,11 +27,19 @@ class Objective:
     """
 
     def __init__(
-        self, config: LossConfig, sampled: SampledTokens, scores: Scores, ranks: Ranks, columns: Sequence[str]
+        self,
+        config: LossConfig,
+        share: Share,
+        sampled: SampledTokens,
+        scores: Scores,
+        ranks: Ranks,
+        columns: Sequence[str],
     ) -> None:
         self.config, self.sampled, self.scores, self.ranks = config, sampled, scores, ranks
         self.custom = CustomLoss(config) if config.type == "custom" else None
-        self.weights = token_weights(sampled.per_token(sampled.episodes), config)
+        self.total_tokens = share.total_sampled_tokens
+        episodes = {outline.episode for outline in share.whole if outline.sampled_tokens}
+        self.weights = token_weights(sampled.per_token(sampled.episodes), config, self.total_tokens / len(episodes))
         self.inputs = Table(sampled, columns)
         self.slopes = Table(sampled, [name for name in columns if name in DIFFERENTIABLE])
         self._error: UserError | None = None
@@ -63,12 +70,9 @@ class Objective:
         """A custom loss's own: the mean of all the values that it gave under each name, on any rank."""
         if self.custom is None:
             return {}
-        own = {name: torch.cat(parts) for name, parts in self.custom.metrics.items()}
-        totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        for text in _gather(json.dumps({name: (row.sum().item(), len(row)) for name, row in own.items()}), self.ranks):
-            for name, pair in json.loads(text).items():
-                totals[name] += pair
-        return {f"loss/{name}": float(total / count) for name, (total, count) in totals.items() if count}
+        means = Means()
+        means.add({f"loss/{name}": torch.cat(parts) for name, parts in self.custom.metrics.items()})
+        return means.over(self.ranks)
 
     @torch.enable_grad()
     def _differentiate(self, members: list[int], columns: Sequence[str]) -> None:
@@ -92,14 +96,6 @@ class Objective:
         self.scores.losses[rows], self.scores.dropped[rows] = losses.detach(), dropped.float()
         if losses.requires_grad:  # a custom loss may give a constant for some episodes
             with self.custom.function.blamed() if self.custom else nullcontext():
-                share = losses.sum() / len(self.weights)
+                share = losses.sum() / self.total_tokens
                 slopes = torch.autograd.grad(share, list(free.values()), materialize_grads=True)
             self.slopes.write(members, dict(zip(free, slopes, strict=True)))
-
-
-def _gather(text: str, ranks: Ranks) -> list[bytes]:
-    """Each rank's text. torch's own way to gather objects would pickle them."""
-    own = torch.tensor(list(text.encode()), dtype=torch.uint8)
-    table = torch.zeros(ranks.world_size, ranks.max(len(own)), dtype=torch.uint8, device=ranks.device)
-    table[ranks.rank, : len(own)] = own
-    return [bytes(row).rstrip(b"\0") for row in ranks.sum(table).tolist()]

@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise
+from typing import Any
 
+import msgspec
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
@@ -36,6 +40,21 @@ class Ranks:
         distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         return int(tensor)
 
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value, as MessagePack carries it. torch's own way to gather objects would pickle them."""
+        if self.world_size == 1:
+            return [value]
+        own, sizes = msgspec.msgpack.encode(value), np.zeros(self.world_size + 1, np.int64)
+        sizes[self.rank + 1] = len(own)
+        starts = self._sum_array(sizes).cumsum()
+        joined = np.zeros(starts[-1], np.uint8)
+        joined[starts[self.rank] : starts[self.rank + 1]] = np.frombuffer(own, np.uint8)
+        joined = self._sum_array(joined)
+        return [msgspec.msgpack.decode(joined[start:end].data) for start, end in pairwise(starts)]
+
+    def _sum_array(self, array: np.ndarray) -> np.ndarray:
+        return self.sum(torch.from_numpy(array).to(self.device)).cpu().numpy()
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """A barrier, at which a `UserError` on any rank becomes one on all. The body must not hold a collective."""
@@ -46,6 +65,9 @@ class Ranks:
             raise
         if (failed := self.max(-1)) >= 0:
             raise UserError(f"Trainer rank {failed} failed, and its message says why.")
+
+
+ALONE = Ranks(torch.device("cpu"))
 
 
 @contextmanager

@@ -13,9 +13,10 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.loss import try_centering
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import set_aside
+from prime_rl.files.polling import exists_now
 from prime_rl.models.teacher import check_teacher
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.rollouts.batch import Batch, read_batch
+from prime_rl.rollouts.share import Share, read_share
 from prime_rl.run.checkpoints import keep_checkpoint
 from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run
@@ -119,7 +120,7 @@ class Trainer:
             metrics["time/wait_for_batch"] = received - started
             metrics["time/forward_backward"] = computed - received
             metrics["time/broadcast_weights"] = finished - updated
-            tokens = sum(len(rollout.token_ids) for rollout in batch.rollouts)
+            tokens = sum(outline.tokens for outline in batch.whole)
             self._report_and_prune(step, metrics | performance(tokens, finished - started, self.ranks.device))
 
     def checkpoint_if_due(self) -> None:
@@ -154,16 +155,15 @@ class Trainer:
 
     def _wait(self, stop: StopRequest, path: Path, what: str) -> bool:
         run = self.run
-        wait_until(lambda: bool(stop.signal) or path.exists(), run.folder, "trainer", what, run.wait_timeout_s)
+        wait_until(lambda: bool(stop.signal) or exists_now(path), run.folder, "trainer", what, run.wait_timeout_s)
         return not stop.signal
 
-    def _receive(self, step: int, stop: StopRequest) -> Batch:
-        """Every rank reads the whole batch, and packs its own share of it."""
+    def _receive(self, step: int, stop: StopRequest) -> Share:
         with self.ranks.together():
             path = self.batches.locate(step, partial(self._wait, stop))
         stop.check()
         with self.ranks.together():
-            batch = read_batch(path)
+            batch = read_share(path, self.ranks.rank, self.ranks.world_size)
             if batch.step != step:
                 raise UserError(f"{path} holds the batch of step {batch.step}.")
             check_batch(batch, self.policy.vocab_size, self.run.seq_len)

@@ -61,7 +61,7 @@ class Routers:
     def read(self, batch: Batch) -> list[np.ndarray]:
         """Each rollout's routes, [input tokens, routers, top-k]. They are sets, and come in rising order."""
         routes = []
-        for index, rollout in enumerate(batch.rollouts):
+        for index, rollout in batch.numbered():
             try:
                 routes.append(self._read(rollout))
             except ValueError as error:

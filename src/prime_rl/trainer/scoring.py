@@ -18,7 +18,6 @@ from prime_rl.trainer.table import Columns
 from prime_rl.trainer.tokens import SampledTokens
 
 TEACHER, REFERENCE, MISMATCH = "teacher_kl", "reference_kl", "mismatch_kl/mask/mean"
-METRICS = (*(f"{name}/{over}/mean" for name in (TEACHER, REFERENCE) for over in ("all", "full_vocab")), MISMATCH)
 
 
 class Scorer:
@@ -42,11 +41,6 @@ class Scorer:
         """The names of what `score` gives for this group."""
         source = self.rollouts[group[0]].source
         return ["trainer_logprobs", "entropy", *(["kl_terms"] if self.terms[source] else []), *self._asked(source)]
-
-    def metrics(self) -> Sequence[str]:
-        """The names of those that `score` may give, on any rank."""
-        used = any(self.terms[each.source] or "mask_logprobs" in each.fields for each in self.rollouts)
-        return METRICS if used else ()
 
     def draws(self, group: Sequence[int]) -> Draws:
         sampled, rows = self.sampled, self.sampled.rows_of(group)

@@ -1,4 +1,4 @@
-"""Numbers about a whole batch, of which each pass and each rank fills in its own part."""
+"""Numbers about a rank's share of a batch, of which each pass fills in its own part."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -19,9 +19,8 @@ class Table:
         self._first_ids = np.zeros(1, np.int64)  # for each token, where its mask begins; then the end of the last
         if sampled.mask_sizes is not None and any(map(_is_per_id, names)):
             self._first_ids = np.append(0, sampled.mask_sizes.cumsum(0).cpu().numpy())
-        lengths = [int(self._first_ids[-1]) if _is_per_id(name) else len(sampled.ids) for name in names]
-        self.numbers = torch.zeros(sum(lengths), device=sampled.ids.device)  # as one, to add up over the ranks
-        self._columns = dict(zip(names, self.numbers.split(lengths), strict=True))
+        lengths = {name: int(self._first_ids[-1]) if _is_per_id(name) else len(sampled.ids) for name in names}
+        self._columns = {name: torch.zeros(length, device=sampled.ids.device) for name, length in lengths.items()}
 
     def read(self, members: Sequence[int], names: Iterable[str]) -> dict[str, Tensor]:
         """A copy of these rollouts' rows."""
@@ -39,7 +38,7 @@ class Table:
     def _ids_of(self, members: Sequence[int]) -> Tensor:
         tokens = [rows for member in members if len(rows := self._sampled.rows[member])]
         spans = [np.arange(self._first_ids[rows[0]], self._first_ids[rows[-1] + 1]) for rows in tokens]
-        return torch.from_numpy(np.concatenate(spans)).to(self.numbers.device)
+        return torch.from_numpy(np.concatenate(spans)).to(self._sampled.ids.device)
 
 
 def _is_per_id(name: str) -> bool:

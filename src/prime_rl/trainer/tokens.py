@@ -34,7 +34,7 @@ class SampledTokens:
         masks = [rollout.masks for rollout in rollouts if rollout.masks is not None]
 
         def joined(parts: list[np.ndarray], dtype: torch.dtype) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts)).to(device, dtype)
+            return torch.from_numpy(np.concatenate(parts or [np.empty(0)])).to(device, dtype)
 
         def repeated(values: list[float]) -> Tensor:
             return joined([np.repeat(values, counts)], torch.float32)
@@ -46,7 +46,7 @@ class SampledTokens:
             advantages=repeated([rollout.advantage for rollout in rollouts]),
             staleness=repeated([batch.staleness(rollout) for rollout in rollouts]).long(),
             mask_sizes=joined([each.counts for each in masks], torch.int64) if masks else None,
-            rows=np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1]),
+            rows=np.split(np.arange(sum(counts)), np.cumsum(counts))[:-1],
             episodes=batch.episodes(),
             fields=[at_sampled(rollout.fields, rollout.sampled) for rollout in rollouts],
             masks=masks,
@@ -80,7 +80,7 @@ class SampledTokens:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """What the trainer makes of each token. Each rank fills in its own rows and leaves the others zero."""
+    """What the trainer makes of each token. Each pass fills in its own rows."""
 
     losses: Tensor
     dropped: Tensor

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec import msgpack
 
 from prime_rl.algorithm import LossOutputs
 from prime_rl.configs.loss import LossConfig
@@ -13,7 +14,7 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch, read_batch, write_batch
+from prime_rl.rollouts.batch import HEADER, Batch, read_batch, write_batch
 from prime_rl.rollouts.fields import FIELDS, TokenField, read_field
 from prime_rl.rollouts.turns import join_turns
 from prime_rl.trainer.gradient import forward_backward
@@ -131,4 +132,6 @@ def test_a_version_1_batch_has_an_episode_for_each_rollout_and_unused_features_a
     assert batch.episodes().tolist() == list(range(39))
     write_batch(tmp_path / "b", batch)
     old, new = stored.read_bytes(), (tmp_path / "b").read_bytes()
-    assert (old[4], new[4], old[5:]) == (1, 2, new[5:])
+    old_body, new_body = msgpack.decode(old[HEADER.size :]), msgpack.decode(new[HEADER.size :])
+    assert len(new_body.pop("index")) < 64 * len(batch.rollouts)
+    assert (old[4], new[4], old_body) == (1, 2, new_body)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -195,6 +196,11 @@ def make_run(path, model_folder, batches=(), dtype="float32", **settings):
         write_batch(folder.batch(batch.step), batch)
     settings = {"max_steps": len(batches), "seq_len": SEQ_LEN, "wait_timeout_s": 60, "id": "abc", **settings}
     return Run(folder, ModelConfig(name=str(model_folder), dtype=dtype), **settings)
+
+
+def bytes_read():
+    """By this thread, so far."""
+    return int(Path("/proc/thread-self/io").read_text().split()[1])
 
 
 def metrics_of(run, step):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from prime_rl.errors import UserError
+from prime_rl.files.crc import file_checksum
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.models.folder import read_settings
-from prime_rl.run.checkpoints import file_checksum
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
 
 BASE_FILE = "base.json"

@@ -8,10 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from prime_rl.adapter_info import AdapterInfo, BaseFiles
+from prime_rl.checksums import weight_checksums
 from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.files.records import read_record
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.share import read_share
 from prime_rl.run.checkpoints import verify_checkpoint
@@ -19,13 +22,16 @@ from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.trainer.rl import train
+from prime_rl.transport.weights import CHECKSUMS_FILE, AdapterChecksums, WeightChecksums
 from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch
 from tests.integration.servers import free_port
 from tests.integration.two_ranks import (
     CONFIG,
+    CONVERTED,
     GRADIENT_CASES,
     LORA_CASES,
     LORA_CONFIG,
+    LORA_ROUTING,
     LOSS_RUNS,
     ROUTING_RUNS,
     distillation_runs,
@@ -62,12 +68,22 @@ def folder(tiny_model, tmp_path_factory):
     write_batch(folder / "scored.batch", scored_batch(model, plain_model(teacher)))
     write_batch(folder / "routed.batch", routed := routed_batch(save_experts(folder / "experts")))
     write_batch(folder / "routed_single.batch", replace(routed, rollouts=routed.rollouts[:1]))
+    save_experts(folder / "one_expert", "mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1})
+    save_experts(
+        folder / "fused", "olmo_hybrid", {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    )  # stores q, k and v apart
+    stored = load_file(shutil.copytree(folder / "tied", folder / "own_head") / "model.safetensors")
+    stored["lm_head.weight"] = stored["model.embed_tokens.weight"].clone()
+    stored["lm_head.weight"][-1] += 1  # only the second rank can see that the two are not tied
+    save_file(stored, folder / "own_head/model.safetensors", {"format": "pt"})
     batches = [make_batch(model, step) for step in (1, 2, 3)]
     for name in ("one", "run", "failed", "signalled", "lora_one", "lora"):
         make_run(folder / name, tiny_model, batches)
     for prefix, config in {"": CONFIG, "lora_": LORA_CONFIG}.items():
         train(config, run_of(one := folder / f"{prefix}one", tiny_model))
         shutil.copytree(one, folder / f"{prefix}from_one", ignore=shutil.ignore_patterns("weights"))
+    (damaged,) = shutil.copytree(folder / "from_one", folder / "damaged").glob("checkpoints/step_2/*.safetensors")
+    damaged.write_bytes(damaged.read_bytes()[:-6] + b"damage")
     port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*torchrun, f"--master-port={port}", "-m", "tests.integration.two_ranks", tiny_model, folder]
@@ -151,6 +167,28 @@ def test_two_ranks_publish_the_weights_of_one(folder, tiny_model):
     assert metrics_of(two, 3)["optim/grad_norm"] == pytest.approx(metrics_of(one, 3)["optim/grad_norm"], rel=1e-4)
 
 
+@pytest.mark.parametrize("name", CONVERTED)
+def test_what_two_ranks_load_and_publish_is_the_models_own_file_with_its_checksums(name, folder):
+    own, published = (load_file(folder / each / "model.safetensors") for each in (name, f"{name}.broadcast"))
+    torch.testing.assert_close(published, own, rtol=0, atol=0)
+    assert read_record(folder / f"{name}.broadcast" / CHECKSUMS_FILE, WeightChecksums) == weight_checksums(own.items())
+
+
+def test_a_sender_gets_the_whole_model_from_two_ranks(folder):
+    expected = {name: each.bfloat16() for name, each in load_file(folder / "experts/model.safetensors").items()}
+    torch.testing.assert_close(load_file(folder / "sent.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_write_that_fails_on_the_second_rank_leaves_nothing(folder):
+    assert not list((folder / "full").iterdir())
+
+
+def test_two_ranks_describe_an_adapters_base_as_its_files_do(folder):
+    base = weight_checksums(load_file(folder / "experts/model.safetensors").items())
+    assert read_record(folder / "experts.adapter" / CHECKSUMS_FILE, AdapterChecksums).base == base.tensors
+    assert AdapterInfo.read(folder / "experts.adapter").base == BaseFiles.of(folder / "experts")
+
+
 def test_a_checkpoint_of_two_ranks_resumes_on_one_and_the_reverse(folder, tiny_model, tmp_path):
     shutil.copytree(folder / "run", tmp_path / "run", ignore=shutil.ignore_patterns("weights"))
     train(CONFIG, run_of(tmp_path / "run", tiny_model, start_step=2))
@@ -174,6 +212,13 @@ def test_a_sharded_adapter_gets_the_gradient_of_the_merged_model(case, folder):
     plain_objective(model, batch, config.loss, {}, str(folder / name))[0].backward()
     tolerance = 1e-4 if dtype == "float32" else 0.03
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), leaves, tolerance, dtype)
+
+
+def test_a_sharded_adapter_follows_the_servers_routes(folder):
+    batch, masters = read_batch(folder / "routed.batch"), lora_policy(folder / "experts", LORA_ROUTING).masters
+    model, leaves = merged_model(folder / "experts", masters)
+    plain_loss(Following(folder / "experts", batch, model), batch, LORA_ROUTING.loss).backward()
+    assert_same_gradients(load_file(folder / "lora with routes.0.safetensors"), leaves)
 
 
 def test_two_ranks_start_train_and_resume_an_adapter_as_one(folder, tiny_model, tmp_path):

@@ -6,26 +6,32 @@ import signal
 import sys
 from itertools import cycle
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from safetensors.torch import save_file
 
 from prime_rl.algorithm import LossOutputs
+from prime_rl.checksums import weight_checksums
 from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import read_batch
+from prime_rl.trainer import weights_file
+from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.frozen import FrozenModels
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
+from prime_rl.trainer.shards import Shards
+from prime_rl.trainer.shared_files import tensor_file_checksums
 from tests.distillation_cases import SERVER, load_frozen, opd
 from tests.lora_cases import lora_policy
 from tests.routing_cases import routing_config
-from tests.trainer_cases import LOSS_CASES, SEQ_LEN, chat, make_run
+from tests.trainer_cases import LOSS_CASES, SEQ_LEN, bytes_read, chat, make_run
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
 # A name, and its model, batch, dtype and activation checkpointing.
@@ -57,6 +63,9 @@ LORA_CASES = {
 }
 # At rank 1, the second process holds nothing of any A.
 LORA_CONFIG = TrainerConfig(model={"lora": {"rank": 1}}, optim={"lr": 1e-4}, loss={"reference_kl": 0.1})
+LORA_ROUTING = routing_config(activation_checkpointing=True)
+# Models whose files transformers converts as it loads them, and whether a rank can read only its own rows of those.
+CONVERTED = {"experts": True, "one_expert": True, "own_head": True, "fused": False}
 
 
 def distillation_runs(folder):
@@ -106,8 +115,39 @@ def lora_cases(model, folder, ranks):
         frozen = FrozenModels.load(start, config.loss, {}, policy.vocab_size, SEQ_LEN, ranks, policy)
         forward_backward(policy, read_batch(folder / f"{batch}.batch"), config, frozen=frozen)
         save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
+    policy = lora_policy(folder / "experts", LORA_ROUTING, ranks=ranks)
+    forward_backward(policy, read_batch(folder / "routed.batch"), LORA_ROUTING)
+    save_gradients(policy, folder / f"lora with routes.{ranks.rank}.safetensors")
+    broadcast(policy, folder / "experts.adapter")
     train(LORA_CONFIG, run_of(folder / "lora", model))
     train(LORA_CONFIG, run_of(folder / "lora_from_one", model, start_step=2))
+
+
+def file_cases(model, folder, ranks):
+    for name, splits in CONVERTED.items():
+        source = ModelConfig(name=str(folder / name), dtype="float32")
+        layer = Shards(source, ranks, frozen=True).model.model.layers[0]
+        assert all(weight.untyped_storage().nbytes() == 4 for weight in layer.parameters()) == splits
+        broadcast(policy := Policy(source, CONFIG, SEQ_LEN, ranks), folder / f"{name}.broadcast")
+
+    def send(destination, tensors):
+        next(iter(tensors))  # a sender may stop early, and may start again
+        assert [(n, t.shape) for n, t in tensors] == [(n, t.shape) for n, t in tensors.outline.items()]
+        save_file({name: tensor.contiguous() for name, tensor in tensors}, destination)
+        assert tensors.checksums == weight_checksums(tensors)
+
+    policy = Policy(ModelConfig(name=str(folder / "experts"), dtype="bfloat16"), CONFIG, SEQ_LEN, ranks)
+    broadcast(policy, folder / "sent.safetensors", send if ranks.first else None)
+
+    full = patch.object(weights_file, "_write_at", side_effect=None if ranks.first else OSError(28, "No space left"))
+    with full, pytest.raises(UserError, match="rank 1 failed" if ranks.first else "Can't write .*step_1: No space"):
+        broadcast(policy, folder / "full/step_1")
+    with pytest.raises(UserError, match="is damaged"):
+        train(CONFIG, run_of(folder / "damaged", model, start_step=2))
+
+    checkpoint, before = folder / "run/checkpoints/step_2", bytes_read()
+    tensor_file_checksums(checkpoint, ranks)
+    assert 0.45 < (bytes_read() - before) / sum(path.stat().st_size for path in checkpoint.iterdir()) < 0.55
 
 
 def main(model, folder):
@@ -158,6 +198,7 @@ def main(model, folder):
         with pytest.raises(SystemExit):
             run = run_of(folder / "signalled", model, **nccl)
             train(CONFIG, run, lambda destination, tensors, wait: os.kill(os.getpid(), signal.SIGTERM))
+        file_cases(model, folder, ranks)
         lora_cases(model, folder, ranks)
         (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
 

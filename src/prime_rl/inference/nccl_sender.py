@@ -11,7 +11,7 @@ from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 from prime_rl.checksums import weight_checksums
 from prime_rl.files.atomic import publishing
 from prime_rl.files.records import write_record
-from prime_rl.transport.weights import CHECKSUMS_FILE, LISTENING_FILE, NCCL_FILE, NcclBroadcast
+from prime_rl.transport.weights import CHECKSUMS_FILE, LISTENING_FILE, NCCL_FILE, NcclBroadcast, TensorStream
 
 BUFFER_BYTES = 128 * 2**20  # the server holds two beside its KV cache, and vLLM's default is 1 GiB each
 
@@ -36,7 +36,9 @@ class NcclSender:
         wait: Callable[[Path], bool],
         describe: Callable[[Path], None] | None = None,
     ) -> None:
-        tensors = list(tensors)  # the server has to know every shape before the first byte
+        if not isinstance(tensors, TensorStream):  # the server has to know every shape before the first byte
+            whole = dict(tensors)
+            tensors = TensorStream(whole, weight_checksums(whole.items()), lambda: iter(whole.items()))
         self._announce(destination, tensors, describe)
         if not wait(destination / LISTENING_FILE):
             return
@@ -54,9 +56,7 @@ class NcclSender:
         # A server that asks for this version later gets an error, not a wait for tensors that will never come.
         (destination / NCCL_FILE).unlink()
 
-    def _announce(
-        self, destination: Path, tensors: list[tuple[str, torch.Tensor]], describe: Callable[[Path], None] | None
-    ) -> None:
+    def _announce(self, destination: Path, tensors: TensorStream, describe: Callable[[Path], None] | None) -> None:
         broadcast = NcclBroadcast(
             init_info=nccl_common.build_worker_init_payload(
                 self._rendezvous,
@@ -65,9 +65,9 @@ class NcclSender:
                 packed_num_buffers=self._rendezvous.packed_num_buffers,
             ),
             update_info={
-                "names": [name for name, _ in tensors],
-                "dtype_names": [packed_tensor.dtype_name(tensor.dtype) for _, tensor in tensors],
-                "shapes": [list(tensor.shape) for _, tensor in tensors],
+                "names": list(tensors.outline),
+                "dtype_names": [packed_tensor.dtype_name(tensor.dtype) for tensor in tensors.outline.values()],
+                "shapes": [list(tensor.shape) for tensor in tensors.outline.values()],
             },
         )
         with publishing(destination) as scratch:
@@ -76,4 +76,4 @@ class NcclSender:
             if describe:
                 describe(scratch)
             else:
-                write_record(scratch / CHECKSUMS_FILE, weight_checksums(tensors))
+                write_record(scratch / CHECKSUMS_FILE, tensors.checksums)

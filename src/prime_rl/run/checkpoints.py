@@ -1,6 +1,6 @@
 """The checkpoint folder: what is known about it without loading a tensor."""
 
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import get_args
 
@@ -9,6 +9,7 @@ import msgspec
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import flush, publishing, remove
+from prime_rl.files.crc import file_checksum
 from prime_rl.files.polling import exists_now
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.run.folder import RunFolder, steps_in
@@ -26,28 +27,31 @@ class CheckpointInfo(Record, frozen=True, kw_only=True):
     timed: bool = False  # only the clock asked for it, so newer ones replace it
 
 
-def file_checksum(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            value = zlib.crc32(block, value)
-    return value
-
-
 def seal_checkpoint(
-    directory: Path, step: int, run_id: str, data_position: dict[str, int], *, timed: bool = False
+    directory: Path,
+    step: int,
+    run_id: str,
+    data_position: dict[str, int],
+    *,
+    timed: bool = False,
+    known: Mapping[str, int] | None = None,
 ) -> None:
-    """Describe the files in `directory`. Call it last, inside `publishing`."""
-    files = sorted(path for path in directory.rglob("*") if path.is_file())
-    checksums = {str(path.relative_to(directory)): file_checksum(path) for path in files}
+    """Describe the files in `directory`. Call it last, inside `publishing`. Files of `known` checksum are not read."""
+    checksums = dict(known or {})
+    for path in sorted(directory.rglob("*")):
+        if (name := str(path.relative_to(directory))) not in checksums and path.is_file():
+            checksums[name] = file_checksum(path)
     info = CheckpointInfo(step=step, run_id=run_id, data_position=data_position, checksums=checksums, timed=timed)
     write_record(directory / INFO_FILE, info)
 
 
-def verify_checkpoint(directory: Path) -> CheckpointInfo:
-    info = read_record(directory / INFO_FILE, CheckpointInfo)
+def verify_checkpoint(directory: Path, known: Mapping[str, int] | None = None) -> CheckpointInfo:
+    """`known` has the checksums of files that have just been read."""
+    info, found = read_record(directory / INFO_FILE, CheckpointInfo), dict(known or {})
     for name, checksum in info.checksums.items():
-        if not (directory / name).is_file() or file_checksum(directory / name) != checksum:
+        if name not in found and (directory / name).is_file():
+            found[name] = file_checksum(directory / name)
+        if found.get(name) != checksum:
             raise UserError(f"The checkpoint {directory} is damaged: {name} is missing or has changed.")
     return info
 

@@ -1,49 +1,69 @@
 """New weights for the servers."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from prime_rl.adapter_info import AdapterInfo
 from prime_rl.adapters import Adapter, read_adapter_config
-from prime_rl.checksums import weight_checksums
+from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.models.folder import apply_umask
-from prime_rl.trainer.export import correct_tie_flag, gather_weights, peft_names, publishing_tensors, write_adapter
+from prime_rl.trainer.assembly import Assembly
+from prime_rl.trainer.export import correct_tie_flag, gather_adapter, publishing_tensors, write_adapter
 from prime_rl.trainer.policy import Policy
-from prime_rl.transport.weights import CHECKSUMS_FILE, TensorChecksum
+from prime_rl.trainer.shared_files import publishing_together, writing_together
+from prime_rl.trainer.weights_file import write_weights_file
+from prime_rl.transport.weights import CHECKSUMS_FILE, WEIGHTS_FILE, TensorChecksum, TensorStream, WeightChecksums
 
 Send = Callable[..., None]  # a `WeightSender` that has its `wait`
 
 
 def broadcast(policy: Policy, destination: Path, send: Send | None = None) -> None:
     """Publish the trained weights in the compute dtype: as files with their checksums, or through `send`."""
-    device = policy.ranks.device if send else torch.device("cpu")
-    tensors = gather_weights(policy, policy.trained(), policy.dtype, device)
-    with policy.ranks.together():
-        if not policy.ranks.first:
-            return
-        if policy.lora:
-            broadcast_adapter(policy.lora.info, peft_names(tensors), policy.lora.base_checksums, destination, send)
-            return
-        stored = revert_weight_conversion(policy.model, tensors)  # the names and layout of the model's own files
-        if send:
-            send(destination, stored.items())
-            return
-        config = copy.deepcopy(policy.model.config)
-        config.dtype = policy.dtype
-        correct_tie_flag(config, policy.model)
-        with publishing_tensors(destination) as scratch:
-            config.save_pretrained(scratch)
-            contiguous = {name: tensor.contiguous() for name, tensor in stored.items()}
-            save_file(contiguous, scratch / "model.safetensors", {"format": "pt"})
-            apply_umask(scratch)
-            write_record(scratch / CHECKSUMS_FILE, weight_checksums(contiguous.items()))
+    ranks = policy.ranks
+    if lora := policy.lora:
+        tensors = gather_adapter(policy, policy.trained(), policy.dtype, ranks.device if send else torch.device("cpu"))
+        with ranks.together():
+            if ranks.first:
+                broadcast_adapter(lora.info, tensors, lora.base_checksums, destination, send)
+        return
+    assembly = Assembly(policy.model, policy.trained(), policy.dtype, ranks)
+    if ranks.max(int(send is not None)):  # only rank 0 has it
+        _stream(assembly, destination, send)
+        return
+    with publishing_together(destination, ranks) as scratch:
+        checksums = write_weights_file(assembly, scratch / WEIGHTS_FILE, destination)
+        with writing_together(destination, ranks):
+            if ranks.first:
+                config = copy.deepcopy(policy.model.config)
+                config.dtype = policy.dtype
+                correct_tie_flag(config, policy.model)
+                config.save_pretrained(scratch)
+                write_record(scratch / CHECKSUMS_FILE, WeightChecksums(tensors=checksums))
+
+
+def _stream(assembly: Assembly, destination: Path, send: Send | None) -> None:
+    """Rank 0 calls for each part as the sender comes to it. The others answer until it calls for part -1."""
+    ranks, checksums = assembly.ranks, WeightChecksums(tensors=assembly.checksums())
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for number in range(len(assembly.parts)):
+            yield from assembly.on_first_rank(ranks.max(number)).items()
+
+    failure = None
+    if ranks.first and send:
+        try:
+            send(destination, TensorStream(assembly.outline(assembly.parts), checksums, tensors))
+        except UserError as error:
+            failure = error
+    while (number := ranks.max(-1)) >= 0:
+        assembly.on_first_rank(number)
+    with ranks.together():
+        if failure:
+            raise failure
 
 
 def broadcast_adapter(

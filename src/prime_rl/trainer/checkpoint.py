@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from torch import Tensor
 
 from prime_rl.adapter_info import require_same_adapter
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import partial_path, publishing
 from prime_rl.run.checkpoints import flush_reports, prune_checkpoints, seal_checkpoint, verify_checkpoint
 from prime_rl.run.run import Run
 from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.trainer.shared_files import publishing_together, tensor_file_checksums, writing_together
 
 FILE_BYTES = 1 << 27  # the writer builds each file in memory
 WEIGHTS = "model."  # the start of their names among the checkpoint's tensors
@@ -28,29 +28,28 @@ def save_checkpoint(
     ranks, directory, state = optimizer.policy.ranks, run.folder.checkpoint(step), _state(optimizer)
     sizes = accumulate(tensor.numel() * tensor.element_size() // ranks.world_size for tensor in state.values())
     files = {name: size // FILE_BYTES + 1 for name, size in zip(state, sizes, strict=True)}
-    with ExitStack() as publication:
-        with ranks.together():
-            if ranks.first:
-                publication.enter_context(publishing(directory, durable=True))
+    with publishing_together(directory, ranks, durable=True) as scratch:
         with _explaining("write", directory):
-            writer = dcp.HuggingFaceStorageWriter(str(partial_path(directory)), files, save_distributed=True)
+            writer = dcp.HuggingFaceStorageWriter(str(scratch), files, save_distributed=True)
             dcp.save(state, storage_writer=writer, no_dist=ranks.world_size == 1)
-        with ranks.together():
+        known = tensor_file_checksums(scratch, ranks)
+        with writing_together(directory, ranks):
             if ranks.first:
-                with publication:
-                    if lora := optimizer.policy.lora:
-                        lora.info.write(partial_path(directory))
-                    flush_reports(run.folder, step)
-                    seal_checkpoint(partial_path(directory), step, run.id, data_position, timed=timed)
-                if run.ckpt:
-                    prune_checkpoints(run.folder, run.ckpt)
+                if lora := optimizer.policy.lora:
+                    lora.info.write(scratch)
+                flush_reports(run.folder, step)
+                seal_checkpoint(scratch, step, run.id, data_position, timed=timed, known=known)
+    with ranks.together():
+        if ranks.first and run.ckpt:
+            prune_checkpoints(run.folder, run.ckpt)
 
 
 def load_checkpoint(optimizer: Optimizer, directory: Path) -> dict[str, int]:
     """Restore the weights, the optimiser and the random state, and return the place in the data."""
     ranks, lora, state = optimizer.policy.ranks, optimizer.policy.lora, _state(optimizer)
+    known = tensor_file_checksums(directory, ranks)
     with ranks.together():
-        info = verify_checkpoint(directory)
+        info = verify_checkpoint(directory, known)
         require_same_adapter(directory, lora.info if lora else None)
     with _explaining("load", directory):
         dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(directory)), no_dist=ranks.world_size == 1)

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,26 +14,36 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from prime_rl.adapter_info import AdapterInfo
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import publishing
+from prime_rl.files.atomic import flush, publishing
 from prime_rl.models.folder import apply_umask, model_folder, record_origin
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
-from prime_rl.trainer.loading import saved_buffers
+from prime_rl.trainer.assembly import Assembly
 from prime_rl.trainer.policy import Policy
-from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE
+from prime_rl.trainer.ranks import is_sharded
+from prime_rl.trainer.shared_files import publishing_together, writing_together
+from prime_rl.trainer.weights_file import write_weights_file
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, WEIGHTS_FILE
 
 GENERATION_FILE = "generation_config.json"
 
 
 def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
     """Write the float32 masters: an adapter alone, or a model with the original's tokenizer and generation settings."""
-    tensors = gather_weights(policy, policy.masters, torch.float32, torch.device("cpu"))
-    with policy.ranks.together():
-        if policy.ranks.first:
-            with publishing_tensors(destination, durable=True) as scratch:
-                if policy.lora:
-                    write_adapter(policy.lora.info, peft_names(tensors), scratch)
-                else:
-                    write_model(policy.model, tensors, tokenizer, scratch, torch.float32)
+    ranks = policy.ranks
+    with publishing_together(destination, ranks, durable=True) as scratch:
+        if policy.lora:
+            tensors = gather_adapter(policy, policy.masters, torch.float32, torch.device("cpu"))
+            with writing_together(destination, ranks):
+                if ranks.first:
+                    write_adapter(policy.lora.info, tensors, scratch)
+            return
+        with writing_together(destination, ranks):
+            if ranks.first:
+                write_model(policy.model, {}, tokenizer, scratch, torch.float32)  # all but the weights
+        assembly = Assembly(policy.model, policy.masters, torch.float32, ranks)
+        write_weights_file(assembly, scratch / WEIGHTS_FILE, destination)
+        with writing_together(destination, ranks):
+            flush(scratch / WEIGHTS_FILE)  # each host has its own cache
 
 
 def write_adapter(info: AdapterInfo, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -75,17 +86,17 @@ def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Pa
 
 
 @torch.no_grad()
-def gather_weights(
-    policy: Policy, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+def gather_adapter(
+    policy: Policy, weights: dict[str, Any], dtype: torch.dtype, device: torch.device
 ) -> dict[str, Tensor]:
-    """On rank 0, the whole weights and, unless they are an adapter's, the buffers that are saved with them."""
-    tensors = {} if policy.lora else {name: buffer.to(device) for name, buffer in saved_buffers(policy.model).items()}
+    """On rank 0, its whole tensors by PEFT's names."""
+    tensors = {}
     for name, weight in weights.items():
         weight = weight.detach().to(dtype)
-        whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+        whole = weight.full_tensor() if is_sharded(weight) else weight
         if policy.ranks.first:
             tensors[name] = whole.to(device)
-    return tensors
+    return peft_names(tensors)
 
 
 def correct_tie_flag(config: PreTrainedConfig, model: PreTrainedModel) -> None:
@@ -95,9 +106,9 @@ def correct_tie_flag(config: PreTrainedConfig, model: PreTrainedModel) -> None:
 
 
 @contextmanager
-def publishing_tensors(destination: Path, *, durable: bool = False) -> Iterator[Path]:
+def publishing_tensors(destination: Path) -> Iterator[Path]:
     try:
-        with publishing(destination, durable=durable) as scratch:
+        with publishing(destination) as scratch:
             yield scratch
     except SafetensorError as error:  # how it reports a full disk
         raise UserError(f"Can't write {destination}: {error}") from error

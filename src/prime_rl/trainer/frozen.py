@@ -11,11 +11,12 @@ from torch import nn
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.trainer.loading import decoder_layers, load_frozen
+from prime_rl.trainer.loading import decoder_layers
 from prime_rl.trainer.packing import Indices, Pack
 from prime_rl.trainer.policy import Logits, Policy, logits_at, takes_packs
 from prime_rl.trainer.probe import logit_scale
 from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.shards import Shards
 
 
 class FrozenModel(nn.Module):
@@ -24,13 +25,14 @@ class FrozenModel(nn.Module):
     def __init__(self, source: ModelConfig, vocab_size: int, seq_len: int, ranks: Ranks) -> None:
         super().__init__()
         self.ranks, self.dtype = ranks, getattr(torch, source.dtype)
-        self.model = load_frozen(source)
+        shards = Shards(source, ranks, frozen=True)
+        self.model = shards.model
         self.logit_scale = logit_scale(self.model)
         self.takes_packs = takes_packs(self.model, seq_len)
         self._fit_vocabulary(vocab_size)
         self.model.requires_grad_(False)  # a resized head is a new one
         if ranks.world_size > 1:
-            self._shard()
+            self._shard(shards)
         self.model.to(ranks.device)
 
     @torch.no_grad()
@@ -47,13 +49,13 @@ class FrozenModel(nn.Module):
                 for table in layer.parameters():
                     table[rows:] = table[:rows].mean(dim=0)
 
-    def _shard(self) -> None:
-        from torch.distributed.device_mesh import init_device_mesh  # slow imports that one rank can do without
-        from torch.distributed.fsdp import fully_shard
+    def _shard(self, shards: Shards) -> None:
+        from torch.distributed.fsdp import fully_shard  # a slow import that one rank can do without
 
-        mesh, layers = init_device_mesh(self.ranks.device.type, (self.ranks.world_size,)), decoder_layers(self.model)
+        mesh, layers = self.ranks.mesh(), decoder_layers(self.model)
         whole = set(self.parameters()) - {parameter for layer in layers for parameter in layer.parameters()}
         for layer in layers:
+            shards.hand_over(layer)
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
         fully_shard(self, mesh=mesh, ignored_params=whole)
 

@@ -1,32 +1,37 @@
 """A transformers model from its folder."""
 
 import logging
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.logging import disable_progress_bar
 
 from prime_rl.adapter_info import is_adapter
-from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, TensorChecksum
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
 
 logger = logging.getLogger(__name__)
 
+Prepare = Callable[[PreTrainedModel], None]  # gets the model once it is built, before any of its weights is read
 
-def load_model(source: ModelConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+
+def load_model(
+    source: ModelConfig, dtype: torch.dtype = torch.float32, prepare: Prepare | None = None
+) -> PreTrainedModel:
     disable_progress_bar()
-    with _without_adapter(source.name) as name:
+    with _without_adapter(source.name) as name, _preparing(prepare) as options:
         try:
             model, found = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True
+                name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True, **options
             )
         except Exception as error:  # each file format and architecture raises its own kind
             cause = str(error).replace(name, source.name)
@@ -52,13 +57,40 @@ def _without_adapter(name: str) -> Iterator[str]:
         yield str(view)
 
 
-def load_frozen(source: ModelConfig) -> PreTrainedModel:
+@contextmanager
+def _preparing(prepare: Prepare | None) -> Iterator[dict[str, Any]]:
+    """Arguments with which `from_pretrained` calls `prepare` where it would shard the model in its own way."""
+    if prepare is None:
+        yield {}
+        return
+    from transformers.distributed import DistributedConfig
+
+    def in_its_place(model: PreTrainedModel, *_: object) -> PreTrainedModel:
+        del model.config.distributed_config
+        prepare(model)
+        return model
+
+    with patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(in_its_place)):
+        yield {"distributed_config": DistributedConfig()}
+
+
+def load_frozen(source: ModelConfig, prepare: Prepare | None = None) -> PreTrainedModel:
     """In `source.dtype` from the start, so that it never takes the memory of float32."""
     dtype = getattr(torch, source.dtype)
-    model = load_model(source, dtype).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)  # some architectures keep a few in float32
+    model = load_model(source, dtype, prepare).eval()
+    replace_parameters(model, lambda each: nn.Parameter(each.detach().to(dtype), False))  # a few may be in float32
     return model
+
+
+def replace_parameters(model: nn.Module, replacement: Callable[[nn.Parameter], nn.Parameter]) -> None:
+    """Tied ones stay tied."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    for tied in names.values():
+        parameter = replacement(model.get_parameter(tied[0]))
+        for owner, _, name in (each.rpartition(".") for each in tied):
+            setattr(model.get_submodule(owner), name, parameter)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -68,9 +100,3 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
 def saved_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
     saved = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
-
-
-def base_checksums(model: PreTrainedModel) -> dict[str, TensorChecksum]:
-    """Those that a broadcast of this whole model would carry. A server proves with them that it has the same base."""
-    tensors = saved_buffers(model) | dict(model.named_parameters())
-    return weight_checksums(revert_weight_conversion(model, tensors).items()).tensors

@@ -17,7 +17,10 @@ from prime_rl.adapter_info import BASE_KEY, AdapterInfo, BaseFiles
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.errors import UserError
 from prime_rl.models.folder import ORIGIN_FILE, model_folder, origin
-from prime_rl.trainer.loading import base_checksums, decoder_layers
+from prime_rl.trainer.assembly import Assembly
+from prime_rl.trainer.loading import decoder_layers
+from prime_rl.trainer.shards import Shards
+from prime_rl.trainer.shared_files import tensor_file_checksums
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +30,13 @@ ROUTED = {"experts", "gate", "router", "shared_expert_gate"}  # what transformer
 
 
 class LoRA:
-    """Adds the adapter to `model`. Its A is drawn from torch's CPU generator and its B is zero, both in float32."""
+    """Adds the adapter to the model. Its A is drawn from torch's CPU generator and its B is zero, both in float32."""
 
-    def __init__(self, model: PreTrainedModel, config: LoRAConfig) -> None:
+    def __init__(self, shards: Shards, config: LoRAConfig) -> None:
+        model, ranks = shards.model, shards.ranks
         targets, folder = choose_targets(model, config.target_modules), model_folder(model.name_or_path)
-        self.base_checksums = base_checksums(model)
+        # A server proves with these that it has the same base.
+        self.base_checksums = Assembly(model, shards.weights(), model.dtype, ranks).checksums()
         # The server finds a layer by its name in the model's files, where at most the prefix may be missing.
         for name in targets:
             if not {f"{name}.weight", f"{name.partition('.')[2]}.weight"} & self.base_checksums.keys():
@@ -46,7 +51,7 @@ class LoRA:
             "target_modules": targets,
             "fan_in_fan_out": isinstance(model.get_submodule(targets[0]), Conv1D),
         }
-        self.info = AdapterInfo(settings, BaseFiles.of(folder))
+        self.info = AdapterInfo(settings, BaseFiles(checksums=tensor_file_checksums(folder, ranks)))
         try:
             inject_adapter_in_model(LoraConfig(**settings), model)
         except ValueError as error:

@@ -17,10 +17,11 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import OptimizationConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
-from prime_rl.trainer.loading import decoder_layers, load_frozen, load_model
+from prime_rl.trainer.loading import decoder_layers
 from prime_rl.trainer.packing import Indices, Pack, pack_sequences
 from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.shards import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,8 @@ class Policy(nn.Module):
         self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
         # No dropout: the trainer must score what the server sampled.
-        self.model = load_frozen(source) if lora else load_model(source).eval()
+        shards = Shards(source, ranks, frozen=lora is not None)
+        self.model = shards.model
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
         self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
@@ -68,14 +70,14 @@ class Policy(nn.Module):
         if lora:
             from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT
 
-            self.lora = LoRA(self.model, lora)
+            self.lora = LoRA(shards, lora)
         layers = decoder_layers(self.model)
         if config.activation_checkpointing:
             if not layers:
                 raise UserError(f"{type(self.model).__name__} does not support `activation_checkpointing`.")
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self.masters = self._shard(layers) if ranks.world_size > 1 else self._keep_whole()
+        self.masters = self._shard(shards) if ranks.world_size > 1 else self._keep_whole()
 
     def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
         return pack_sequences(sequences, self.pack_tokens, self.ranks.rank, self.ranks.world_size)
@@ -115,13 +117,17 @@ class Policy(nn.Module):
         self.model.get_input_embeddings().sparse = True
         return masters
 
-    def _shard(self, layers: list[nn.Module]) -> dict[str, Tensor]:
-        from torch.distributed.device_mesh import init_device_mesh  # slow imports that one rank can do without
+    def _shard(self, shards: Shards) -> dict[str, Tensor]:
+        # A slow import that one rank can do without.
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-        mesh = init_device_mesh(self.ranks.device.type, (self.ranks.world_size,))
+        mesh = self.ranks.mesh()
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*layers, self):  # the root holds the embedding and the head, so they can be tied
+        for module in (
+            *decoder_layers(self.model),
+            self,
+        ):  # the root holds the embedding and the head, which may be tied
+            shards.hand_over(module)
             sharded = fully_shard(module, mesh=mesh, mp_policy=precision)
             # The loss is already divided by the tokens of all ranks, so gradients add up.
             sharded.set_gradient_divide_factor(1.0)

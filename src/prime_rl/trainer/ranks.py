@@ -40,6 +40,11 @@ class Ranks:
         distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         return int(tensor)
 
+    def mesh(self) -> Any:
+        from torch.distributed.device_mesh import init_device_mesh  # a slow import that one rank can do without
+
+        return init_device_mesh(self.device.type, (self.world_size,))
+
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value, as MessagePack carries it. torch's own way to gather objects would pickle them."""
         if self.world_size == 1:
@@ -68,6 +73,11 @@ class Ranks:
 
 
 ALONE = Ranks(torch.device("cpu"))
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, without the import."""
+    return hasattr(tensor, "to_local")
 
 
 @contextmanager

@@ -23,10 +23,11 @@ from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
 from prime_rl.run.waiting import wait_until
+from prime_rl.trainer.assembly import Assembly
 from prime_rl.trainer.broadcast import broadcast_adapter
 from prime_rl.trainer.checkpoint import load_weights, read_weights
 from prime_rl.trainer.export import peft_names, publishing_tensors, write_adapter, write_model, write_weights
-from prime_rl.trainer.loading import base_checksums, load_frozen, load_model, saved_buffers
+from prime_rl.trainer.loading import load_frozen, load_model, saved_buffers
 from prime_rl.transport.weights import ADAPTER_FILE, CHECKSUMS_FILE
 
 
@@ -68,7 +69,8 @@ def _model_publisher(base: ModelConfig) -> Callable[[Path, Path], None]:
 
 def _adapter_publisher(base: ModelConfig, first: Path) -> Callable[[Path, Path], None]:
     _require_base(AdapterInfo.read(first), base.name)
-    checksums, dtype = base_checksums(load_frozen(base)), getattr(torch, base.dtype)
+    model, dtype = load_frozen(base), getattr(torch, base.dtype)
+    checksums = Assembly(model, dict(model.named_parameters()), dtype).checksums()
     return lambda checkpoint, destination: broadcast_adapter(*_read_adapter(checkpoint, dtype), checksums, destination)
 
 

@@ -9,7 +9,8 @@ With LoRA the tensors are the adapter's, the config is PEFT's `ADAPTER_CONFIG_FI
 the checksums are `AdapterChecksums`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ import msgspec
 
 from prime_rl.files.records import Record
 
+WEIGHTS_FILE = "model.safetensors"
 NCCL_FILE = "nccl.json"
 LISTENING_FILE = "listening"
 CHECKSUMS_FILE = "checksums.json"
@@ -53,6 +55,18 @@ class NcclBroadcast(Record, frozen=True, kw_only=True):
     update_info: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class TensorStream:
+    """Named tensors that are made as they are read, so that no one holds them all, and what is known of them before."""
+
+    outline: Mapping[str, Any]  # in the same order, with their shapes and dtypes but no values
+    checksums: WeightChecksums
+    read: Callable[[], Iterator[tuple[str, Any]]]
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return self.read()
+
+
 class WeightSender(Protocol):
     def __call__(
         self,
@@ -64,5 +78,5 @@ class WeightSender(Protocol):
         """Publish the broadcast folder `destination` and send these whole, named tensors. Called on rank 0.
 
         `wait` blocks until a file exists, or returns False because the run is stopping. `describe` writes an adapter's
-        config and checksums into the folder. Without it, the tensors are a whole model.
+        config and checksums into the folder. Without it, the tensors are a whole model, and may be a `TensorStream`.
         """

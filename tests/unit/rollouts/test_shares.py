@@ -14,6 +14,7 @@ from prime_rl.rollouts.share import Share, read_share
 from prime_rl.trainer.checks import check_batch
 from prime_rl.trainer.metrics import _p99
 from prime_rl.trainer.ranks import ALONE
+from tests.trainer_cases import bytes_read
 
 STORED = Path(__file__).parents[2] / "stored"
 
@@ -32,10 +33,6 @@ def rollout(first, temperature=1.0):
 def contents(batch):
     rows = [(r.token_ids.tolist(), r.logprobs.tolist(), r.masks, r.advantage, r.episode) for r in batch.rollouts]
     return batch.step, batch.data_position, rows
-
-
-def bytes_read():
-    return int(Path("/proc/thread-self/io").read_text().split()[1])
 
 
 def test_each_episode_goes_whole_to_one_rank():
@@ -93,6 +90,7 @@ def test_damage_to_a_file_is_named_by_some_rank_or_changes_nothing(tmp_path):
     (start, _), _, (end, _) = read_index(path).marks
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.unlink()  # overwriting would wait for the disk
             path.write_bytes(damaged)
             try:
                 found = [contents(read_share(path, rank, 2)) for rank in (0, 1)]

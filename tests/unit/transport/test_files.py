@@ -1,9 +1,12 @@
+import zlib
+
 import numpy as np
 import pytest
 
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, publishing
+from prime_rl.files.crc import file_checksum, followed_by
 from prime_rl.files.records import Record, read_record
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch, write_batch
@@ -35,6 +38,7 @@ def test_any_damage_to_a_batch_is_an_error_that_names_it(tmp_path):
     whole = path.read_bytes()
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
+            path.unlink()  # overwriting would wait for the disk
             path.write_bytes(damaged)
             with pytest.raises(UserError, match=r"step_1\.batch"):
                 read_batch(path)
@@ -60,6 +64,15 @@ def test_pruning_keeps_the_last_and_the_multiples_and_ignores_partial_ones(tmp_p
         path.mkdir(parents=True)
     prune_checkpoints(folder, CheckpointConfig(keep_last=2, keep_interval=4))
     assert steps_in(folder.checkpoints) == [4, 8, 10, 11]
+
+
+def test_a_files_checksum_follows_from_those_of_its_stretches(tmp_path):
+    random = np.random.default_rng(0)
+    for size in (0, 1, 77, 5_000_000):
+        (path := tmp_path / "file").write_bytes(content := random.bytes(size))
+        a, b = sorted(random.integers(size + 1, size=2).tolist())
+        terms = [followed_by(file_checksum(path, start, end), size - end) for start, end in ((0, a), (a, b), (b, size))]
+        assert terms[0] ^ terms[1] ^ terms[2] == file_checksum(path) == zlib.crc32(content)
 
 
 def test_a_record_from_a_newer_release_is_refused(tmp_path):

@@ -1,0 +1,110 @@
+"""A model of which a rank has loaded only its own rows, from then until FSDP takes it over."""
+
+import logging
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.trainer.loading import decoder_layers, load_frozen, load_model, replace_parameters
+from prime_rl.trainer.ranks import Ranks, is_sharded
+
+logger = logging.getLogger(__name__)
+
+
+class Shards:
+    """`model` can be probed and adapted as a whole one on the CPU can, if all ranks run it together.
+
+    The parameters of its decoder layers take no memory, and get their values from all ranks only while their layer
+    runs. The others are whole. On one rank it is just the model.
+    """
+
+    def __init__(self, source: ModelConfig, ranks: Ranks, *, frozen: bool) -> None:
+        self.ranks = ranks
+        split = partial(_split, ranks) if ranks.world_size > 1 else None
+        self.model = load_frozen(source, split) if frozen else load_model(source, prepare=split).eval()
+        self._rows: dict[nn.Parameter, Any] = {}
+        self._hooks: dict[nn.Module, list[Any]] = {}
+        replace_parameters(self.model, self._stand_in)
+        if not self._rows:
+            return
+        layers = decoder_layers(self.model)
+        for layer in layers:
+            self._hooks[layer] = [
+                layer.register_forward_pre_hook(lambda layer, _: self._fill(layer.parameters(), "cpu")),
+                layer.register_forward_hook(lambda layer, *_: self._empty(layer.parameters()), always_call=True),
+            ]
+        inside = {parameter for layer in layers for parameter in layer.parameters()}
+        self._fill_for_good([parameter for parameter in self._rows if parameter not in inside], "cpu")
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: self._rows.get(parameter, parameter) for name, parameter in self.model.named_parameters()}
+
+    def hand_over(self, layer: nn.Module) -> None:
+        """Make the layer whole, for `fully_shard` to cut up at once."""
+        for hook in self._hooks.pop(layer, ()):
+            hook.remove()
+        self._fill_for_good(list(layer.parameters()), self.ranks.device)
+
+    def _stand_in(self, parameter: Any) -> nn.Parameter:
+        if not is_sharded(parameter):
+            return parameter
+        from torch.distributed.tensor import Shard
+
+        stand_in = nn.Parameter(_nothing_like(parameter), parameter.requires_grad)
+        self._rows[stand_in] = parameter.detach().redistribute(placements=[Shard(0)])
+        return stand_in
+
+    def _fill(self, parameters: Iterable[nn.Parameter], device: torch.device | str) -> None:
+        with torch._C.DisableTorchFunction():  # or a probe would widen the parameter, and a copy would be filled
+            for parameter in filter(self._rows.__contains__, parameters):
+                parameter.data = self._rows[parameter].full_tensor().to(device)
+
+    def _fill_for_good(self, parameters: list[nn.Parameter], device: torch.device | str) -> None:
+        self._fill(parameters, device)
+        for parameter in parameters:
+            self._rows.pop(parameter, None)
+
+    def _empty(self, parameters: Iterable[nn.Parameter]) -> None:
+        with torch._C.DisableTorchFunction():
+            for parameter in filter(self._rows.__contains__, parameters):
+                parameter.data = _nothing_like(parameter)
+
+
+def _nothing_like(parameter: Tensor) -> Tensor:
+    return torch.full((), torch.nan, dtype=parameter.dtype).expand(parameter.shape)
+
+
+def _split(ranks: Ranks, model: PreTrainedModel) -> None:
+    """Make the empty parameters DTensors. transformers then reads only this rank's part of each."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    if reason := _obstacle(model):
+        logger.warning("Each rank loads the whole of %s before it is sharded: %s.", type(model).__name__, reason)
+        return
+    mesh = ranks.mesh()
+
+    def split(parameter: nn.Parameter) -> nn.Parameter:
+        # transformers can't stack no experts, so if some rank would get none, each takes a slice of all for now.
+        scarce = parameter.ndim == 3 and len(parameter.chunk(ranks.world_size)) < ranks.world_size
+        own = distribute_tensor(parameter.detach(), mesh, [Shard(2 if scarce else 0)], src_data_rank=None)
+        return nn.Parameter(own, parameter.requires_grad)
+
+    replace_parameters(model, split)
+
+
+def _obstacle(model: PreTrainedModel) -> str | None:
+    """transformers converts the parts as it would the whole tensors, which is right only for joining experts."""
+    if getattr(model.config, "quantization_config", None):
+        return "its files are quantised"
+    for conversion in get_model_conversion_mapping(model):
+        steps = [(type(step), getattr(step, "dim", None)) for step in getattr(conversion, "operations", ())]
+        if steps not in ([], [(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return f"transformers may rearrange its `{conversion.source_patterns[0]}` as it loads it"
+    return None

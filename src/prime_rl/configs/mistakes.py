@@ -18,7 +18,6 @@ MISSING_FEATURES = {
     "trainer.model.impl": "custom model code",
     "trainer.model.ep": "expert parallelism",
     "trainer.model.cp": "context parallelism",
-    "trainer.model.compile": "compilation",
     "orchestrator.model": "the name of a served model or adapter",
     "trainer.optim.type": "a choice of optimiser (it is AdamW)",
 }

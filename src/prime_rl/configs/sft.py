@@ -11,7 +11,7 @@ from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.reverse_text import ReverseTextDemonstrationsConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import OptimizationConfig
+from prime_rl.configs.trainer import Compile, OptimizationConfig
 
 
 class DemonstrationsConfig(ReverseTextDemonstrationsConfig, RowsConfig):
@@ -50,6 +50,7 @@ class DemonstrationsConfig(ReverseTextDemonstrationsConfig, RowsConfig):
 class SFTModelConfig(ModelConfig):
     """The model to fine-tune."""
 
+    compile: Compile = False
     lora: LoRAConfig | None = None
 
     @model_validator(mode="before")

@@ -1,13 +1,21 @@
 """Settings of the trainer."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from prime_rl.configs.base import Section
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.loss import LossConfig
+
+Compile = Annotated[
+    bool,
+    BeforeValidator(lambda value: True if value == {} else value),  # prime-rl's configs have an empty table
+    Field(
+        description="Pass the decoder layers through `torch.compile`. It needs a C++ compiler and a slow first step."
+    ),
+]
 
 
 class OptimConfig(Section):
@@ -42,6 +50,7 @@ class OptimizationConfig(Section):
 class TrainerModelConfig(Section):
     """How the trainer holds the model that `[model]` names."""
 
+    compile: Compile = False
     lora: LoRAConfig | None = None
 
     @field_validator("lora")
@@ -66,3 +75,9 @@ class TrainerConfig(OptimizationConfig):
     )
     keep_batches: int = Field(100, ge=1, description="Trained batches to keep in `rollouts/`.")
     batches_from: Path | None = Field(None, description="For the `trainer` command: a run folder to take batches from.")
+
+    @model_validator(mode="after")
+    def _routes_are_replayed_eagerly(self) -> Self:
+        if self.model.compile and self.enable_router_replay:
+            raise ValueError("model.compile can't be used with enable_router_replay, which steps into each router")
+        return self

@@ -228,6 +228,7 @@ def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:
         seed=config.seed,
         on_step=lambda step, metrics: write_report(folder, step, "trainer", metrics),
         lora=config.model.lora,
+        compile=config.model.compile,
     )
 
 

@@ -12,6 +12,7 @@ from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.trainer.loading import decoder_layers
+from prime_rl.trainer.norms import fuse_norms
 from prime_rl.trainer.packing import Indices, Pack
 from prime_rl.trainer.policy import Logits, Policy, logits_at, takes_packs
 from prime_rl.trainer.probe import logit_scale
@@ -29,6 +30,7 @@ class FrozenModel(nn.Module):
         self.model = shards.model
         self.logit_scale = logit_scale(self.model)
         self.takes_packs = takes_packs(self.model, seq_len)
+        fuse_norms(self.model)
         self._fit_vocabulary(vocab_size)
         self.model.requires_grad_(False)  # a resized head is a new one
         if ranks.world_size > 1:

@@ -17,7 +17,9 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import OptimizationConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
+from prime_rl.trainer.compiling import compile_layers
 from prime_rl.trainer.loading import decoder_layers
+from prime_rl.trainer.norms import fuse_norms
 from prime_rl.trainer.packing import Indices, Pack, pack_sequences
 from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
@@ -50,6 +52,7 @@ class Policy(nn.Module):
         seq_len: int,
         ranks: Ranks,
         lora: LoRAConfig | None = None,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         limit_product_caches(CACHED_PRODUCTS)
@@ -71,6 +74,9 @@ class Policy(nn.Module):
             from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT
 
             self.lora = LoRA(shards, lora)
+        fuse_norms(self.model)
+        if compile:
+            compile_layers(self.model, ranks.device)
         layers = decoder_layers(self.model)
         if config.activation_checkpointing:
             if not layers:

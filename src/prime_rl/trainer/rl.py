@@ -81,7 +81,7 @@ class Trainer:
         for name in dict.fromkeys(local_teachers(algos).values()):
             check_teacher(name, run.model, run.seq_len)
         self.batches, self.sink = batch_source(config, run), WeightSink(run, ranks, send_weights)
-        self.policy = policy = Policy(run.model, config, run.seq_len, ranks, config.model.lora)
+        self.policy = policy = Policy(run.model, config, run.seq_len, ranks, config.model.lora, config.model.compile)
         self.frozen = FrozenModels.load(run.model, config.loss, algos, policy.vocab_size, run.seq_len, ranks, policy)
         self.optimizer = Optimizer(self.policy, config, run.max_steps)
         self.done = self.checkpointed = run.start_step

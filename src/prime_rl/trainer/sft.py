@@ -37,6 +37,7 @@ def fine_tune(
     seed: int,
     on_step: Callable[[int, dict[str, float]], None],
     lora: LoRAConfig | None = None,
+    compile: bool = False,
 ) -> None:
     """Train on the assistant's tokens and write the model to `output`, or with `lora` only its adapter.
 
@@ -47,7 +48,7 @@ def fine_tune(
         require_positions(model.name, seq_len)
         tokenizer = load_tokenizer(model)
         examples = Examples(conversations, tokenizer, seq_len, config.renderer)
-        policy = Policy(model, config, seq_len, ranks, lora)
+        policy = Policy(model, config, seq_len, ranks, lora, compile)
         optimizer = Optimizer(policy, config, config.max_steps)
         for step in range(1, config.max_steps + 1):
             started = time.perf_counter()

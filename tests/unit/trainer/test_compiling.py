@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from prime_rl.configs.commands import RLConfig, SFTConfig
+from prime_rl.configs.loading import load_config
+from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.errors import UserError
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.rl import Trainer
+from tests.trainer_cases import assert_same_gradients, make_batch, make_run, plain_loss, plain_model
+
+CONFIG = TrainerConfig(model={"compile": True}, activation_checkpointing=True)
+
+
+def make_trainer(model, folder):
+    return Trainer(CONFIG, make_run(folder, model, max_steps=1), Ranks(torch.device("cpu")))
+
+
+def test_compiled_layers_train_as_plain_and_other_packs_compile_nothing_more(tiny_model, tmp_path, monkeypatch):
+    """Inductor would take a minute, so the graphs run as they were traced. `check_gpu.py` has the real thing."""
+    monkeypatch.setenv("CXX", "sh")
+    policy, model, graphs = make_trainer(tiny_model, tmp_path).policy, plain_model(tiny_model), CompileCounter()
+    counts = []
+    with torch.compiler.set_stance(force_backend=graphs):
+        for step in (1, 2, 3):
+            batch = make_batch(model, step, groups=step)
+            forward_backward(policy, batch, CONFIG)
+            plain_loss(model, batch, CONFIG.loss).backward()
+            counts.append(graphs.frame_count)
+    assert counts[0] == counts[-1] > 0
+    assert_same_gradients({name: master.grad for name, master in policy.masters.items()}, model)
+
+
+def test_a_missing_compiler_is_named_at_the_start(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(UserError, match="needs the compiler no-such-compiler"):
+        make_trainer(tiny_model, tmp_path)
+
+
+def test_compile_is_a_switch_or_an_empty_table_and_not_for_routing_replay(tmp_path):
+    (path := tmp_path / "own.toml").write_text("[trainer.model.compile]")
+    assert load_config(RLConfig, ["@", "reverse_text/tiny", "@", str(path)]).trainer.model.compile is True
+    assert load_config(SFTConfig, ["--model.compile"]).model.compile is True
+    with pytest.raises(UserError, match=r"model\.compile can't be used with enable_router_replay"):
+        load_config(RLConfig, ["@", "reverse_text/moe", "--trainer.model.compile", "--trainer.enable-router-replay"])

@@ -58,6 +58,9 @@ class InferenceConfig(Section):
     kv_cache_bytes: int | None = Field(
         None, ge=1, description="Unset: 1 GiB on a CPU, 4 GiB on a GPU that the trainer shares, else all that is free."
     )
+    enable_fp32_lm_head: bool = Field(
+        True, description="Keep the logits in float32, as the trainer does. Turn it off for a quantised output layer."
+    )
     weight_bits: int | None = Field(
         None,
         ge=MIN_WEIGHT_BITS,

@@ -139,9 +139,19 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
             "enforce_eager": True,
         }
     options |= config.vllm
+    if config.enable_fp32_lm_head:
+        options["hf_overrides"] = _with_float32_head(options.get("hf_overrides") or {})
     if "weight_transfer_config" in options and not any(map(options.get, _CACHE_SIZES)):
         options["gpu_memory_utilization"] = NCCL_GPU_FRACTION
     return options
+
+
+def _with_float32_head(overrides: Any) -> dict[str, Any]:
+    """vLLM reads `head_dtype` from the model's config, so it joins the user's own overrides of that."""
+    try:
+        return {"head_dtype": "float32"} | (json.loads(overrides) if isinstance(overrides, str) else overrides)
+    except (TypeError, ValueError):
+        raise UserError(f"inference.vllm.hf_overrides must be a table, and is {overrides!r:.60}.") from None
 
 
 def parse_options(options: dict[str, Any]) -> Namespace:

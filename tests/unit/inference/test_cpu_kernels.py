@@ -11,6 +11,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from prime_rl.errors import UserError
 from prime_rl.inference.cpu import layers
 from prime_rl.inference.cpu.attention import BLOCK_SIZE, PagedAttention, Step, paged_attention
+from prime_rl.inference.cpu.head import EXACT_LOGITS, float32_logits
 from prime_rl.inference.cpu.runner_ops import draw, token_seeds
 from prime_rl.inference.cpu.sampler import top_logprobs
 
@@ -136,3 +137,20 @@ def test_a_layer_that_needs_a_compiled_kernel_is_refused_by_name():
         torch.ops._C.unheard_of(torch.ones(1))
     with pytest.raises(AttributeError), layers.naming_missing_kernels("SomeModel"):
         torch.unheard_of()
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("vocab_size", "padding"), [(5000, 56), (64, 0), (10, 54)])
+def test_the_likeliest_logits_are_not_rounded(vocab_size, padding, biased):
+    hidden, weight = torch.randn(70, 40).add(3).bfloat16(), torch.randn(vocab_size + padding, 40).sub(1).bfloat16()
+    weight[vocab_size:] = 0  # as in GPT-2, the padding's logits are far above all the others
+    bias = torch.randn(len(weight)).bfloat16() if biased else None
+    exact = torch.nn.functional.linear(hidden.float(), weight.float(), bias.float() if biased else None)
+    rounded = exact.bfloat16()
+    logits = float32_logits(rounded, hidden, weight, bias, vocab_size)[:, :vocab_size]
+
+    exact, rounded = exact[:, :vocab_size], rounded[:, :vocab_size]
+    is_exact = (logits - exact).abs() < 1e-4
+    assert (is_exact | (logits == rounded)).all()
+    assert is_exact.gather(1, exact.topk(min(EXACT_LOGITS, vocab_size)).indices).all()
+    assert is_exact.sum(1).float().mean() < 8 * EXACT_LOGITS

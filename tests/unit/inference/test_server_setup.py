@@ -32,6 +32,17 @@ def parse(monkeypatch):
     return lambda **vllm: parse_options(vllm_options(InferenceConfig(vllm=vllm), ModelConfig(), on_cpu=False))
 
 
+def test_logits_are_float32_unless_that_is_turned_off(parse):
+    assert parse().hf_overrides == {"head_dtype": "float32"}
+    for own in ({"rope_theta": 5}, '{"rope_theta": 5}'):
+        assert parse(hf_overrides=own).hf_overrides == {"head_dtype": "float32", "rope_theta": 5}
+    assert parse(hf_overrides={"head_dtype": "model"}).hf_overrides == {"head_dtype": "model"}
+    assert "hf_overrides" not in vllm_options(InferenceConfig(enable_fp32_lm_head=False), ModelConfig(), on_cpu=False)
+    for bad in ("{", [1]):
+        with pytest.raises(UserError, match="hf_overrides must be a table"):
+            parse(hf_overrides=bad)
+
+
 def test_gpu_settings_reach_vllm(parse):
     arguments = parse(
         data_parallel_size=2,

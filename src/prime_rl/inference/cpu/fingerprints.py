@@ -28,6 +28,8 @@ FINGERPRINTS = {
     "vllm.model_executor.layers.attention.attention:unified_attention_with_output": "75f9ca48",
     "vllm.v1.attention.backends.cpu_attn:CPUAttentionBackend": "5c93c28e",
     "vllm.v1.worker.cpu.attn_utils": "318f8c79",
+    # head.py
+    "vllm.model_executor.layers.logits_processor:LogitsProcessor": "ac5cecf0",
     # layers.py
     "vllm.model_executor.custom_op:CustomOp.dispatch_forward": "19123914",
     "vllm.model_executor.layers.activation": "ad0c1297",

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from prime_rl.guards import require_unchanged
 from prime_rl.inference import SUPPORTED_VLLM
-from prime_rl.inference.cpu import layers, runner_ops
+from prime_rl.inference.cpu import head, layers, runner_ops
 from prime_rl.inference.cpu.fingerprints import EXPERT_FINGERPRINTS, FINGERPRINTS
 from prime_rl.inference.cpu.sampler import SparseSampler
 from prime_rl.inference.patches.patching import active_patches
@@ -30,6 +30,7 @@ class PortableCpuWorker(CPUWorker):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
         runner_ops.install()
         layers.install()
+        head.install()
         if active_mask_path() == "sparse":
             standalone_model_runner.CPUSampler = SparseSampler
         if "routed_experts" in active_patches():

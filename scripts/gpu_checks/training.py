@@ -212,6 +212,10 @@ def two_ranks(bench: Bench) -> Result:
 
 
 def _as_rank(rank: int, bench: Bench, results: Any) -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):  # an older torch; this model uses all of its own
+        FSDPModule.set_reduce_scatter_unused_params = lambda *_: None
     os.environ["LOCAL_RANK"] = str(rank)
     backend, store = "nccl" if bench.device == "cuda" else "gloo", f"file://{bench.folder}/ranks"
     torch.distributed.init_process_group(backend, init_method=store, rank=rank, world_size=2)

@@ -41,7 +41,8 @@ def test_the_likeliest_logits_of_a_bfloat16_model_are_not_rounded_to_it(smollm2_
     """Its top logits are over 8, so in bfloat16 any two would differ by a multiple of 1/16."""
     choice = smollm2_server.generate([1, 4093, 198, 19161, 253, 1890], temperature=0, max_tokens=4, logprobs=5)
     top = torch.tensor([[each["logprob"] for each in step["top_logprobs"]] for step in choice["logprobs"]["content"]])
-    assert ((steps := 64 * top.diff()) - steps.round()).abs().mean() > 0.1
+    steps = 64 * top.diff()
+    assert (steps - steps.round()).abs().mean() > 0.1
 
 
 def test_a_greedy_request_takes_the_likeliest_token_and_names_the_runners_up(tiny_server, model):

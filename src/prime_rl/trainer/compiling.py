@@ -2,8 +2,12 @@
 
 import os
 import shutil
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
+from torch import nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from prime_rl.errors import UserError
@@ -23,5 +27,19 @@ def compile_layers(model: PreTrainedModel, device: torch.device) -> None:
         )
     if attention := AttentionInterface().get(TREE_ATTENTION):
         AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(attention))
+    # A layer has a version with and without gradients, and for each kind of attention. Past the limit it runs eagerly.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     for layer in layers:
-        layer.forward = torch.compile(layer.forward, dynamic=True)
+        layer.forward = partial(_without_gradients, layer, torch.compile(layer.forward, dynamic=True))
+
+
+def _without_gradients(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch compiles nothing that reads a bfloat16 weight with a float32 `.grad`, so those are put aside meanwhile."""
+    gradients = {weight: weight.grad for weight in layer.parameters() if weight.grad is not None}
+    try:
+        for weight in gradients:
+            weight.grad = None
+        return forward(*args, **kwargs)
+    finally:
+        for weight, gradient in gradients.items():
+            weight.grad = gradient

@@ -31,7 +31,7 @@ def fuse_norms(model: nn.Module) -> None:
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if x.is_cpu and not torch.compiler.is_compiling():  # torch has a fused kernel for GPUs only
+    if x.is_cpu:  # torch has a fused kernel for GPUs only
         return _CpuNorm.apply(x, weight, epsilon)
     return functional.rms_norm(x, weight.shape, weight, epsilon)
 

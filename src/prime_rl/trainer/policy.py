@@ -74,9 +74,10 @@ class Policy(nn.Module):
             from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT
 
             self.lora = LoRA(shards, lora)
-        fuse_norms(self.model)
-        if compile:
+        if compile:  # which fuses the norms with their neighbours
             compile_layers(self.model, ranks.device)
+        else:
+            fuse_norms(self.model)
         layers = decoder_layers(self.model)
         if config.activation_checkpointing:
             if not layers:

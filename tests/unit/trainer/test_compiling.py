@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounter
 
 from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
@@ -15,22 +14,21 @@ CONFIG = TrainerConfig(model={"compile": True}, activation_checkpointing=True)
 
 
 def make_trainer(model, folder):
-    return Trainer(CONFIG, make_run(folder, model, max_steps=1), Ranks(torch.device("cpu")))
+    return Trainer(CONFIG, make_run(folder, model, dtype="bfloat16", max_steps=1), Ranks(torch.device("cpu")))
 
 
 def test_compiled_layers_train_as_plain_and_other_packs_compile_nothing_more(tiny_model, tmp_path, monkeypatch):
     """Inductor would take a minute, so the graphs run as they were traced. `check_gpu.py` has the real thing."""
     monkeypatch.setenv("CXX", "sh")
-    policy, model, graphs = make_trainer(tiny_model, tmp_path).policy, plain_model(tiny_model), CompileCounter()
-    counts = []
-    with torch.compiler.set_stance(force_backend=graphs):
+    policy, model, graphs = make_trainer(tiny_model, tmp_path).policy, plain_model(tiny_model), []
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         for step in (1, 2, 3):
             batch = make_batch(model, step, groups=step)
             forward_backward(policy, batch, CONFIG)
             plain_loss(model, batch, CONFIG.loss).backward()
-            counts.append(graphs.frame_count)
-    assert counts[0] == counts[-1] > 0
-    assert_same_gradients({name: master.grad for name, master in policy.masters.items()}, model)
+    products = [node for each in graphs for node in each.graph.nodes if node.target is torch.nn.functional.linear]
+    assert len(products) == 7  # those of one layer, once
+    assert_same_gradients({name: master.grad for name, master in policy.masters.items()}, model, 0.02, "bfloat16")
 
 
 def test_a_missing_compiler_is_named_at_the_start(tiny_model, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, GraniteConfig, MistralConfig, PhiConfig
+from transformers import AutoModelForCausalLM, GraniteConfig, Lfm2Config, MistralConfig, PhiConfig
 
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.trainer.frozen import FrozenModels
@@ -16,7 +16,8 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 TEACHERS = {
     "biased": PhiConfig(vocab_size=128, **SHAPE, **HEADS),
     "scaled and padded": GraniteConfig(vocab_size=160, logits_scaling=2.0, **SHAPE, **HEADS),
-    "unpackable": MistralConfig(vocab_size=128, sliding_window=4, **SHAPE, **HEADS),
+    "windowed": MistralConfig(vocab_size=128, sliding_window=4, **SHAPE, **HEADS),
+    "unpackable": Lfm2Config(vocab_size=128, layer_types=["conv", "full_attention"], **SHAPE, **HEADS),
 }
 SERVER = "http://127.0.0.1:1"  # never called: the scores are in the batch
 

@@ -31,6 +31,20 @@ def make_policy(folder, config, dtype="float32", device="cpu", seq_len=SEQ_LEN):
     return Policy(ModelConfig(name=str(folder), dtype=dtype), config, seq_len, Ranks(torch.device(device)))
 
 
+def random_sequences(rng, count):
+    """Each starts with part of an earlier one, so there are prefixes, repeats and empty ones among them."""
+    sequences = [rng.integers(0, 300, rng.integers(1, 20))]
+    for _ in range(count - 1):
+        stem = sequences[rng.integers(len(sequences))][: rng.integers(0, 30)]
+        sequences.append(np.concatenate([stem, rng.integers(0, 300, rng.integers(0, 16))]))
+    return sequences
+
+
+def group_of(prompt_length, answer_lengths):
+    """Sequences that share their prompt and nothing after it."""
+    return [np.repeat([0, 1 + index], [prompt_length, length]) for index, length in enumerate(answer_lengths)]
+
+
 @torch.no_grad()
 def make_batch(model, step=1, *, replay=True, groups=2, group_size=3, noise=0.0, top_k=6, temperature=0.8):
     """Rollouts that share a system prefix and, in a group, a prompt. Each has a tool token between its sampled ones.

@@ -42,6 +42,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "orchestrator.sources": ("orchestrator.environments.sources",),
     "orchestrator.summary": ("compat.harvests", "orchestrator.samples"),
     "orchestrator.tasks": ("compat.tasks", "orchestrator.environments.tasks"),
+    "trainer.attention": ("compat.attention",),
     "trainer.export": ("compat.tokenizer", "trainer.broadcast"),
     "trainer.loss": ("compat.loss",),
     "trainer.replay.dense": ("compat.heads",),

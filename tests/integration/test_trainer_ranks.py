@@ -142,7 +142,8 @@ def test_both_ranks_have_some_of_those_episodes_and_small_packs_split_one(case, 
     _, name, tokens = LOSS_RUNS[case]
     splits = []
     for share in (read_share(folder / f"{name}.batch", rank, 2) for rank in (0, 1)):
-        packs = pack_sequences([rollout.token_ids[:-1] for rollout in share.rollouts], tokens)
+        inputs = [rollout.token_ids[:-1] for rollout in share.rollouts]
+        packs = pack_sequences(inputs, tokens, stretch=TrainerConfig().micro_batch_stretch)
         parts = [episode for pack in packs for episode in set(share.episodes()[pack.members])]
         assert parts
         splits.append(len(parts) > len(set(parts)))

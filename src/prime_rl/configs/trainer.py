@@ -44,6 +44,13 @@ class OptimizationConfig(Section):
     optim: OptimConfig = OptimConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     micro_batch_tokens: int = Field(2048, ge=1, description="Tokens in one forward pass. A shared prefix counts once.")
+    micro_batch_stretch: float = Field(
+        2.5,
+        ge=1,
+        le=1e6,
+        description="To compute a long shared prefix once, a pass may exceed `micro_batch_tokens`, up to this many "
+        "times its longest sequence. 1 saves memory, and computes such a prefix again for each answer.",
+    )
     activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
 
 

@@ -25,7 +25,8 @@ FREE_TO_CHANGE = (
     *("seed", "run", "output_dir", "monitors", "ckpt", "wait_timeout_s", "stop_timeout_s"),
     *("deployment", "weight_broadcast", "inference.host", "inference.port", "inference.kv_cache_bytes"),
     *("orchestrator.client", "orchestrator.transcripts"),
-    *("trainer.keep_batches", "trainer.micro_batch_tokens", "trainer.activation_checkpointing"),
+    *("trainer.micro_batch_tokens", "trainer.micro_batch_stretch"),
+    *("trainer.keep_batches", "trainer.activation_checkpointing"),
 )
 MAX_NAMES_SHOWN = 4
 

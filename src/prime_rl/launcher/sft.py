@@ -87,7 +87,8 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
     files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
     data = DemonstrationsConfig.model_validate(settings["data"])
     dtype = config.warm_start.dtype or config.model.dtype
-    key = [WARM_START_VERSION, settings | {"data": _in_use(data)}, files, dtype, _digests(data)]
+    deciding = {name: value for name, value in settings.items() if name != "micro_batch_stretch"}  # same gradient
+    key = [WARM_START_VERSION, deciding | {"data": _in_use(data)}, files, dtype, _digests(data)]
     entry = cache_entry("warm_starts", key)
     with FileLock(entry.with_suffix(".lock")):
         if RunFolder(entry).weights.exists():

@@ -81,7 +81,7 @@ class _Step:
 
     def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
         tokens = self.policy.pack_tokens if all(model.takes_packs for model in self.scored_by) else 0
-        packs = pack_sequences(sequences, tokens, routes=self.routes)
+        packs = pack_sequences(sequences, tokens, routes=self.routes, stretch=self.policy.pack_stretch)
         return packs + [IDLE] * (self.policy.ranks.max(len(packs)) - len(packs))
 
     def with_routes(self, pack: Pack) -> Pack:

@@ -8,6 +8,7 @@ Under routing replay the state also depends on the experts that those tokens too
 from bisect import bisect_left
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -74,21 +75,26 @@ def pack_sequences(
     rank: int = 0,
     world_size: int = 1,
     routes: Sequence[np.ndarray] | None = None,
+    stretch: float = 0,
 ) -> list[Pack]:
     """One rank's packs. Every rank gets as many, of about the same size.
 
-    A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer. With `routes`, which has a
-    row for each token of each sequence, two tokens are one node only if their rows are equal.
+    A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer. It may also grow to `stretch`
+    times its longest sequence, but only by sequences of which it already holds at least half. A `max_tokens` of 0 gives
+    each sequence a pack to itself.
+
+    `routes` has a row for each token of each sequence. With it, two tokens are one node only if their rows are equal.
     """
     keys = {at: _keys(ids, None if routes is None else routes[at]) for at, ids in enumerate(sequences) if len(ids)}
     order = sorted(keys, key=lambda index: keys[index].tobytes())
     lengths = [len(sequences[index]) for index in order]
     shared = [0, *(_common_prefix(keys[a], keys[b]) for a, b in pairwise(order))]
 
-    rounds = max(1, -(-len(_cut(lengths, shared, max_tokens)) // world_size))
-    count = rounds * world_size
-    even_size = bisect_left(range(max_tokens), True, key=lambda size: len(_cut(lengths, shared, size)) <= count)
-    cuts = _cut(lengths, shared, even_size)
+    stretch = stretch if max_tokens else 0
+    cut_at = partial(_cut, lengths, shared, max_tokens, stretch)
+    largest = max(max_tokens, int(stretch * max(lengths, default=0)))
+    rounds = max(1, -(-len(cut_at(largest)) // world_size))
+    cuts = cut_at(bisect_left(range(largest), True, key=lambda size: len(cut_at(size)) <= rounds * world_size))
     cuts.sort(key=lambda cut: -lengths[cut[0]] - sum(lengths[i] - shared[i] for i in cut[1:]))
     packs = [_tree(sequences, [order[i] for i in cut], [shared[i] for i in cut]) for cut in cuts[rank::world_size]]
     return packs + [IDLE] * (rounds - len(packs))
@@ -111,17 +117,22 @@ def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _cut(lengths: list[int], shared: list[int], max_tokens: int) -> list[list[int]]:
+def _cut(lengths: list[int], shared: list[int], max_tokens: int, stretch: float, even_size: int) -> list[list[int]]:
+    """Fill packs in order. Stopping each at `even_size` leaves work for the last ones."""
     cuts: list[list[int]] = []
-    size = 0
+    size = longest = 0
     for index, length in enumerate(lengths):
         added = length - shared[index]
-        if cuts and (added == 0 or size + added <= max_tokens):
+        longest = max(longest, length)
+        room = min(max_tokens, even_size)
+        if stretch and shared[index] >= added:
+            room = max(room, longest, min(int(stretch * longest), even_size))
+        if cuts and (added == 0 or size + added <= room):
             cuts[-1].append(index)
             size += added
         else:
             cuts.append([index])
-            size = length
+            size = longest = length
     return cuts
 
 

@@ -64,6 +64,7 @@ class Policy(nn.Module):
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
         self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
+        self.pack_stretch = config.micro_batch_stretch
         self.routers = None
         if isinstance(config, TrainerConfig) and config.enable_router_replay:
             from prime_rl.trainer.routing_probe import switch_to_routing_replay
@@ -87,7 +88,8 @@ class Policy(nn.Module):
         self.masters = self._shard(shards) if ranks.world_size > 1 else self._keep_whole()
 
     def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
-        return pack_sequences(sequences, self.pack_tokens, self.ranks.rank, self.ranks.world_size)
+        ranks = self.ranks
+        return pack_sequences(sequences, self.pack_tokens, ranks.rank, ranks.world_size, stretch=self.pack_stretch)
 
     def forward(self, pack: Pack, nodes: Indices, loss_of: Callable[[Logits], Tensor]) -> Tensor:
         """The loss of the logits at `nodes`. It is taken in here because only in here is a sharded head whole."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from prime_rl.errors import UserError
-from prime_rl.trainer.attention import cut_into_blocks, tree_attention
+from prime_rl.trainer.attention import PackAttention, packed_attention, window_as_mask
 from prime_rl.trainer.packing import Pack, pack_sequences
 
 TREE_ATTENTION = "prime_rl_tree"
@@ -39,10 +39,15 @@ def _in_float32() -> Iterator[None]:
 
 def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
     """What the head reads, [nodes, width]. Without tree attention the pack must be a single sequence."""
+    return _run(model, PackAttention(pack), device)
+
+
+def _run(model: PreTrainedModel, attention: PackAttention, device: torch.device) -> Tensor:
+    pack = attention.pack
     inputs: dict[str, object] = {"input_ids": torch.from_numpy(pack.token_ids).to(device)[None]}
     if model.config._attn_implementation == TREE_ATTENTION:
         inputs["position_ids"] = torch.from_numpy(pack.positions).to(device)[None]
-        inputs["blocks"] = cut_into_blocks(pack, device, dtype)
+        inputs["pack_attention"] = attention
     if pack.routes is not None:
         inputs["routes"] = pack.routes
     return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
@@ -74,36 +79,48 @@ def logit_scale(model: PreTrainedModel) -> float:
 @_in_float32()
 def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None:
     """Switch if that changes no result. If it would, leave the model as it is and give the reason."""
-    if reason := _obstacle_in_config(model, seq_len):
+    # For a model that keeps its own attention: cuDNN builds a plan for each new length. Importing vLLM does this too.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if reason := _obstacle_in_config(model):
         return reason
     expected = torch.cat([_alone(model, sequence) for sequence in SEQUENCES])
     (pack,) = pack_sequences(SEQUENCES, sum(map(len, SEQUENCES)))
     own_attention = model.config._attn_implementation
-    AttentionInterface.register(TREE_ATTENTION, tree_attention)
+    AttentionInterface.register(TREE_ATTENTION, packed_attention)
+    AttentionMaskInterface.register(TREE_ATTENTION, window_as_mask)
     model.set_attn_implementation(TREE_ATTENTION)
     try:
-        packed = hidden_states(model, pack, torch.float32, torch.device("cpu"))
-        if _close(packed[np.concatenate(pack.paths)], expected):
+        packed = _run(model, attention := PackAttention(pack), torch.device("cpu"))
+        if not _close(packed[np.concatenate(pack.paths)], expected):
+            reason = "packing changes its outputs"
+        elif (window := _window_in_config(model)) and window < seq_len and window not in attention.plans:
+            reason = f"its layers are not told of its sliding window of {window} tokens"
+        else:
             return None
-        reason = "packing changes its outputs"
     except NotImplementedError as error:
         reason = str(error)
+    except (AttributeError, TypeError):  # it took a `Window` for a tensor
+        reason = "its attention takes a mask of its own"
     model.set_attn_implementation(own_attention)
     return reason
 
 
-def _obstacle_in_config(model: PreTrainedModel, seq_len: int) -> str | None:
+def _obstacle_in_config(model: PreTrainedModel) -> str | None:
     """What a few short sequences would not show."""
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         return "its layers do not take an attention function from outside"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it has {' and '.join(sorted(others))} layers"
-    if (window := getattr(config, "sliding_window", None)) and window < seq_len:
-        return f"its sliding window of {window} tokens is shorter than seq_len"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding depends on the longest sequence"
     return None
+
+
+def _window_in_config(model: PreTrainedModel) -> int | None:
+    config = model.config.get_text_config()
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    return getattr(config, "sliding_window", None) if slides else None
 
 
 def _alone(model: PreTrainedModel, sequence: np.ndarray) -> Tensor:

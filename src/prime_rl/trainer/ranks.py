@@ -100,7 +100,7 @@ def join_ranks(wait_timeout_s: float = 0) -> Iterator[Ranks]:
         raise
     except torch.OutOfMemoryError as error:
         raise UserError(
-            "The trainer ran out of GPU memory. Lower `micro_batch_tokens`, set `activation_checkpointing = true`, "
-            "or give it more GPUs."
+            "The trainer ran out of GPU memory. Lower `micro_batch_tokens` and `micro_batch_stretch`, "
+            "set `activation_checkpointing = true`, or give it more GPUs."
         ) from error
     leave()

@@ -80,7 +80,7 @@ def test_a_declared_field_travels_from_a_reply_to_the_loss(declared, micro_batch
     first, second = episode(7)
     write_batch(tmp_path / "b", Batch(1, [first, *episode(3, [turn([1, 3, 3], [20])]), second]))
     loss = {"type": "custom", "import_path": f"{__name__}:spy"}
-    config = TrainerConfig(loss=loss, micro_batch_tokens=micro_batch_tokens)
+    config = TrainerConfig(loss=loss, micro_batch_tokens=micro_batch_tokens, micro_batch_stretch=1)
     SEEN.clear()
     forward_backward(make_policy(tiny_model, config), read_batch(tmp_path / "b"), config)
     long, short = SEEN

@@ -135,8 +135,10 @@ def test_each_source_has_its_own_teacher_beside_rewards_and_a_reference(bench, c
     bench.assert_plain(bench.batches[True], {**LOSS_CASES[case], "reference_kl": 0.2}, algos)
 
 
-def test_a_teacher_that_cannot_be_packed_reads_each_sequence_alone(bench):
-    bench.assert_plain(bench.batches[True], {}, {"a": opd(bench.teachers["unpackable"]), "b": GRPO})
+@pytest.mark.parametrize("kind", ["windowed", "unpackable"])
+def test_a_teacher_reads_each_sequence_as_it_would_alone(bench, kind):
+    assert bench.load(str(bench.teachers[kind])).takes_packs == (kind == "windowed")
+    bench.assert_plain(bench.batches[True], {}, {"a": opd(bench.teachers[kind]), "b": GRPO})
 
 
 def test_a_teacher_reads_only_its_own_sources_rollouts_and_their_shared_prefix_once(bench):

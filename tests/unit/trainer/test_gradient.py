@@ -35,16 +35,31 @@ def changed(batch, **changes):
 
 
 @pytest.mark.parametrize("replay", [True, False])
-@pytest.mark.parametrize(("micro_batch_tokens", "recompute"), [(2048, False), (24, True), (1, False)])
+@pytest.mark.parametrize(("tokens", "stretch", "recompute"), [(2048, 1, False), (8, 2.5, True), (1, 1, False)])
 def test_loss_and_gradient_are_the_plain_ones_however_the_batch_is_packed(
-    tiny_model, replay, micro_batch_tokens, recompute
+    tiny_model, replay, tokens, stretch, recompute
 ):
     config = TrainerConfig(
-        micro_batch_tokens=micro_batch_tokens, activation_checkpointing=recompute, loss={"max_ratio": 1.5}
+        micro_batch_tokens=tokens,
+        micro_batch_stretch=stretch,
+        activation_checkpointing=recompute,
+        loss={"max_ratio": 1.5},
     )
     batch = make_batch(plain_model(tiny_model), replay=replay, noise=0.5)
     metrics = assert_trains_as_plain(tiny_model, replace(batch, rollouts=batch.rollouts + batch.rollouts[:1]), config)
     assert 0 < metrics["is_masked/mean"] < 1
+
+
+@pytest.mark.parametrize(("settings", "passes"), [({}, 1), ({"micro_batch_stretch": 1}, 3)])
+def test_a_group_shares_a_pass_beyond_the_budget_unless_that_is_turned_off(tiny_model, settings, passes):
+    config, done = TrainerConfig(micro_batch_tokens=4, **settings), []
+    batch = make_batch(plain_model(tiny_model), groups=1, replay=False)
+    prompted = [
+        replace(each, token_ids=np.pad(each.token_ids, (30, 0)), sampled=np.pad(each.sampled, (30, 0)))
+        for each in batch.rollouts
+    ]
+    forward_backward(make_policy(tiny_model, config), Batch(1, prompted), config, lambda: done.append(1))
+    assert len(done) == passes
 
 
 def test_the_comparison_of_gradients_notices_any_one_that_is_zeroed(tiny_model):

@@ -39,7 +39,7 @@ def batches(model):
 
 def train(policy, batch, loss, pack_tokens=2048):
     """The metrics, the gradients, and whether each pass kept its activations."""
-    policy.pack_tokens, passes = pack_tokens, []
+    policy.pack_tokens, policy.pack_stretch, passes = pack_tokens, 1, []
     for master in policy.masters.values():
         master.grad.zero_()
     with policy.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled())):

@@ -21,16 +21,20 @@ CONFIG = TrainerConfig()
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 1}
 ATTENTION = {**SMALL, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 HYBRID = {"layer_types": ["conv", "full_attention"]}
+WINDOWED = {**ATTENTION, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 PACKED = {
     "untied head": ("llama", {**ATTENTION, "tie_word_embeddings": False}),
     "learned positions": ("gpt2", {**SMALL, "num_attention_heads": 4}),
     "head bias": ("phi", ATTENTION),
     "logit scale": ("granite", {**ATTENTION, "logits_scaling": 0.25}),
     "scaled embedding": ("gemma3_text", {**ATTENTION, "sliding_window": 512}),
+    "short window": ("mistral", {**ATTENTION, "sliding_window": 6}),
+    "a window in one layer": ("gemma3_text", WINDOWED),
+    "a window that only its mask has": ("phimoe", {**ATTENTION, "sliding_window": 6, "num_local_experts": 4}),
     "experts": ("qwen3_moe", {**ATTENTION, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
 }
 ONE_AT_A_TIME = {
-    "short window": ("mistral", {**ATTENTION, "sliding_window": 6}),
+    "a mask that it rewrites": ("doge", {**ATTENTION, "sliding_window": 6}),
     "attention soft cap": ("gemma2", {**ATTENTION, "attn_logit_softcapping": 0.01, "final_logit_softcapping": None}),
     "alibi": ("bloom", {**SMALL, "num_attention_heads": 4}),
     "recurrent": ("mamba", SMALL),
@@ -75,9 +79,21 @@ def test_a_published_models_export_and_broadcast_load_as_the_trained_model(name,
 
 
 def test_running_the_model_finds_mixing_that_its_config_does_not_show(tmp_path, monkeypatch):
-    monkeypatch.setattr(probe, "_obstacle_in_config", lambda model, seq_len: None)
+    monkeypatch.setattr(probe, "_obstacle_in_config", lambda model: None)
     model = plain_model(save(tmp_path, "lfm2", {**ATTENTION, **HYBRID, "initializer_range": 0.2}))
     assert probe.switch_to_tree_attention(model, 64) == "packing changes its outputs"
+
+
+def test_a_model_is_not_packed_if_its_window_reaches_no_layer(tmp_path):
+    model = plain_model(save(tmp_path, "llama", {**ATTENTION, "sliding_window": 32}))
+    assert "not told of its sliding window of 32" in probe.switch_to_tree_attention(model, 64)
+    assert probe.switch_to_tree_attention(model, 32) is None
+
+
+def test_a_model_that_keeps_its_own_attention_does_not_get_cudnns(tmp_path):
+    torch.backends.cuda.enable_cudnn_sdp(True)  # as it is until vLLM is imported
+    assert not make_policy(save(tmp_path, *ONE_AT_A_TIME["hybrid"]), CONFIG).pack_tokens
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_soft_capped_head_is_refused_by_name(tmp_path):

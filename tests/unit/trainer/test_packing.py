@@ -1,36 +1,31 @@
 import numpy as np
 import pytest
-import torch
-from torch.nn.functional import scaled_dot_product_attention
 
-from prime_rl.trainer import attention
-from prime_rl.trainer.attention import cut_into_blocks, tree_attention
+from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.trainer.packing import pack_sequences
+from tests.trainer_cases import group_of, random_sequences
 
-CPU = torch.device("cpu")
-
-
-def random_sequences(rng, count):
-    """Each starts with part of an earlier one, so there are prefixes, repeats and empty ones among them."""
-    sequences = [rng.integers(0, 300, rng.integers(1, 20))]
-    for _ in range(count - 1):
-        stem = sequences[rng.integers(len(sequences))][: rng.integers(0, 30)]
-        sequences.append(np.concatenate([stem, rng.integers(0, 300, rng.integers(0, 16))]))
-    return sequences
+DEFAULTS = TrainerConfig()
 
 
+def default_sizes(sequences, rank=0, world_size=1):
+    packs = pack_sequences(sequences, DEFAULTS.micro_batch_tokens, rank, world_size, None, DEFAULTS.micro_batch_stretch)
+    return [len(pack.token_ids) for pack in packs]
+
+
+@pytest.mark.parametrize("stretch", [0, 2.5])
 @pytest.mark.parametrize("seed", range(40))
-def test_each_sequence_is_in_one_pack_and_each_prefix_in_it_once(seed):
+def test_each_sequence_is_in_one_pack_and_each_prefix_in_it_once(seed, stretch):
     rng = np.random.default_rng(seed)
     sequences, limit, world_size = random_sequences(rng, rng.integers(1, 40)), seed * 4, seed % 3 + 1
-    shares = [pack_sequences(sequences, limit, rank, world_size) for rank in range(world_size)]
+    shares = [pack_sequences(sequences, limit, rank, world_size, stretch=stretch) for rank in range(world_size)]
     packs = [pack for share in shares for pack in share if pack.members]
     assert len({len(share) for share in shares}) == 1
     assert sorted(member for pack in packs for member in pack.members) == [i for i, s in enumerate(sequences) if len(s)]
     for pack in packs:
         held = {tuple(sequences[member]) for member in pack.members}
         assert len(pack.token_ids) == len({tokens[: end + 1] for tokens in held for end in range(len(tokens))})
-        assert len(pack.token_ids) <= limit or len(held) == 1
+        assert len(pack.token_ids) <= max(limit, stretch * max(map(len, held))) or len(held) == 1
         for member, path in zip(pack.members, pack.paths, strict=True):
             assert pack.token_ids[path].tolist() == sequences[member].tolist()
             assert pack.positions[path].tolist() == list(range(len(path)))
@@ -62,36 +57,25 @@ def test_ranks_get_about_as_many_tokens(limit):
     assert max(loads) < 1.05 * np.mean(loads)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_attention_over_a_pack_equals_each_sequence_alone(seed, monkeypatch):
-    monkeypatch.setitem(attention.BLOCK_TOKENS, "cpu", 1 + seed)
-    monkeypatch.setattr(attention, "LONG_BRANCH_TOKENS", 10)
-    torch.manual_seed(seed)
-    (pack,) = pack_sequences(random_sequences(np.random.default_rng(seed), 14), 10_000)
-    states = [torch.randn(1, heads, len(pack.token_ids), 8, requires_grad=True) for heads in (4, 2, 2)]
-    packed, _ = tree_attention(None, *states, None, blocks=cut_into_blocks(pack, CPU, torch.float32), scaling=0.3)
-    actual = packed[0, np.concatenate(pack.paths)]
-    alone = [
-        scaled_dot_product_attention(*(s[:, :, path] for s in states), is_causal=True, scale=0.3, enable_gqa=True)
-        for path in pack.paths
-    ]
-    expected = torch.cat(alone, dim=2)[0].transpose(0, 1)
-    torch.testing.assert_close(actual, expected)
-    direction = torch.randn_like(actual)
-    gradients = [torch.autograd.grad(output, states, direction) for output in (actual, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+def test_a_prompt_that_is_longer_than_the_budget_is_computed_once_for_its_group():
+    assert default_sizes(group_of(6000, [700] * 12)) == [6000 + 12 * 700]
+    assert default_sizes(group_of(6000, [700] * 24)) == [6000 + 12 * 700] * 2
+    assert [default_sizes(group_of(6000, [700] * 12), rank, 2) for rank in (0, 1)] == [[6000 + 6 * 700]] * 2
 
 
-def test_attention_work_grows_linearly_with_the_pack():
-    def pairs(count):
-        rng = np.random.default_rng(0)
-        (pack,) = pack_sequences([np.array([*range(30), *rng.integers(0, 10**6, 20)]) for _ in range(count)], 10**6)
-        blocks = cut_into_blocks(pack, CPU, torch.float32)
-        return np.dot(blocks.query_counts, blocks.key_counts)
-
-    assert pairs(1000) < 10.5 * pairs(100)
+def test_sequences_that_share_little_keep_to_the_budget():
+    assert default_sizes(group_of(100, [1500] * 4)) == [1600] * 4
 
 
-def test_long_branches_need_no_table_of_pairs():
-    (pack,) = pack_sequences([np.array([*range(100), *[branch] * 5000]) for branch in range(3)], 10**6)
-    assert cut_into_blocks(pack, CPU, torch.float32).biases == [None] * 3
+def test_with_no_budget_each_sequence_is_alone_even_if_it_begins_another():
+    assert [pack.members for pack in pack_sequences([np.arange(9), np.arange(8)], 0, stretch=2.5)] == [[0], [1]]
+
+
+@pytest.mark.parametrize("rewritten", [None, 0, 10**6])
+def test_80_turns_cost_less_than_twice_their_conversation(rewritten):
+    """A template may write the last answer otherwise than the earlier ones, and that may sort before them or after."""
+    whole = np.arange(1, 16_321)
+    turns = [whole[:end] for end in range(204, len(whole) + 1, 204)]
+    if rewritten is not None:
+        turns = [np.insert(turn, -150, rewritten) for turn in turns]
+    assert sum(default_sizes(turns)) < (1.01 if rewritten is None else 2) * len(whole)

@@ -49,6 +49,26 @@ def test_the_loss_is_the_cross_entropy_of_the_assistants_tokens(tiny_model, tmp_
     assert row["optim/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
+def test_a_conversation_longer_than_the_budget_is_computed_once(tiny_model, tmp_path):
+    messages, computed = chat(*["ab", "cde"] * 20), []
+
+    def count(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled():
+            computed.append(inputs[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        run(
+            tiny_model,
+            tmp_path / "out",
+            iter([messages]),
+            seq_len=256,
+            max_steps=1,
+            batch_size=1,
+            micro_batch_tokens=24,
+        )
+    assert computed == [len(AutoTokenizer.from_pretrained(tiny_model).apply_chat_template(messages)["input_ids"]) - 1]
+
+
 def test_plain_transformers_loads_the_result_and_gives_the_answer(tiny_model, tmp_path):
     run(tiny_model, tmp_path / "out", cycle(CHATS), dtype="bfloat16", max_steps=40, optim={"lr": 3e-3})
     model, tokenizer = plain_model(tmp_path / "out"), AutoTokenizer.from_pretrained(tmp_path / "out")

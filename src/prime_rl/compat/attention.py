@@ -1,8 +1,4 @@
-"""Attention over a pack, in which a token sees its own sequence and nothing else.
-
-The pack is cut into blocks of consecutive nodes. In depth-first order, all that a block can see is itself and the
-ancestors of its first node, so the cost grows with the length of the sequences and only linearly with the pack's.
-"""
+"""Released names of `trainer.attention` that have been retired: attention by blocks that each copy their prefix."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -83,17 +79,9 @@ def tree_attention(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
-    if query.is_cpu and query.dtype != torch.float32 and query.shape[1] < LONG_BRANCH_TOKENS:
-        # On small blocks, the CPU's float32 kernel is faster than its bfloat16 one.
-        bias = None if bias is None else bias.float()
-        return _attend(query.float(), key.float(), value.float(), bias, scale).to(query.dtype)
     ancestors = key.shape[1] - query.shape[1] if bias is None else 0
-    if ancestors:  # `is_causal` pairs the first query with the first key
-        query = functional.pad(query, (0, 0, 0, 0, ancestors, 0))
-    if bias is not None and query.is_cuda:  # CUDA's fused kernels take a bias or grouped keys, but not both
-        key, value = (states.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for states in (key, value))
+    query = functional.pad(query, (0, 0, 0, 0, ancestors, 0))  # `is_causal` pairs the first query with the first key
+    key, value = (states.repeat_interleave(query.shape[2] // key.shape[2], dim=2) for states in (key, value))
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-    output = functional.scaled_dot_product_attention(
-        query, key, value, bias, is_causal=bias is None, scale=scale, enable_gqa=query.shape[1] != key.shape[1]
-    ).transpose(1, 2)
-    return output[:, ancestors:] if ancestors else output
+    output = functional.scaled_dot_product_attention(query, key, value, bias, is_causal=bias is None, scale=scale)
+    return output.transpose(1, 2)[:, ancestors:]

@@ -1,0 +1,32 @@
+"""Which nodes of a pack see which."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from prime_rl.trainer.packing import Indices, Pack
+
+
+@dataclass(frozen=True, eq=False)
+class Sight:
+    """Nodes are in depth-first order, so those that descend from a node follow it without a gap.
+
+    A query sees a key if it is that node or descends from it, and is fewer than `window` positions further on.
+    """
+
+    ends: Indices  # for each node, the first one after it that does not descend from it
+    positions: Indices
+    window: int
+
+    @classmethod
+    def of(cls, pack: Pack, window: int | None = None) -> "Sight":
+        ends, size = np.empty_like(pack.positions), 0
+        for path in pack.paths or [np.arange(len(ends))]:
+            ends[path] = size = max(size, path[-1] + 1)
+        return cls(ends, pack.positions, min(window or len(ends), len(ends)))
+
+    def table(self, queries: slice, keys: Indices) -> np.ndarray:
+        """[queries, keys], true where the one sees the other."""
+        query = np.arange(queries.start, queries.stop)[:, None]
+        near = self.positions[query] < self.positions[keys] + self.window
+        return (keys <= query) & (query < self.ends[keys]) & near

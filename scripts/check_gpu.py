@@ -31,10 +31,10 @@ def main() -> None:
 
     import benchlib
     import torch
-    from gpu_checks import kernels, training
+    from gpu_checks import attention, kernels, training
     from gpu_checks.common import COLUMNS, FULL, SMALL, Bench, Unavailable
 
-    checks = kernels.CHECKS | training.CHECKS
+    checks = kernels.CHECKS | attention.CHECKS | training.CHECKS
     if unknown := [name for name in options.only + options.skip if name not in checks]:
         parser.error(f"there is no check {unknown[0]}. The checks: {', '.join(checks)}")
     if options.device == "cuda" and not torch.cuda.is_available():

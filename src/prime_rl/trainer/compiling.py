@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
 from prime_rl.errors import UserError
 from prime_rl.trainer.loading import decoder_layers
-from prime_rl.trainer.probe import TREE_ATTENTION
 
 
 def compile_layers(model: PreTrainedModel, device: torch.device) -> None:
-    """For any number of tokens. Tree attention stays outside: each pack is another tree, and would compile again."""
+    """For any number of tokens. Attention over a pack keeps itself outside."""
     if not (layers := decoder_layers(model)):
         raise UserError(f"{type(model).__name__} does not support `compile`.")
     variable, usual = ("CXX", ["g++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])
@@ -25,8 +24,6 @@ def compile_layers(model: PreTrainedModel, device: torch.device) -> None:
         raise UserError(
             f"`compile` needs the compiler {' or '.join(names)}. Install it, or name another in {variable}."
         )
-    if attention := AttentionInterface().get(TREE_ATTENTION):
-        AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(attention))
     # A layer has a version with and without gradients, and for each kind of attention. Past the limit it runs eagerly.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     for layer in layers:

@@ -99,7 +99,8 @@ def test_a_products_sums_are_not_rounded_to_its_factors(widening, dtype, device,
         (left[:1], right.T.contiguous().T),
     ]:
         expected = (factors[0].double() @ factors[1].double().T).float()
-        torch.testing.assert_close(products.float32_product(*factors), expected, atol=1e-5, rtol=0)
+        with torch.autocast(device, BF16):
+            torch.testing.assert_close(products.float32_product(*factors), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

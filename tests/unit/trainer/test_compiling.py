@@ -8,7 +8,7 @@ from prime_rl.errors import UserError
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.rl import Trainer
-from tests.trainer_cases import assert_same_gradients, make_batch, make_run, plain_loss, plain_model
+from tests.trainer_cases import assert_same_gradients, make_batch, make_policy, make_run, plain_loss, plain_model
 
 CONFIG = TrainerConfig(model={"compile": True}, activation_checkpointing=True)
 
@@ -21,6 +21,7 @@ def test_compiled_layers_train_as_plain_and_other_packs_compile_nothing_more(tin
     """Inductor would take a minute, so the graphs run as they were traced. `check_gpu.py` has the real thing."""
     monkeypatch.setenv("CXX", "sh")
     policy, model, graphs = make_trainer(tiny_model, tmp_path).policy, plain_model(tiny_model), []
+    make_policy(tiny_model, TrainerConfig())  # another model is set up afterwards, as a teacher would be
     with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
         for step in (1, 2, 3):
             batch = make_batch(model, step, groups=step)

@@ -7,6 +7,7 @@ computes it with `tiled`, and a GPU with `flex`.
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from prime_rl.trainer.attention.flex import block_mask, flex_attend
@@ -45,6 +46,7 @@ def window_as_mask(*, local_size: int | None = None, use_vmap: bool = False, **_
     return Window(local_size) if local_size else None
 
 
+@torch.compiler.disable  # each pack is another tree, for which a compiled layer would compile again
 def packed_attention(
     module: nn.Module,
     query: Tensor,

@@ -15,6 +15,11 @@ _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112  # CBLAS's constants
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.T`, for factors of one dtype. It has no gradient."""
+    with torch.autocast(left.device.type, enabled=False):
+        return _product(left, right)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
     if left.element_size() > 2:
         return (left @ right.T).float()
     if left.is_cuda:

@@ -29,7 +29,8 @@ from prime_rl.inference.sampler import sample
 from prime_rl.orchestrator.environments.forking import Fork
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.tiny_model import save_random_model
-from prime_rl.trainer.tokens import SampledTokens, check_batch
+from prime_rl.trainer.checks import check_batch
+from prime_rl.trainer.tokens import SampledTokens
 from prime_rl.transport.wire import mask_seal
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

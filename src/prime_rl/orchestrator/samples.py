@@ -32,7 +32,7 @@ def _sample(episode: Episode, tokenizer: Any, texts: _TokenTexts) -> Sample:
     for turn in episode.turns:
         shown = turn.completion.token_ids[: SAMPLE_TOKENS - len(tokens)].tolist()
         tokens += _sample_tokens(shown, turn.completion.masks, texts)
-    replies = (tokenizer.decode(turn.completion.token_ids.tolist(), skip_special_tokens=True) for turn in episode.turns)
+    replies = (tokenizer.decode(turn.completion.token_ids, skip_special_tokens=True) for turn in episode.turns)
     return Sample(episode.source, episode.prompt, "\n".join(replies), episode.reward, tokens)
 
 

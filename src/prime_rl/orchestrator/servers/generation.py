@@ -120,15 +120,27 @@ def _decoder(fields: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
 
 
 def parse_reply(content: bytes) -> list[Chunk]:
+    rest, packed_masks = _without_packed_masks(content)
     try:
-        reply = _decoder(tuple(FIELDS)).decode(content)
+        reply = _decoder(tuple(FIELDS)).decode(rest)
     except msgspec.DecodeError as error:
         raise RequestFailed(f"its reply can't be read ({error}): {content[:200]!r}") from error
     if reply.error is not None:
         message = str(reply.error.get("message", reply.error))
         # Dropping such rollouts one by one would hide a broken server.
         raise UserError(message) if MISSING_MASK in message or MISSING_ROUTES in message else RequestFailed(message)
+    if packed_masks and (owner := next((each for each in reply.choices if each.sampling_mask == ""), None)):
+        owner.sampling_mask = packed_masks
     return reply.choices
+
+
+def _without_packed_masks(content: bytes) -> tuple[bytes, str]:
+    """The first such string is left empty. It is most of a reply, and a JSON parser would look at each of its bytes."""
+    key = b'"sampling_mask":"'
+    start = content.find(key) + len(key)
+    if start < len(key) or (end := content.find(b'"', start)) < 0 or content.find(b"\\", start, end) >= 0:
+        return content, ""
+    return content[:start] + content[end:], str(memoryview(content)[start:end], "latin-1")
 
 
 def error_message(content: bytes) -> str:

@@ -13,7 +13,7 @@ from prime_rl.masks.layout import max_listed_ids
 from prime_rl.trainer.replay.dense import DenseHead
 from prime_rl.trainer.replay.sparse import SparseHead
 
-PART_IDS = 1 << 21  # each takes some 50 bytes while its part is worked on
+PART_IDS = 1 << 20  # each takes up to 100 bytes while its part is worked on
 SPARSE_ROWS, DENSE_ROWS = 8192, 2048
 KEPT_IDS = 1 << 24  # up to this many logprobs wait for the backward pass, at 4 bytes each
 

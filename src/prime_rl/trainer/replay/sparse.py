@@ -17,7 +17,8 @@ _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 23
 class SparseHead:
     """In float32 throughout. An entry is one id of one mask: `rows` and `ids` have an element for each entry.
 
-    Unless it `keeps` the entries' logprobs for the backward pass, it computes them again there.
+    Unless it `keeps` the entries' logprobs for the backward pass, it computes them again there, and keeps nothing at
+    all: a small tensor from each part would pin the freed memory around it.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor, keeps: bool) -> None:
@@ -29,19 +30,17 @@ class SparseHead:
         """Logprobs, entropies, and a memo for `scores_backward`. Each token must be in its mask."""
         log_p = self._logprobs()
         logprobs = self._per_row(torch.where(self._is_sampled(tokens), log_p, 0), "sum")
-        entropy = -self._per_row(log_p.exp().mul_(log_p), "sum")
-        return logprobs, entropy, (log_p if self.keeps else None, entropy)
+        return logprobs, self._entropy(log_p), log_p if self.keeps else None
 
     def scores_backward(
         self, tokens: Tensor, memo: Any, grad: Tensor, grad_entropy: Tensor | None, gradients: Gradients
     ) -> Tensor | None:
         """Add to the weight's gradient, and return that of `hidden`. The formulas are in `DenseHead`."""
-        log_p, entropy = memo
-        log_p, scale = self._logprobs() if log_p is None else log_p, self._per_entry(grad / self.temperature)
+        log_p, scale = self._logprobs() if memo is None else memo, self._per_entry(grad / self.temperature)
         probabilities = log_p.exp()
         slopes = (self._is_sampled(tokens).float() - probabilities).mul_(scale)
         if grad_entropy is not None:
-            spread = (log_p + self._per_entry(entropy)).mul_(probabilities)
+            spread = (log_p + self._per_entry(self._entropy(log_p))).mul_(probabilities)
             slopes -= spread.mul_(self._per_entry(grad_entropy / self.temperature))
         return self._backward(slopes, gradients)
 
@@ -62,6 +61,9 @@ class SparseHead:
         logits = self._logits()
         logits.sub_(self._per_entry(self._per_row(logits, "max"))).div_(self._per_entry(self.temperature))
         return logits.sub_(self._per_entry(self._per_row(logits.exp(), "sum").log()))
+
+    def _entropy(self, log_p: Tensor) -> Tensor:
+        return -self._per_row(log_p.exp().mul_(log_p), "sum")
 
     def _backward(self, slopes: Tensor, gradients: Gradients) -> Tensor | None:
         if gradients.by_weight is not None:

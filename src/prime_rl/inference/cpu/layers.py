@@ -26,7 +26,7 @@ _LOOKED_UP_BUT_UNUSED = ("gelu_new", "gelu_fast", "gelu_quick")
 _MISSING_KERNEL = re.compile(r"(?:'_OpNamespace' '\w+' object has no attribute|Could not run) '([\w:.]+)'")
 
 
-def _rows(tensor: torch.Tensor) -> np.ndarray:
+def rows_of(tensor: torch.Tensor) -> np.ndarray:
     return as_array(tensor, dense_rows=True).reshape(-1, tensor.shape[-1])
 
 
@@ -59,10 +59,10 @@ def rms_norm(layer: RMSNorm, x: torch.Tensor, residual: torch.Tensor | None = No
     plain = type(layer).forward_native is RMSNorm.forward_native and not layer.variance_size_override
     if not plain or x.shape[-1] % LANES or layer.weight.shape != x.shape[-1:]:
         return layer.forward_native(x, residual)
-    rows = _rows(x)
+    rows = rows_of(x)
     if residual is not None:  # torch's own sum would wake a thread, which takes longer than the sum
         summed = np.empty(rows.shape, rows.dtype)
-        _add(rows, _rows(residual), summed)
+        _add(rows, rows_of(residual), summed)
         rows = summed
     out = np.empty(rows.shape, rows.dtype)
     _rms_norm(rows, as_array(layer.weight), layer.variance_epsilon, out)
@@ -85,7 +85,7 @@ def silu_and_mul(layer: SiluAndMul, x: torch.Tensor) -> torch.Tensor:
     if x.shape[-1] % (2 * LANES):
         return layer.forward_native(x)
     out = torch.empty((*x.shape[:-1], x.shape[-1] // 2), dtype=x.dtype)
-    gate_rows(_rows(x), _rows(out))
+    gate_rows(rows_of(x), rows_of(out))
     return out
 
 

@@ -160,7 +160,7 @@ def _cut_planes(data: np.ndarray, size: int) -> tuple[list[np.ndarray], np.ndarr
         if size > len(data) or len(planes) == _MAX_PLANES:
             raise ValueError("damaged masks: a number runs past its end")
         planes.append(data[:size])
-        data, size = data[size:], np.count_nonzero(planes[-1] > 0x7F)
+        data, size = data[size:], int(np.count_nonzero(planes[-1] > 0x7F))
     return planes, data
 
 

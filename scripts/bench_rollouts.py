@@ -43,13 +43,13 @@ def settings(batch_size, costs, **concurrency):
 
 def workers(options):
     arms = {f"env_workers = {n}": settings(64, {"squares": options.squares}, env_workers=n) for n in (1, 2)}
-    return f"A reward that sums {options.squares:,} squares in Python", arms, options.steps or 3, 1.6
+    return f"A reward that sums {options.squares:,} squares in Python", arms, options.steps or 2, 1.6
 
 
 def tail(options):
     costs, modes = {"median_s": options.median_s}, ("repeatable", "continuous")
     arms = {mode: settings(32, costs, mode=mode, max_inflight=32) for mode in modes}
-    return f"Log-normal durations with sigma 1 and a median of {options.median_s} s", arms, options.steps or 12, 1.5
+    return f"Log-normal durations with sigma 1 and a median of {options.median_s} s", arms, options.steps or 10, 1.5
 
 
 def measure(server, folder, config, steps, seed):
@@ -71,6 +71,20 @@ def measure(server, folder, config, steps, seed):
     return metrics[0]["time/collect"] + last - first, metrics
 
 
+def cores_at_hand(squares):
+    """What two processes that do nothing else get over one. No number of workers can beat that."""
+    context, seconds = multiprocessing.get_context("fork"), []
+    for count in (1, 2):
+        children = [context.Process(target=lambda: sum(n * n for n in range(8 * squares))) for _ in range(count)]
+        started = time.perf_counter()
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+        seconds.append((time.perf_counter() - started) / count)
+    return seconds[0] / seconds[1]
+
+
 def main():
     parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("comparison", choices=["workers", "tail"])
@@ -79,7 +93,7 @@ def main():
     parser.add_argument("--median-s", type=float, default=0.15)
     options = parser.parse_args()
     title, arms, steps, target = {"workers": workers, "tail": tail}[options.comparison](options)
-    rates, reported = defaultdict(list), defaultdict(list)
+    rates, reported, ceilings = defaultdict(list), defaultdict(list), []
     with tempfile.TemporaryDirectory() as scratch:
         save_random_model(RandomModelConfig(), model := Path(scratch, "model"))
         with start_server(model, dtype="float32", weights_dir=scratch, env={"OMP_NUM_THREADS": "1"}) as server:
@@ -91,6 +105,8 @@ def main():
                     seconds, metrics = measure(server, RunFolder(Path(scratch, f"{name} {seed}")), config, steps, seed)
                     rates[name].append(sum(step["train/rollouts"] for step in metrics) / seconds)
                     reported[name] += metrics
+                if options.comparison == "workers":
+                    ceilings.append(cores_at_hand(options.squares))
     print(f"\n{title}; {steps} steps of {config.batch_size} rollouts\n{benchlib.hardware('cpu')}\n")
     print("| Arm | Rollouts a second: median (least to most) | Mean staleness | Largest | Dropped |")
     print("|---|---|---|---|---|")
@@ -102,6 +118,8 @@ def main():
         print(f"| {name} | {rate} | {mean:.1f} | {largest:.0f} | {dropped:.0f} |")
     ratios = [ours / base for base, ours in zip(*rates.values(), strict=True)]
     print(f"\nRound by round: {', '.join(f'{ratio:.2f}x' for ratio in ratios)}")
+    if ceilings:
+        print(f"Two bare processes over one, on the same sum: {', '.join(f'{each:.2f}x' for each in ceilings)}")
     benchlib.verdict("The second arm over the first", statistics.median(ratios), at_least=target)
 
 

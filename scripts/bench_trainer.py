@@ -30,19 +30,23 @@ GROUPS, GROUP_SIZE, TOKENS = 10, 6, 24
 CONFIG = TrainerConfig(optim=OptimConfig(lr=1e-9))  # so that every turn sees the same policy
 
 
-@torch.no_grad()
 def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:
     tokenizer = AutoTokenizer.from_pretrained(benchlib.MODEL)
-    model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=getattr(torch, dtype))
     texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=400)), "train")
     chats = [prompt_messages(text, REVERSE_TEXT_INSTRUCTION) for text in texts]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts = torch.tensor([ids for ids in encoded if len(ids) == len(encoded[0])][:GROUPS])  # no padding needed
-    prompts = prompts.repeat_interleave(GROUP_SIZE, dim=0)
+    return sample_answers(prompts, GROUP_SIZE, TOKENS, dtype)
 
+
+@torch.no_grad()
+def sample_answers(prompts: torch.Tensor, group_size: int, tokens: int, dtype: str = "bfloat16") -> list[Rollout]:
+    """A group for each row of `prompts`. An answer goes on past an end token, so all have the same length."""
+    model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=getattr(torch, dtype))
+    prompts = prompts.repeat_interleave(group_size, dim=0)
     torch.manual_seed(0)
     steps, output = [], model(prompts, logits_to_keep=1)
-    for step in range(TOKENS):
+    for step in range(tokens):
         seeds = torch.arange(len(prompts)) + step * len(prompts)
         steps.append(sample(output.logits[:, -1], top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, seeds=seeds))
         output = model(steps[-1].tokens[:, None], cache=output.cache)
@@ -53,7 +57,7 @@ def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:
     for row, advantage in enumerate(torch.randn(len(prompts)).tolist()):
         masks = SamplingMasks.concat([step.masks[row : row + 1] for step in steps])
         rollouts.append(
-            Rollout(token_ids[row], sampled, logprobs[row], masks, 1.0, advantage, 0, 0, row // GROUP_SIZE, "")
+            Rollout(token_ids[row], sampled, logprobs[row], masks, 1.0, advantage, 0, 0, row // group_size, "")
         )
     return rollouts
 

@@ -1,8 +1,12 @@
 """A whole RL step on SmolLM2, in trained completion tokens a second: `rl` against TRL's GRPOTrainer.
 
-Both get the same cores, model, prompts, reward, sampling, batch and length limit, and compute in bfloat16. TRL runs
-with no reference model, dropout or gradient checkpointing, and generates with transformers. Start-up and the first
-step are left out of both. So is our last step, during which no rollouts are made.
+Both get the same cores, model, prompts, reward, sampling, batch and length limit, and compute in bfloat16.
+
+Ours generates with vLLM while it trains, replays the masks, and keeps float32 masters. TRL generates with transformers
+and then trains, with no replay (which needs vLLM there), reference model, dropout or activation checkpointing.
+
+Start-up and the first step are left out of both, and TRL's first has answers of only two tokens. Our last step is left
+out too, as no rollouts are made during it. bench_trl_trainer.py compares the trainers alone.
 """
 
 import json
@@ -70,6 +74,7 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     class Clock(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
             ends.append(time.perf_counter())
+            trainer.generation_config.max_new_tokens = options.tokens
 
     config = GRPOConfig(
         output_dir=str(scratch / "trl"),
@@ -84,7 +89,7 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
         learning_rate=LR,
         beta=0.0,
         disable_dropout=True,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         model_init_kwargs={"dtype": options.trl_weights},
         bf16=options.trl_weights == "float32",
         use_cpu=options.device == "cpu",
@@ -95,17 +100,18 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     rows = [{"prompt": prompt_messages(text, REVERSE_TEXT_INSTRUCTION), "text": text} for text in texts]
     trainer = GRPOTrainer(benchlib.MODEL, reward, config, train_dataset=Dataset.from_list(rows), callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
+    trainer.generation_config.max_new_tokens = 2  # until the first step ends
     trainer.train()
     return list(zip(tokens[1:], [end - start for start, end in pairwise(ends)], strict=True))
 
 
 def main() -> None:
-    parser = benchlib.parser(__doc__, rounds=1)
+    parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("--arms", nargs="+", default=["prime_rl", "TRL"], choices=["prime_rl", "TRL"])
-    parser.add_argument("--batch-size", type=int, default=64, help="rollouts a step")
+    parser.add_argument("--batch-size", type=int, default=32, help="rollouts a step")
     parser.add_argument("--tokens", type=int, default=48, help="most tokens in a completion")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps of ours in a round")
-    parser.add_argument("--trl-steps", type=int, default=3, help="timed steps of TRL in a round")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of ours in a round")
+    parser.add_argument("--trl-steps", type=int, default=1, help="timed steps of TRL in a round")
     parser.add_argument("--trl-micro-batch", type=int, default=16, help="rollouts in one of TRL's passes")
     parser.add_argument(
         "--trl-weights",
@@ -136,7 +142,7 @@ def main() -> None:
             f"| {statistics.median(seconds):.1f} s | {statistics.mean(tokens) / options.batch_size:.1f} tokens |"
         )
     if len(overall) == 2:
-        benchlib.verdict("\nprime_rl against TRL", overall["prime_rl"] / overall["TRL"], at_least=3)
+        benchlib.verdict("\nprime_rl against TRL", overall["prime_rl"] / overall["TRL"], at_least=5)
 
 
 if __name__ == "__main__":

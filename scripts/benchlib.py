@@ -7,7 +7,7 @@ import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,11 +52,18 @@ def parser(description: str | None, rounds: int = 5) -> argparse.ArgumentParser:
 
 
 def interleave(
-    arms: Mapping[str, Callable[[], object]], rounds: int, device: str = "cpu", turn_s: float = 0.1
+    arms: Mapping[str, Callable[[], object]],
+    rounds: int,
+    device: str = "cpu",
+    turn_s: float = 0.1,
+    warm_ups: Sequence[Callable[[], object]] = (),
 ) -> dict[str, Timing]:
-    """Warm every arm, then time them in turns. A turn repeats its arm for `turn_s` and records the mean call."""
+    """Warm every arm, then time them in turns. A turn repeats its arm for `turn_s` and records the mean call.
+
+    Slow arms may have shorter `warm_ups` run in their place.
+    """
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
-    for arm in arms.values():
+    for arm in warm_ups or arms.values():
         arm()
     timings = {name: Timing([]) for name in arms}
     for _ in range(rounds):

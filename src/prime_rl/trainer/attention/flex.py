@@ -47,7 +47,7 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def flex_attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float) -> Tensor:
     """Takes [1, heads, nodes, width] and gives [1, nodes, heads, width]."""
-    with torch.compiler.config.patch(recompile_limit=MAX_KERNELS):
+    with torch.compiler.config.patch(recompile_limit=MAX_KERNELS):  # type: ignore[attr-defined]
         output = _kernel()(
             *(_filled(states, mask.seq_lengths[0]) for states in (query, key, value)),
             block_mask=mask,

@@ -1,0 +1,165 @@
+"""The trainer on long prompts and conversations, in bfloat16.
+
+group      a prompt of 6,000 tokens with 12 answers of 700, against one such sequence, at default settings
+sft        a conversation of 80 turns, against one sequence with the same tokens and answers
+attention  one layer's attention in Qwen3-0.6B's shapes, for a prompt of 8,000 tokens with 16 answers of 512, against
+           plain causal attention over as many pairs
+window     a model with a sliding window, packed, against one sequence a pass with its own attention
+
+The models have SmolLM2's shapes, random weights and few layers. Each arm is a forward and a backward pass. Memory is
+the peak of the tensors that it allocates, beyond weights and gradients.
+"""
+
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+
+import benchlib
+import numpy as np
+import torch
+from bench_trainer import peak_mib
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
+
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.masks import SamplingMasks
+from prime_rl.models.tokenizer import load_tokenizer
+from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.trainer import sft
+from prime_rl.trainer.attention import PackAttention, flex, tiles
+from prime_rl.trainer.attention.sight import Sight
+from prime_rl.trainer.conversations import Example, Examples
+from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.packing import pack_sequences
+from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.ranks import Ranks
+
+CONFIG, SEQ_LEN, VOCAB_SIZE, MASK_SIZE = TrainerConfig(), 16_384, 49_152, 16
+SHAPES = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+
+
+def make_policy(options: Namespace, layers: int, window: int | None = None) -> Policy:
+    settings = {"vocab_size": VOCAB_SIZE, "tie_word_embeddings": True, "sliding_window": window, **SHAPES}
+    config = AutoConfig.for_model("mistral", num_hidden_layers=options.layers or layers, **settings)
+    with tempfile.TemporaryDirectory() as folder:
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        return Policy(ModelConfig(name=folder, dtype="bfloat16"), CONFIG, SEQ_LEN, Ranks(torch.device(options.device)))
+
+
+def make_group(prompt_length: int, answers: int, answer_length: int) -> list[Rollout]:
+    """Random tokens, each with a mask of itself and random others."""
+    rng, rollouts = np.random.default_rng(0), []
+    prompt = rng.integers(VOCAB_SIZE, size=prompt_length)
+    sampled = np.arange(prompt_length + answer_length) >= prompt_length
+    logprobs = np.full(answer_length, -np.log(MASK_SIZE), np.float32)
+    for advantage in rng.normal(size=answers).tolist():
+        rows = np.array([rng.choice(VOCAB_SIZE, MASK_SIZE, replace=False) for _ in range(answer_length)])
+        masks = SamplingMasks.from_lists(np.sort(rows).tolist(), VOCAB_SIZE)
+        token_ids = np.append(prompt, rows[:, 0]).astype(np.int32)
+        rollouts.append(Rollout(token_ids, sampled, logprobs, masks, 1.0, advantage, 0, 0, 0, ""))
+    return rollouts
+
+
+def computed(policy: Policy, sequences: list[Rollout] | list[Example]) -> int:
+    return sum(len(pack.token_ids) for pack in policy.pack([each.token_ids[:-1] for each in sequences]))
+
+
+def compare(title: str, arms: dict[str, Callable[[], object]], options: Namespace) -> float:
+    """The first arm's time over the second's."""
+    timings = benchlib.interleave(arms, options.rounds, options.device)
+    benchlib.report(title, timings, options.device)
+    first, second = (timing.median for timing in timings.values())
+    return first / second
+
+
+def bench_group(options: Namespace) -> None:
+    policy, group = make_policy(options, layers=2), make_group(6000, 12, 700)
+    batches = {"12 answers": group, "one sequence": group[:1]}
+    arms = {name: partial(forward_backward, policy, Batch(1, each), CONFIG) for name, each in batches.items()}
+    ratio = compare("A prompt of 6,000 tokens with answers of 700", arms, options)
+    memory = [peak_mib(arm, options.device) for arm in arms.values()]
+    for (name, rollouts), mib in zip(batches.items(), memory, strict=True):
+        print(f"{name}: {computed(policy, rollouts)} tokens computed, {mib:.0f} MiB")
+    benchlib.verdict("Time against one sequence", ratio, at_most=4)
+    benchlib.verdict("Memory against one sequence", memory[0] / memory[1], at_most=2.5)
+
+
+def bench_sft(options: Namespace) -> None:
+    policy, tokenizer = make_policy(options, layers=1), load_tokenizer(ModelConfig(name=benchlib.MODEL))
+    messages = [{"role": "user", "content": "word" + " word" * 168}, {"role": "assistant", "content": "a" + " b" * 23}]
+    started = time.perf_counter()
+    turns = Examples(iter([messages * 80]), tokenizer, SEQ_LEN).take(1)
+    print(f"Rendering and tokenising the turns took {time.perf_counter() - started:.2f} s")
+    length = len(turns[-1].token_ids)
+    whole = Example(turns[-1].token_ids, length - sum(len(turn.answer) for turn in turns))
+    batches = {"80 turns": turns, "one sequence": [whole]}
+    arms = {name: partial(sft._forward_backward, policy, each) for name, each in batches.items()}
+    ratio = compare(f"Fine-tuning on a conversation of {length} tokens", arms, options)
+    print(f"{computed(policy, turns)} tokens computed, of {sum(len(turn.token_ids) for turn in turns)} in its turns")
+    benchlib.verdict("Tokens computed against the conversation", computed(policy, turns) / length, at_most=2)
+    benchlib.verdict("Time against one sequence", ratio, at_most=2)
+
+
+def bench_attention(options: Namespace) -> None:
+    (pack,) = pack_sequences([each.token_ids for each in make_group(8000, 16, 512)], 10**6)
+    needed, attend = int((pack.positions + 1).sum()), partial(PackAttention(pack), scale=128**-0.5)
+    causal = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+
+    def states(nodes: int) -> list[torch.Tensor]:
+        made = (torch.randn(1, nodes, heads, 128, dtype=torch.bfloat16, device=options.device) for heads in (16, 8, 8))
+        return [each.transpose(1, 2).requires_grad_() for each in made]
+
+    def run(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        output = function(*inputs)
+        torch.autograd.grad(output, inputs, output.detach())
+
+    packed, plain = states(len(pack.token_ids)), states(round((2 * needed) ** 0.5))
+    arms = {"the pack": partial(run, attend, packed), "causal, as many pairs": partial(run, causal, plain)}
+    ratio = compare("Attention for a prompt of 8,000 tokens with 16 answers of 512", arms, options)
+
+    kept: dict[int, torch.UntypedStorage] = {}
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: kept.setdefault(each.untyped_storage().data_ptr(), each.untyped_storage()), lambda _: None
+    ):
+        least = sum(each.nbytes for each in (*packed, attend(*packed)))
+    saved = sum(storage.nbytes() for storage in kept.values())
+    print(f"Saved for the backward pass in 28 layers: {28 * saved / 2**30:.2f} GiB")
+    mask = flex.block_mask(Sight.of(pack), torch.device(options.device))
+    in_blocks = int((mask.kv_num_blocks + mask.full_kv_num_blocks).sum()) * flex.BLOCK_NODES**2
+    in_tiles = sum(tile.pairs for tile in tiles.cut_into_tiles(Sight.of(pack)))
+    benchlib.verdict("Pairs in the CPU's tiles against those needed", in_tiles / needed, at_most=1.2)
+    benchlib.verdict("Pairs in the GPU's blocks against those needed", in_blocks / needed, at_most=1.2)
+    benchlib.verdict("Time against causal attention", ratio, at_most=1.2)
+    benchlib.verdict("Saved against queries, keys, values and output", saved / least, at_most=1.2)
+
+
+def bench_window(options: Namespace) -> None:
+    group = make_group(2000, 8, 256)
+    alone, packed = (make_policy(options, layers=2, window=512) for _ in range(2))
+    alone.pack_tokens = 0
+    alone.model.set_attn_implementation("sdpa")
+    policies = {"one sequence a pass": alone, "packed": packed}
+    arms = {name: partial(forward_backward, policy, Batch(1, group), CONFIG) for name, policy in policies.items()}
+    ratio = compare("A window of 512 tokens, and a prompt of 2,000 with 8 answers of 256", arms, options)
+    for name, policy in policies.items():
+        print(f"{name}: {computed(policy, group)} tokens computed")
+    benchlib.verdict("Speed of packing", ratio, at_least=1)
+
+
+def main() -> None:
+    benches = {"group": bench_group, "sft": bench_sft, "attention": bench_attention, "window": bench_window}
+    parser = benchlib.parser(__doc__, rounds=2)
+    parser.add_argument("bench", choices=benches)
+    parser.add_argument("--layers", type=int, help="of the model; SmolLM2 has 30, and the default is 1 or 2")
+    options = parser.parse_args()
+    disable_progress_bar()
+    torch.manual_seed(0)
+    benches[options.bench](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,8 @@
 """What each of 1, 2 and 4 CPU ranks reads, writes and holds, in each thing that a trainer does besides its passes.
 
 The ranks are real gloo processes. Every figure is that of the rank with the most. Bytes read are those of `read`, and
-those of the slices that are taken from mapped safetensors files. Memory is the rise of the peak resident size.
+those of the slices that are taken from mapped safetensors files. Memory is the rise of the peak resident size. That
+includes pages of mapped files, which the ranks share, so private memory is also given, from samples 5 ms apart.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import os
 import re
 import shutil
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,7 +45,7 @@ from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.tokens import SampledTokens
 
 VOCAB_SIZE, PROMPT_TOKENS, MASK_IDS, GROUP_SIZE, SEQ_LEN = 8192, 200, 64, 8, 8192
-COLUMNS = ("Read (MB)", "Written (MB)", "Peak memory (MB)", "Time (s)")
+COLUMNS = ("Read (MB)", "Written (MB)", "Peak memory (MB)", "Peak private memory (MB)", "Time (s)")
 
 
 class Counted:
@@ -73,7 +75,20 @@ class Counted:
 
 
 def from_proc(file: str, name: str) -> int:
-    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self", file).read_text())[0])
+    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/thread-self", file).read_text())[0])
+
+
+@contextmanager
+def sampling_private_memory() -> Iterator[list[float]]:
+    samples, done = [from_proc("status", "RssAnon") * 1024 / 1e6], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.005):
+            samples.append(from_proc("status", "RssAnon") * 1024 / 1e6)
+
+    threading.Thread(target=sample, daemon=True).start()
+    yield samples
+    done.set()
 
 
 def stored_bytes(path: Path) -> int:
@@ -121,9 +136,11 @@ def one_rank(folder: Path, rank: int, world_size: int) -> None:
         ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier work has freed would hide this work's
         ranks.max(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = counters()
-        yield
-        figures[work] = (counters() - before).tolist()
+        with sampling_private_memory() as private:
+            before = counters()
+            yield
+            *sizes, seconds = counters() - before
+        figures[work] = [*sizes, max(private) - private[0], seconds]
 
     config, source = TrainerConfig(), ModelConfig(name=str(folder / "model"), dtype="bfloat16")
     run = Run(RunFolder(folder / "run"), source, max_steps=1, seq_len=SEQ_LEN)
@@ -158,7 +175,7 @@ def in_processes(function: Callable[..., None], calls: list[tuple[Any, ...]]) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--layers", type=int, default=28, help="of 1.8 million parameters each")
     parser.add_argument("--experts", type=int, default=0, help="in each layer; 0 for a dense model")
     parser.add_argument("--groups", type=int, default=64, help=f"of {GROUP_SIZE} rollouts of about 1,500 tokens")
@@ -184,7 +201,7 @@ def main() -> None:
             sizes = [stored_bytes(folder / name) / 1e6 for name in ("model", "batch", "run/checkpoints")]
             shutil.rmtree(folder / "run")
     print("\nThe model is {:.0f} MB in bfloat16, the batch {:.0f} MB and a checkpoint {:.0f} MB.".format(*sizes))
-    print(f"{hardware('cpu')} a rank. Medians of {options.rounds} rounds.\n")
+    print(f"{hardware('cpu')} a rank. Rounds: {options.rounds}.\n")
     print("| Work | Ranks |", " | ".join(COLUMNS), "|\n" + "|---" * (2 + len(COLUMNS)) + "|")
     for work, arms in results.items():
         for world_size, rounds in arms.items():

@@ -1,5 +1,6 @@
 """A model of which a rank has loaded only its own rows, from then until FSDP takes it over."""
 
+import ctypes
 import logging
 from collections.abc import Iterable
 from functools import partial
@@ -16,6 +17,9 @@ from prime_rl.trainer.loading import decoder_layers, load_frozen, load_model, re
 from prime_rl.trainer.ranks import Ranks, is_sharded
 
 logger = logging.getLogger(__name__)
+
+# glibc keeps what is freed, and makes poor use of the holes that gathered layers leave.
+_return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _keep: 0)
 
 
 class Shards:
@@ -62,6 +66,8 @@ class Shards:
         return stand_in
 
     def _fill(self, parameters: Iterable[nn.Parameter], device: torch.device | str) -> None:
+        if self._rows:
+            _return_freed_memory(0)
         with torch._C.DisableTorchFunction():  # or a probe would widen the parameter, and a copy would be filled
             for parameter in filter(self._rows.__contains__, parameters):
                 parameter.data = self._rows[parameter].full_tensor().to(device)

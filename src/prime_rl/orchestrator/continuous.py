@@ -51,6 +51,7 @@ class ContinuousCollector(Collector):
         self._places: dict[Group, _Place] = {}
         self._cohort = _Cohort()
         self._wanted = 0  # the episodes that the step is waiting for
+        self._in_turn = False  # it passes over no group
         self._in_line = 0  # those of all groups in the line
         self._unplayed = 0  # those of them that have not ended
         self._waiting = 0  # those of the groups in which all have ended
@@ -75,6 +76,8 @@ class ContinuousCollector(Collector):
 
     async def _take_round(self, episodes: int) -> list[Group]:
         self._wanted = episodes
+        # The groups that end first may all be failed or too easy. If a round had only those, the top-ups must be fair.
+        self._in_turn = bool(self.taken) and episodes >= self._batch_size
         self._fill()
         await self._until(lambda: self._waiting >= episodes and plays_of(self._oldest_finished()) >= episodes)
         enough_at = time.perf_counter()
@@ -101,7 +104,9 @@ class ContinuousCollector(Collector):
         """As many as the step wants, if there are."""
         found, missing = [], self._wanted
         for group, task in self.under_way.items():
-            if missing > 0 and task.done():
+            if missing <= 0 or (self._in_turn and not task.done()):
+                break
+            if task.done():
                 found.append(group)
                 missing -= group.source.group_size
         return found

@@ -178,6 +178,21 @@ def test_failures_count_as_in_the_repeatable_mode_though_they_end_first(max_infl
         assert failed[True] >= 24 and sorted(simulation.taken) == list(range(simulation.started))
 
 
+@pytest.mark.parametrize("refill", [False, True])
+@pytest.mark.parametrize("max_inflight", [64, 200])
+def test_groups_without_signal_that_end_first_do_not_use_up_the_top_ups(max_inflight, refill):
+    def is_hard(group):
+        return group.number % 4 == 0  # so each step of the repeatable mode has signal
+
+    def result(group, member, version):
+        return EPISODE[member * is_hard(group), version]
+
+    config = settings(max_inflight, refill=refill)
+    played = Simulation(config, lambda group, _: 100 if is_hard(group) else 1, result).run()
+    assert all(any(map(is_hard, batch)) for batch in played.batches)
+    assert sorted(played.taken) == list(range(played.started))
+
+
 def test_a_source_that_runs_dry_between_steps_stops_the_run_with_its_cause():
     class Dry(Simulation):
         def groups(self):

@@ -118,6 +118,7 @@ class Collector:
                     self._require_few_failures(group)
 
     async def _play_member(self, group: Group, member: int) -> Sequence[Episode | Dropped]:
+        results: Sequence[Episode | Dropped] = []
         with self._ending_the_step():
             async with self.slots:
                 results = await self._play(group, member)
@@ -126,8 +127,7 @@ class Collector:
             if drops := [result for result in results if isinstance(result, Dropped)]:
                 group.drops += drops
                 self._require_few_failures(group)
-            return results
-        return []
+        return results
 
     @contextmanager
     def _ending_the_step(self) -> Iterator[None]:

@@ -139,3 +139,21 @@ def test_a_task_may_hold_what_json_cannot(folder):
     task = read_transcripts(folder.transcript(1))[0].task
     assert (task.keys(), task["grid"]) == ({"prompt", "grid", "anything", "level"}, [[1, 0], [0, 1]])
     assert task["anything"] == {"(1, 2)": "/w==", "half": "\\ud83d", "kind": "range(0, 3)", "nan": None}
+
+
+def test_failures_that_stop_the_run_between_two_steps_are_all_written(folder):
+    async def play(group, member):
+        return [Dropped("error", f"{group.number} {member}")]
+
+    async def main():
+        groups = (Group(SOURCE, TASK, 0, {"source": number}) for number in itertools.count())
+        collector, batcher = Collector(CONFIG, play, groups), Batcher(CONFIG, 1)
+        for group in itertools.islice(groups, 2):
+            collector.start(group)
+        await asyncio.wait(collector.under_way.values())
+        with Transcriber(TranscriptsConfig(), folder).step(1, collector, batcher):
+            await collector.take(1)
+
+    with pytest.raises(UserError, match="Too many rollouts fail"):
+        asyncio.run(main())
+    assert [each.detail for each in read_transcripts(folder.transcript(1))] == ["0 0", "0 1", "1 0", "1 1"]

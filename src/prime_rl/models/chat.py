@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import renderers
@@ -12,6 +13,7 @@ from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.folder import origin
+from prime_rl.models.growing_text import GrowingText
 from prime_rl.models.tokenizer import Tokenizer, encode, load_tokenizer, named_end_tokens, source_folder
 
 logger = logging.getLogger(__name__)
@@ -36,9 +38,12 @@ def check_renderer(renderer: RendererConfig) -> None:
 
 
 class Chat:
-    """A model's way to write and read messages. `name` is the renderer in use, which is never `auto`."""
+    """A model's way to write and read messages. `name` is the renderer in use, which is never `auto`.
 
-    def __init__(self, model: ModelConfig | Tokenizer, renderer: RendererConfig) -> None:
+    `turn_by_turn` gives the same tokens, and sooner for a caller that renders one conversation's turns in a row.
+    """
+
+    def __init__(self, model: ModelConfig | Tokenizer, renderer: RendererConfig, *, turn_by_turn: bool = False) -> None:
         check_renderer(renderer)
         self.tokenizer = load_tokenizer(model) if isinstance(model, ModelConfig) else model
         folder = source_folder(self.tokenizer)
@@ -52,6 +57,9 @@ class Chat:
         known = self._renderer.get_stop_token_ids()
         self.stop_token_ids = list(dict.fromkeys([*known, *named_end_tokens(self.tokenizer), *self._end_of_turn()]))
         self._unknown_to_renderer = set(self.stop_token_ids) - set(known)
+        self._encode: Callable[[str], list[int]] = partial(encode, self.tokenizer)
+        if turn_by_turn:
+            self._encode = GrowingText(self.tokenizer, self.stop_token_ids).encode
 
     def require_tools(self) -> None:
         if not getattr(self._renderer, "supports_tools", True):
@@ -94,7 +102,7 @@ class Chat:
             text = self.tokenizer.apply_chat_template(
                 list(messages), add_generation_prompt=add_generation_prompt, tokenize=False
             )
-            return encode(self.tokenizer, text)  # what the renderer would give, sooner
+            return self._encode(text)  # what the renderer would give, sooner
         return self._renderer.render_ids(
             list(messages), tools=tools or None, add_generation_prompt=add_generation_prompt
         )

@@ -43,7 +43,7 @@ class Examples:
     ) -> None:
         self.conversations, self.tokenizer, self.seq_len = conversations, tokenizer, seq_len
         self.too_long = 0
-        self._chat = Chat(tokenizer, renderer or RendererConfig())
+        self._chat = Chat(tokenizer, renderer or RendererConfig(), turn_by_turn=True)
         self._kept_roles: set[tuple[str, ...]] = set()
         self._warned = False
 

@@ -5,8 +5,11 @@ Both get the same cores, model, prompts, reward, sampling, batch and length limi
 Ours generates with vLLM while it trains, replays the masks, and keeps float32 masters. TRL generates with transformers
 and then trains, with no replay (which needs vLLM there), reference model, dropout or activation checkpointing.
 
-Start-up and the first step are left out of both, and TRL's first has answers of only two tokens. Our last step is left
-out too, as no rollouts are made during it. bench_trl_trainer.py compares the trainers alone.
+Start-up and the first step are left out of both, and TRL's first has answers of only two tokens. Two more of our steps
+are left out: the second, whose rollouts are made while the trainer starts, and the last, during which none are made.
+
+`rl` gives its processes huge pages. Set GLIBC_TUNABLES=glibc.malloc.hugetlb=1 to give them to TRL too.
+bench_trl_trainer.py compares the trainers alone.
 """
 
 import json
@@ -39,7 +42,7 @@ def our_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     sampling = {"top_p": benchlib.TOP_P, "top_k": benchlib.TOP_K, "max_completion_tokens": options.tokens}
     train = {"sampling": sampling, "source": [{"name": "reverse-text", "env": {"taskset": taskset}}]}
     config = {
-        "max_steps": options.steps + 2,
+        "max_steps": options.steps + 3,
         "seq_len": 96 + options.tokens,
         "model": {"name": benchlib.MODEL, "dtype": "bfloat16"},
         "orchestrator": {"batch_size": options.batch_size, "group_size": GROUP_SIZE, "train": train},
@@ -51,7 +54,7 @@ def our_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
     folder = RunFolder(scratch / "rl")
-    rows = [json.loads(line) for line in folder.metrics.read_text().splitlines()][1:-1]
+    rows = [json.loads(line) for line in folder.metrics.read_text().splitlines()][2:-1]
     for name in ("time/collect", "time/wait_for_batch", "time/forward_backward", "time/broadcast_weights"):
         print(f"prime_rl {name}: {statistics.median(row[name] for row in rows):.2f} s")
     batches = [read_batch(folder.batch(row["step"])) for row in rows]

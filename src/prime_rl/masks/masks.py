@@ -65,12 +65,12 @@ class SamplingMasks:
         return _EncodedMasks(data, max_bytes) if lazy else SamplingMasks(*decode(data, max_bytes))
 
     @classmethod
-    def from_base64(cls, text: str, *, max_bytes: int = MAX_DECODED_BYTES, lazy: bool = False) -> "SamplingMasks":
+    def from_base64(cls, text: str, *, max_bytes: int = MAX_DECODED_BYTES) -> "SamplingMasks":
         try:
             data = binascii.a2b_base64(text, strict_mode=True)
         except ValueError as error:
             raise ValueError(f"damaged masks: not base64 ({error})") from None
-        return cls.from_bytes(data, max_bytes=max_bytes, lazy=lazy)
+        return cls.from_bytes(data, max_bytes=max_bytes)
 
     @classmethod
     def concat(cls, parts: Iterable["SamplingMasks"]) -> "SamplingMasks":

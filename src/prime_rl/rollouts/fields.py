@@ -44,15 +44,10 @@ FIELDS: dict[str, TokenField] = {
 }
 
 
-def from_base64(text: str) -> bytes:
-    """Several times as fast as Python's own. Raises ValueError."""
-    return msgspec.convert(text, bytes)
-
-
 def read_field(name: str, pieces: Iterable[str | None]) -> np.ndarray:
     """A field from the chunks of one reply, any of which may hold some of its rows as a `.npy` file in base64."""
     try:
-        arrays = [_read_npy(from_base64(piece)) for piece in pieces if piece]
+        arrays = [_read_npy(msgspec.convert(piece, bytes)) for piece in pieces if piece]
         if not arrays:
             raise ValueError("the server sent none")
         return np.concatenate(arrays, dtype=FIELDS[name].dtype)

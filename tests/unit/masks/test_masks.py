@@ -55,7 +55,7 @@ def test_lazy_masks_are_counted_joined_and_stored_without_being_decoded(vocab_si
     cuts = [0, *np.sort(rng.integers(len(masks), size=4)), len(masks)]
     with monkeypatch.context() as patch:
         patch.setattr(Sections, "decode", None)
-        parts = [SamplingMasks.from_base64(masks[start:end].to_base64(), lazy=True) for start, end in pairwise(cuts)]
+        parts = [SamplingMasks.from_bytes(masks[start:end].to_bytes(), lazy=True) for start, end in pairwise(cuts)]
         lazy = SamplingMasks.concat(parts)
         assert (lazy.to_bytes(), lazy.nbytes, len(lazy)) == (masks.to_bytes(), masks.nbytes, len(masks))
         np.testing.assert_array_equal(lazy.counts, masks.counts, strict=True)

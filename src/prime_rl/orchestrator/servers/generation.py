@@ -1,20 +1,21 @@
 """One request to vLLM's token route, and the checks on its reply."""
 
 import functools
+import struct
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from types import GenericAlias
 from typing import Any
 
 import msgspec
 import numpy as np
+import pybase64
 from numpy.typing import NDArray
 
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, from_base64, read_field
+from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, read_field
 from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES, mask_seal
 
 GENERATE_ROUTE = "/inference/v1/generate"
@@ -183,10 +184,8 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
     cut_short = _last(chunks).finish_reason == "length"
     pieces = {name: [getattr(chunk, name, None) for chunk in chunks] for name in FIELDS}
     chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.sampling_mask]
-    token_ids = np.fromiter(chain.from_iterable(chunk.token_ids or () for chunk in chunks), np.int32)
     try:
-        if not len(token_ids):
-            raise ValueError("it has no tokens")
+        token_ids = _token_ids(chunks)
         logprobs = _logprobs(chunks)
         masks = _masks(chunks, token_ids, vocab_size) if request.sampling.replays else None
         fields = {name: read_field(name, sent) for name, sent in pieces.items() if any(sent)}
@@ -209,6 +208,16 @@ def _last(chunks: Sequence[Chunk]) -> Chunk:
 
 def _unfit(request: Request, cause: object) -> UserError:
     return UserError(f"The reply to request {request.name} can't be trained on: {cause}.")
+
+
+def _token_ids(chunks: Sequence[Chunk]) -> NDArray[np.int32]:
+    try:  # struct reads a list over twice as fast as NumPy does
+        packed = bytearray().join(struct.pack(f"{len(ids)}i", *ids) for chunk in chunks if (ids := chunk.token_ids))
+    except struct.error:
+        raise ValueError("it has a token id that doesn't fit in 32 bits") from None
+    if not packed:
+        raise ValueError("it has no tokens")
+    return np.frombuffer(packed, np.int32)
 
 
 def _logprobs(chunks: Sequence[Chunk]) -> NDArray[np.float32]:
@@ -247,7 +256,7 @@ def _masks(chunks: Sequence[Chunk], token_ids: NDArray[np.int32], vocab_size: in
 
 def _unpacked(what: str, text: str, read: Callable[[bytes], Any]) -> Any:
     try:
-        return read(from_base64(text))
+        return read(pybase64.b64decode(text, validate=True))
     except ValueError as error:
         raise ValueError(f"its {what} can't be read ({error})") from None
 

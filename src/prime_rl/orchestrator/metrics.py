@@ -68,17 +68,25 @@ def mask_metrics(groups: Sequence[Group]) -> tuple[dict[str, float], dict[int, i
             at_bound += [part.counts >= sampling.top_k_bound for part in own]
     if not masks:
         return {}, {}
-    sizes = np.concatenate([part.counts for part in masks])
+    tally = np.bincount(np.concatenate([part.counts for part in masks]))  # of masks by size, so that none are sorted
+    sizes, total = tally.nonzero()[0], tally.sum()
     metrics = {
-        "replay/mask_size/mean": sizes.mean(),
-        "replay/mask_size/p50": np.percentile(sizes, 50),
-        "replay/mask_size/p99": np.percentile(sizes, 99),
-        "replay/mask_size/max": sizes.max(),
-        "replay/singleton_fraction": (sizes == 1).mean(),
-        "replay/wide_fraction": (sizes > MAX_NARROW_IDS).mean(),
-        "replay/bytes_per_token": sum(len(part.to_bytes()) for part in masks) / len(sizes),
+        "replay/mask_size/mean": sizes @ tally[sizes] / total,
+        "replay/mask_size/p50": _percentile(tally, 50),
+        "replay/mask_size/p99": _percentile(tally, 99),
+        "replay/mask_size/max": sizes[-1],
+        "replay/singleton_fraction": tally[1] / total,
+        "replay/wide_fraction": tally[MAX_NARROW_IDS + 1 :].sum() / total,
+        "replay/bytes_per_token": sum(len(part.to_bytes()) for part in masks) / total,
     }
     if at_bound:
         metrics["replay/top_k_bound_fraction"] = np.concatenate(at_bound).mean()
-    by_power = np.bincount(np.ceil(np.log2(sizes)).astype(int))
+    by_power = np.bincount(np.ceil(np.log2(sizes)).astype(int), tally[sizes])
     return metrics, {2**power: int(count) for power, count in enumerate(by_power) if count}
+
+
+def _percentile(tally: np.ndarray, percent: float) -> float:
+    """`np.percentile` of values among which each `i` comes `tally[i]` times."""
+    rank, fraction = divmod((tally.sum() - 1) * percent / 100, 1)
+    below, above = tally.cumsum().searchsorted([rank, rank + 1], side="right")
+    return below + (above - below) * fraction

@@ -142,6 +142,8 @@ def file_cases(model, folder, ranks):
     full = patch.object(weights_file, "_write_at", side_effect=None if ranks.first else OSError(28, "No space left"))
     with full, pytest.raises(UserError, match="rank 1 failed" if ranks.first else "Can't write .*step_1: No space"):
         broadcast(policy, folder / "full/step_1")
+    with pytest.raises(UserError, match="rank 1 failed" if ranks.first else "a file system that their hosts share"):
+        broadcast(policy, folder / f"disk_of_host_{ranks.rank}/step_1")
     with pytest.raises(UserError, match="is damaged"):
         train(CONFIG, run_of(folder / "damaged", model, start_step=2))
 

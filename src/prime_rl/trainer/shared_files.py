@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, publishing
 from prime_rl.files.crc import file_checksum, followed_by
+from prime_rl.files.polling import exists_now
 from prime_rl.trainer.ranks import Ranks
 
 
@@ -29,7 +30,13 @@ def publishing_together(destination: Path, ranks: Ranks, *, durable: bool = Fals
         with writing_together(destination, ranks):
             if ranks.first:
                 publication.enter_context(publishing(destination, durable=durable)).mkdir()
-        yield partial_path(destination)
+        with ranks.together():
+            if not exists_now(scratch := partial_path(destination)):  # a host may remember an earlier one of that name
+                raise UserError(
+                    f"Can't write {destination}: trainer rank {ranks.rank} does not see the folder that rank 0 made "
+                    "for it. All ranks write there, so it must be on a file system that their hosts share."
+                )
+        yield scratch
         ranks.max(0)  # until the last has finished writing
         with ranks.together():
             publication.close()

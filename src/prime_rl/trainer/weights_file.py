@@ -1,6 +1,7 @@
 """One safetensors file, of which each rank writes its own stretch."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -66,7 +67,8 @@ def write_weights_file(assembly: Assembly, path: Path, destination: Path) -> dic
 
 
 def _write_at(path: Path, offset: int, content: bytes | memoryview) -> None:
-    with path.open("r+b") as file:
+    # Not "r+b": for a file that it may also read, an NFS client fetches the bytes around a write and sends them back.
+    with open(os.open(path, os.O_WRONLY), "wb") as file:
         file.seek(offset)
         file.write(content)
 

@@ -57,7 +57,7 @@ def _run(model: PreTrainedModel, attention: PackAttention, device: torch.device)
 def logit_scale(model: PreTrainedModel) -> float:
     """The `s` for which the logits are `s * (hidden @ weight.T + bias)`. Any other head is refused."""
     head, name = model.get_output_embeddings(), type(model).__name__
-    hidden = _alone(model, SEQUENCES[0]) if model.base_model is not model else None
+    hidden = _apart(model, SEQUENCES[:1]) if model.base_model is not model else None
     if hidden is None or not isinstance(head, nn.Linear) or head.in_features != hidden.shape[1]:
         raise UserError(f"{name} can't be trained: its head is not one linear layer over the last hidden state.")
     product = head(hidden).double()
@@ -83,7 +83,7 @@ def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None
     torch.backends.cuda.enable_cudnn_sdp(False)
     if reason := _obstacle_in_config(model):
         return reason
-    expected = torch.cat([_alone(model, sequence) for sequence in SEQUENCES])
+    expected = _apart(model, SEQUENCES)
     (pack,) = pack_sequences(SEQUENCES, sum(map(len, SEQUENCES)))
     own_attention = model.config._attn_implementation
     AttentionInterface.register(TREE_ATTENTION, packed_attention)
@@ -123,8 +123,12 @@ def _window_in_config(model: PreTrainedModel) -> int | None:
     return getattr(config, "sliding_window", None) if slides else None
 
 
-def _alone(model: PreTrainedModel, sequence: np.ndarray) -> Tensor:
-    return model.base_model(input_ids=torch.from_numpy(sequence)[None], use_cache=False)[0][0]
+def _apart(model: PreTrainedModel, sequences: list[np.ndarray]) -> Tensor:
+    """Their hidden states, end to end. They are the rows of one pass, since each pass gathers a sharded model."""
+    longest = max(map(len, sequences))
+    ids = np.stack([np.pad(each, (0, longest - len(each)), "edge") for each in sequences])
+    rows = model.base_model(input_ids=torch.from_numpy(ids), use_cache=False)[0]
+    return torch.cat([row[: len(each)] for row, each in zip(rows, sequences, strict=True)])
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

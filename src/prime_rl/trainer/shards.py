@@ -13,10 +13,23 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist
 
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.trainer.loading import decoder_layers, load_frozen, load_model, replace_parameters
+from prime_rl.errors import UserError
+from prime_rl.guards import require_unchanged
+from prime_rl.trainer.loading import Prepare, decoder_layers, load_frozen, load_model, replace_parameters
 from prime_rl.trainer.ranks import Ranks, is_sharded
 
 logger = logging.getLogger(__name__)
+
+SUPPORTED_TRANSFORMERS = "5.25.1"
+# `load_model` puts `_split` in the place of `maybe_distribute_model`, and relies on the rest to read a DTensor's rows.
+# Delete when `from_pretrained` can shard a model's parameters without also applying FSDP to it.
+FINGERPRINTS = {
+    "transformers:PreTrainedModel.from_pretrained": "80810854",
+    "transformers:PreTrainedModel.prepare_distribute_model": "4f715ef7",
+    "transformers:PreTrainedModel.maybe_distribute_model": "d4958f76",
+    "transformers.core_model_loading:set_param_for_module": "0c474ce3",
+    "transformers.distributed.sharding_utils:DtensorShardOperation": "11be21bd",
+}
 
 # glibc keeps what is freed, and makes poor use of the holes that gathered layers leave.
 _return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _keep: 0)
@@ -31,7 +44,7 @@ class Shards:
 
     def __init__(self, source: ModelConfig, ranks: Ranks, *, frozen: bool) -> None:
         self.ranks = ranks
-        split = partial(_split, ranks) if ranks.world_size > 1 else None
+        split = _splitter(ranks) if ranks.world_size > 1 else None
         self.model = load_frozen(source, split) if frozen else load_model(source, prepare=split).eval()
         self._rows: dict[nn.Parameter, Any] = {}
         self._hooks: dict[nn.Module, list[Any]] = {}
@@ -85,6 +98,16 @@ class Shards:
 
 def _nothing_like(parameter: Tensor) -> Tensor:
     return torch.full((), torch.nan, dtype=parameter.dtype).expand(parameter.shape)
+
+
+def _splitter(ranks: Ranks) -> Prepare | None:
+    """Another transformers is not refused, since loading the whole model needs none of its internals."""
+    try:
+        require_unchanged("Loading in shards", "transformers", SUPPORTED_TRANSFORMERS, FINGERPRINTS)
+    except UserError as error:
+        logger.warning("Each rank loads the whole model before it is sharded. %s", error)
+        return None
+    return partial(_split, ranks)
 
 
 def _split(ranks: Ranks, model: PreTrainedModel) -> None:

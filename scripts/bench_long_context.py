@@ -1,4 +1,4 @@
-"""The trainer on long prompts and conversations, in bfloat16.
+"""The trainer on long prompts and conversations, in bfloat16, or in float32 on a CPU that lacks it.
 
 group      a prompt of 6,000 tokens with 12 answers of 700, against one such sequence, at default settings
 sft        a conversation of 80 turns, against one sequence with the same tokens and answers
@@ -47,7 +47,8 @@ def make_policy(options: Namespace, layers: int, window: int | None = None) -> P
     config = AutoConfig.for_model("mistral", num_hidden_layers=options.layers or layers, **settings)
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        return Policy(ModelConfig(name=folder, dtype="bfloat16"), CONFIG, SEQ_LEN, Ranks(torch.device(options.device)))
+        source = ModelConfig(name=folder, dtype=benchlib.fastest_dtype(options.device))
+        return Policy(source, CONFIG, SEQ_LEN, Ranks(torch.device(options.device)))
 
 
 def make_group(prompt_length: int, answers: int, answer_length: int) -> list[Rollout]:
@@ -108,9 +109,10 @@ def bench_attention(options: Namespace) -> None:
     (pack,) = pack_sequences([each.token_ids for each in make_group(8000, 16, 512)], 10**6)
     needed, attend = int((pack.positions + 1).sum()), partial(PackAttention(pack), scale=128**-0.5)
     causal = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    dtype = getattr(torch, benchlib.fastest_dtype(options.device))
 
     def states(nodes: int) -> list[torch.Tensor]:
-        made = (torch.randn(1, nodes, heads, 128, dtype=torch.bfloat16, device=options.device) for heads in (16, 8, 8))
+        made = (torch.randn(1, nodes, heads, 128, dtype=dtype, device=options.device) for heads in (16, 8, 8))
         return [each.transpose(1, 2).requires_grad_() for each in made]
 
     def run(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> None:
@@ -127,7 +129,7 @@ def bench_attention(options: Namespace) -> None:
     ):
         least = sum(each.nbytes for each in (*packed, attend(*packed)))
     saved = sum(storage.nbytes() for storage in kept.values())
-    print(f"Saved for the backward pass in 28 layers: {28 * saved / 2**30:.2f} GiB")
+    print(f"Saved for the backward pass in 28 layers, in {dtype}: {28 * saved / 2**30:.2f} GiB")
     mask = flex.block_mask(Sight.of(pack), torch.device(options.device))
     in_blocks = int((mask.kv_num_blocks + mask.full_kv_num_blocks).sum()) * flex.BLOCK_NODES**2
     in_tiles = sum(tile.pairs for tile in tiles.cut_into_tiles(Sight.of(pack)))
@@ -152,7 +154,7 @@ def bench_window(options: Namespace) -> None:
 
 def main() -> None:
     benches = {"group": bench_group, "sft": bench_sft, "attention": bench_attention, "window": bench_window}
-    parser = benchlib.parser(__doc__, rounds=2)
+    parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("bench", choices=benches)
     parser.add_argument("--layers", type=int, help="of the model; SmolLM2 has 30, and the default is 1 or 2")
     options = parser.parse_args()

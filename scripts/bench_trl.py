@@ -1,6 +1,7 @@
 """A whole RL step on SmolLM2, in trained completion tokens a second: `rl` against TRL's GRPOTrainer.
 
-Both get the same cores, model, prompts, reward, sampling, batch and length limit, and compute in bfloat16.
+Both get the same cores, model, prompts, reward, sampling, batch and length limit. They compute in bfloat16, or in
+float32 on a CPU that lacks it.
 
 Ours generates with vLLM while it trains, replays the masks, and keeps float32 masters. TRL generates with transformers
 and then trains, with no replay (which needs vLLM there), reference model, dropout or activation checkpointing.
@@ -44,7 +45,7 @@ def our_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     config = {
         "max_steps": options.steps + 3,
         "seq_len": 96 + options.tokens,
-        "model": {"name": benchlib.MODEL, "dtype": "bfloat16"},
+        "model": {"name": benchlib.MODEL, "dtype": options.dtype},
         "orchestrator": {"batch_size": options.batch_size, "group_size": GROUP_SIZE, "train": train},
         "trainer": {"optim": {"lr": LR}},
     }
@@ -93,8 +94,8 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
         beta=0.0,
         disable_dropout=True,
         activation_checkpointing=False,
-        model_init_kwargs={"dtype": options.trl_weights},
-        bf16=options.trl_weights == "float32",
+        model_init_kwargs={"dtype": options.trl_weights or options.dtype},
+        bf16=options.trl_weights == "float32" and options.dtype == "bfloat16",
         use_cpu=options.device == "cpu",
         report_to="none",
         save_strategy="no",
@@ -118,11 +119,11 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int, default=16, help="rollouts in one of TRL's passes")
     parser.add_argument(
         "--trl-weights",
-        default="bfloat16",
         choices=["bfloat16", "float32"],
-        help="float32, under autocast, matches our master weights; bfloat16 spares TRL that cost",
+        help="float32, under autocast, matches our master weights; by default TRL is spared that cost",
     )
     options = parser.parse_args()
+    options.dtype = benchlib.fastest_dtype(options.device)
     os.environ.update(WANDB_MODE="offline", HF_HUB_DISABLE_TELEMETRY="1")
     if options.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -133,7 +134,8 @@ def main() -> None:
         for name in options.arms * options.rounds:
             steps[name] += {"prime_rl": our_steps, "TRL": trl_steps}[name](options, texts, Path(scratch))
 
-    print(f"\nAn RL step of {options.batch_size} rollouts on SmolLM2\n{benchlib.hardware(options.device)}\n")
+    print(f"\nAn RL step of {options.batch_size} rollouts on SmolLM2, in {options.dtype}")
+    print(f"{benchlib.hardware(options.device)}\n")
     print("| Arm | Trained tokens a second (least to most) | Median step | Mean completion |\n|---|---|---|---|")
     overall = {}
     for name, timed in steps.items():

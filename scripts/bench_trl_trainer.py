@@ -1,8 +1,9 @@
 """The trainer's step alone on SmolLM2, on one batch with long prompts: ours against TRL's GRPOTrainer.
 
-A step is the forward and backward passes, clipping and AdamW. The answers and their masks are the model's own. Ours
-has its default settings, with replay, bfloat16 passes and float32 masters. TRL has its default loss and bfloat16
-weights, with no masters, reference model, dropout or activation checkpointing, and runs with and without its replay.
+A step is the forward and backward passes, clipping and AdamW. The answers and their masks are the model's own. Both
+compute in bfloat16, or in float32 on a CPU that lacks it. Ours has its default settings, with replay and float32
+masters. TRL has its default loss, with no masters, reference model, dropout or activation checkpointing, and runs with
+and without its replay.
 
 On a CPU, TRL's head also scores the prompts' tokens, which its GPU head skips. `--plain-head` adds an arm without that
 cost, which is not a path of TRL's: its loss over a plain softmax at the answers' tokens.
@@ -69,7 +70,7 @@ def trl_trainer(kind: type[trl.GRPOTrainer], options: Namespace, scratch: str) -
         beta=0.0,
         disable_dropout=True,
         activation_checkpointing=False,
-        model_init_kwargs={"dtype": "bfloat16"},
+        model_init_kwargs={"dtype": benchlib.fastest_dtype(options.device)},
         bf16=False,
         use_cpu=options.device == "cpu",
         report_to="none",
@@ -104,7 +105,7 @@ def trl_step(trainer: trl.GRPOTrainer, micro_batch: int, replay: bool, rollouts:
 
 
 def main() -> None:
-    parser = benchlib.parser(__doc__, rounds=2)
+    parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("--groups", type=int, default=1, help=f"prompts, each with {GROUP_SIZE} answers")
     parser.add_argument("--prompt-tokens", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=48, help="in an answer")
@@ -112,8 +113,9 @@ def main() -> None:
     parser.add_argument("--plain-head", action="store_true")
     options = parser.parse_args()
     ranks, length = Ranks(torch.device(options.device)), options.prompt_tokens + options.tokens
-    policy = Policy(ModelConfig(name=benchlib.MODEL, dtype="bfloat16"), CONFIG, length, ranks)
-    rollouts = sample_answers(long_prompts(options.groups, options.prompt_tokens), GROUP_SIZE, options.tokens)
+    dtype = benchlib.fastest_dtype(options.device)
+    policy = Policy(ModelConfig(name=benchlib.MODEL, dtype=dtype), CONFIG, length, ranks)
+    rollouts = sample_answers(long_prompts(options.groups, options.prompt_tokens), GROUP_SIZE, options.tokens, dtype)
 
     with tempfile.TemporaryDirectory() as scratch:
         theirs = partial(trl_step, trl_trainer(trl.GRPOTrainer, options, scratch), options.trl_micro_batch)
@@ -132,7 +134,7 @@ def main() -> None:
     title = (
         f"A trainer step on {len(rollouts)} answers of {options.tokens} tokens to prompts of {options.prompt_tokens}"
     )
-    benchlib.report(f"{title}, against TRL {trl.__version__}", timings, options.device)
+    benchlib.report(f"{title}, in {dtype}, against TRL {trl.__version__}", timings, options.device)
     computed = sum(len(pack.token_ids) for pack in policy.pack([each.token_ids[:-1] for each in rollouts]))
     print(f"Tokens computed: {computed} by prime_rl, {len(rollouts) * length} by TRL")
     ratios = {name: timing.median / timings["prime_rl"].median for name, timing in timings.items()}

@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from prime_rl.launcher.machine import fastest_cpu_dtype
 from prime_rl.masks import SamplingMasks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,6 +51,11 @@ def parser(description: str | None, rounds: int = 5) -> argparse.ArgumentParser:
     arguments.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     arguments.add_argument("--rounds", type=int, default=rounds, help="timed turns of each arm")
     return arguments
+
+
+def fastest_dtype(device: str) -> Literal["bfloat16", "float32"]:
+    """What `rl` would compute in here. Timing emulated bfloat16 would say nothing about a real run."""
+    return "bfloat16" if device == "cuda" else fastest_cpu_dtype()
 
 
 def interleave(

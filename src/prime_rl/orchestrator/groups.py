@@ -5,17 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from prime_rl.algorithm.advantages import Advantage, grpo
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.sampling import SamplingConfig
-from prime_rl.orchestrator.servers.generation import Completion
 from prime_rl.orchestrator.servers.pool import Affinity
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.rollouts.turns import join_turns
+from prime_rl.rollouts.turns import Turn, join_turns
 
 DropReason = Literal["error", "timeout", "too_long", "stale", "by_env", "no_reward"]
 Message = dict[str, Any]  # as in OpenAI's chat API
@@ -34,13 +30,6 @@ class Source:
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig, hash=False)
     sampling_name: str = ""  # in an eval, that of a further sampling
     algo: AlgoConfig = field(default_factory=AlgoConfig, hash=False)  # in an eval, the default
-
-
-@dataclass(frozen=True, eq=False)
-class Turn:
-    prompt_ids: NDArray[np.int32]
-    completion: Completion
-    duration_s: float
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.messages import Call, CallModel, Result
 from prime_rl.orchestrator.environments.tasks import derive_seed, is_scored_in_groups, place_of, prompt_of
 from prime_rl.orchestrator.environments.workers import Workers
-from prime_rl.orchestrator.groups import Dropped, Episode, Group, Turn
+from prime_rl.orchestrator.groups import Dropped, Episode, Group
 from prime_rl.orchestrator.routes import rows_held, with_whole_routes
-from prime_rl.orchestrator.servers.generation import Completion, Request, RequestFailed
+from prime_rl.orchestrator.servers.generation import Request, RequestFailed
 from prime_rl.orchestrator.servers.pool import ServerPool
+from prime_rl.rollouts.turns import Completion, Turn
 
 PlayTask = Callable[[Group, CallModel], Awaitable[Result]]  # as `Workers.play`
 

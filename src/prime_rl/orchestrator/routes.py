@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from prime_rl.orchestrator.groups import Turn
+from prime_rl.rollouts.turns import Turn
 
 ROUTES = "routed_experts"
 

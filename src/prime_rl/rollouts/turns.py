@@ -1,7 +1,7 @@
 """From the turns of an episode to the token sequences that the trainer learns from."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +11,23 @@ from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.fields import Fields, join_fields
 
 
-class Sampled(Protocol):
+@dataclass(frozen=True, eq=False)
+class Completion:
     """What the server sampled in one turn."""
 
-    @property
-    def token_ids(self) -> NDArray[np.int32]: ...
-    @property
-    def logprobs(self) -> NDArray[np.float32]: ...
-    @property
-    def masks(self) -> SamplingMasks | None: ...
-    @property
-    def fields(self) -> Fields: ...
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    masks: SamplingMasks | None  # None exactly when replay is off
+    cut_short: bool
+    policy_version: int  # the oldest that sampled any of the tokens, by the server's own account
+    fields: Fields = field(default_factory=dict)  # those of `FIELDS` that the reply holds
 
 
-class Turn(Protocol):
-    @property
-    def prompt_ids(self) -> NDArray[np.int32]: ...
-    @property
-    def completion(self) -> Sampled: ...
+@dataclass(frozen=True, eq=False)
+class Turn:
+    prompt_ids: NDArray[np.int32]
+    completion: Completion
+    duration_s: float
 
 
 def join_turns(

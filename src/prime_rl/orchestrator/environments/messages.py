@@ -10,7 +10,7 @@ import msgspec
 from prime_rl.custom.rewards import Scores
 from prime_rl.orchestrator import groups
 from prime_rl.orchestrator.groups import Dropped
-from prime_rl.orchestrator.servers.generation import Completion
+from prime_rl.rollouts.turns import Completion
 
 LENGTH_BYTES = 4
 

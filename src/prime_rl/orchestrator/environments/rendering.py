@@ -15,7 +15,7 @@ from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
-from prime_rl.orchestrator.servers.generation import Completion
+from prime_rl.rollouts.turns import Completion
 
 RECENT_PROMPTS = 64  # a group's rollouts open with the same messages, at about the same time
 

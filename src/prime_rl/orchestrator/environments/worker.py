@@ -38,7 +38,8 @@ from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.scoring import Scoring, current_scoring
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.hangs import TICKS, DaemonThreads
-from prime_rl.orchestrator.servers.generation import Completion, RequestFailed
+from prime_rl.orchestrator.servers.generation import RequestFailed
+from prime_rl.rollouts.turns import Completion
 
 logger = logging.getLogger(__name__)
 

@@ -46,7 +46,8 @@ from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.worker import WHO_IS_RUNNING, WorkerProcess
 from prime_rl.orchestrator.groups import Dropped, Group
 from prime_rl.orchestrator.hangs import TICKS
-from prime_rl.orchestrator.servers.generation import Completion, RequestFailed
+from prime_rl.orchestrator.servers.generation import RequestFailed
+from prime_rl.rollouts.turns import Completion
 from prime_rl.run.run import Run
 
 logger = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import GenericAlias
 from typing import Any
 
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.fields import FIELDS, Fields, check_fields, read_field
+from prime_rl.rollouts.fields import FIELDS, check_fields, read_field
+from prime_rl.rollouts.turns import Completion
 from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES, mask_seal
 
 GENERATE_ROUTE = "/inference/v1/generate"
@@ -79,22 +80,12 @@ class Request:
         return msgspec.json.encode({**body, "cache_salt": cache_salt, "stream": stream})
 
 
-@dataclass(frozen=True, eq=False)
-class Completion:
-    token_ids: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
-    masks: SamplingMasks | None  # None exactly when replay is off
-    cut_short: bool
-    policy_version: int  # the oldest that sampled any of the tokens, by the server's own account
-    fields: Fields = field(default_factory=dict)  # those of `FIELDS` that the reply holds
-
-
-class _Logprob(msgspec.Struct, gc=False):
+class Logprob(msgspec.Struct, gc=False):
     logprob: float
 
 
 class _Logprobs(msgspec.Struct):
-    content: list[_Logprob] | None = None
+    content: list[Logprob] | None = None
 
 
 class _Span(msgspec.Struct, gc=False):

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from prime_rl.configs.orchestrator import ClientConfig
-from prime_rl.orchestrator.servers.generation import Completion, Request
+from prime_rl.orchestrator.servers.generation import Request
 from prime_rl.orchestrator.servers.metrics import Reading, parse_metrics, summarise
 from prime_rl.orchestrator.servers.roster import Roster
 from prime_rl.orchestrator.servers.routing import Affinity, Router
 from prime_rl.orchestrator.servers.server import Server
 from prime_rl.orchestrator.servers.updates import WeightUpdates
+from prime_rl.rollouts.turns import Completion
 from prime_rl.run.run import Run
 from prime_rl.transport.wire import ServerStatus
 

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from prime_rl.orchestrator.servers.generation import Completion, Request, RequestFailed, RequestInterrupted
+from prime_rl.orchestrator.servers.generation import Request, RequestFailed, RequestInterrupted
 from prime_rl.orchestrator.servers.roster import Roster
 from prime_rl.orchestrator.servers.server import Server, ServerLost
+from prime_rl.rollouts.turns import Completion
 
 MAX_INTERRUPTIONS = 3  # of one request, by a server that is otherwise well
 MAX_LOSSES = 20  # of servers under one request, which may be what kills them

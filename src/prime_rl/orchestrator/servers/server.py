@@ -19,7 +19,6 @@ from prime_rl.orchestrator.hangs import patience
 from prime_rl.orchestrator.servers.generation import (
     GENERATE_ROUTE,
     Chunk,
-    Completion,
     Request,
     RequestFailed,
     RequestInterrupted,
@@ -29,6 +28,7 @@ from prime_rl.orchestrator.servers.generation import (
     parse_reply,
     server_sent_events,
 )
+from prime_rl.rollouts.turns import Completion
 from prime_rl.transport.wire import (
     CLAIM_HEADER,
     CLAIM_ROUTE,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prime_rl.models.tokenizer import Tokenizer
-from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE
+from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE, Logprob
 from prime_rl.orchestrator.servers.teacher_checks import check_model, check_tokenizer
 from prime_rl.orchestrator.servers.teacher_connection import Refused, TeacherConnection
 from prime_rl.rollouts.batch import Rollout
@@ -26,13 +26,9 @@ MAX_LOGPROB = 1e-3  # 0, and room for rounding
 RAISE_MAX_LOGPROBS = "raise its max_logprobs (`--max-logprobs`, or `inference.vllm.max_logprobs`)"
 
 
-class _Logprob(msgspec.Struct, gc=False):
-    logprob: float
-
-
 class _Scores(msgspec.Struct):
     prompt_token_id_logprobs: str | None = None
-    prompt_logprobs: list[dict[int, _Logprob] | None] | None = None  # one for each token of the prompt
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # one for each token of the prompt
 
 
 class TeacherServer:

@@ -48,6 +48,7 @@ async def play_episode(
         except RequestFailed as error:
             raise RequestFailed(f"request {request.name} failed: {error}") from error
         turns[call.number] = Turn(np.array(call.prompt_ids, np.int32), completion, time.perf_counter() - started)
+        follows.pop(call.number, None)  # from an earlier play, whose worker was lost
         if request.routes_from:
             follows[call.number] = call.after
         return completion

@@ -15,7 +15,7 @@ from prime_rl.orchestrator.playing import play_episode
 from prime_rl.orchestrator.servers.generation import RequestFailed, join_chunks, parse_reply
 from prime_rl.rollouts.fields import npy_header
 
-FAILS = 99
+FAILS, AGAIN = 99, None
 TASK = SimpleNamespace(data=SimpleNamespace(system_prompt=None, prompt="task", prompt_text="task"))
 
 
@@ -48,11 +48,14 @@ class Pool:
 
 
 def play(script, agents):
-    """The script has each call's prompt and `after`."""
+    """The script has each call's prompt and `after`. At an `AGAIN` its worker is lost, and it starts anew."""
 
     async def play_task(_group, call_model):
-        for number, (prompt, after) in enumerate(script, 1):
-            await asyncio.gather(call_model(Call(number, prompt, 2, (), after)), return_exceptions=True)
+        number = 0
+        for call in script:
+            number = 0 if call is AGAIN else number + 1
+            if number:
+                await asyncio.gather(call_model(Call(number, call[0], 2, (), call[1])), return_exceptions=True)
         return Result([Scored(str(calls), 1.0, calls, False, 0) for calls in agents])
 
     sampling = TrainSamplingConfig(top_p=1.0, routed_experts=True)
@@ -68,6 +71,11 @@ CASES = {
     "a call that is made again": ([(FIRST, 0), ([*SECOND, FAILS], 1), (SECOND, 1)], [[1, 3]], ["111333"]),
     "two calls at once": ([(FIRST, 0), (SECOND, 1), (SECOND, 1)], [[1, 2, 3]], ["111222", "111333"]),
     "another agent's history": ([(FIRST, 0), (SECOND, 0)], [[1], [2]], ["111", "222222"]),
+    "a second play that goes another way": (
+        [(FIRST, 0), (SECOND, 1), AGAIN, (FIRST, 0), ([1, 4], 1)],
+        [[1, 2]],
+        ["333", "444"],
+    ),
 }
 
 

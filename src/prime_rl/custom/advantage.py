@@ -1,7 +1,7 @@
 """The advantage that a config names, built in or the user's own."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence
 from functools import partial
 
 from prime_rl.algorithm.advantages import Advantage, Outcome, built_in, group_advantages
@@ -27,8 +27,7 @@ def try_advantage(config: AlgoConfig, group_size: int = 8) -> None:
 def _call(function: UserFunction, outcomes: Sequence[Outcome]) -> list[float]:
     result = function(list(outcomes))
     expected = f"a list of {len(outcomes)} finite numbers, one for each outcome"
-    if not hasattr(result, "__len__") or isinstance(result, str | Mapping | Set) or getattr(result, "ndim", 1) != 1:
-        raise function.wrong_result(result, expected)
+    function.require_list(result, expected)
     try:
         values = [float(value) for value in result if math.isfinite(value)]
     except (TypeError, ValueError) as error:

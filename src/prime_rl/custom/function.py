@@ -7,7 +7,7 @@ import pkgutil
 import reprlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -31,6 +31,11 @@ class LoadedFunction:
         shape = getattr(result, "shape", None)
         found = reprlib.repr(result) if shape is None else f"a {type(result).__name__} of shape {tuple(shape)}"
         return self.fault(f"must return {expected}, and returned {found}")
+
+    def require_list(self, result: Any, expected: str) -> None:
+        """A tuple, an array or a tensor of one axis will do."""
+        if not hasattr(result, "__len__") or isinstance(result, str | Mapping | Set) or getattr(result, "ndim", 1) != 1:
+            raise self.wrong_result(result, expected)
 
     @contextmanager
     def blamed(self, occasion: str = "") -> Iterator[None]:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -114,8 +114,7 @@ class RewardFunction(LoadedFunction):
         except UserError as error:
             raise RewardRaised(f"{error}{self._hint(error.__cause__, replies)}") from error.__cause__
         expected = f"a list of {len(replies.texts)} numbers for {place}, one for each completion"
-        if not hasattr(result, "__len__") or isinstance(result, str | Mapping | Set) or getattr(result, "ndim", 1) != 1:
-            raise self.wrong_result(result, expected)
+        self.require_list(result, expected)
         if len(result) != len(replies.texts):
             raise self.fault(f"must return {expected}, and returned {len(result)}")
         try:

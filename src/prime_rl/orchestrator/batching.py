@@ -114,13 +114,11 @@ def _rewards_differ(group: Group) -> bool:
 
 def _outcome(episode: Episode) -> Outcome:
     """A turn's input is the part of its prompt after the tokens that it has in common with the turn before."""
-    output_tokens, input_tokens, seen = 0, 0, np.empty(0, np.int32)
+    input_tokens, seen = 0, np.empty(0, np.int32)
     for turn in episode.turns:
-        prompt, reply = turn.prompt_ids, turn.completion.token_ids
+        prompt = turn.prompt_ids
         same = seen[: len(prompt)] == prompt[: len(seen)]
         input_tokens += len(prompt) - int(np.logical_and.accumulate(same).sum())
-        output_tokens += len(reply)
-        seen = np.concatenate([prompt, reply])
-    return Outcome(
-        math.nan if episode.reward is None else episode.reward, output_tokens, input_tokens, len(episode.turns)
-    )
+        seen = np.concatenate([prompt, turn.completion.token_ids])
+    reward = math.nan if episode.reward is None else episode.reward
+    return Outcome(reward, episode.output_tokens, input_tokens, len(episode.turns))

@@ -47,7 +47,7 @@ def rollout_metrics(
         **reward_metrics(groups, "train", "train/agg/all/agent/reward/mean"),
         "train/rollouts": len(episodes),
         "train/no_signal_fraction": fmean(not has_signal(group) for group in groups if group.episodes),
-        "train/completion_tokens/mean": fmean(sum(len(t.completion.token_ids) for t in e.turns) for e in episodes),
+        "train/completion_tokens/mean": fmean(episode.output_tokens for episode in episodes),
         "train/turns/mean": fmean(len(episode.turns) for episode in episodes),
         "train/truncated_fraction": fmean(episode.truncated for episode in episodes),
         "train/malformed_tool_calls": sum(episode.malformed_tool_calls for episode in episodes),

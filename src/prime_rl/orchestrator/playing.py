@@ -1,6 +1,7 @@
 """Playing an episode: its environment runs in a worker, and its model calls go from here to the servers."""
 
 import itertools
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -60,7 +61,7 @@ async def play_episode(
             source.name,
             scored.agent,
             prompt_of(group.task),
-            scored.reward,
+            math.nan if is_scored_in_groups(group.task) else scored.reward,
             [whole[number] for number in scored.calls],
             scored.out_of_tokens,
             scored.malformed_tool_calls,

@@ -20,7 +20,6 @@ from prime_rl.orchestrator.environments.harness_settings import read_settings
 from prime_rl.orchestrator.environments.interception import POLICY_CLIENT, current_client
 from prime_rl.orchestrator.environments.messages import Call, CallModel, Result, Scored, sendable
 from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.orchestrator.environments.tasks import is_scored_in_groups
 from prime_rl.orchestrator.groups import Dropped
 from prime_rl.orchestrator.hangs import patience
 from prime_rl.orchestrator.servers.generation import RequestFailed
@@ -61,7 +60,6 @@ class PolicyClient(Client):
             context = vf.ModelContext("policy", POLICY_CLIENT)
             return await run_episode_with_retry(lambda: env.run_episode(task, context), env.config.retries)
 
-        self._scored_in_groups = is_scored_in_groups(task)
         self.running = asyncio.create_task(run())
 
     async def result(self, env_timeout_s: float) -> Result:
@@ -146,12 +144,12 @@ class PolicyClient(Client):
         return [trace for trace in played.traces if trace.agent.trainable and self._traces[trace.id].answered]
 
     def _verdict(self, trace: vf.Trace) -> Scored | Dropped:
-        if not self._scored_in_groups and (dropped := _unusable(trace)):
+        if dropped := _unusable(trace):
             return self._so_far(dropped, trace)
         calls = self._traces[trace.id]
         return Scored(
             trace.agent.name or "agent",
-            math.nan if self._scored_in_groups else _reward(trace),
+            _reward(trace),
             calls.answered,
             trace.stop_condition in TOKEN_LIMITS,
             calls.malformed_tool_calls,

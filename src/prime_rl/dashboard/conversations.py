@@ -8,26 +8,13 @@ import msgspec
 from prime_rl.dashboard.steps import Step
 from prime_rl.monitors.console import shortened
 from prime_rl.monitors.reading import split
+from prime_rl.rollouts.messages import ShownMessage, as_text
 from prime_rl.rollouts.selection import Selection
 from prime_rl.rollouts.transcripts import Transcript
 
 LINE_CHARS = 100
 BRIEF_CHARS = 60
 CHARS_BEFORE_MATCH = 24
-
-
-class ToolCall(msgspec.Struct, frozen=True):
-    id: str
-    name: str
-    arguments: str
-
-
-class Message(msgspec.Struct, frozen=True):
-    role: str
-    name: str  # of a tool's answer: the tool, and the call that it answers
-    reasoning: str
-    content: str
-    calls: list[ToolCall]
 
 
 class Brief(msgspec.Struct, frozen=True):
@@ -49,7 +36,7 @@ class Conversation(msgspec.Struct, frozen=True):
     group: list[Brief]  # the best first
     source: str
     number: int  # of the group
-    messages: list[Message]
+    messages: list[ShownMessage]
     task: dict[str, str]  # as text, since JavaScript would round a long integer. Quotes tell "12" from 12
     rewards: dict[str, float | None]
     output_tokens: int
@@ -68,8 +55,8 @@ def conversation(step: Step, index: int) -> Conversation:
         group=[brief(at, each, reply=excerpt(each, chars=BRIEF_CHARS)) for at, each in group],
         source=source_name(chosen),
         number=chosen.group,
-        messages=list(map(_message, chosen.messages)),
-        task={name: f'"{value}"' if isinstance(value, str) else _text(value) for name, value in chosen.task.items()},
+        messages=list(map(ShownMessage.of, chosen.messages)),
+        task={name: f'"{value}"' if isinstance(value, str) else as_text(value) for name, value in chosen.task.items()},
         rewards=chosen.rewards,
         output_tokens=chosen.output_tokens,
         policy_version=chosen.policy_version,
@@ -96,14 +83,14 @@ def brief(index: int, transcript: Transcript, *, reply: str = "", matches: bool 
 def prompt_line(transcript: Transcript) -> str:
     """The last thing said before the model first spoke."""
     given, _ = split(transcript)
-    return _line(shortened(_said(given[-1]) if given else _text(transcript.task), LINE_CHARS))
+    return _line(shortened(_said(given[-1]) if given else as_text(transcript.task), LINE_CHARS))
 
 
 def excerpt(transcript: Transcript, query: str = "", chars: int = LINE_CHARS) -> str:
     """The text around a match, looking in the replies first. With no match, both ends of the last reply."""
     replies = [_said(message) for message in reversed(transcript.messages) if message.get("role") == "assistant"]
     if query:
-        fields = (f"{name}: {_text(value)}" for name, value in transcript.task.items())
+        fields = (f"{name}: {as_text(value)}" for name, value in transcript.task.items())
         for text in (*replies, *map(_said, transcript.messages), *fields, transcript.detail):
             if match := re.search(re.escape(query), text, re.IGNORECASE):
                 start = max(match.start() - CHARS_BEFORE_MATCH, 0)
@@ -116,30 +103,5 @@ def _line(text: str) -> str:
 
 
 def _said(message: dict[str, Any]) -> str:
-    shown = _message(message)
-    calls = (f"{call.name}({call.arguments})" for call in shown.calls)
-    return " ".join(filter(None, (shown.content, *calls, shown.reasoning)))
-
-
-def _message(message: dict[str, Any]) -> Message:
-    content, calls = message.get("content"), message.get("tool_calls") or []
-    parts = content if isinstance(content, list) else [content or ""]
-    return Message(
-        role=_text(message.get("role", "")),
-        name=" · ".join(_text(message[key]) for key in ("name", "tool_call_id") if message.get(key)),
-        reasoning=_text(message.get("reasoning_content") or ""),
-        content="\n".join(_text(part.get("text", part) if isinstance(part, dict) else part) for part in parts),
-        calls=list(map(_tool_call, calls if isinstance(calls, list) else [calls])),
-    )
-
-
-def _tool_call(call: Any) -> ToolCall:
-    """OpenAI nests the name and the arguments under `function`, and verifiers does not."""
-    fields = call if isinstance(call, dict) else {"arguments": call}
-    if isinstance(fields.get("function"), dict):
-        fields = fields | fields["function"]
-    return ToolCall(*(_text(fields.get(key) or "") for key in ("id", "name", "arguments")))
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    shown = ShownMessage.of(message)
+    return " ".join(filter(None, (shown.content, *map(str, shown.calls), shown.reasoning)))

@@ -1,11 +1,11 @@
 """Transcripts as text. All that a model or a task wrote is quoted, so that none of it can pass for our own lines."""
 
-import json
 import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from prime_rl.monitors.console import printable, printable_lines, shortened
+from prime_rl.rollouts.messages import ShownMessage, as_json
 from prime_rl.rollouts.transcripts import Transcript
 from prime_rl.run.folder import RunFolder
 
@@ -32,7 +32,7 @@ def split(transcript: Transcript) -> tuple[list[Message], list[Message]]:
 def task_lines(transcript: Transcript) -> Iterator[str]:
     """What the rollouts of a group share: the row's fields, as JSON so that 12 differs from "12", and the prompt."""
     for name, value in own_fields(transcript).items():
-        yield _labelled("field", printable(f"{name} = {shortened(_json(value), MAX_FIELD_CHARS)}"))
+        yield _labelled("field", printable(f"{name} = {shortened(as_json(value), MAX_FIELD_CHARS)}"))
     yield from message_lines(split(transcript)[0])
 
 
@@ -59,7 +59,7 @@ def glimpse(transcript: Transcript) -> list[str]:
     """Three short lines: how it did on which row, the end of its prompt, and its last reply."""
     prompt, rest = split(transcript)
     fields = own_fields(transcript)
-    row = f"  {shortened(_json(fields), MAX_GLIMPSE_CHARS)}" if fields else ""
+    row = f"  {shortened(as_json(fields), MAX_GLIMPSE_CHARS)}" if fields else ""
     lines = [printable(f"  {shortened(outcome(transcript), 2 * MAX_GLIMPSE_CHARS)}{row}")]
     for message in (*prompt[-1:], *[each for each in rest if each.get("role") == "assistant"][-1:]):
         label, text = _parts(message)[-1]
@@ -96,20 +96,11 @@ def own_fields(transcript: Transcript) -> dict[str, Any]:
 
 def _parts(message: Message) -> list[tuple[str, str]]:
     """Its reasoning, its content and its tool calls, each with a label."""
-    content, calls = message.get("content") or "", message.get("tool_calls") or []
-    parts = [("reasoning", _text(message["reasoning_content"]))] if message.get("reasoning_content") else []
-    if content or not calls:
-        parts.append((str(message.get("role")), _text(content)))
-    for call in calls:
-        function = call.get("function", call)
-        parts.append(("calls", f"{function.get('name')}({_text(function.get('arguments', ''))})"))
-    return parts
-
-
-def _text(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
-        return "".join(str(part["text"]) for part in content)
-    return content if isinstance(content, str) else _json(content)
+    shown = ShownMessage.of(message)
+    parts = [("reasoning", shown.reasoning)] if shown.reasoning else []
+    if shown.content or not shown.calls:
+        parts.append((shown.role, shown.content))
+    return parts + [("calls", str(call)) for call in shown.calls]
 
 
 def _quoted(text: str) -> str:
@@ -123,10 +114,6 @@ def _quoted(text: str) -> str:
 
 def _labelled(label: str, text: str) -> str:
     return f"    {label:<{LABEL_WIDTH}} {text}"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=repr)
 
 
 def _number(value: float | None) -> str:

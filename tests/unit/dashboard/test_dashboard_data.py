@@ -18,6 +18,7 @@ from prime_rl.dashboard.tokens import mask_of, tokens_of
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row, write_rows
+from prime_rl.monitors.reading import plain
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
@@ -179,6 +180,7 @@ def test_messages_of_any_shape_are_shown(folder):
     assert parts.content == 'Look:\n{"type": "image_url", "image_url": "a.png"}'
     assert [(call.name, call.arguments) for call in calls.calls] == [("f", '{"a": 1}'), ("", "broken")]
     assert (empty.role, empty.content) == ("", "")
+    assert plain(odd[1:2]) == 'calls: f({"a": 1})\n\ncalls: (broken)'  # as `rollouts` and W&B have it
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.metrics import Row, points_of
 from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Report, read_report
 
-INITIAL = "eval/initial/"
 MEAN_REWARD = re.compile(r"eval/(?:(.+)/)?(?<!/rewards/)reward/mean")
 
 Prompt = tuple[str, str]  # its source and its key
@@ -43,9 +42,9 @@ class StoredEvals:
         self._reports: dict[int, Report | None] = {}
         means: dict[int, dict[str, float]] = defaultdict(dict)
         for row in rows:
-            for name in (name for name in row if name.startswith("eval/") and MEAN_REWARD.fullmatch(name)):
-                step = 0 if name.startswith(INITIAL) else int(row["step"])
-                means[step][name.replace(INITIAL, "eval/", 1)] = row[name]
+            for name, step, value in points_of(row):
+                if name.startswith("eval/") and MEAN_REWARD.fullmatch(name):
+                    means[step][name] = value
         self._means = dict(sorted(means.items()))
 
     def curve(self, metric: str) -> dict[int, float]:

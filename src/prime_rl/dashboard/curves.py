@@ -13,10 +13,9 @@ import msgspec
 
 from prime_rl.compare.measures import CURVES, curves_with
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import Row, parse_row
+from prime_rl.monitors.metrics import Row, parse_row, points_of
 
 REWARD_PART = re.compile(r"train/([^/]+)/rewards/(.+)/mean")
-INITIAL = "eval/initial"  # these stand in the line of step 1, and are the eval curves' points at step 0
 
 
 class Curves(msgspec.Struct, frozen=True):
@@ -76,9 +75,5 @@ class MetricsFile:
         return os.fstat(file.fileno()).st_ino == self._inode and file.read(len(self._last_line)) == self._last_line
 
     def _add(self, row: Row) -> None:
-        step = row.pop("step")
-        for name, value in row.items():
-            if step == 1 and INITIAL in name:
-                self._columns[name.replace(INITIAL, "eval", 1)].fromlist([0, value])
-            else:
-                self._columns[name].fromlist([step, value])
+        for name, step, value in points_of(row):
+            self._columns[name].fromlist([step, value])

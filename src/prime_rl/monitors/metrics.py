@@ -1,6 +1,7 @@
 """`metrics.jsonl`: one flat JSON object for each step, joined from the reports of the processes."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,21 @@ MASK_SIZE = "replay/mask_size/mean"
 KEPT_MASS = "replay/kept_mass/mean"
 EVAL_REWARD = "eval/reward/mean"
 INITIAL_EVAL_REWARD = "eval/initial/reward/mean"
+
+
+def as_initial(name: str) -> str:
+    """In a training run, the metrics of step 0's eval stand in the line of step 1, under such names."""
+    return re.sub(r"\beval\b", "eval/initial", name, count=1)
+
+
+def points_of(row: Row) -> Iterator[tuple[str, int, float]]:
+    """Each metric's name, step and value, with those that `as_initial` has named back at step 0."""
+    step = int(row["step"])
+    for name, value in row.items():
+        if step == 1 and (initial := re.fullmatch(r"((?:time/)?eval)/initial(/.+)?", name)):
+            yield initial.expand(r"\1\2"), 0, value
+        elif name != "step":
+            yield name, step, value
 
 
 def parse_row(line: bytes) -> Row | None:

@@ -1,6 +1,5 @@
 """Joins what the processes report about each step, and sends it to the console, `metrics.jsonl` and W&B."""
 
-import re
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
@@ -10,7 +9,15 @@ from prime_rl.errors import UserError
 from prime_rl.files.polling import exists_now
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
-from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, Row, append_row, read_rows, write_rows
+from prime_rl.monitors.metrics import (
+    EVAL_REWARD,
+    INITIAL_EVAL_REWARD,
+    Row,
+    append_row,
+    as_initial,
+    read_rows,
+    write_rows,
+)
 from prime_rl.monitors.reading import rollouts_command
 from prime_rl.monitors.settings import eval_samplings, hide_secrets
 from prime_rl.monitors.wandb_process import WandbProcess
@@ -26,7 +33,7 @@ def join(step: int, reports: Reports) -> Row:
     metrics = {}
     for (reported_step, _), report in reports.items():
         for name, value in report.metrics.items():
-            metrics[re.sub(r"\beval\b", "eval/initial", name, count=1) if reported_step == 0 else name] = value
+            metrics[as_initial(name) if reported_step == 0 else name] = value
     return {"step": step, **{name: metrics[name] for name in sorted(metrics) if name != "step"}}
 
 

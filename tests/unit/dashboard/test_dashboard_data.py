@@ -17,7 +17,7 @@ from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row, write_rows
+from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row, as_initial, write_rows
 from prime_rl.monitors.reading import plain
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
@@ -87,6 +87,14 @@ def test_the_first_curves_include_each_sampling_of_the_evals(tmp_path):
     assert list(curves(query("run")).points) == [REWARD, EVAL_REWARD, "eval/greedy/reward/mean"]
     RunFolder(run).config.write_text("[")
     assert list(curves(query("run")).points) == [REWARD, EVAL_REWARD]
+
+
+def test_only_the_eval_of_the_starting_weights_is_drawn_at_step_0(tmp_path):
+    own = "eval/initials/reward/mean"  # of a source with that name
+    run = store_run(tmp_path / "run", [{own: 0.5, as_initial(own): 0.25, as_initial("time/eval"): 3}])
+    curves = MetricsFile(RunFolder(run).metrics).curves([own, "time/eval"])
+    assert curves.names == [own, "time/eval"]
+    assert curves.points == {own: [(0, 0.25), (1, 0.5)], "time/eval": [(0, 3)]}
 
 
 def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):

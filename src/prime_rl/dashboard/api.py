@@ -9,10 +9,11 @@ import msgspec
 from prime_rl.dashboard.conversations import conversation
 from prime_rl.dashboard.curves import Curves, MetricsFile
 from prime_rl.dashboard.groups import Listing, step_page
-from prime_rl.dashboard.runs import Runs, progress, samplings_of
+from prime_rl.dashboard.runs import Runs, progress, settings_of
 from prime_rl.dashboard.search import search
 from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
+from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.folder import RunFolder
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -62,7 +63,7 @@ def routes(runs: Runs) -> Mapping[str, Route]:
     named, metrics_file = runs.named, cache(MetricsFile)
 
     def curves(folder: RunFolder, chosen: list[str]) -> Curves:
-        return metrics_file(folder.metrics).curves(chosen, samplings_of(folder))
+        return metrics_file(folder.metrics).curves(chosen, eval_samplings(settings_of(folder)))
 
     return {
         "runs": (Query, lambda _: [progress(name, folder) for name, folder in runs.all().items()]),

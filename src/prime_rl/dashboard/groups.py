@@ -1,7 +1,7 @@
 """A step's groups, a page at a time, with what its rollouts came to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from statistics import fmean
@@ -11,7 +11,9 @@ import msgspec
 import numpy as np
 
 from prime_rl.dashboard.conversations import Brief, brief, excerpt, group_key, prompt_line, source_name
+from prime_rl.dashboard.runs import settings_of
 from prime_rl.dashboard.steps import Place, places, read_step
+from prime_rl.monitors.settings import sources_with_teachers
 from prime_rl.rollouts.selection import Selection
 from prime_rl.rollouts.transcripts import Transcript
 from prime_rl.run.folder import RunFolder
@@ -73,6 +75,7 @@ class StepPage(msgspec.Struct, frozen=True):
 class _Group:
     rollouts: dict[int, Transcript]  # by index
     matching: list[int]
+    has_teacher: bool
 
     @property
     def rewards(self) -> list[float]:
@@ -80,6 +83,8 @@ class _Group:
 
     @property
     def no_signal(self) -> bool | None:
+        if self.has_teacher and not all(each.dropped for each in self.rollouts.values()):
+            return False
         advantages = [each.advantage for each in self.rollouts.values() if each.advantage is not None]
         return not any(advantages) if advantages else None
 
@@ -90,7 +95,8 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
     alike = [each for each in kept if each.is_eval == is_eval]
     place = Place(number, is_eval) if number is not None else (alike or kept or [Place(1)])[-1]
     other, step = Place(place.step, not place.is_eval), read_step(folder, place)
-    groups = _groups(step.transcripts, listing)
+    taught = () if place.is_eval else sources_with_teachers(settings_of(folder))
+    groups = _groups(step.transcripts, listing, taught)
     matched = [group for group in groups if group.matching and (listing.only != "no_signal" or group.no_signal)]
     matched.sort(key=lambda group: _rank(group.rewards, listing))
     pages = max(ceil(len(matched) / GROUPS_A_PAGE), 1)
@@ -111,7 +117,7 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
     )
 
 
-def _groups(transcripts: Sequence[Transcript], listing: Listing) -> list[_Group]:
+def _groups(transcripts: Sequence[Transcript], listing: Listing, taught: Container[str]) -> list[_Group]:
     selection = Selection(
         text=listing.q,
         only_dropped=listing.only == "dropped",
@@ -122,7 +128,7 @@ def _groups(transcripts: Sequence[Transcript], listing: Listing) -> list[_Group]
     for index, transcript in enumerate(transcripts):
         groups[group_key(transcript)][index] = transcript
     return [
-        _Group(rollouts, [index for index, each in rollouts.items() if selection.holds(each)])
+        _Group(rollouts, [index for index, each in rollouts.items() if selection.holds(each)], source in taught)
         for (source, _), rollouts in groups.items()
         if listing.source in (None, source)
     ]

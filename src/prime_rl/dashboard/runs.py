@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -11,7 +12,6 @@ from prime_rl.compare.runs import MAX_DEPTH, read_settings
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.monitors.metrics import parse_row
-from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import RunInfo
 
@@ -77,11 +77,11 @@ def progress(name: str, folder: RunFolder) -> Progress:
     return msgspec.structs.replace(known, max_steps=max_steps, finished=is_finished)
 
 
-def samplings_of(folder: RunFolder) -> list[str]:
-    """The further ones of its evals. Damaged settings cost no curves: `progress` tells of them."""
+def settings_of(folder: RunFolder) -> dict[str, Any]:
+    """Empty if they are damaged, which costs no curves or rollouts: `progress` tells of it."""
     with suppress(UserError):
-        return eval_samplings(read_settings(folder))
-    return []
+        return read_settings(folder)
+    return {}
 
 
 def _modified(path: Path) -> float:

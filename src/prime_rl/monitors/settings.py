@@ -38,10 +38,17 @@ def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
 
 def sources_without_advantages(settings: dict[str, Any]) -> set[str]:
     """Those that learn from a teacher alone. Their rewards, if they have any, are only watched."""
+    return {name for name, algo in _algos(settings).items() if algo.get("reward_weight") == 0}
+
+
+def sources_with_teachers(settings: dict[str, Any]) -> set[str]:
+    return {name for name, algo in _algos(settings).items() if algo.get("teacher")}
+
+
+def _algos(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
     orchestrator = settings.get("orchestrator", {})
     sources = orchestrator.get("train", {}).get("source", [])
-    algos = {source.get("name"): source.get("algo") or orchestrator.get("algo", {}) for source in sources}
-    return {name for name, algo in algos.items() if algo.get("reward_weight") == 0}
+    return {source.get("name"): source.get("algo") or orchestrator.get("algo", {}) for source in sources}
 
 
 def eval_samplings(settings: dict[str, Any]) -> list[str]:

@@ -152,6 +152,17 @@ def test_groups_are_filtered_and_ordered_and_each_leads_to_a_rollout_that_fits(f
     assert [group.shown for group in page(folder, **listing).groups] == expected
 
 
+def test_a_group_that_a_teacher_trains_has_signal_whatever_its_rewards(tmp_path):
+    table = {"data": {"path": "a.csv"}, "rewards": ["exact_match"]}
+    algo = {"type": "opd", "teacher": {"name": "teacher"}, "reward_weight": 1}
+    sources = [{"name": "sums", **table}, {"name": "words", "algo": algo, **table}]
+    folder = RunFolder(store_run(tmp_path / "run", [{}], overrides={"orchestrator": {"train": {"source": sources}}}))
+    equal = [transcript(0, "", 1, advantage=0.0, source=name) for name in ("sums", "words")]
+    write_transcripts(folder.transcript(1), equal * 2)
+    shown = page(folder, 1, only="no_signal")
+    assert ([group.source for group in shown.groups], shown.totals.no_signal) == (["sums"], 0.5)
+
+
 def test_pages_hold_every_group_once(folder):
     numbers = range(2 * GROUPS_A_PAGE + 1)
     write_transcripts(folder.transcript(3), [transcript(n, "", reward) for n in numbers for reward in (0, n)])

@@ -11,10 +11,9 @@ from prime_rl.configs.grid import as_tables
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import PairedConfig, PlannedArm
-from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.launcher.resume import changed_settings, describe_change
+from prime_rl.launcher.resume import changes_since_launch, describe_change
 from prime_rl.launcher.rl import require_inputs
 from prime_rl.launcher.saved_run import stored_config
 from prime_rl.run.folder import RunFolder, steps_in
@@ -24,7 +23,7 @@ from prime_rl.run.run import RunInfo
 FREE_TO_CHANGE = (
     *("seed", "run", "output_dir", "monitors", "ckpt", "wait_timeout_s", "stop_timeout_s"),
     *("deployment", "weight_broadcast", "inference.host", "inference.port", "inference.kv_cache_bytes"),
-    *("orchestrator.client", "orchestrator.transcripts"),
+    *("orchestrator.client", "orchestrator.transcripts", "orchestrator.concurrency.env_workers"),
     *("trainer.micro_batch_tokens", "trainer.micro_batch_stretch"),
     *("trainer.keep_batches", "trainer.activation_checkpointing"),
 )
@@ -97,8 +96,9 @@ def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
         folder = RunFolder(run.run_dir)
         if not folder.config.exists() or not (is_finished(run) or steps_in(folder.checkpoints)):
             continue  # with nothing to go on from, it starts again under the new settings
-        changed_settings(run, folder)  # for its refusal, before any other run starts
-        for key, old, new in _changes(stored_config(folder), run):
+        for key, old, new in changes_since_launch(run, folder):  # its refusal comes before any other run starts
+            if any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE):
+                continue
             change = describe_change(key, old, new)
             if key != "max_steps":
                 changed[f"{change}. The steps that are done keep the old value."].append(run.run.name)
@@ -106,12 +106,3 @@ def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
                 changed[f"{change}, so the learning rates will differ from a new run's."].append(run.run.name)
     advice = ["To have those runs done again under the new settings, delete their folders."] if changed else []
     return [*(f"Warning: {line}" for line in by_cause(changed).splitlines()), *advice]
-
-
-def _changes(before: RLConfig, now: RLConfig) -> Iterator[tuple[str, Any, Any]]:
-    """Each key that bears on what is learnt and has changed, with its old value and its new."""
-    old, new = flatten(before.as_data()), flatten(now.as_data())
-    free = tuple(f"{key}." for key in FREE_TO_CHANGE)
-    for key in sorted(old.keys() | new.keys()):
-        if old.get(key) != new.get(key) and not f"{key}.".startswith(free):
-            yield key, old.get(key), new.get(key)

@@ -22,9 +22,16 @@ from prime_rl.run.run import RunInfo
 # The stored weights would not fit, or would be another model's.
 FIXED_KEYS = ("model.name", "model.random", "trainer.model.lora")
 
+Change = tuple[str, Any, Any]  # a dotted key, its old value and its new
+
 
 def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
-    """A line for each setting that differs from the run's last launch. One that can't work is refused."""
+    """A line for each of the `changes_since_launch`."""
+    return [f"Changed: {describe_change(*change)}." for change in changes_since_launch(config, folder)]
+
+
+def changes_since_launch(config: RLConfig, folder: RunFolder) -> list[Change]:
+    """The settings that differ from those of the run's last launch. One that can't work is refused."""
     if not folder.config.exists():
         return []
     before = tomllib.loads(read_text(folder.config))
@@ -32,12 +39,10 @@ def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
         before = ServerOnlyConfig.model_validate(before).as_data()
     if (config.trainer.model.lora or config.trainer.loss.needs_reference) and steps_in(folder.checkpoints):
         _require_same_start(before, config.as_data(), "base" if config.trainer.model.lora else "reference")
-    changes = []
-    for key, old, new in _differences(before, config.as_data()):
-        change = describe_change(key, old, new)
-        if key.startswith(FIXED_KEYS) and steps_in(folder.checkpoints):
-            raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
-        changes.append(f"Changed: {change}.")
+    changes = list(_differences(before, config.as_data()))
+    if (fixed := [change for change in changes if change[0].startswith(FIXED_KEYS)]) and steps_in(folder.checkpoints):
+        change = describe_change(*fixed[0])
+        raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
     return changes
 
 
@@ -62,7 +67,7 @@ def _starting_weights(settings: dict[str, Any]) -> dict[str, Any]:
     return {"warm_start": warm_start, **seed, **taken}
 
 
-def _differences(before: Any, now: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+def _differences(before: Any, now: Any, key: str = "") -> Iterator[Change]:
     if all(isinstance(side, list) and side and isinstance(side[0], dict) for side in (before, now)):
         before, now = dict(enumerate(before)), dict(enumerate(now))
     if isinstance(before, dict) and isinstance(now, dict):

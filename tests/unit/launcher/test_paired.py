@@ -191,7 +191,8 @@ def test_changed_settings_are_warned_of_and_only_another_model_is_refused(launch
         launch(f"{grid} --resume --model.random.num-layers 2")
     assert not launch.started and (pair / "configs/resolved.toml").read_text() == saved
     (pair / "lr=1/checkpoints/step_1").rmdir()
-    launch(f"{grid} --resume --dry-run --trainer.micro-batch-tokens 512 --ckpt.interval 2")
+    free = "--trainer.micro-batch-tokens 512 --ckpt.interval 2 --orchestrator.concurrency.env-workers 2"
+    launch(f"{grid} --resume --dry-run {free}")
     assert "Warning" not in capsys.readouterr().out
     assert launch(f"{grid} --resume --orchestrator.group-size 4") == ["lr=2"]
     before, _, after = capsys.readouterr().out.partition("Report: ")

@@ -10,9 +10,10 @@ from torch import Tensor
 from prime_rl.adapter_info import AdapterInfo
 from prime_rl.adapters import Adapter, read_adapter_config
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import publishing
 from prime_rl.files.records import write_record
 from prime_rl.trainer.assembly import Assembly
-from prime_rl.trainer.export import correct_tie_flag, gather_adapter, publishing_tensors, write_adapter
+from prime_rl.trainer.export import correct_tie_flag, gather_adapter, write_adapter
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.shared_files import publishing_together, writing_together
 from prime_rl.trainer.weights_file import write_weights_file
@@ -80,6 +81,6 @@ def broadcast_adapter(
     if send:
         send(destination, tensors.items(), describe=describe)
         return
-    with publishing_tensors(destination) as scratch:
+    with publishing(destination) as scratch:
         write_adapter(info, tensors, scratch)
         describe(scratch)

@@ -13,8 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from prime_rl.adapter_info import AdapterInfo
-from prime_rl.errors import UserError
-from prime_rl.files.atomic import flush, publishing
+from prime_rl.files.atomic import flush
 from prime_rl.models.folder import apply_umask, model_folder, record_origin
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
 from prime_rl.trainer.assembly import Assembly
@@ -48,7 +47,8 @@ def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
 
 def write_adapter(info: AdapterInfo, tensors: dict[str, Tensor], folder: Path) -> None:
     info.write(folder)
-    save_file(tensors, folder / ADAPTER_FILE, {"format": "pt"})
+    with _plain_disk_errors():
+        save_file(tensors, folder / ADAPTER_FILE, {"format": "pt"})
     shutil.copymode(folder / ADAPTER_CONFIG_FILE, folder / ADAPTER_FILE)  # safetensors lets only the owner read
 
 
@@ -74,9 +74,8 @@ def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Pa
     # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        model.save_pretrained(folder, state_dict=tensors)
-    except SafetensorError as error:  # how it reports a full disk
-        raise OSError(str(error)) from error
+        with _plain_disk_errors():
+            model.save_pretrained(folder, state_dict=tensors)
     finally:
         model.generation_config = settings
     (folder / GENERATION_FILE).unlink(missing_ok=True)
@@ -106,9 +105,9 @@ def correct_tie_flag(config: PreTrainedConfig, model: PreTrainedModel) -> None:
 
 
 @contextmanager
-def publishing_tensors(destination: Path) -> Iterator[Path]:
+def _plain_disk_errors() -> Iterator[None]:
+    """safetensors reports a full disk with an error of its own. Whoever publishes the folder explains an OSError."""
     try:
-        with publishing(destination) as scratch:
-            yield scratch
-    except SafetensorError as error:  # how it reports a full disk
-        raise UserError(f"Can't write {destination}: {error}") from error
+        yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from error

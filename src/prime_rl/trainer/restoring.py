@@ -14,7 +14,7 @@ from prime_rl.adapters import Adapter, read_adapter_config
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import remove
+from prime_rl.files.atomic import publishing, remove
 from prime_rl.files.polling import exists_now
 from prime_rl.files.records import write_record
 from prime_rl.models.folder import model_folder
@@ -26,7 +26,7 @@ from prime_rl.run.waiting import wait_until
 from prime_rl.trainer.assembly import Assembly
 from prime_rl.trainer.broadcast import broadcast_adapter
 from prime_rl.trainer.checkpoint import load_weights, read_weights
-from prime_rl.trainer.export import peft_names, publishing_tensors, write_adapter, write_model, write_weights
+from prime_rl.trainer.export import peft_names, write_adapter, write_model, write_weights
 from prime_rl.trainer.loading import load_frozen, load_model, saved_buffers
 from prime_rl.transport.weights import ADAPTER_FILE, CHECKSUMS_FILE
 
@@ -60,7 +60,7 @@ def _model_publisher(base: ModelConfig) -> Callable[[Path, Path], None]:
     model, dtype = load_model(base), getattr(torch, base.dtype)
 
     def publish(checkpoint: Path, destination: Path) -> None:
-        with publishing_tensors(destination) as scratch:
+        with publishing(destination) as scratch:
             write_weights(model, _restored(model, checkpoint, dtype), scratch, dtype)
             write_record(scratch / CHECKSUMS_FILE, weight_checksums(_stored_tensors(scratch)))
 

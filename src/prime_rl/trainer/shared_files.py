@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, publishing
 from prime_rl.files.crc import file_checksum, followed_by
@@ -19,8 +17,8 @@ def writing_together(destination: Path, ranks: Ranks) -> Iterator[None]:
     with ranks.together():
         try:
             yield
-        except (OSError, SafetensorError) as error:  # the latter is how safetensors reports a full disk
-            raise UserError(f"Can't write {destination}: {getattr(error, 'strerror', None) or error}") from error
+        except OSError as error:
+            raise UserError(f"Can't write {destination}: {error.strerror or error}") from error
 
 
 @contextmanager

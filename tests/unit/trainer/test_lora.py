@@ -14,6 +14,7 @@ from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
+from prime_rl.files.filling import filling
 from prime_rl.files.records import read_record
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer
@@ -44,6 +45,7 @@ from tests.trainer_cases import (
     plain_loss,
     plain_model,
 )
+from tests.unit.trainer.test_loop import files_limited_to
 from tests.unit.trainer.test_models import ATTENTION, HYBRID, ONE_AT_A_TIME, PACKED, save
 
 CONFIG = TrainerConfig(loss={"max_prob_gap": 1})
@@ -307,6 +309,13 @@ def test_a_checkpoint_is_broadcast_and_exported_as_it_was_in_training(trained, t
         assert json.loads(ours) == json.loads(theirs) if name.endswith(".json") else ours == theirs
     export_adapter(trained.folder.checkpoint(3), "float32", tmp_path / "adapter")
     assert (tmp_path / "adapter" / ADAPTER).read_bytes() == (trained.folder.weights / ADAPTER).read_bytes()
+
+
+def test_a_full_disk_is_named_when_an_adapter_is_exported(trained, tmp_path):
+    full = pytest.raises(UserError, match=r"Can't write .*adapter: .*File too large")
+    with files_limited_to(4096), full, filling(tmp_path / "adapter", last="adapter_config.json") as scratch:
+        export_adapter(trained.folder.weights, "float32", scratch)
+    assert not (tmp_path / "adapter").exists()
 
 
 def test_a_merged_export_is_rounded_once(trained, tmp_path):

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
-from prime_rl.models.folder import SMALL_FILES, fetch
+from prime_rl.models.folder import SMALL_FILES, fetch, read_settings
 from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
 
@@ -77,14 +77,14 @@ def _checked(path: Path) -> Path:
 
 def is_whole(directory: Path) -> bool:
     index = directory / "model.safetensors.index.json"
-    shards = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return all((directory / name).is_file() for name in {"config.json", *shards})
+    shards = read_settings(index).get("weight_map", {}).values() if index.exists() else ()
+    return all((directory / name).is_file() for name in {"config.json", *(shards or ["model.safetensors"])})
 
 
 def _download(config: ModelConfig) -> Path:
     from huggingface_hub import try_to_load_from_cache  # slow to import
 
-    with suppress(ValueError, OSError):  # a bad id or a damaged cache, which `fetch` explains or mends
+    with suppress(ValueError, OSError, UserError):  # a bad id or a damaged cache, which `fetch` explains or mends
         cached = try_to_load_from_cache(config.name, "tokenizer.json")
         if isinstance(cached, str) and is_whole(Path(cached).parent) and not config.trust_remote_code:
             return Path(cached).parent

@@ -41,6 +41,14 @@ def test_a_dry_run_checks_a_local_model_and_its_positions(dry_run, command, tiny
     assert "The config is valid" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("index", "complaint"), [('{"weight_', "Can't read .*index.json"), ("{}", "not a model")])
+def test_a_damaged_index_of_shards_is_named(dry_run, tmp_path, index, complaint):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(UserError, match=complaint):
+        dry_run("rl", f"--no-model.random --model.name {tmp_path}")
+
+
 @pytest.mark.parametrize(
     ("command", "flags"),
     [

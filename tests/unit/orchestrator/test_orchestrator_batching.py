@@ -110,6 +110,11 @@ def test_a_harness_setting_that_cannot_be_followed_is_refused_by_name(body):
         read_settings(body, 10)
 
 
+def test_of_two_token_limits_the_wrong_one_is_quoted():
+    with pytest.raises(UserError, match="and is -1"):
+        read_settings({"max_tokens": 5, "max_completion_tokens": -1}, 10)
+
+
 def test_a_harness_cannot_raise_the_token_limit():
     assert read_settings({"max_completion_tokens": 99, "stop": "\n", "n": 1}, 10) == (10, ("\n",))
 

@@ -26,8 +26,8 @@ def read_settings(body: dict[str, Any], max_tokens: int) -> tuple[int, tuple[str
         if body[key] is not None:
             _warn_once(key)
     limits = [body[key] for key in ("max_tokens", "max_completion_tokens") if body.get(key) is not None]
-    if not all(type(limit) is int and limit > 0 for limit in limits):
-        raise UserError(f"The harness's `max_tokens` must be a positive whole number, and is {limits[0]!r:.60}.")
+    if wrong := [limit for limit in limits if type(limit) is not int or limit <= 0]:
+        raise UserError(f"The harness's `max_tokens` must be a positive whole number, and is {wrong[0]!r:.60}.")
     stop = body.get("stop") or []
     stop = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(text, str) and text for text in stop):

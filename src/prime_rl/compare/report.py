@@ -12,7 +12,7 @@ from prime_rl.compare.measures import curves_with
 from prime_rl.compare.runs import Arm, latest_samples
 from prime_rl.compare.table import sections
 from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
-from prime_rl.monitors.console import printable
+from prime_rl.monitors.console import printable, printable_lines
 
 MAX_TOKENS_SHOWN = 512
 MAX_ARMS_IN_FULL = 4  # with more, bands and samples are shown only on request
@@ -29,7 +29,7 @@ def visible(token: str) -> str:
 
 
 def paragraphs(text: str) -> str:
-    return "\n".join(map(printable, text.expandtabs().split("\n")))
+    return printable_lines(text)
 
 
 def breakable(name: str) -> list[str]:

@@ -13,7 +13,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, write_atomically
 from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher.saying import say
-from prime_rl.run.folder import RunFolder
+from prime_rl.run.folder import RunFolder, inner_runs
 from prime_rl.run.run import RunInfo
 
 LOCK_FILE = ".lock"
@@ -86,8 +86,8 @@ def _refuse_foreign(folder: RunFolder) -> None:
 
 
 def _refuse_busy_arms(folder: RunFolder) -> None:
-    for marker in folder.path.glob(f"*/{folder.marker.name}"):
-        with _locked(RunFolder(marker.parent)):
+    for arm in inner_runs(folder):
+        with _locked(arm):
             pass
 
 

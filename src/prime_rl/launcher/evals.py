@@ -25,7 +25,7 @@ from prime_rl.launcher.sft import warm_start
 from prime_rl.launcher.watching import follow, run_check
 from prime_rl.monitors.evals import EvalsMonitor
 from prime_rl.monitors.reading import rollouts_command
-from prime_rl.run.folder import RunFolder
+from prime_rl.run.folder import RunFolder, inner_runs
 from prime_rl.run.run import RunInfo
 
 ROLES = ("orchestrator",)
@@ -109,8 +109,7 @@ def _with_first_weights(config: EvalsConfig, saved: SavedRun, steps: list[int]) 
 def _refuse_training_folder(config: EvalsConfig) -> None:
     """Not even `--clean` lets evals replace a training run, or a folder of them."""
     folder = RunFolder(config.run_dir)
-    inner = [RunFolder(marker.parent) for marker in folder.path.glob(f"*/{folder.marker.name}")]
-    if inner or any(path.exists() for path in (folder.checkpoints, folder.batches, folder.weights)):
+    if inner_runs(folder) or any(path.exists() for path in (folder.checkpoints, folder.batches, folder.weights)):
         raise UserError(f"{folder.path} holds a training run, and evals need their own folder. Change --run.name.")
 
 

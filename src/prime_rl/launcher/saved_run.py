@@ -13,7 +13,7 @@ from prime_rl.files.records import read_record
 from prime_rl.files.text import read_text
 from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.launcher.models import is_whole, local_model
-from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.run.folder import RunFolder, inner_runs, steps_in
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def open_run(path: Path) -> SavedRun:
             advice = (
                 f"Its final model is {folder.weights}, which loads as it is, and which `evals` takes as --model.name."
             )
-        elif arms := sorted(marker.parent.name for marker in folder.path.glob(f"*/{folder.marker.name}")):
+        elif arms := [arm.path.name for arm in inner_runs(folder)]:
             advice = f"Name one of the runs in it: {', '.join(arms)}."
         raise UserError(f"{folder.path} has no checkpoints. {advice}")
     return SavedRun(folder, stored_config(folder), steps)

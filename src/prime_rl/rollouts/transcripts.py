@@ -8,7 +8,7 @@ import msgspec
 
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
-from prime_rl.files.records import RECORD_VERSION, Record
+from prime_rl.files.records import Record, require_known_version
 
 
 class Transcript(Record, frozen=True, kw_only=True):
@@ -65,9 +65,7 @@ def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
 def read_transcripts(path: Path) -> list[Transcript]:
     try:
         content = path.read_bytes()
-        version = msgspec.json.decode(content.partition(b"\n")[0] or b"{}", type=Record).format_version
-        if version > RECORD_VERSION:
-            raise UserError(f"{path} has format version {version}, from a newer prime_rl. Upgrade to open it.")
+        require_known_version(content.partition(b"\n")[0] or b"{}", path)
         return msgspec.json.Decoder(Transcript).decode_lines(content)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"Can't read the transcripts {path}: {error}") from error

@@ -109,6 +109,11 @@ class RunFolder:
         return self.reports / f"{role}.done"
 
 
+def inner_runs(folder: RunFolder) -> list[RunFolder]:
+    """Those right inside it, as the arms of a pair are."""
+    return [RunFolder(marker.parent) for marker in sorted(folder.path.glob(f"*/{folder.marker.name}"))]
+
+
 def stored_transcripts(folder: RunFolder) -> list[tuple[int, bool]]:
     """The step of each file of transcripts and whether it is an eval's, oldest first."""
     matches = (re.fullmatch(r"step_(0|[1-9]\d*)(\.eval)?\.jsonl", path.name) for path in folder.transcripts.glob("*"))

@@ -83,11 +83,7 @@ class Head:
         masks, _ = self.draws.kept.widened(top_ids(self.hidden, self.weight, top_k).cpu().numpy())
         return masks, self.over(masks)
 
-    def full_kl(self, other: "Head", direction: Direction) -> Tensor:
-        heads = self.hidden, self.weight, other.hidden, other.weight
-        return full_kl(*heads, self.temperatures, other.temperatures, forward=direction == "forward")
-
-    def full_kl_at(self, rows: np.ndarray, other: "Head", direction: Direction) -> Tensor:
+    def full_kl(self, other: "Head", direction: Direction, rows: np.ndarray | slice = slice(None)) -> Tensor:
         heads = self.hidden[rows], self.weight, other.hidden[rows], other.weight
         return full_kl(*heads, self.temperatures[rows], other.temperatures[rows], forward=direction == "forward")
 

@@ -118,7 +118,7 @@ def _metrics(
         if term.over == "vocabulary":
             metrics[f"{name}/full_vocab/mean"] = kls[name].detach()
         elif len(measured) and isinstance(other := others[name], Head):
-            metrics[f"{name}/full_vocab/mean"] = policy.full_kl_at(measured, other, term.direction)
+            metrics[f"{name}/full_vocab/mean"] = policy.full_kl(other, term.direction, measured)
     if draws.masks is not None and "mask_logprobs" in draws.fields:
         metrics[MISMATCH] = mismatch_kl(policy.mask_logprobs, draws.mask_logprobs, draws.sizes)
     return metrics

@@ -2,21 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.run import Run
 from prime_rl.trainer.stopping import Wait
-
-
-class BatchSource(Protocol):
-    def locate(self, step: int, wait: Wait) -> Path:
-        """The file of a step's batch. It exists, unless the trainer has been asked to stop."""
-
-    def release(self, step: int) -> None:
-        """The step has been trained on. Called on rank 0."""
 
 
 @dataclass(frozen=True)
@@ -27,10 +18,12 @@ class LiveBatches:
     keep: int
 
     def locate(self, step: int, wait: Wait) -> Path:
+        """The file of a step's batch. It exists, unless the trainer has been asked to stop."""
         wait(self.folder.batch(step), f"batch {step} from the orchestrator")
         return self.folder.batch(step)
 
     def release(self, step: int) -> None:
+        """The step has been trained on. Called on rank 0."""
         prune_steps(self.folder.batches, step - self.keep)
 
 
@@ -51,7 +44,7 @@ class SavedBatches:
         """They are not this run's to delete."""
 
 
-def batch_source(config: TrainerConfig, run: Run) -> BatchSource:
+def batch_source(config: TrainerConfig, run: Run) -> LiveBatches | SavedBatches:
     if config.batches_from:
         return SavedBatches(RunFolder(config.batches_from))
     return SavedBatches(run.folder) if run.solo else LiveBatches(run.folder, config.keep_batches)

@@ -183,7 +183,7 @@ def test_the_logged_dense_kl_of_bfloat16_models_is_not_drowned_by_rounding():
     own, other = (Head(Logits(hidden.bfloat16(), weight, 1.0), draws) for hidden in states)
     log_p, log_t = ((head.hidden.double() @ weight.double().T).log_softmax(1) for head in (own, other))
     exact = (log_p.exp() * (log_p - log_t)).sum().item()
-    assert own.full_kl_at(np.arange(8), other, "reverse").sum().item() == pytest.approx(exact, rel=0.02)
+    assert own.full_kl(other, "reverse", np.arange(8)).sum().item() == pytest.approx(exact, rel=0.02)
     assert own.full_kl(other, "reverse").sum().item() == pytest.approx(exact, rel=0.02)
 
 

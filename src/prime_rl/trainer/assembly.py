@@ -28,7 +28,7 @@ class Assembly:
     def __init__(
         self, model: PreTrainedModel, weights: Mapping[str, Tensor], dtype: torch.dtype, ranks: Ranks = ALONE
     ) -> None:
-        self.ranks, self._model, self._dtype, self._weights = ranks, model, dtype, weights.keys()
+        self.ranks, self.model, self.dtype, self._weights = ranks, model, dtype, weights.keys()
         layers = set(decoder_layers(model))
         prefixes = [f"{name}." for name, module in model.named_modules() if module in layers]
         parts = defaultdict[str, Part](dict)
@@ -74,8 +74,8 @@ class Assembly:
 
     def _exchange(self, wanted: Sequence[Any]) -> Tensor:
         """Each rank gets the whole of its own one of these DTensors, if it has one."""
-        ranks, nothing = self.ranks, torch.empty(0, dtype=self._dtype, device=self.ranks.device)
-        sent = [nothing if each is None else each.to_local().flatten().to(self._dtype) for each in wanted]
+        ranks, nothing = self.ranks, torch.empty(0, dtype=self.dtype, device=self.ranks.device)
+        sent = [nothing if each is None else each.to_local().flatten().to(self.dtype) for each in wanted]
         whole = nothing if wanted[ranks.rank] is None else nothing.new_empty(wanted[ranks.rank].shape)
         sizes = [rows.numel() for rows in whole.chunk(ranks.world_size)]
         sizes += [0] * (ranks.world_size - len(sizes))
@@ -83,8 +83,8 @@ class Assembly:
         return whole
 
     def _stored(self, part: Part) -> Part:
-        typed = {name: each.to(self._dtype) if name in self._weights else each for name, each in part.items()}
-        return revert_weight_conversion(self._model, typed)
+        typed = {name: each.to(self.dtype) if name in self._weights else each for name, each in part.items()}
+        return revert_weight_conversion(self.model, typed)
 
 
 def checksums_of(part: Part) -> list[tuple[str, str, int]]:

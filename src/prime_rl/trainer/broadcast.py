@@ -34,14 +34,19 @@ def broadcast(policy: Policy, destination: Path, send: Send | None = None) -> No
     assembly = Assembly(policy.model, policy.trained(), policy.dtype, ranks)
     if ranks.max(int(send is not None)):  # only rank 0 has it
         _stream(assembly, destination, send)
-        return
+    else:
+        broadcast_files(assembly, destination)
+
+
+def broadcast_files(assembly: Assembly, destination: Path) -> None:
+    ranks = assembly.ranks
     with publishing_together(destination, ranks) as scratch:
         checksums = write_weights_file(assembly, scratch / WEIGHTS_FILE, destination)
         with writing_together(destination, ranks):
             if ranks.first:
-                config = copy.deepcopy(policy.model.config)
-                config.dtype = policy.dtype
-                correct_tie_flag(config, policy.model)
+                config = copy.deepcopy(assembly.model.config)
+                config.dtype = assembly.dtype
+                correct_tie_flag(config, assembly.model)
                 config.save_pretrained(scratch)
                 write_record(scratch / CHECKSUMS_FILE, WeightChecksums(tensors=checksums))
 

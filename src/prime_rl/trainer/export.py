@@ -60,16 +60,7 @@ def peft_names(masters: dict[str, Tensor]) -> dict[str, Tensor]:
 def write_model(
     model: PreTrainedModel, tensors: dict[str, Tensor], tokenizer: Tokenizer, folder: Path, dtype: torch.dtype
 ) -> None:
-    write_weights(model, tensors, folder, dtype)
-    save_tokenizer(tokenizer, folder)
-    source = model_folder(model.name_or_path)
-    if (source / GENERATION_FILE).is_file():
-        shutil.copyfile(source / GENERATION_FILE, folder / GENERATION_FILE)
-    record_origin(source, folder)
-
-
-def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    """`tensors` in the names and layout of the model's own files, with its config."""
+    """`tensors` in the names and layout of the model's own files, with all that a model's folder holds beside them."""
     correct_tie_flag(model.config, model)
     # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
     settings, model.generation_config = model.generation_config, GenerationConfig()
@@ -82,6 +73,11 @@ def write_weights(model: PreTrainedModel, tensors: dict[str, Tensor], folder: Pa
     model.config.dtype = dtype  # `save_pretrained` wrote the compute dtype
     model.config.save_pretrained(folder)
     apply_umask(folder)
+    save_tokenizer(tokenizer, folder)
+    source = model_folder(model.name_or_path)
+    if (source / GENERATION_FILE).is_file():
+        shutil.copyfile(source / GENERATION_FILE, folder / GENERATION_FILE)
+    record_origin(source, folder)
 
 
 @torch.no_grad()

@@ -1,22 +1,20 @@
 """From a checkpoint back to a model: as a folder for a user, or as a broadcast for the servers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from prime_rl.adapter_info import AdapterInfo, BaseFiles, is_adapter
 from prime_rl.adapters import Adapter, read_adapter_config
-from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import publishing, remove
+from prime_rl.files.atomic import remove
 from prime_rl.files.polling import exists_now
-from prime_rl.files.records import write_record
 from prime_rl.models.folder import model_folder
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.run.checkpoints import INFO_FILE
@@ -24,11 +22,11 @@ from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
 from prime_rl.run.waiting import wait_until
 from prime_rl.trainer.assembly import Assembly
-from prime_rl.trainer.broadcast import broadcast_adapter
+from prime_rl.trainer.broadcast import broadcast_adapter, broadcast_files
 from prime_rl.trainer.checkpoint import load_weights, read_weights
-from prime_rl.trainer.export import peft_names, write_adapter, write_model, write_weights
+from prime_rl.trainer.export import peft_names, write_adapter, write_model
 from prime_rl.trainer.loading import load_frozen, load_model, saved_buffers
-from prime_rl.transport.weights import ADAPTER_FILE, CHECKSUMS_FILE
+from prime_rl.transport.weights import ADAPTER_FILE
 
 
 def export_checkpoint(checkpoint: Path, base: ModelConfig, destination: Path) -> None:
@@ -37,8 +35,10 @@ def export_checkpoint(checkpoint: Path, base: ModelConfig, destination: Path) ->
     An adapter, from a checkpoint or from a run's `weights/`, is merged into `base`.
     """
     dtype = getattr(torch, base.dtype)
-    model, restore = load_model(base), _merged if is_adapter(checkpoint) else _restored
-    write_model(model, restore(model, checkpoint, dtype), load_tokenizer(base), destination, dtype)
+    model = load_model(base)
+    weights = _merged(model, checkpoint, dtype) if is_adapter(checkpoint) else _restored(model, checkpoint)
+    tensors = saved_buffers(model) | {name: weight.to(dtype) for name, weight in weights.items()}
+    write_model(model, tensors, load_tokenizer(base), destination, dtype)
 
 
 def export_adapter(source: Path, dtype: str, destination: Path) -> None:
@@ -60,9 +60,7 @@ def _model_publisher(base: ModelConfig) -> Callable[[Path, Path], None]:
     model, dtype = load_model(base), getattr(torch, base.dtype)
 
     def publish(checkpoint: Path, destination: Path) -> None:
-        with publishing(destination) as scratch:
-            write_weights(model, _restored(model, checkpoint, dtype), scratch, dtype)
-            write_record(scratch / CHECKSUMS_FILE, weight_checksums(_stored_tensors(scratch)))
+        broadcast_files(Assembly(model, _restored(model, checkpoint), dtype), destination)
 
     return publish
 
@@ -80,10 +78,10 @@ def _discard_once_scored(run: Run, step: int) -> None:
     remove(run.folder.broadcast(step))
 
 
-def _restored(model: PreTrainedModel, checkpoint: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+def _restored(model: PreTrainedModel, checkpoint: Path) -> dict[str, Tensor]:
     weights = {name: parameter.detach() for name, parameter in model.named_parameters()}
     load_weights(weights, checkpoint)
-    return saved_buffers(model) | {name: weight.to(dtype) for name, weight in weights.items()}
+    return weights
 
 
 def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -94,7 +92,7 @@ def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[st
         raise UserError(f"The adapter {source} changes {odd[0]}, which {model.name_or_path} doesn't have.")
     for name, parameter in model.named_parameters():
         parameter.data = adapter.merge(name, parameter.data, dtype)  # in place, so that there is one model at a time
-    return saved_buffers(model) | {name: parameter.detach() for name, parameter in model.named_parameters()}
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
 def _read_adapter(source: Path, dtype: torch.dtype) -> tuple[AdapterInfo, dict[str, Tensor]]:
@@ -109,9 +107,3 @@ def _read_adapter(source: Path, dtype: torch.dtype) -> tuple[AdapterInfo, dict[s
 
 def _require_base(info: AdapterInfo, name: str) -> None:
     info.require_base(BaseFiles.of(model_folder(name)), name)
-
-
-def _stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.offset_keys())

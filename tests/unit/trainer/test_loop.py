@@ -17,6 +17,7 @@ from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import steps_in
 from prime_rl.trainer import heads
+from prime_rl.trainer.restoring import broadcast_checkpoints
 from prime_rl.trainer.rl import train
 from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
 
@@ -83,6 +84,14 @@ def test_the_last_broadcast_is_the_final_model_in_the_compute_dtype(unbroken, ti
     assert AutoConfig.from_pretrained(last).dtype == torch.bfloat16
     assert AutoConfig.from_pretrained(unbroken.folder.weights).dtype == torch.float32
     assert AutoTokenizer.from_pretrained(unbroken.folder.weights).chat_template
+
+
+def test_a_checkpoint_is_broadcast_for_an_eval_as_it_was_in_training(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path / "run", tiny_model, batches[:1], dtype="bfloat16", ckpt=CheckpointConfig())
+    train(CONFIG, run)
+    broadcast_checkpoints(run.folder, [1], evals := make_run(tmp_path / "evals", tiny_model, dtype="bfloat16"))
+    for name in ("model.safetensors", "checksums.json", "config.json"):
+        assert (evals.folder.broadcast(1) / name).read_bytes() == (run.folder.broadcast(1) / name).read_bytes()
 
 
 def test_each_step_is_reported(unbroken, batches):

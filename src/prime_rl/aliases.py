@@ -45,8 +45,8 @@ MOVED: dict[str, tuple[str, ...]] = {
     "trainer.attention": ("compat.attention",),
     "trainer.export": ("compat.tokenizer", "trainer.broadcast"),
     "trainer.loss": ("compat.loss",),
-    "trainer.replay.dense": ("compat.heads",),
-    "trainer.replay.sparse": ("compat.heads",),
+    "trainer.replay.dense": ("trainer.replay:mask_mass=dense_mass", "compat.heads"),
+    "trainer.replay.sparse": ("trainer.replay:replay_scores=sparse_scores",),
     "trainer.rl": (),
     "trainer.rl.loss": ("algorithm",),  # where Prime Intellect's prime-rl has `LossInputs` and `LossOutputs`
     "trainer.tokens": ("trainer.checks",),

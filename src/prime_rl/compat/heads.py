@@ -1,15 +1,9 @@
-"""The sparse and the dense head as functions. The scores now choose a head for each row."""
+"""The dense head as a function. The scores now choose a head for each row."""
 
 from torch import Tensor
 
 from prime_rl.masks import SamplingMasks
-from prime_rl.trainer.replay import full_scores, mask_mass, replay_scores
-
-
-def sparse_scores(
-    hidden: Tensor, weight: Tensor, tokens: Tensor, masks: SamplingMasks, temperature: Tensor
-) -> tuple[Tensor, Tensor]:
-    return replay_scores(hidden, weight, tokens, masks, temperature)
+from prime_rl.trainer.replay import full_scores, replay_scores
 
 
 def dense_scores(
@@ -18,7 +12,3 @@ def dense_scores(
     if masks is None:
         return full_scores(hidden, weight, tokens, temperature)
     return replay_scores(hidden, weight, tokens, masks, temperature)
-
-
-def dense_mass(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor) -> tuple[Tensor, Tensor]:
-    return mask_mass(hidden, weight, masks, temperature)

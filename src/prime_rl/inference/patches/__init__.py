@@ -2,11 +2,9 @@
 
 import os
 
+from prime_rl.inference.patches import held_outputs, mask_logprobs, min_tokens_to_keep
 from prime_rl.inference.patches.bitset_capture import monkey_patch_bitset_sampling_mask
-from prime_rl.inference.patches.held_outputs import monkey_patch_held_outputs
-from prime_rl.inference.patches.mask_logprobs import monkey_patch_mask_logprobs
 from prime_rl.inference.patches.mask_tensors import SparseSamplingMaskTensors
-from prime_rl.inference.patches.min_tokens_to_keep import monkey_patch_min_tokens_to_keep
 from prime_rl.inference.patches.patching import PatchError, active_patches
 from prime_rl.inference.patches.per_request_masks import monkey_patch_per_request_masks
 from prime_rl.inference.patches.settings import mask_path, wants_mask
@@ -39,7 +37,8 @@ def apply_shared_vllm_patches() -> None:
             monkey_patch_bitset_sampling_mask()
     monkey_patch_streaming_sampling_mask()
     monkey_patch_per_request_masks()
-    monkey_patch_min_tokens_to_keep()
-    monkey_patch_held_outputs()
+    # The rest count on `packed_masks`, which has come with streaming, to check what each request asks of them.
+    min_tokens_to_keep.PATCH.apply()
+    held_outputs.PATCH.apply()
     if mask_path() == "sparse":
-        monkey_patch_mask_logprobs()
+        mask_logprobs.PATCH.apply()

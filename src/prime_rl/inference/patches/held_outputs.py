@@ -19,7 +19,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
 
-from prime_rl.inference.patches.patching import Patch, PatchError, active_patches
+from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.settings import hold_s
 
 MAX_STEPS = 128
@@ -160,9 +160,3 @@ PATCH = Patch(
         "vllm.v1.outputs:SamplingMaskLists.slice_request": "25f0a40d",
     },
 )
-
-
-def monkey_patch_held_outputs() -> None:
-    if "packed_masks" not in active_patches():
-        raise PatchError("The held_outputs patch needs packed_masks first, which checks each request's value.")
-    PATCH.apply()

@@ -9,7 +9,7 @@ Delete when: vLLM returns logprobs with its masks.
 
 import numpy as np
 
-from prime_rl.inference.patches.patching import Patch, PatchError, active_patches
+from prime_rl.inference.patches.patching import Patch
 
 SCORED_ID = np.dtype([("id", "<i4"), ("logprob", "<f2")], align=True)
 LEAST_LOGPROB = float(np.finfo(np.float16).min)  # a lower one is raised to this, and is a probability of 0 either way
@@ -36,9 +36,3 @@ PATCH = Patch(
         "vllm.v1.serial_utils:MsgpackDecoder._decode_ndarray": "e88ceb6b",
     },
 )
-
-
-def monkey_patch_mask_logprobs() -> None:
-    if not {"sparse_capture", "packed_masks", "streaming"} <= set(active_patches()):
-        raise PatchError("The mask_logprobs patch needs sparse_capture, packed_masks and streaming first.")
-    PATCH.apply()

@@ -16,7 +16,7 @@ import torch
 from vllm.sampling_params import SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 
-from prime_rl.inference.patches.patching import Patch, PatchError, active_patches
+from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.sampler_hook import by_slot, to_device
 from prime_rl.inference.patches.settings import min_tokens_to_keep
 
@@ -88,9 +88,3 @@ PATCH = Patch(
         "vllm.v1.worker.cpu.sampler:CPUSampler.sample": "db47956b",
     },
 )
-
-
-def monkey_patch_min_tokens_to_keep() -> None:
-    if "packed_masks" not in active_patches():
-        raise PatchError("The min_tokens_to_keep patch needs packed_masks first, which checks each request's value.")
-    PATCH.apply()

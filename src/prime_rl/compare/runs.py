@@ -28,7 +28,7 @@ from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo
 
 # Keys and tables that say which repeat a run is and where it went, not what it did.
-LABELS = ("seed", "warm_start.seed", "run", "output_dir", "monitors", "paired", "inference.port", "from_run")
+LABELS = ("seed", "warm_start.seed", "run", "output_dir", "monitors", "log", "paired", "inference.port", "from_run")
 MAX_STEPS_WITHOUT_SAMPLES = 100
 MAX_DEPTH = 2  # an output folder, a pair in it, and the pair's runs
 

@@ -5,6 +5,8 @@ from typing import Annotated, Any, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from prime_rl.configs.tree import plain_type
+
 
 class Section(BaseModel):
     """A TOML table. An unknown key is an error."""
@@ -20,7 +22,7 @@ class Section(BaseModel):
             kinds = get_args(annotation) or (annotation,)
             if type(None) in kinds and isinstance(kinds[0], type) and issubclass(kinds[0], Section):
                 return {} if value else None
-            if int in kinds or float in kinds:
+            if {int, float} & set(map(plain_type, kinds)):
                 raise ValueError(f"expected a number, not {str(value).lower()}")
         return value
 

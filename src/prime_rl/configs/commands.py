@@ -15,7 +15,16 @@ from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.sft import FineTuneConfig, SFTModelConfig
-from prime_rl.configs.shared import ACTIONS, CheckpointConfig, FolderName, ModelConfig, Seed, WeightBroadcastConfig
+from prime_rl.configs.shared import (
+    ACTIONS,
+    CheckpointConfig,
+    EnvVars,
+    FolderName,
+    LogConfig,
+    ModelConfig,
+    Seed,
+    WeightBroadcastConfig,
+)
 from prime_rl.configs.trainer import TrainerConfig
 
 NO_SERVER = "deployment.num_servers = 0 needs orchestrator.client.base_url"
@@ -69,6 +78,15 @@ class CommandConfig(Settings):
     )
     dry_run: bool = Field(False, description="Check the config and the files that it names, save it, and stop.")
     clean: bool = Field(False, description="Delete the run's folder first.")
+    defaults: Literal["own", "prime-rl"] | None = Field(
+        None,
+        description="Whose defaults fill in the keys that are left out. "
+        "Unset: our own, with a notice of those that differ if a file looks like one of prime-rl's.",
+    )
+    env_vars: EnvVars = Field(
+        {}, description="Environment variables for the trainer, the orchestrator and the servers."
+    )
+    log: LogConfig = LogConfig()
     run: RunConfig = RunConfig()
     model: ModelConfig = ModelConfig()
     deployment: DeploymentConfig = DeploymentConfig()
@@ -81,6 +99,10 @@ class CommandConfig(Settings):
     def as_data(self) -> dict[str, Any]:
         """The settings as plain data that validates back to them."""
         return self.model_dump(mode="json", exclude_none=True, exclude=ACTIONS)
+
+    def env_vars_of(self, part: str) -> dict[str, str]:
+        """`part` is "trainer", "orchestrator" or "inference". Its own table, if there is one, has the last word."""
+        return self.env_vars | getattr(getattr(self, part, None), "env_vars", {})
 
 
 class SFTConfig(CommandConfig, FineTuneConfig):

@@ -50,9 +50,13 @@ class SlurmConfig(Section):
 
     num_train_nodes: int = Field(1, ge=1, description="Nodes for the trainer. The first also runs the orchestrator.")
     num_infer_nodes: int = Field(0, ge=0, description="Nodes for the servers. 0: they share the one trainer node.")
+    job_name: SlurmWord = Field("prime-rl", description="The job's name.")
     partition: SlurmWord | None = Field(None, description="The partition.")
     account: SlurmWord | None = Field(None, description="The account.")
     time: SlurmWord | None = Field(None, description="The time limit, such as `1-12:00:00`.")
+    pre_run_command: str | None = Field(
+        None, description="Shell code that the job runs first, on its first node. If it fails, so does the job."
+    )
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], SlurmWord | int] = Field(
         {}, description='Further `sbatch` options, such as `{ qos = "high" }`.'
     )

@@ -2,13 +2,12 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from prime_rl.configs.base import OpenTable, Section
 from prime_rl.configs.sampling import SamplingConfig
-from prime_rl.configs.sources import Sources
+from prime_rl.configs.sources import ALL, SomeOrAll, Sources
 
-ALL = -1
 SamplingName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 
@@ -20,7 +19,7 @@ class EvalConfig(Section):
 
     interval: int | None = Field(None, ge=1, description="Steps between evals.")
     skip_first_step: bool = Field(False, description="Don't score the starting weights.")
-    num_examples: int = Field(128, description="Prompts from each source. -1: all.")
+    num_examples: Annotated[int, SomeOrAll] = Field(128, description="Prompts from each source. -1: all.")
     group_size: int = Field(1, ge=1, description="Rollouts of each prompt: the k of avg@k, and the largest of pass@k.")
     pass_threshold: float = Field(1.0, description="For pass@k, a rollout passes if its reward is at least this.")
     sampling: SamplingConfig = SamplingConfig()
@@ -31,14 +30,17 @@ class EvalConfig(Section):
     )
     source: Sources = Field([], description="Unset: the held-out part of each training source.")
 
-    @property
-    def max_examples(self) -> int | None:
-        return None if self.num_examples == ALL else self.num_examples
+    def max_examples(self, source: str | None = None) -> int | None:
+        """Of the source of that name. None is all."""
+        count = next((each.num_examples for each in self.source if each.name == source), None) or self.num_examples
+        return None if count == ALL else count
 
-    def due(self, step: int, max_steps: int) -> bool:
+    def due(self, step: int, max_steps: int, source: str | None = None) -> bool:
+        """For the source of that name, or else for any."""
         if step == 0:
             return not self.skip_first_step
-        return step == max_steps or (self.interval is not None and step % self.interval == 0)
+        own = [each.interval or self.interval for each in self.source if source in (None, each.name)]
+        return step == max_steps or any(interval and step % interval == 0 for interval in own or [self.interval])
 
     def further_sampling(self, name: str, base: SamplingConfig) -> SamplingConfig:
         """`base` is `sampling`, or a source's own."""
@@ -49,13 +51,6 @@ class EvalConfig(Section):
             unknown = f"unknown key; the keys are {', '.join(SamplingConfig.model_fields)}"
             problem = unknown if first["type"] == "extra_forbidden" else first["msg"]
             raise ValueError(f"samplings.{name}.{first['loc'][0]}: {problem}") from None
-
-    @field_validator("num_examples")
-    @classmethod
-    def _some_or_all(cls, count: int) -> int:
-        if count < 1 and count != ALL:
-            raise ValueError(f"must be at least 1, or {ALL} for all")
-        return count
 
     @model_validator(mode="after")
     def _sources_only_evaluate(self) -> Self:

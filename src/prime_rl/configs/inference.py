@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from prime_rl.configs.base import Section
+from prime_rl.configs.shared import EnvVars
 
 DEFAULT_PORT = 8000
 DEFAULT_MAX_MASK_BYTES = 256 * 2**20
@@ -67,6 +68,7 @@ class InferenceConfig(Section):
         le=MAX_WEIGHT_BITS,
         description="Round the served matrices to this many bits, from 2 to 8, to study mismatch. It saves no memory.",
     )
+    env_vars: EnvVars = Field({}, description="Environment variables for the servers alone.")
     vllm: dict[str, Any] = Field({}, description="Further vLLM arguments, such as `max_num_seqs`.")
 
     @field_validator("vllm")

@@ -10,6 +10,7 @@ from prime_rl.configs.base import Section
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
+from prime_rl.configs.shared import EnvVars
 from prime_rl.configs.sources import SourceConfig, Sources, with_table_defaults
 from prime_rl.configs.transcripts import TranscriptsConfig
 
@@ -29,6 +30,10 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def _sources_fit_one_batch(self) -> Self:
         for source in self.source:
+            if source.num_examples or source.interval:
+                raise ValueError(
+                    f"the source {source.name!r} is not an eval's, so it takes no num_examples or interval"
+                )
             if source.own_sampling(self.sampling).replays != self.replays:
                 raise ValueError(
                     f"only one of the sources {self.source[0].name!r} and {source.name!r} has replay, and a batch has "
@@ -100,6 +105,7 @@ class OrchestratorConfig(Section):
     max_failed_fraction: float = Field(
         0.5, ge=0, le=1, description="The run stops if over this share of a step's rollouts fail or time out."
     )
+    env_vars: EnvVars = Field({}, description="Environment variables for the orchestrator and its environments.")
     algo: AlgoConfig = AlgoConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig | None = None

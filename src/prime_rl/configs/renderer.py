@@ -1,15 +1,59 @@
 """Settings of the renderer."""
 
-from pydantic import Field
+import difflib
+from typing import Any, Self, get_args
+
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from prime_rl.configs.base import Section
 
 
+def renderer_classes() -> dict[str, Any]:
+    """The config class of each renderer of the `renderers` package, by its name."""
+    import renderers  # only a config with options, or a process that renders, pays for it
+
+    classes = get_args(get_args(renderers.RendererConfig)[0])
+    return {name: each for each in classes if (name := each.model_fields["name"].default) != "custom"}
+
+
 class RendererConfig(Section):
-    """How messages become tokens."""
+    """How messages become tokens.
+
+    Its other keys are options of the renderer, such as `enable_thinking` and `thinking_retention`, or for `default`,
+    `tool_parser` and `reasoning_parser`.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     name: str = Field(
         "default",
-        description="`default` is the model's chat template, and has no tools. Or name a renderer of the `renderers` "
-        "package, such as `qwen3`. `auto` takes the original model's, or else `default`.",
+        description="`default` is the model's chat template, and has no tools without a `tool_parser`. Or name a "
+        "renderer of the `renderers` package, such as `qwen3`. `auto` takes the original model's, or else `default`.",
     )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+
+    def for_renderer(self, name: str) -> Any:
+        """The options, as the `renderers` package takes them. Raises ValueError if that renderer doesn't."""
+        try:
+            return renderer_classes()[name](**self.options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            unknown = f"the renderer `{name}` has no such option"
+            problem = unknown if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+            raise ValueError(": ".join((*map(str, first["loc"]), problem))) from None
+
+    @model_validator(mode="after")
+    def _options_exist(self) -> Self:
+        if not self.options:
+            return self
+        classes = renderer_classes()
+        known = {key for each in classes.values() for key in each.model_fields}
+        if unknown := self.options.keys() - known:  # `default` would pass anything to the chat template
+            nearest = difflib.get_close_matches(min(unknown), known, n=1, cutoff=0)[0]
+            raise ValueError(f"{min(unknown)}: unknown key. The nearest valid one is `{nearest}`")
+        if self.name in classes and self.name != "auto":
+            self.for_renderer(self.name)
+        return self

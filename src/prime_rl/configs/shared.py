@@ -2,13 +2,37 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from prime_rl.configs.base import Section
 
 FolderName = Annotated[str, Field(pattern=r"^[^./\\\x00-\x1f][^/\\\x00-\x1f]*$", max_length=128)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-ACTIONS = {"dry_run", "clean", "resume"}  # what to do this time, as opposed to settings of the run
+ACTIONS = {"dry_run", "clean", "resume", "defaults"}  # what to do this time, as opposed to settings of the run
+RESERVED_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "the launcher gives each process its GPUs; set it where you run the command",
+    "PRIME_RL_TOKEN": "configs are saved and logged; set it where you run the command",
+}
+
+
+def _settable(variables: dict[str, str]) -> dict[str, str]:
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} = {value!r} can't be an environment variable")
+        if reason := RESERVED_VARIABLES.get(name):
+            raise ValueError(f"{name} can't be set here: {reason}")
+    return variables
+
+
+EnvVars = Annotated[dict[str, str], AfterValidator(_settable)]
+
+
+class LogConfig(Section):
+    """The files in the run's `logs/`."""
+
+    level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least level that the trainer and the orchestrator log."
+    )
 
 
 class RandomModelConfig(Section):

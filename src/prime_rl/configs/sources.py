@@ -15,6 +15,16 @@ from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 
 S = TypeVar("S", bound=SamplingConfig)
+ALL = -1
+
+
+def _some_or_all(count: int) -> int:
+    if count < 1 and count != ALL:
+        raise ValueError(f"must be at least 1, or {ALL} for all")
+    return count
+
+
+SomeOrAll = AfterValidator(_some_or_all)
 
 
 class SourceConfig(Section):
@@ -28,6 +38,10 @@ class SourceConfig(Section):
     group_size: int | None = Field(
         None, ge=1, description="Rollouts of each of its prompts. Unset: `orchestrator.group_size`, or the eval's."
     )
+    num_examples: Annotated[int, SomeOrAll] | None = Field(
+        None, description="In an eval: its prompts, or -1 for all. Unset: the eval's."
+    )
+    interval: int | None = Field(None, ge=1, description="In an eval: steps between its evals. Unset: the eval's.")
     sampling: OpenTable = Field({}, description="The sampling keys in which it differs from the other sources.")
     algo: AlgoConfig | None = None
     curriculum: CurriculumConfig | None = None

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from prime_rl.configs.base import Section
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.loss import LossConfig
+from prime_rl.configs.shared import EnvVars
 
 Compile = Annotated[
     bool,
@@ -80,6 +81,7 @@ class TrainerConfig(OptimizationConfig):
     full_vocab_tokens: int = Field(
         128, ge=0, description="With replay: tokens a step on which to measure kept mass and full-vocabulary entropy."
     )
+    env_vars: EnvVars = Field({}, description="Environment variables for the trainer alone.")
     keep_batches: int = Field(100, ge=1, description="Trained batches to keep in `rollouts/`.")
     batches_from: Path | None = Field(None, description="For the `trainer` command: a run folder to take batches from.")
 

@@ -29,6 +29,8 @@ def type_at(kind: Any, key: Key) -> Any:
     for name in key:
         if is_table(kind) and name in kind.model_fields:
             kind = plain_type(kind.model_fields[name].annotation)
+        elif is_table(kind) and kind.model_config.get("extra") == "allow":
+            kind = Any
         elif get_origin(kind) in (list, dict):
             kind = plain_type(get_args(kind)[-1])
         elif kind is not Any:

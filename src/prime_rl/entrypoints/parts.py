@@ -5,6 +5,7 @@ Each role imports its libraries as it starts, so that no process pays for anothe
 
 import gc
 import logging
+import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from prime_rl.configs.commands import EvalsConfig, RLConfig, ServerOnlyConfig, SFTConfig, TrainerOnlyConfig
-from prime_rl.configs.loading import load_config
+from prime_rl.configs.loading import C, load_config
 from prime_rl.entrypoints.command import allow_bytecode, command, plain_errors
 from prime_rl.files.records import read_record
 from prime_rl.launcher.launch_record import Launch, launch_path
@@ -64,15 +65,23 @@ def join(role: str, path: str, *arguments: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("prime_rl").setLevel(logging.INFO)
     with plain_errors():
         folder = RunFolder(Path(path).absolute())
         if role == "sft":
-            _fine_tune(load_config(SFTConfig, ["@", str(folder.config)]), folder)
+            _fine_tune(_adopt(SFTConfig, folder, "trainer"), folder)
             return
-        config = load_config(CONFIGS.get(role, RLConfig), ["@", str(folder.config)])
+        config = _adopt(CONFIGS.get(role, RLConfig), folder, role)
         with _signing_in(folder, role) if role in config.deployment.remote else nullcontext():
             ROLES[role](config, folder, *arguments)
+
+
+def _adopt(model: type[C], folder: RunFolder, role: str) -> C:
+    """The run's config, with what it says about this process put into effect."""
+    config = load_config(model, ["@", str(folder.config)])
+    logging.getLogger("prime_rl").setLevel(config.log.level.upper())
+    if role in config.deployment.remote:  # any other has them from the launcher
+        os.environ.update(config.env_vars_of(role))
+    return config
 
 
 @contextmanager

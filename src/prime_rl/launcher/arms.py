@@ -21,7 +21,7 @@ from prime_rl.run.run import RunInfo
 
 # Keys and tables that say which repeat a run is, where it runs and what it keeps. None changes what it learns.
 FREE_TO_CHANGE = (
-    *("seed", "run", "output_dir", "monitors", "ckpt", "wait_timeout_s", "stop_timeout_s"),
+    *("seed", "run", "output_dir", "monitors", "log", "ckpt", "wait_timeout_s", "stop_timeout_s"),
     *("deployment", "weight_broadcast", "inference.host", "inference.port", "inference.kv_cache_bytes"),
     *("orchestrator.client", "orchestrator.transcripts", "orchestrator.concurrency.env_workers"),
     *("trainer.micro_batch_tokens", "trainer.micro_batch_stretch"),

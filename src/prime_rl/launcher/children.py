@@ -36,6 +36,13 @@ class Process:
     def is_server(self) -> bool:
         return self.name.startswith("inference")
 
+    @property
+    def part(self) -> str:
+        """The part of the run that it is, or whose settings it checks."""
+        if self.is_server:
+            return "inference"
+        return "orchestrator" if self.name in ("orchestrator", "sources", "rewards", "advantage") else "trainer"
+
 
 class Remote:
     """A process on another host, known only by the files that it leaves."""

@@ -32,7 +32,7 @@ def _of_tables(config: EvalsConfig, trained: RLConfig) -> Iterator[str]:
     unseen = marks_of(example for table in tables for example in table.held_out)
     seen = marks_of(each for table in tables[: len(own_train)] for each in table.train if not each.is_among(unseen))
     for name, data in new.items():
-        scored = load_table(data).held_out[: config.evals.max_examples]
+        scored = load_table(data).held_out[: config.evals.max_examples(name)]
         if known := [example for example in scored if example.is_among(seen)]:
             yield (
                 f"{len(known)} of the {len(scored)} prompts of {name} are among those that the run trained on, "
@@ -49,8 +49,8 @@ def _tables(config: OrchestratorConfig) -> tuple[Tables, Tables]:
 def _of_tasksets(config: EvalsConfig, trained: RLConfig) -> Iterator[str]:
     """One with no held-out part of its own has only those tasks held out that the run's own evals took."""
     own, wanted = trained.orchestrator.eval, config.evals
-    held_out = own.max_examples if own and not own.source else 0
-    if wanted.source or held_out is None or (wanted.max_examples or held_out + 1) <= held_out:
+    held_out = own.max_examples() if own and not own.source else 0
+    if wanted.source or held_out is None or (wanted.max_examples() or held_out + 1) <= held_out:
         return
     sources = config.orchestrator.train.source
     if names := [each.name for each in sources if each.env and each.env["taskset"]["id"] not in REVERSE_TEXT_IDS]:

@@ -122,7 +122,10 @@ def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:
         options["kv_cache_memory_bytes"] = config.inference.kv_cache_bytes or SHARED_GPU_KV_CACHE_BYTES
     if config.weight_broadcast.type == "nccl":
         options["weight_transfer_config"] = {"backend": "nccl"}
-    return options | placement.vllm_options(config.deployment.tensor_parallel) | config.inference.vllm
+    tensor_parallel, asked = config.deployment.tensor_parallel, config.inference.vllm.get("tensor_parallel_size")
+    if isinstance(asked, int) and asked > 0 and all(len(gpus) % asked == 0 for gpus in placement.server_gpus):
+        tensor_parallel = asked  # or the data parallel size would not fit the GPUs
+    return options | placement.vllm_options(tensor_parallel) | config.inference.vllm
 
 
 def _settle_token(config: RLConfig) -> None:

@@ -28,6 +28,7 @@ def run_server(config: RLConfig) -> None:
     options = vllm_options(config, placement)
     if "return_sampling_mask" not in config.inference.vllm:  # its clients decide whether they want masks
         options.pop("return_sampling_mask", None)
+    os.environ.update(config.env_vars_of("inference"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(placement.server_gpus[0])
     serve(
         config.inference.model_copy(update={"vllm": options, "routed_experts": config.captures_routes}),

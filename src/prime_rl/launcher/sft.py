@@ -102,6 +102,8 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
             clean=True,
             model=config.model.model_copy(update={"name": str(model), "random": None, "dtype": dtype}),
             deployment=config.deployment,
+            env_vars=config.env_vars_of("trainer"),
+            log=config.log,
             wait_timeout_s=config.wait_timeout_s,
             monitors=MonitorsConfig(wandb=WandbConfig(mode="disabled")),  # the RL run is the one W&B run
         )

@@ -35,12 +35,12 @@ def allocated_nodes(config: SlurmConfig | None) -> Nodes:
 
 
 def write_script(config: RLConfig, folder: RunFolder) -> Path:
-    """Paths are quoted and options are single words, so nothing in a config is ever run as shell code."""
+    """Paths are quoted and options are single words, so nothing but `pre_run_command` is ever run as shell code."""
     slurm, deployment = config.slurm or SlurmConfig(), config.deployment
     train, infer = (1 if count is None else count for count in (deployment.num_train_gpus, deployment.num_infer_gpus))
     chosen = {name.replace("_", "-"): str(value) for name, value in slurm.options.items()}
     options = {
-        "job-name": "prime-rl",
+        "job-name": slurm.job_name,
         "nodes": slurm.num_train_nodes + slurm.num_infer_nodes,
         "ntasks-per-node": 1,
         "gpus-per-node": max(train, infer) if slurm.num_infer_nodes or deployment.share_gpus else train + infer,
@@ -56,8 +56,9 @@ def write_script(config: RLConfig, folder: RunFolder) -> Path:
         "#!/bin/bash",
         *(f"#SBATCH --{name}={value}" for name, value in options.items() if value),
         "#SBATCH --exclusive",
-        "set -euo pipefail",
+        "set -eo pipefail",
         f"cd {shlex.quote(os.getcwd())}",
+        *filter(None, [slurm.pre_run_command]),
         f"export {IN_JOB_VARIABLE}=1",
         "# --resume starts a new run too, and lets a requeued job go on from its last checkpoint.",
         f"exec {shlex.join(command)}",

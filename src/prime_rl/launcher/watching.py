@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from prime_rl.configs.commands import CommandConfig, RLConfig, SFTConfig
 from prime_rl.launcher.children import POLL_S, Process, supervising
@@ -14,7 +15,7 @@ from prime_rl.run.run import RunInfo
 
 def run_check(config: RLConfig, folder: RunFolder, check: Process) -> None:
     with supervising(folder, config.wait_timeout_s) as children:
-        children.start(check)
+        children.start(_with_env_vars(check, config))
         while not children.done:
             children.check(step=0)
             time.sleep(POLL_S)
@@ -56,10 +57,14 @@ def follow(
     restarts = config.deployment.max_server_restarts
     with monitor, supervising(folder, config.wait_timeout_s, restarts, monitor.say) as children:
         for process in processes:
-            children.start(process)
+            children.start(_with_env_vars(process, config))
         monitor.phase(phase)
         while not children.done:
             step = monitor.poll()
             for news in children.check(step, servers_have_worked=step > start_step):
                 monitor.say(news)
             time.sleep(POLL_S)
+
+
+def _with_env_vars(process: Process, config: CommandConfig) -> Process:
+    return replace(process, env={**process.env, **config.env_vars_of(process.part)})

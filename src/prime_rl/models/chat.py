@@ -4,12 +4,12 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import renderers
 from renderers.base import MODEL_RENDERER_MAP
 
-from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.renderer import RendererConfig, renderer_classes
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.folder import origin
@@ -25,9 +25,8 @@ GENERAL_RENDERERS = ("default", "auto")
 
 
 def model_renderers() -> list[str]:
-    """The renderers that were each written for one family of models. Only these have tools."""
-    names = {config.model_fields["name"].default for config in get_args(get_args(renderers.RendererConfig)[0])}
-    return sorted(names - {*GENERAL_RENDERERS, "custom"})
+    """The renderers that were each written for one family of models. Their tools need no `tool_parser`."""
+    return sorted(renderer_classes().keys() - GENERAL_RENDERERS)
 
 
 def check_renderer(renderer: RendererConfig) -> None:
@@ -53,7 +52,7 @@ class Chat:
             logger.info("The renderer `auto` is `%s` for %s.", self.name, self._origin or "a model of unknown origin")
         elif self._own_renderer and self.name not in ("default", self._own_renderer):
             logger.warning("The renderer is `%s`, and that of %s is `%s`.", self.name, self._origin, self._own_renderer)
-        self._renderer = self._create_renderer()
+        self._renderer = self._create_renderer(renderer)
         known = self._renderer.get_stop_token_ids()
         self.stop_token_ids = list(dict.fromkeys([*known, *named_end_tokens(self.tokenizer), *self._end_of_turn()]))
         self._unknown_to_renderer = set(self.stop_token_ids) - set(known)
@@ -100,14 +99,14 @@ class Chat:
     def _render(self, messages: Messages, tools: Tools, *, add_generation_prompt: bool) -> list[int]:
         if self.name == "default" and not tools and not any(message.get("tool_calls") for message in messages):
             text = self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=add_generation_prompt, tokenize=False
+                list(messages), add_generation_prompt=add_generation_prompt, tokenize=False, **self._variables
             )
             return self._encode(text)  # what the renderer would give, sooner
         return self._renderer.render_ids(
             list(messages), tools=tools or None, add_generation_prompt=add_generation_prompt
         )
 
-    def _create_renderer(self) -> Any:
+    def _create_renderer(self, config: RendererConfig) -> Any:
         tokenizer = self.tokenizer
         if self.name == "default" and not tokenizer.chat_template:
             raise UserError(
@@ -118,9 +117,14 @@ class Chat:
             tokenizer = copy.copy(tokenizer)
             tokenizer.name_or_path = self._origin
         try:
-            return renderers.create_renderer(tokenizer, renderers.config_from_name(self.name))
+            settings = config.for_renderer(self.name)
+            self._variables = settings.model_extra or {}  # of the chat template; only `default` has any
+            if unread := [name for name in self._variables if name not in str(tokenizer.chat_template)]:
+                raise ValueError(f"its chat template never reads `{unread[0]}`")
+            return renderers.create_renderer(tokenizer, settings)
         except (ValueError, AssertionError) as error:  # a renderer asserts that the tokenizer has its tokens
-            raise UserError(f"The renderer {self.name!r} doesn't suit this model: {error}. Change {KEY}.") from error
+            advice = f"Change {KEY}{', or its options' if config.options else ''}."
+            raise UserError(f"The renderer {self.name!r} doesn't suit this model: {error}. {advice}") from error
 
     def _end_of_turn(self) -> list[int]:
         """The special token with which the chat template closes an answer, which no other file may name."""

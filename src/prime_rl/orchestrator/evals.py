@@ -34,7 +34,7 @@ class Evals:
         self._transcriber = transcriber or Transcriber(config.transcripts, run.folder)
         self._config, self._run, self._tokenizer = config, run, tokenizer
         self._settings = config.eval or EvalConfig()
-        tasks = [eval_tasks(source, config.eval.max_examples) for source in sources] if config.eval else []
+        tasks = [eval_tasks(each, config.eval.max_examples(each.name)) for each in sources] if config.eval else []
         self.held_out = HeldOut(tasks)
         self.tasks = [task for its_tasks in tasks for task in its_tasks]
         # Every eval has the same seeds, so that two of them differ by their weights alone.
@@ -50,11 +50,19 @@ class Evals:
         return due and not self._run.folder.report(version, "eval").exists()
 
     async def evaluate(
-        self, version: int, play: PlayEpisode, score: ScoreGroup | None = None, slots: asyncio.Semaphore | None = None
+        self,
+        version: int,
+        play: PlayEpisode,
+        score: ScoreGroup | None = None,
+        slots: asyncio.Semaphore | None = None,
+        *,
+        only_due: bool = False,
     ) -> None:
-        """The servers must hold `version`, and keep it until this returns."""
+        """The servers must hold `version`, and keep it until this returns. `only_due`: by each source's interval."""
         started = time.perf_counter()
         unplayed = [Group(*seeded, {"eval": number}, in_eval=True) for number, seeded in enumerate(self._seeded)]
+        if only_due:
+            unplayed = [each for each in unplayed if self._settings.due(version, self._run.max_steps, each.source.name)]
         collector = Collector(self._config, play, iter(unplayed), score=score, slots=slots)
         try:
             with self._transcriber.eval(version, collector):

@@ -132,7 +132,7 @@ class _Orchestrator:
     async def evaluate(self, version: int) -> None:
         await self.pool.serve(version)
         if self.evals.is_due(version):
-            await self.evals.evaluate(version, self.play, self.score, self.collector.slots)
+            await self.evals.evaluate(version, self.play, self.score, self.collector.slots, only_due=True)
             if not self.config.concurrency.is_continuous:  # there, training's own requests are among them
                 await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
 

@@ -12,6 +12,7 @@ from typing import Any
 MOVED: dict[str, tuple[str, ...]] = {
     "configs.commands": ("configs.paired",),
     "configs.data": ("configs.reverse_text", "configs.sft"),
+    "configs.mistakes": ("configs.translation",),
     "configs.orchestrator": ("configs.sampling", "configs.sources"),
     "configs.trainer": ("configs.sft",),
     "data.demonstrations": ("data.reverse_text",),

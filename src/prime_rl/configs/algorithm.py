@@ -1,15 +1,12 @@
 """Settings of what a source learns from: its advantages, or a teacher."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from prime_rl.configs.base import OpenTable, Section
 from prime_rl.configs.choice import Choice
 from prime_rl.configs.distillation import NEEDS_MASKS, Direction, KLTerm, Support, TeacherConfig, default_support
-
-# Algorithms that Prime Intellect's prime-rl has, and this project does not.
-MISSING_ALGORITHMS = ("rae", "hierarchical_grpo", "echo", "opsd", "sft")
 
 
 class LengthPenaltyConfig(Section):
@@ -84,16 +81,6 @@ class AlgoConfig(Choice):
             "without masks, a served teacher's scores can't be given another temperature; "
             "set sampling.temperature = 1, or truncate the sampling": self.teacher.served and temperature != 1,
         }
-
-    @field_validator("type", mode="before")
-    @classmethod
-    def _is_ours(cls, kind: Any) -> Any:
-        if kind in MISSING_ALGORITHMS:
-            raise ValueError(
-                f"`{kind}` is an algorithm of prime-rl, which this project does not have. "
-                f"Use one of {', '.join(cls.KEYS)}"
-            )
-        return kind
 
     @model_validator(mode="after")
     def _penalty_leaves_a_mean(self) -> Self:

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_origin
 
 from pydantic import BaseModel
 
-from prime_rl.configs.tree import Key, flatten, is_table, nest, type_at
+from prime_rl.configs.tree import Key, dotted, flatten, is_table, nest, type_at
 from prime_rl.errors import UserError
 from prime_rl.files.text import read_text
 
@@ -25,8 +25,8 @@ class Layer:
 
     def place_of(self, key: Key) -> str | None:
         """Where this layer sets a key, or anything under it."""
-        dotted = ".".join(map(str, key)) + "."
-        if not any(f"{name}.".startswith(dotted) for name in flatten(self.data)):
+        prefix = f"{dotted(key)}."
+        if not any(f"{name}.".startswith(prefix) for name in flatten(self.data)):
             return None
         lines = (self.text or "").split("\n")
         for count in range(1, len(lines) + 1):  # tomllib keeps no positions: find the shortest start that has the key
@@ -34,9 +34,15 @@ class Layer:
                 start = tomllib.loads("\n".join(lines[:count]))
             except tomllib.TOMLDecodeError:
                 continue
-            if any(f"{name}.".startswith(dotted) for name in flatten(start)):
+            if any(f"{name}.".startswith(prefix) for name in flatten(start)):
                 return f"{self.origin}, line {count}"
         return self.origin
+
+
+def located(layers: Sequence[Layer], key: Key, problem: str, set_key: Key | None = None) -> str:
+    """A problem with a key, after the place where the key, or else `set_key`, was last set."""
+    places = (layer.place_of(key if set_key is None else set_key) for layer in reversed(layers))
+    return ": ".join(filter(None, (next(filter(None, places), None), dotted(key), problem)))
 
 
 def find_config(name: str, directory: Path = Path()) -> Path:

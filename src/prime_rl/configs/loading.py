@@ -1,5 +1,6 @@
 """From a command line to a validated config."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,8 +12,11 @@ from prime_rl.configs.commands import CommandConfig
 from prime_rl.configs.grid import dotted_keys
 from prime_rl.configs.layers import Layer, command_line_layers
 from prime_rl.configs.mistakes import explain
+from prime_rl.configs.translation import in_our_keys, translate
 from prime_rl.configs.tree import is_table, merge, type_at
 from prime_rl.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=CommandConfig)
 
@@ -30,15 +34,20 @@ def named_after_file(layers: Sequence[Layer]) -> list[Layer]:
 
 def validate(model: type[C], layers: Sequence[Layer]) -> C:
     data: dict[str, Any] = {}
-    for layer in layers:
+    renamed = [in_our_keys(model, layer) for layer in layers]
+    for layer in renamed:
         try:
             data = _with_layer(model, data, layer)
         except IndexError as error:
             raise UserError(f"{layer.origin}: {error}") from error
+    translation = translate(model, data, layers)
     try:
-        return model.model_validate(data)
+        config = model.model_validate(translation.data)
     except ValidationError as error:
-        raise UserError(explain(error, model, layers)) from error
+        raise UserError(explain(error, model, renamed)) from error
+    for notice in translation.notices(config):
+        logger.warning(notice)
+    return config
 
 
 def _with_layer(model: type[C], below: dict[str, Any], layer: Layer) -> dict[str, Any]:

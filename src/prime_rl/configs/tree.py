@@ -93,3 +93,38 @@ def flatten(data: Any, prefix: str = "") -> dict[str, Any]:
     if not isinstance(data, Mapping) or not data:
         return {prefix.removesuffix("."): data}
     return {key: leaf for name, value in data.items() for key, leaf in flatten(value, f"{prefix}{name}.").items()}
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def expand(pattern: str) -> list[str]:
+    """`a.{b,c}` is `a.b` and `a.c`."""
+    start, brace, rest = pattern.partition("{")
+    choices, _, end = rest.partition("}")
+    return [start + choice + tail for choice in choices.split(",") for tail in expand(end)] if brace else [pattern]
+
+
+def _children(data: Any) -> dict[str | int, Any]:
+    return dict(enumerate(data)) if isinstance(data, list) else dict(data) if isinstance(data, Mapping) else {}
+
+
+def value_at(data: Any, key: Key) -> Any:
+    """None if there is none."""
+    return value_at(_children(data).get(key[0]), key[1:]) if key else data
+
+
+def find(data: Any, pattern: str) -> Iterator[tuple[Key, Any]]:
+    """The keys that match a dotted one, in which `N` is any item of a list, and their values."""
+    first, _, rest = pattern.partition(".")
+    for name, child in _children(data).items():
+        if name == first or (first == "N" and str(name).isdecimal()):
+            yield from (([name, *key], value) for key, value in (find(child, rest) if rest else [([], child)]))
+
+
+def leaves(data: Any) -> Iterator[tuple[Key, Any]]:
+    """The keys of all that is neither a table nor a list, and their values."""
+    for name, child in _children(data).items():
+        below = leaves(child) if isinstance(child, Mapping | list) else [([], child)]
+        yield from (([name, *key], value) for key, value in below)

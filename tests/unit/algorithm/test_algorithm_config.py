@@ -6,7 +6,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from prime_rl.algorithm.advantages import Outcome, opd
-from prime_rl.configs.algorithm import MISSING_ALGORITHMS, AlgoConfig
+from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.loading import load_config
@@ -137,7 +137,6 @@ def test_distillation_needs_no_reward_unless_it_is_given_a_weight(tmp_path):
 @pytest.mark.parametrize(
     ("model", "table", "message"),
     [
-        *((AlgoConfig, {"type": kind}, f"`{kind}` is an algorithm of prime-rl") for kind in MISSING_ALGORITHMS),
         (AlgoConfig, {"type": "max_rl", "scale_by_std": True}, "which is for grpo"),
         (AlgoConfig, {"type": "max_rl", "length_penalty": {"num_output_tokens_weight": 1}}, "sum to under 1"),
         (AlgoConfig, {"type": "custom"}, "needs this key"),

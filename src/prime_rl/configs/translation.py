@@ -102,7 +102,7 @@ def _is_ipo_without_cap(loss: Any) -> bool:
 
 TRAIN, EVAL = "orchestrator.train", "orchestrator.eval"
 ALGO = "orchestrator.{algo,train.source.N.algo}"
-VLLM_KEYS = "gpu_memory_utilization,enable_prefix_caching,enable_expert_parallel,enable_eplb,use_deep_gemm"
+VLLM_KEYS = "gpu_memory_utilization,enable_prefix_caching,enable_expert_parallel,enable_eplb"
 ZERO_ADVANTAGE = [{"type": "zero_advantage", "enforce": True}]
 
 RULES: tuple[Rule, ...] = (
@@ -145,7 +145,7 @@ RULES: tuple[Rule, ...] = (
     NoEffect("trainer.dist_timeout_seconds", command="both"),
     NoEffect("trainer.ckpt.{skip_gather_master_weights,weights.save_adapter_separately}", command="both"),
     NoEffect("orchestrator.{concurrency.initial_inflight,concurrency.min_inflight,oversampling_factor}"),
-    NoEffect("{orchestrator.model.lora.name,inference.enable_lora}"),
+    NoEffect("{orchestrator.model.lora.name,inference.enable_lora,inference.use_deep_gemm}"),
     NoEffect("{orchestrator,trainer}.rollout_transport"),
     NoEffect("{monitors.prime,monitors.wandb.tags,orchestrator.prime_monitor,log.json_logging}", command="both"),
     #
@@ -225,7 +225,7 @@ DEFAULTS = (
 )
 # Their files have these, and ours need not.
 MARKS = (
-    Rule("{ckpt,inference,trainer}", when=_is({}), command="both"),
+    Rule("{inference,trainer}", when=_is({}), command="both"),
     Rule(f"{TRAIN}.source.N.env.agent.runtime.type"),
     Rule("data.name", command="sft"),
 )

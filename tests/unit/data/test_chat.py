@@ -142,3 +142,17 @@ def test_seq_len_may_reach_the_models_positions_and_no_further(config, positions
     if positions:
         with pytest.raises(UserError, match=f"Set `seq_len` to {positions} or less"):
             require_positions(tmp_path, positions + 1)
+
+
+def test_options_reach_the_template_and_the_parsers(tmp_path):
+    with_tokens(tmp_path, ["<tool_call>", "</tool_call>"])
+    tokenizer = load_tokenizer(ModelConfig(name=str(tmp_path)))
+    with pytest.raises(UserError, match="never reads `enable_thinking`"):
+        Chat(tokenizer, RendererConfig(enable_thinking=False))
+    tokenizer.chat_template += "{{ 'quick' if enable_thinking is false else 'slow' }}"
+    chat = Chat(tokenizer, RendererConfig(enable_thinking=False, reasoning_parser="think", tool_parser="qwen3"))
+    assert all(tokenizer.decode(chat.render(QUESTION, tools)).endswith("quick") for tools in (None, TOOLS))
+    chat.require_tools()
+    reply = '<think>hm</think>so<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    parsed = chat.parse(tokenizer.encode(reply, add_special_tokens=False))
+    assert (parsed.reasoning_content, parsed.content, parsed.tool_calls[0].name) == ("hm", "so", "add")

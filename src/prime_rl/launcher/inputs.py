@@ -27,8 +27,6 @@ def require_sft_inputs(config: SFTConfig) -> None:
 def require_rl_inputs(config: RLConfig, roles: Collection[str]) -> None:
     """Of the model, its warm start and `roles`; with none, it is a server alone. A remote role has its own files."""
     _require_model(config, config.seq_len if roles else served_length(config))
-    if roles and config.trainer.enable_router_replay:
-        _require_experts(config)
     if config.warm_start:
         _require_demonstrations(config.warm_start.data, "warm_start.data")
         check_renderer(config.warm_start.renderer or config.orchestrator.renderer)
@@ -76,7 +74,7 @@ def _require_model(config: CommandConfig, seq_len: int) -> None:
         _refuse_missing_folder(name, "model.name")
 
 
-def _require_experts(config: RLConfig) -> None:
+def require_experts(config: RLConfig) -> None:
     model = config.model
     if model.random is not None:
         if model.random.num_experts is None:

@@ -12,7 +12,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher import slurm
 from prime_rl.launcher.claim import claim, save_config
-from prime_rl.launcher.inputs import has_tables, require_rl_inputs
+from prime_rl.launcher.inputs import has_tables, require_experts, require_rl_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
@@ -68,6 +68,8 @@ def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
     if config.slurm and len(roles) == 1:
         raise UserError("[slurm] submits whole runs. Add --no-slurm to run one process here.")
     require_rl_inputs(config, roles)
+    if config.trainer.enable_router_replay:
+        require_experts(config)
 
 
 def _checkpoint_to_resume(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:

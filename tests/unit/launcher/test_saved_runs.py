@@ -103,6 +103,12 @@ def test_a_named_model_is_scored_as_it_is(stored):
         assert (config.model.random, config.warm_start, config.from_run) == (None, None, None)
 
 
+def test_a_dense_model_is_scored_by_a_config_that_trains_with_routing_replay(tiny_model, tmp_path, capsys):
+    (file := tmp_path / "moe.toml").write_text('extends = "reverse_text/tiny"\ntrainer.enable_router_replay = true')
+    run_evals(configured("@", file, "--model.name", tiny_model, "--output-dir", tmp_path, "--dry-run"))
+    assert "The config is valid" in capsys.readouterr().out
+
+
 def test_a_run_is_scored_with_its_own_settings_unless_others_follow(stored):
     config = configured(stored.path, "--steps", "0,2", "--orchestrator.eval.group-size", 4)
     assert (config.evals.num_examples, config.evals.group_size, config.steps) == (4, 4, [0, 2])

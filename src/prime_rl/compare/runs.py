@@ -2,7 +2,6 @@
 
 import json
 import os
-import tomllib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,10 +19,9 @@ from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.files.text import read_text
 from prime_rl.monitors.metrics import Row, read_rows
 from prime_rl.monitors.settings import hide_secrets, train_sampling
-from prime_rl.run.folder import RunFolder
+from prime_rl.run.folder import RunFolder, stored_settings
 from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo
 
@@ -114,20 +112,13 @@ class Arm:
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:
     """Empty for a run that stopped before it saved them."""
-    return hide_secrets(_stored_settings(folder))
-
-
-def _stored_settings(folder: RunFolder) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(folder.config)) if folder.config.exists() else {}
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{folder.config} is damaged: {error}") from error
+    return hide_secrets(stored_settings(folder))
 
 
 def pair_table(folder: RunFolder) -> PairedConfig | None:
     """None also for one that this version can't read: its arms still compare, in the order of their names."""
     with suppress(KeyError, ValidationError):
-        return PairedConfig.model_validate(_stored_settings(folder)["paired"])  # an arm `one_token` is no secret
+        return PairedConfig.model_validate(stored_settings(folder)["paired"])  # an arm `one_token` is no secret
     return None
 
 

@@ -1,6 +1,5 @@
 """Bringing a run folder back to a checkpoint."""
 
-import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,10 +12,9 @@ from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
-from prime_rl.files.text import read_text
 from prime_rl.monitors.settings import hide_secrets
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
-from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
+from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts, stored_settings
 from prime_rl.run.run import RunInfo
 
 # The stored weights would not fit, or would be another model's.
@@ -34,7 +32,7 @@ def changes_since_launch(config: RLConfig, folder: RunFolder) -> list[Change]:
     """The settings that differ from those of the run's last launch. One that can't work is refused."""
     if not folder.config.exists():
         return []
-    before = tomllib.loads(read_text(folder.config))
+    before = stored_settings(folder)
     with suppress(ValidationError):  # a key that is newer than the run had its default there
         before = ServerOnlyConfig.model_validate(before).as_data()
     if (config.trainer.model.lora or config.trainer.loss.needs_reference) and steps_in(folder.checkpoints):

@@ -53,7 +53,7 @@ def run_rl(config: RLConfig, roles: Collection[str] = BOTH, arm: str | None = No
 
 
 def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
-    origin = config.trainer.batches_from
+    origin = config.trainer.batches_from and config.trainer.batches_from.expanduser()
     if "orchestrator" in roles and not config.orchestrator.train.source:
         raise UserError(
             "There is nothing to train on. Add an [[orchestrator.train.source]], or try @ reverse_text/tiny."
@@ -63,7 +63,7 @@ def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
     if "orchestrator" not in roles:
         if origin is None or not steps_in(RunFolder(origin).batches):
             raise UserError("The trainer alone needs saved batches. Set --trainer.batches-from to a run that has some.")
-        if origin.resolve() == config.run_dir.resolve():
+        if origin.resolve().is_relative_to(config.run_dir.resolve()):
             raise UserError(f"The batches come from {origin}, so this run needs another folder. Set --run.name.")
     if config.slurm and len(roles) == 1:
         raise UserError("[slurm] submits whole runs. Add --no-slurm to run one process here.")

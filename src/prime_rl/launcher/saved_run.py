@@ -1,6 +1,5 @@
 """The weights that a run has saved. Nothing here writes to its folder, so the run may still be going."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +9,9 @@ from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.files.text import read_text
 from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.launcher.models import is_whole, local_model
-from prime_rl.run.folder import RunFolder, inner_runs, steps_in
+from prime_rl.run.folder import RunFolder, inner_runs, steps_in, stored_settings
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def open_final_adapter(path: Path) -> SavedRun | None:
     folder = require_run(path)
     if steps_in(folder.checkpoints) or not is_adapter(folder.weights):
         return None
-    if "trainer" in tomllib.loads(read_text(folder.config)):
+    if "trainer" in stored_settings(folder):
         return SavedRun(folder, stored_config(folder), [])
     sft = load_config(SFTConfig, ["@", str(folder.config)])
     start = {"model": sft.model.model_dump(exclude={"lora"}), "seed": sft.seed}

@@ -1,10 +1,14 @@
 """The layout of a run folder."""
 
 import re
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
+from prime_rl.files.text import read_text
 
 
 def step_entries(directory: Path) -> list[tuple[int, Path]]:
@@ -107,6 +111,14 @@ class RunFolder:
     def done(self, role: str) -> Path:
         """Such a process has ended well. It lies among the reports, so that NFS can't show it before them."""
         return self.reports / f"{role}.done"
+
+
+def stored_settings(folder: RunFolder) -> dict[str, Any]:
+    """Its resolved config as plain data. Empty for a run that stopped before it saved one."""
+    try:
+        return tomllib.loads(read_text(folder.config)) if folder.config.exists() else {}
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{folder.config} is damaged: {error}") from error
 
 
 def inner_runs(folder: RunFolder) -> list[RunFolder]:

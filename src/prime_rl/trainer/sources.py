@@ -46,5 +46,5 @@ class SavedBatches:
 
 def batch_source(config: TrainerConfig, run: Run) -> LiveBatches | SavedBatches:
     if config.batches_from:
-        return SavedBatches(RunFolder(config.batches_from))
+        return SavedBatches(RunFolder(config.batches_from.expanduser()))
     return SavedBatches(run.folder) if run.solo else LiveBatches(run.folder, config.keep_batches)

@@ -10,9 +10,11 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, write_atomically
 from prime_rl.launcher.claim import claim, save_config
 from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose_checkpoint, rewind, unfinished_evals
+from prime_rl.launcher.rl import require_inputs
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints, seal_checkpoint
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.trainer.sources import batch_source
 
 
 @pytest.fixture
@@ -93,6 +95,12 @@ def test_a_changed_setting_is_reported_and_another_model_refused(config, folder)
         choose_checkpoint(config(resume={}, max_steps=3), folder)
 
 
+def test_a_resume_names_a_damaged_config(config, folder):
+    folder.config.write_text("seed =")
+    with pytest.raises(UserError, match=r"resolved\.toml is damaged"):
+        changed_settings(config(), folder)
+
+
 def test_a_changed_secret_is_not_shown(config, folder):
     source = {"name": "judged", "env": {"taskset": {"id": "reverse-text", "api_key": "first-secret"}}}
     save_config(config(orchestrator={"train": {"source": [source]}}), folder)
@@ -140,6 +148,16 @@ def test_clean_does_not_delete_the_model_that_the_run_starts_from(config, folder
     ):
         pass
     assert folder.broadcast(5).exists()
+
+
+@pytest.mark.parametrize("origin", ["~/run", "~/run/arm"])
+def test_the_trainer_alone_does_not_delete_the_batches_that_it_is_to_read(config, folder, monkeypatch, origin):
+    monkeypatch.setenv("HOME", str(folder.path.parent))
+    write_atomically(batch := RunFolder(Path(origin).expanduser()).batch(1), b"")
+    alone = config(clean=True, model={"random": {}}, trainer={"batches_from": origin})
+    with pytest.raises(UserError, match="needs another folder"):
+        require_inputs(alone, ["trainer"])
+    assert batch_source(alone.trainer, run=None).locate(1, wait=None) == batch
 
 
 def test_the_advice_after_a_stop_is_what_a_resume_would_do(config, folder):

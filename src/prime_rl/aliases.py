@@ -20,6 +20,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "data.text": ("files.text", "compat.text"),
     "entrypoints.command": ("entrypoints.command:Interrupted=Stopped",),
     "inference.cpu.vectors": ("compat.vectors",),
+    "launcher.keeper": ("descendants",),
     "orchestrator.batching": ("compat.harvests",),
     "orchestrator.collector": ("compat.harvests",),
     "orchestrator.compatibility": ("orchestrator.servers.compatibility",),

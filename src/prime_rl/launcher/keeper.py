@@ -4,7 +4,6 @@ The launcher holds the other end of our standard input, so its death, even by `k
 vLLM and torchrun start processes of their own, some in new sessions; as a subreaper we stay the ancestor of them all.
 """
 
-import ctypes
 import os
 import select
 import signal
@@ -14,24 +13,18 @@ from contextlib import suppress
 
 import psutil
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+from prime_rl.descendants import adopt_orphans, die_with_parent, kill_all_below
 
 
 def keep(command: list[str]) -> int:
-    prctl = ctypes.CDLL(None).prctl
-    prctl(PR_SET_CHILD_SUBREAPER, 1)
-    child = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    )
+    adopt_orphans()
+    child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=die_with_parent)
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
     while child.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
         pass
     child.kill()
     code = child.wait()
-    while descendants := psutil.Process().children(recursive=True):
-        for process in descendants:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+    while kill_all_below(psutil.Process()):
         with suppress(ChildProcessError):
             os.wait()
     return code if code >= 0 else 128 - code

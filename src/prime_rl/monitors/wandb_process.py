@@ -16,6 +16,7 @@ import msgspec
 import psutil
 
 from prime_rl.configs.monitors import WandbConfig
+from prime_rl.descendants import kill_all_below
 
 FINISH_TIMEOUT_S = 60
 ABORT_TIMEOUT_S = 4
@@ -38,9 +39,7 @@ class WandbJob(msgspec.Struct, frozen=True, kw_only=True):
 
 def kill_descendants(pid: int) -> None:
     """W&B's service process is in a session of its own, where no signal to a group reaches it."""
-    for child in psutil.Process(pid).children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
+    kill_all_below(psutil.Process(pid))
 
 
 class WandbProcess:

@@ -3,6 +3,7 @@
 import sys
 import time
 
+import psutil
 import pytest
 
 from prime_rl.configs.commands import RLConfig
@@ -72,6 +73,14 @@ def test_a_server_that_cannot_start_gets_one_more_try_and_then_shows_its_root_ca
 def test_our_own_refusal_is_not_tried_again_and_shows_through_what_torchrun_adds(folder):
     message, news = failure(folder, python("inference", "print('error: No such key.', *range(50), sep='\\n'); exit(1)"))
     assert "error: No such key." in message and news == []
+
+
+def test_an_orphan_in_a_session_of_its_own_ends_with_the_process_that_started_it(folder):
+    start = "import subprocess; print(subprocess.Popen(['sleep', '60'], start_new_session=True).pid)"
+    with supervising(folder, 60) as children:
+        children.start(python("trainer", start))
+        until(children, lambda: children.done)
+    assert not psutil.pid_exists(int((folder.logs / "trainer.log").read_text()))
 
 
 def test_the_cause_shows_when_no_log_can_be_written(folder):

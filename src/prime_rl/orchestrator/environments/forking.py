@@ -22,9 +22,10 @@ from typing import Any, NoReturn
 import numpy as np
 import psutil
 
+from prime_rl.descendants import adopt_orphans, die_with_parent, kill_all_below
+
 logger = logging.getLogger(__name__)
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 KILL_S = 1
 
 
@@ -49,10 +50,7 @@ class Fork:
     def kill(self) -> None:
         deadline = time.monotonic() + KILL_S
         with suppress(psutil.NoSuchProcess):
-            while descendants := self.keeper.children(recursive=True):  # the keeper ends with the last of them
-                for process in descendants:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
+            while kill_all_below(self.keeper):  # the keeper ends with the last of them
                 if time.monotonic() > deadline:  # one that waits on a disk dies only when that returns
                     break
             self.keeper.kill()
@@ -115,7 +113,7 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
     def keep(connection: int, shared: int) -> None:
         requests.close()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         if not os.fork():
             _as_child(lambda: work(socket.socket(fileno=connection), Pulse.at(shared)))
         os.close(connection)
@@ -146,7 +144,7 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
 def _as_child(main: Callable[[], None]) -> NoReturn:
     """It dies with its parent, hears no Ctrl-C, and never returns into its parent's code."""
     try:
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         os.setsid()
         main()
     except BaseException:

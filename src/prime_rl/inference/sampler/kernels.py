@@ -3,6 +3,7 @@
 One pass over the logits finds the maxima of strided blocks. They give a floor that no kept logit is under, and a
 second pass, from the cache, collects the few candidates at or above it. Top-k and top-p then bisect for their
 cut-off among the candidates, which stay in id order throughout: nothing is ever sorted.
+The steps share one file because numba keeps a compiled caller when a callee in another file changes.
 """
 
 import math

@@ -129,6 +129,15 @@ def test_each_eval_runs_on_the_weights_of_its_own_step(servers, folder):
     assert [step for step in range(6) if read_report(folder, step, "eval")] == [2, 4, 5]
 
 
+def test_an_eval_source_keeps_its_own_interval_and_size(servers, folder):
+    sources = [probe(*"abc", name="shared"), probe(*"def", name="own", interval=3, num_examples=1)]
+    evals = {"interval": 4, "num_examples": 2, "sampling": SAMPLING, "source": sources}
+    play(servers[0], folder.path, settings(eval=evals), solo=False, start_step=3, max_steps=5)
+    reports = {step: read_report(folder, step, "eval") for step in (3, 4, 5)}
+    scored = {step: {each.source: len(each.rewards) for each in report.scores} for step, report in reports.items()}
+    assert scored == {3: {"own": 1}, 4: {"shared": 2}, 5: {"shared": 2, "own": 1}}
+
+
 def test_a_straggler_goes_into_a_later_step_or_is_cancelled_when_stale(servers, folder):
     def hang(route, request, reply):
         return Unfinished(b": wait\n\n") if request.get("request_id", "").startswith("probe-0-") else None

@@ -45,6 +45,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "orchestrator.summary": ("compat.harvests", "orchestrator.samples"),
     "orchestrator.tasks": ("compat.tasks", "orchestrator.environments.tasks"),
     "trainer.attention": ("compat.attention",),
+    "trainer.conversations": ("trainer.examples",),
     "trainer.export": ("compat.tokenizer", "trainer.broadcast"),
     "trainer.loss": ("compat.loss",),
     "trainer.replay.dense": ("trainer.replay:mask_mass=dense_mass", "compat.heads"),

@@ -1,5 +1,6 @@
 """The commands one by one, and what they answer before any long work."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -10,6 +11,23 @@ from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, steps_in
 from tests.integration.runs import BIN, SHORT, run, running
 from tests.integration.servers import free_port
+
+SFT = """
+max_steps = 8
+seq_len = 128
+model = { random = {}, dtype = "float32" }
+optim.lr = 2e-3
+data = { prompts.generate = {}, instruction = "", batch_size = 4 }
+ckpt.interval = 4
+val = { eval_on_start = true, data = { prompts.generate.count = 200, instruction = "" } }
+inference.kv_cache_bytes = 16_000_000
+
+[eval]
+interval = 3
+num_examples = 4
+sampling.max_completion_tokens = 8
+source = [{ env.taskset = { id = "reverse-text", prompts.generate = {}, instruction = "" } }]
+"""
 
 
 @pytest.mark.parametrize("command", ["rl", "sft", "inference", "orchestrator", "trainer"])
@@ -74,9 +92,20 @@ def test_the_orchestrator_runs_alone_on_a_server_started_elsewhere(tmp_path):
     assert "eval/initial/reward/mean" in alone.metrics[0]
 
 
-def test_sft_learns_on_two_ranks_under_torchrun(tmp_path):
-    flags = "--model.random --data.prompts.generate --max-steps 8 --batch-size 8 --optim.lr 2e-3"
-    tuned = run("sft", [*flags.split(), "--deployment.num-cpu-ranks", 2], tmp_path)
-    losses = [line["loss/mean"] for line in tuned.metrics]
-    assert len(losses) == 8 and losses[-1] < losses[0] - 0.5
-    assert (tuned.folder / "weights/model.safetensors").exists()
+def test_sft_learns_on_two_ranks_while_a_server_scores_it_and_one_rank_resumes_it(tmp_path):
+    (tmp_path / "sft.toml").write_text(SFT)
+    config = ["@", tmp_path / "sft.toml"]
+    tuned = run("sft", [*config, "--deployment.num-cpu-ranks", 2], tmp_path)
+    lines, folder = tuned.metrics, RunFolder(tuned.folder)
+    assert len(lines) == 8 and lines[-1]["loss/mean"] < lines[0]["loss/mean"] - 0.5
+    assert lines[-1]["val/loss"] < lines[0]["val/initial/loss"] - 0.5 and "Validation loss after step 8" in tuned.output
+    assert "eval/initial/reward/mean" in lines[0]
+    assert [line["step"] for line in lines if "eval/reward/mean" in line] == [3, 6, 8]
+    assert json.loads(folder.transcript(6, is_eval=True).read_text().splitlines()[0])["policy_version"] == 6
+    assert steps_in(folder.checkpoints) == [4, 8] and not steps_in(folder.broadcasts)
+
+    resumed = run("sft", [*config, "--resume.step", 4, "--no-eval", "--no-inference"], tmp_path).metrics
+    assert resumed[:4] == lines[:4]
+    for name in ("loss/mean", "data/conversations"):
+        assert [line[name] for line in resumed] == pytest.approx([line[name] for line in lines], rel=1e-4)
+    assert resumed[-1]["val/loss"] == pytest.approx(lines[-1]["val/loss"], rel=1e-4)

@@ -133,8 +133,8 @@ def test_a_server_that_dies_before_step_one_is_restarted_but_only_so_often(tmp_p
 def test_a_frozen_fine_tuning_does_not_hang_its_launcher(tmp_path):
     arguments = ["--model.random", "--data.prompts.generate", "--wait-timeout-s", 1]
     with running("sft", arguments, tmp_path) as started:
-        started.wait_for(lambda: started.part("sft"))
-        frozen = started.part("sft")
+        started.wait_for(lambda: started.part("trainer"))
+        frozen = started.part("trainer")
         frozen.suspend()
         assert started.process.wait(2 + 15) == 1
     assert "with trainer still running" in started.output

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from prime_rl.files.records import read_record
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.share import read_share
 from prime_rl.run.checkpoints import verify_checkpoint
+from prime_rl.trainer.checkpoint import load_checkpoint
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.restoring import export_checkpoint
@@ -34,12 +36,16 @@ from tests.integration.two_ranks import (
     LORA_ROUTING,
     LOSS_RUNS,
     ROUTING_RUNS,
+    SFT_RUN,
+    SHARDED_OPTIMIZERS,
     distillation_runs,
     fine_tuning_losses,
     run_of,
 )
 from tests.lora_cases import lora_policy, merged_model
+from tests.optimizer_cases import OPTIMIZERS, make_optimizer, stepped_optimizer, tensors_of
 from tests.routing_cases import Following, routed_batch, routing_config, save_experts
+from tests.sft_cases import sft_run
 from tests.trainer_cases import (
     assert_same_gradients,
     make_batch,
@@ -234,6 +240,24 @@ def test_two_ranks_fine_tune_as_one(folder, tiny_model, tmp_path):
     assert results_of(folder, 0)["sft"] == pytest.approx(fine_tuning_losses(tiny_model, tmp_path / "sft"), rel=1e-5)
     assert results_of(folder, 1)["sft"] == []
     assert_same_model(folder / "sft", tmp_path / "sft")
+
+
+def test_two_ranks_validate_between_steps_and_offer_their_weights_as_one(folder, tiny_model, tmp_path):
+    one = sft_run(tmp_path, tiny_model, eval_steps=[2], **SFT_RUN)
+    two = make_run(folder / "sft_run", tiny_model)
+    for step, name in [(1, "val/initial/loss"), *product((1, 2, 3), ("val/loss", "loss/mean"))]:
+        assert metrics_of(two, step)[name] == pytest.approx(metrics_of(one, step)[name], rel=1e-5)
+    assert_same_model(two.folder.broadcast(2), one.folder.broadcast(2))
+    assert_same_model(two.folder.weights, one.folder.weights)
+
+
+@pytest.mark.parametrize("name", SHARDED_OPTIMIZERS)
+def test_each_optimiser_on_two_ranks_leaves_the_weights_and_state_of_one(name, folder):
+    kind, model, lora = SHARDED_OPTIMIZERS[name]
+    loaded = make_optimizer(folder / model, OPTIMIZERS[kind], lora)
+    load_checkpoint(loaded, folder / name / "checkpoints/step_2")
+    alone = stepped_optimizer(folder / model, OPTIMIZERS[kind], lora)
+    torch.testing.assert_close(tensors_of(loaded), tensors_of(alone), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["failed", "signalled"])

@@ -20,6 +20,7 @@ from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.trainer import weights_file
 from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.checkpoint import save_checkpoint
 from prime_rl.trainer.frozen import FrozenModels
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.policy import Policy
@@ -30,7 +31,9 @@ from prime_rl.trainer.shards import Shards
 from prime_rl.trainer.shared_files import tensor_file_checksums
 from tests.distillation_cases import SERVER, load_frozen, opd
 from tests.lora_cases import lora_policy
+from tests.optimizer_cases import OPTIMIZERS, stepped_optimizer
 from tests.routing_cases import routing_config
+from tests.sft_cases import sft_run
 from tests.trainer_cases import LOSS_CASES, SEQ_LEN, bytes_read, chat, make_run
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
@@ -64,6 +67,16 @@ LORA_CASES = {
 # At rank 1, the second process holds nothing of any A.
 LORA_CONFIG = TrainerConfig(model={"lora": {"rank": 1}}, optim={"lr": 1e-4}, loss={"reference_kl": 0.1})
 LORA_ROUTING = routing_config(activation_checkpointing=True)
+# A name, and its optimiser, model and adapter.
+SHARDED_OPTIMIZERS = {
+    "sgd": ("sgd", "tied", None),
+    "sign_sgd": ("sign_sgd", "tied", None),
+    "muon": ("muon", "untied", None),
+    "muon on experts": ("muon", "experts", None),
+    "muon on one expert": ("muon", "one_expert", None),
+    "muon on an adapter": ("muon", "tied", LORA_CONFIG.model.lora),
+}
+SFT_RUN = {"max_steps": 3, "optim": {"type": "sgd", "lr": 0.01}, "micro_batch_tokens": 24}
 # Models whose files transformers converts as it loads them, and whether a rank can read only its own rows of those.
 CONVERTED = {"experts": True, "one_expert": True, "own_head": True, "fused": False}
 
@@ -121,6 +134,12 @@ def lora_cases(model, folder, ranks):
     broadcast(policy, folder / "experts.adapter")
     train(LORA_CONFIG, run_of(folder / "lora", model))
     train(LORA_CONFIG, run_of(folder / "lora_from_one", model, start_step=2))
+
+
+def optimizer_cases(folder, ranks):
+    for name, (kind, model, lora) in SHARDED_OPTIMIZERS.items():
+        optimizer = stepped_optimizer(folder / model, OPTIMIZERS[kind], lora, ranks)
+        save_checkpoint(optimizer, make_run(folder / name, folder / model), 2, {})
 
 
 def file_cases(model, folder, ranks):
@@ -202,6 +221,8 @@ def main(model, folder):
             train(CONFIG, run, lambda destination, tensors, wait: os.kill(os.getpid(), signal.SIGTERM))
         file_cases(model, folder, ranks)
         lora_cases(model, folder, ranks)
+        optimizer_cases(folder, ranks)
+        sft_run(folder / "sft_run", model, eval_steps=[2], **SFT_RUN)
         (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from prime_rl.configs.base import Section, Settings
 from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
@@ -14,7 +14,7 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
-from prime_rl.configs.sft import FineTuneConfig, SFTModelConfig
+from prime_rl.configs.sft import DemonstrationsConfig, FineTuneConfig, SFTEvalConfig, SFTModelConfig, ValConfig
 from prime_rl.configs.shared import (
     ACTIONS,
     CheckpointConfig,
@@ -28,6 +28,8 @@ from prime_rl.configs.shared import (
 from prime_rl.configs.trainer import TrainerConfig
 
 NO_SERVER = "deployment.num_servers = 0 needs orchestrator.client.base_url"
+RESUME_OR_CLEAN = "--resume and --clean contradict each other"
+NODES_TO_SERVE = "with several trainer nodes, set slurm.num_infer_nodes too"
 
 
 def _refuse(contradictions: dict[str, object]) -> None:
@@ -105,12 +107,6 @@ class CommandConfig(Settings):
         return self.env_vars | getattr(getattr(self, part, None), "env_vars", {})
 
 
-class SFTConfig(CommandConfig, FineTuneConfig):
-    """Supervised fine-tuning."""
-
-    model: SFTModelConfig = SFTModelConfig()
-
-
 class RLConfig(CommandConfig):
     """RL with sampling replay."""
 
@@ -154,6 +150,9 @@ class RLConfig(CommandConfig):
     def as_data(self) -> dict[str, Any]:
         return {**super().as_data(), **({} if self.ckpt else {"ckpt": False})}  # left out, it would be on
 
+    def as_rl(self) -> Self:
+        return self
+
     def _warm_start_sees_eval_prompts(self) -> bool:
         if not self.warm_start or not self.orchestrator.eval:
             return False
@@ -172,7 +171,11 @@ class RLConfig(CommandConfig):
 
     def _run_contradictions(self) -> dict[str, object]:
         return {
-            "--resume and --clean contradict each other": self.resume and self.clean,
+            RESUME_OR_CLEAN: self.resume and self.clean,
+            NODES_TO_SERVE: self.slurm and self.slurm.num_train_nodes > 1 and not self.slurm.num_infer_nodes,
+            "ckpt.skip_dataloader is for `sft`; to draw other tasks after a resume, change seed": (
+                self.ckpt and self.ckpt.skip_dataloader
+            ),
             "resume.step can't apply to all arms of a paired run": self.paired and self.resume and self.resume.step,
             "a paired run can't be submitted with [slurm]; call `rl` from a job script of your own": (
                 self.paired and self.slurm
@@ -215,6 +218,14 @@ class RLConfig(CommandConfig):
                 and self.inference.mask_path != "sparse"
             ),
         }
+
+    def _eval_contradictions(self) -> dict[str, object]:
+        """Of a run that only scores."""
+        contradictions: dict[str, object] = {NO_SERVER: self.num_servers == 0 and not self.orchestrator.client.base_url}
+        for key, sampling in self.orchestrator.samplings().items():
+            if not isinstance(sampling, TrainSamplingConfig):
+                contradictions |= self._sampling_contradictions(key, sampling)
+        return contradictions
 
     def _algorithm_contradictions(self) -> dict[str, object]:
         train, algos = self.orchestrator.train, self.orchestrator.algos
@@ -275,12 +286,8 @@ class EvalsConfig(RLConfig):
                 self.steps and not self.from_run
             ),
             "evals take no --resume, --paired or --slurm": self.resume or self.paired or self.slurm,
-            NO_SERVER: self.num_servers == 0 and not self.orchestrator.client.base_url,
         }
-        for key, sampling in self.orchestrator.samplings().items():
-            if not isinstance(sampling, TrainSamplingConfig):
-                contradictions |= self._sampling_contradictions(key, sampling)
-        _refuse(contradictions)
+        _refuse(contradictions | self._eval_contradictions())
         return self
 
 
@@ -294,3 +301,79 @@ class ServerOnlyConfig(RLConfig):
     """A run's config, as a server reads it."""
 
     roles = ()
+
+
+class SFTConfig(CommandConfig, FineTuneConfig):
+    """Supervised fine-tuning."""
+
+    resumes = True
+
+    model: SFTModelConfig = SFTModelConfig()
+    val: ValConfig | None = None
+    eval: SFTEvalConfig | None = None
+    inference: InferenceConfig | None = None
+    ckpt: CheckpointConfig | None = None
+    resume: ResumeConfig | None = None
+    slurm: SlurmConfig | None = None
+
+    @property
+    def train_seq_len(self) -> int:
+        return self.data.seq_len or self.seq_len
+
+    @property
+    def longest(self) -> int:
+        """Of the sequences that the trainer takes."""
+        return max(self.train_seq_len, (self.val and self.val.data.seq_len) or 0)
+
+    @property
+    def train_data(self) -> DemonstrationsConfig:
+        """`data`, without the prompts that the evals take from tables."""
+        return self.data.holding_out([source.data for source in self.as_rl().orchestrator.sources()[1]])
+
+    def as_rl(self) -> RLConfig:
+        """The same run with no training source, for all that `sft` shares with `rl` and `evals`."""
+        shared = {key: getattr(self, key) for key in (*CommandConfig.model_fields, "max_steps", "ckpt", "resume")}
+        orchestrator: dict[str, Any] = {"renderer": self.renderer}
+        if self.eval:
+            evals = {key: getattr(self.eval, key) for key in EvalConfig.model_fields}
+            orchestrator |= {"eval": evals, "client": self.eval.client, "concurrency": self.eval.concurrency}
+        lora = self.model.lora and self.model.lora.model_copy(update={"dropout": 0.0})
+        own = {
+            "seq_len": max(self.longest, self.seq_len if self.eval else 0),
+            "deployment": self.deployment.model_copy(update={"remote": []}),
+            "model": self.model.model_dump(include=set(ModelConfig.model_fields)),
+            "trainer": {"model": {"lora": lora}, "optim": self.optim},
+            "orchestrator": orchestrator,
+            "inference": self.inference or {},
+            "slurm": self.slurm,
+        }
+        return ServerOnlyConfig.model_validate(shared | own)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        slurm, evals = self.slurm or SlurmConfig(), self.eval
+        contradictions: dict[str, object] = {
+            RESUME_OR_CLEAN: self.resume and self.clean,
+            NODES_TO_SERVE: evals and slurm.num_train_nodes > 1 and not slurm.num_infer_nodes,
+            "[inference] and slurm.num_infer_nodes only serve evals; add [eval], or leave them out": (
+                not evals and (self.inference or slurm.num_infer_nodes)
+            ),
+            "there is nothing to score on; add an [[eval.source]]": evals and not evals.source,
+            "the run would train on eval prompts; raise data.prompts.eval_fraction to that of the source": (
+                evals and any(self.data.shows_eval_prompts_of(each.env.get("taskset", {})) for each in evals.source)
+            ),
+        }
+        try:
+            served = self.as_rl()._eval_contradictions() if evals else {}
+        except ValidationError as error:
+            served = {error.errors()[0]["msg"].removeprefix("Value error, "): True}
+        _refuse(contradictions | {in_sft_terms(message): found for message, found in served.items()})
+        return self
+
+
+def in_sft_terms(message: str) -> str:
+    """A message about the keys of `SFTConfig.as_rl`, with those that the user wrote."""
+    return message.replace("orchestrator.eval", "eval").replace("orchestrator.client", "eval.client")
+
+
+TrainingConfig = RLConfig | SFTConfig

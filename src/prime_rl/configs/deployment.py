@@ -60,9 +60,3 @@ class SlurmConfig(Section):
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], SlurmWord | int] = Field(
         {}, description='Further `sbatch` options, such as `{ qos = "high" }`.'
     )
-
-    @model_validator(mode="after")
-    def _servers_have_a_place(self) -> Self:
-        if self.num_train_nodes > 1 and self.num_infer_nodes == 0:
-            raise ValueError("with several trainer nodes, set num_infer_nodes too")
-        return self

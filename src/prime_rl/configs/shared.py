@@ -78,6 +78,11 @@ class CheckpointConfig(Section):
         "Unset: keep all but the timed ones that two newer checkpoints have followed.",
     )
     keep_interval: int | None = Field(None, ge=1, description="Never prune steps that are a multiple of this.")
+    skip_optimizer: bool = Field(False, description="Each resume starts the optimiser afresh, and may change its type.")
+    skip_scheduler: bool = Field(
+        False, description="Each resume starts the learning rate's schedule afresh, over the steps that are left."
+    )
+    skip_dataloader: bool = Field(False, description="Only in `sft`: each resume reads the data from its start.")
 
 
 class WeightBroadcastConfig(Section):

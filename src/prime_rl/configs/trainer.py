@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from prime_rl.configs.base import Section
+from prime_rl.configs.choice import Choice
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import EnvVars
@@ -19,24 +20,65 @@ Compile = Annotated[
 ]
 
 
-class OptimConfig(Section):
-    """AdamW."""
+class OptimConfig(Choice):
+    """The optimiser. A key marked with types is an error with any other, and has its defaults in brackets.
 
-    lr: float = Field(1e-6, gt=0, description="Peak learning rate.")
-    weight_decay: float = Field(0.01, ge=0, description="Decoupled weight decay.")
-    betas1: float = Field(0.9, ge=0, lt=1, description="Decay of the first moment.")
-    betas2: float = Field(0.999, ge=0, lt=1, description="Decay of the second moment.")
-    max_norm: float = Field(1.0, gt=0, description="The gradient's norm is clipped to this.")
+    `adamw` and `sgd` are torch's. `sign_sgd` moves each weight by the learning rate against its gradient's sign, and
+    keeps no state. `muon` gives each matrix, an expert's or an adapter's too, torch's Muon without Nesterov momentum,
+    scaled so that AdamW's learning rates suit it. Embeddings, the head, norms, biases and convolutions get AdamW.
+    On several ranks, Muon gathers each matrix but the experts', and every rank orthogonalises it.
+    """
+
+    KEYS = {
+        "adamw": {"betas1": 0.9, "betas2": 0.999},
+        "muon": {"mu": 0.95, "betas1": 0.9, "betas2": 0.95},
+        "sgd": {"momentum": 0.9, "nesterov": True},
+        "sign_sgd": {},
+    }
+
+    type: Literal["adamw", "muon", "sgd", "sign_sgd"] = Field(
+        "adamw", description="To resume with another, set `ckpt.skip_optimizer`."
+    )
+    lr: float = Field(1e-6, ge=0, description="Peak learning rate. With 0 the weights stay as they are.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled, except that `sgd` adds it to the gradient.")
+    betas1: float | None = Field(None, ge=0, lt=1, description="`adamw`, `muon` (0.9): decay of AdamW's first moment.")
+    betas2: float | None = Field(
+        None, ge=0, lt=1, description="`adamw` (0.999), `muon` (0.95): decay of AdamW's second moment."
+    )
+    mu: float | None = Field(None, ge=0, lt=1, description="`muon` (0.95): the matrices' momentum.")
+    momentum: float | None = Field(None, ge=0, lt=1, description="`sgd` (0.9): the momentum. With 0 it keeps no state.")
+    nesterov: bool | None = Field(None, description="`sgd` (true): the momentum is Nesterov's.")
+    max_norm: Annotated[float, BeforeValidator(lambda value: 0 if value is None else value)] = Field(
+        1.0, ge=0, description="The gradient's norm is clipped to this. 0 or `None`: no clipping."
+    )
     max_skipped_steps: int = Field(
         3, ge=0, description="A step whose loss or gradient is not finite is skipped. More in a row stop the run."
     )
 
+    @property
+    def moments(self) -> int:
+        """Values that it keeps for each weight, at the least."""
+        return {"adamw": 2, "muon": 1, "sgd": 1 if self.momentum else 0, "sign_sgd": 0}[self.type]
 
-class SchedulerConfig(Section):
-    """The learning rate over time."""
+
+class SchedulerConfig(Choice):
+    """The learning rate over time. It reaches `optim.lr` at the warm-up's last step, and a decay starts from there.
+
+    A decay would reach `min_lr` one step after the last. With `decay_steps`, it does so at the last step.
+    """
+
+    KEYS = {"constant": {}, "linear": {"min_lr": 0.0, "decay_steps": None}, "cosine": {"min_lr": 0.0}}
 
     type: Literal["constant", "linear", "cosine"] = Field("constant", description="Shape after the warm-up.")
     warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up.")
+    min_lr: float | None = Field(
+        None, ge=0, description="`linear`, `cosine` (0): where the warm-up starts and the decay ends."
+    )
+    decay_steps: int | None = Field(
+        None,
+        ge=0,
+        description="`linear`: hold the peak, and decay only over this many last steps. Unset: all after the warm-up.",
+    )
 
 
 class OptimizationConfig(Section):
@@ -53,6 +95,12 @@ class OptimizationConfig(Section):
         "times its longest sequence. 1 saves memory, and computes such a prefix again for each answer.",
     )
     activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
+
+    @model_validator(mode="after")
+    def _floor_is_below_the_peak(self) -> Self:
+        if (self.scheduler.min_lr or 0) > self.optim.lr:
+            raise ValueError(f"scheduler.min_lr ({self.scheduler.min_lr:g}) is above optim.lr ({self.optim.lr:g})")
+        return self
 
 
 class TrainerModelConfig(Section):

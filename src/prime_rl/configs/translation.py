@@ -96,6 +96,10 @@ def _type_is(*kinds: str) -> Callable[[Any], bool]:
     return lambda table: table is not None and table.get("type") in kinds
 
 
+def _is_their_data(data: Any) -> bool:
+    return data is not None and ("name" in data or "type" in data)
+
+
 def _is_ipo_without_cap(loss: Any) -> bool:
     return loss is None or (loss.get("type", "ipo") == "ipo" and "max_importance_ratio" not in loss)
 
@@ -112,7 +116,7 @@ RULES: tuple[Rule, ...] = (
     Works("model.seq_len", "seq_len", command="sft"),
     Switches("trainer.model.ac", "trainer.activation_checkpointing", command="both"),
     Works("trainer.ckpt.{interval,keep_last,keep_interval}", "ckpt.*"),
-    Works("trainer.ckpt.skip_{optimizer,scheduler,dataloader,progress}", "ckpt.*"),
+    Works("trainer.ckpt.skip_{optimizer,scheduler,dataloader}", "ckpt.*"),
     Works("ckpt.weights.interval", "ckpt.interval", command="both"),
     Works("ckpt.resume_step", "resume", lambda step: step and ({} if step == -1 else {"step": step}), command="both"),
     Works("orchestrator.train.env", "orchestrator.train.source"),
@@ -142,6 +146,8 @@ RULES: tuple[Rule, ...] = (
     NoEffect("trainer.model.ac_offloading.{pin_memory,max_inflight_activations}", command="both"),
     NoEffect("trainer.model.{ac.mode,ac.freq,ac.targets,compile.fullgraph,compile.mode}", command="both"),
     NoEffect("trainer.model.{cp,ep}", when=_is(1, "auto"), command="both"),
+    NoEffect("loss_impl", command="sft"),
+    NoEffect("{data,val.data}.pack_function", when=lambda kind: kind != "stack", command="sft"),
     NoEffect("trainer.dist_timeout_seconds", command="both"),
     NoEffect("trainer.ckpt.{skip_gather_master_weights,weights.save_adapter_separately}", command="both"),
     NoEffect("orchestrator.{concurrency.initial_inflight,concurrency.min_inflight,oversampling_factor}"),
@@ -185,6 +191,19 @@ RULES: tuple[Rule, ...] = (
         "`export-model` writes that checkpoint as a model, which `model.name` takes",
         command="both",
     ),
+    Refused(
+        "{ckpt,trainer.ckpt}.skip_progress",
+        "counting the steps anew after a resume",
+        "Raise `max_steps` and set `ckpt.skip_scheduler`, or start a new run from the model that `export-model` writes",
+        command="both",
+    ),
+    Refused(
+        "{data,val.data}.pack_function",
+        "packing by `stack`",
+        "Conversations fill the rows in order here, as with `cat`: leave the key out",
+        when=_is("stack"),
+        command="sft",
+    ),
     Refused("orchestrator.token_batch_size", "batches of a number of tokens", "Use `orchestrator.batch_size`"),
     Refused(
         "orchestrator.{filters,pre_batch_filters,post_batch_filters}",
@@ -221,13 +240,16 @@ DEFAULTS = (
     Default("orchestrator.renderer.name", "auto", command="both"),
     Default("trainer.loss.max_ratio", 10_000, when=_is_ipo_without_cap),
     Default("trainer.scheduler.warmup_steps", 10, when=_type_is("linear", "cosine"), command="both"),
+    Default("trainer.scheduler.decay_steps", 10, when=_type_is("linear"), command="both"),
+    Default("data.batch_size", 128, when=_is_their_data, command="sft"),
+    Default("data.seq_len", 128, when=_is_their_data, command="sft"),
     Default("monitors.wandb.mode", "disabled", when=_is(None), command="both"),
 )
 # Their files have these, and ours need not.
 MARKS = (
     Rule("{inference,trainer}", when=_is({}), command="both"),
     Rule(f"{TRAIN}.source.N.env.agent.runtime.type"),
-    Rule("data.name", command="sft"),
+    Rule("data.{name,type}", command="sft"),
 )
 MISSING_FEATURES = {key: rule.feature for rule in RULES if isinstance(rule, Refused) for key in expand(rule.keys)}
 

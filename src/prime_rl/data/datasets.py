@@ -36,6 +36,16 @@ def dataset_rows(name: str, split: str, *columns: str, subset: str | None = None
     return [Row(f"{name}, row {number}", cells) for number, cells in enumerate(loaded, 1)]
 
 
+def interleaved(sizes: list[int], weights: list[float] | None, stopping: str, seed: int) -> list[tuple[int, int]]:
+    """The part and the row of each item, in the order in which `datasets` would mix parts of these sizes."""
+    import datasets
+
+    parts = [datasets.Dataset.from_dict({"part": [part] * size, "row": range(size)}) for part, size in enumerate(sizes)]
+    probabilities = weights and [weight / sum(weights) for weight in weights]
+    mixed = datasets.interleave_datasets(parts, probabilities, seed, stopping_strategy=stopping).to_dict()
+    return list(zip(mixed["part"], mixed["row"], strict=True))
+
+
 def _is_readable(path: Path) -> bool:
     return Path(path.name.lower().removesuffix(".gz")).suffix in SUFFIXES
 

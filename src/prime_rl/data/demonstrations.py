@@ -7,6 +7,7 @@ from typing import TypeVar
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.data import reverse_text
 from prime_rl.data.conversations import Conversation, Message, asked_in, load_conversations
+from prime_rl.data.datasets import interleaved
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 
@@ -14,12 +15,30 @@ T = TypeVar("T")
 
 
 def demonstrations(config: DemonstrationsConfig, seed: int) -> Iterator[list[Message]]:
-    """An endless stream, shuffled anew for each pass."""
-    rng = random.Random(seed)
+    """An endless stream, shuffled anew for each epoch. Fake data has no conversations."""
+    rng = random.Random(config.seed_or(seed))
+    if config.type == "fake":
+        return iter(())
     if config.rows is not None:
-        return _shuffled(_not_held_out(load_conversations(config.rows, config.completion_column), config), rng)
-    texts = _shuffled(reverse_text.load_prompts(config.prompts, "train"), rng)
+        return _epochs(_epoch(config, seed), rng, config.shuffle)
+    texts = _epochs(reverse_text.load_prompts(config.prompts, "train"), rng, config.shuffle)
     return (reverse_text.demonstration(text, config, rng) for text in texts)
+
+
+def validation_set(config: DemonstrationsConfig, seed: int) -> list[list[Message]]:
+    """One epoch. Of the built-in task, it is the prompts that training leaves out."""
+    if config.rows is not None:
+        return _epoch(config, seed)
+    rng = random.Random(config.seed_or(seed))
+    return [reverse_text.demonstration(text, config, rng) for text in reverse_text.load_prompts(config.prompts, "eval")]
+
+
+def _epoch(config: DemonstrationsConfig, seed: int) -> list[list[Message]]:
+    parts = [_not_held_out(load_conversations(rows, config.completion_column), config) for rows in config.parts]
+    if len(parts) == 1:
+        return parts[0]
+    mixed = interleaved(list(map(len, parts)), config.probabilities, config.stopping_strategy, config.seed_or(seed))
+    return [parts[part][row] for part, row in mixed]
 
 
 def _not_held_out(conversations: list[Conversation], config: DemonstrationsConfig) -> list[list[Message]]:
@@ -36,6 +55,6 @@ def _not_held_out(conversations: list[Conversation], config: DemonstrationsConfi
     return kept
 
 
-def _shuffled(items: list[T], rng: random.Random) -> Iterator[T]:
+def _epochs(items: list[T], rng: random.Random, shuffle: bool) -> Iterator[T]:
     while True:
-        yield from rng.sample(items, len(items))
+        yield from rng.sample(items, len(items)) if shuffle else items

@@ -17,9 +17,9 @@ from prime_rl.configs.loading import C, load_config
 from prime_rl.entrypoints.command import allow_bytecode, command, plain_errors
 from prime_rl.files.records import read_record
 from prime_rl.launcher.launch_record import Launch, launch_path
+from prime_rl.launcher.saved_run import is_sft
 from prime_rl.monitors.console import printable_lines
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run, RunInfo
 from prime_rl.transport.ports import LOOPBACK
 
@@ -67,8 +67,8 @@ def join(role: str, path: str, *arguments: str) -> None:
     logging.basicConfig(handlers=[handler])
     with plain_errors():
         folder = RunFolder(Path(path).absolute())
-        if role == "sft":
-            _fine_tune(_adopt(SFTConfig, folder, "trainer"), folder)
+        if is_sft(folder):
+            _join_sft(_adopt(SFTConfig, folder, role), role, folder, *arguments)
             return
         config = _adopt(CONFIGS.get(role, RLConfig), folder, role)
         with _signing_in(folder, role) if role in config.deployment.remote else nullcontext():
@@ -220,25 +220,28 @@ def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
     serve(config.inference.model_copy(update=settings), launch.model(config.model), folder.broadcasts)
 
 
-def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:
-    from prime_rl.data.demonstrations import demonstrations
+def _join_sft(config: SFTConfig, role: str, folder: RunFolder, *arguments: str) -> None:
+    if role in ("trainer", "sft"):
+        _fine_tune(config, folder)
+    elif role == "orchestrator":  # it waits through many steps for its weights, and the launcher minds each one
+        _evaluate(
+            config.as_rl().model_copy(update={"wait_timeout_s": config.wait_timeout_s * config.max_steps}), folder
+        )
+    else:
+        ROLES[role](config.as_rl(), folder, *arguments)
 
-    conversations = demonstrations(config.data, config.seed)  # a mistake in the data shows before the slow import
+
+def _fine_tune(config: SFTConfig, folder: RunFolder) -> None:
+    from prime_rl.data.demonstrations import demonstrations, validation_set
+
+    conversations = demonstrations(config.train_data, config.seed)  # a mistake in the data shows before the slow import
+    held_out = validation_set(config.val.data, config.seed) if config.val else []
 
     with _importing():
-        from prime_rl.trainer.sft import fine_tune
+        from prime_rl.trainer.sft_loop import run_fine_tuning
 
-    fine_tune(
-        config,
-        read_record(launch_path(folder), Launch).model(config.model),
-        conversations,
-        folder.weights,
-        seq_len=config.seq_len,
-        seed=config.seed,
-        on_step=lambda step, metrics: write_report(folder, step, "trainer", metrics),
-        lora=config.model.lora,
-        compile=config.model.compile,
-    )
+    eval_steps = read_record(launch_path(folder), Launch).eval_steps
+    run_fine_tuning(config, _run(config.as_rl(), folder), conversations, iter(held_out), eval_steps)
 
 
 ROLES: dict[str, Callable[..., None]] = {

@@ -19,9 +19,14 @@ CODE_KEYS = (".taskset.id", ".import_path", ".function")
 
 
 def require_sft_inputs(config: SFTConfig) -> None:
-    _require_model(config, config.seq_len)
+    _require_model(config, config.as_rl().seq_len)
     _require_demonstrations(config.data, "data")
+    if config.val:
+        _require_demonstrations(config.val.data, "val.data")
     check_renderer(config.renderer)
+    if config.eval:
+        _require_code(config.as_data()["eval"], "eval")
+        _require_source_data(config.as_rl().orchestrator, config.dry_run, prefix="")
 
 
 def require_rl_inputs(config: RLConfig, roles: Collection[str]) -> None:
@@ -51,11 +56,11 @@ def has_tables(config: OrchestratorConfig) -> bool:
     return any(source.data for source in (*config.train.source, *(config.eval.source if config.eval else ())))
 
 
-def _require_source_data(config: OrchestratorConfig, dry_run: bool) -> None:
+def _require_source_data(config: OrchestratorConfig, dry_run: bool, prefix: str = "orchestrator.") -> None:
     train, evals = config.sources()
     for section, sources in {"train": train, "eval": evals}.items():
         for index, source in enumerate(sources):
-            key = f"orchestrator.{section}.source.{index}"
+            key = f"{prefix}{section}.source.{index}"
             if source.data:
                 _require_prompts(source.data.model_dump(), f"{key}.data")
                 if dry_run and source.data.path:  # a real run reads it as it tries the rewards
@@ -105,6 +110,8 @@ def _refuse_missing_folder(name: str, key: str) -> None:
 def _require_demonstrations(data: DemonstrationsConfig, key: str) -> None:
     if data.conversations:
         _require_path(data.conversations, f"{key}.conversations")
+    if data.name and not is_hub_id(data.name) and "://" not in data.name:
+        _require_path(data.name, f"{key}.name")
     _require_prompts(data.model_dump(), key)
     _require_prompts(data.prompts.model_dump(), f"{key}.prompts")
 

@@ -19,8 +19,8 @@ class Launch(Record, frozen=True, kw_only=True):
     data_position: dict[str, int] = {}
     solo: bool = False
     teachers: dict[str, str] = {}  # the folder of each that the trainer holds, by its name in the config
-    eval_steps: list[int] = []  # this and the next are for `evals`: the steps to score, and the run that has them
-    from_run: str | None = None
+    eval_steps: list[int] = []  # for `evals` and `sft`: the steps to score
+    from_run: str | None = None  # for `evals`: the run that has them
 
     def model(self, config: ModelConfig) -> ModelConfig:
         return ModelConfig(name=self.model_dir, dtype=self.dtype, trust_remote_code=config.trust_remote_code)

@@ -46,13 +46,19 @@ def available_memory() -> int:
 
 
 def require_memory(
-    *, trained: int = 0, served: int = 0, kv_cache_bytes: int = 0, frozen_bytes: int = 0, lora_dtype: str | None = None
+    *,
+    trained: int = 0,
+    served: int = 0,
+    kv_cache_bytes: int = 0,
+    frozen_bytes: int = 0,
+    lora_dtype: str | None = None,
+    moments: int = 2,
 ) -> None:
     """A lower bound, from the numbers of parameters that are trained and served in this machine's memory.
 
     `lora_dtype` says that the trained model is only the frozen base of an adapter, and in which dtype.
     """
-    needed = trained * (DTYPE_BYTES[lora_dtype] if lora_dtype else 16)  # weights, gradients and two moments in float32
+    needed = trained * (DTYPE_BYTES[lora_dtype] if lora_dtype else 4 * (2 + moments))  # with its gradient, in float32
     needed += 2 * served + kv_cache_bytes + frozen_bytes + GIB
     if needed > (available := available_memory()):
         frozen = f"Its teachers and reference take {frozen_bytes / GIB:.1f} GiB. " if frozen_bytes else ""

@@ -67,6 +67,7 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step
         trained=parameters if trains_on_cpu else 0,
         frozen_bytes=frozen_bytes(config, model, teachers.values(), placement.on_cpu) if trains_on_cpu else 0,
         lora_dtype=resolve_dtype(config.model, on_cpu=placement.on_cpu) if config.trainer.model.lora else None,
+        moments=config.trainer.optim.moments,
         served=parameters * cpu_servers,
         kv_cache_bytes=(config.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers,
     )

@@ -8,35 +8,39 @@ from typing import Any
 from pydantic import ValidationError
 
 from prime_rl.adapter_info import is_adapter
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig
+from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig, TrainingConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
+from prime_rl.launcher.claim import is_used
+from prime_rl.launcher.saved_run import is_sft
 from prime_rl.monitors.settings import hide_secrets
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts, stored_settings
 from prime_rl.run.run import RunInfo
 
 # The stored weights would not fit, or would be another model's.
-FIXED_KEYS = ("model.name", "model.random", "trainer.model.lora")
+FIXED_KEYS = ("model.name", "model.random", "model.lora", "trainer.model.lora")
 
 Change = tuple[str, Any, Any]  # a dotted key, its old value and its new
 
 
-def changed_settings(config: RLConfig, folder: RunFolder) -> list[str]:
+def changed_settings(config: TrainingConfig, folder: RunFolder) -> list[str]:
     """A line for each of the `changes_since_launch`."""
     return [f"Changed: {describe_change(*change)}." for change in changes_since_launch(config, folder)]
 
 
-def changes_since_launch(config: RLConfig, folder: RunFolder) -> list[Change]:
+def changes_since_launch(config: TrainingConfig, folder: RunFolder) -> list[Change]:
     """The settings that differ from those of the run's last launch. One that can't work is refused."""
     if not folder.config.exists():
         return []
-    before = stored_settings(folder)
+    before, trainer = stored_settings(folder), config.as_rl().trainer
+    if is_sft(folder) != isinstance(config, SFTConfig) and is_used(folder):
+        raise UserError(f"{folder.path} is a run of `{'sft' if is_sft(folder) else 'rl'}`. Choose another --run.name.")
     with suppress(ValidationError):  # a key that is newer than the run had its default there
-        before = ServerOnlyConfig.model_validate(before).as_data()
-    if (config.trainer.model.lora or config.trainer.loss.needs_reference) and steps_in(folder.checkpoints):
-        _require_same_start(before, config.as_data(), "base" if config.trainer.model.lora else "reference")
+        before = (SFTConfig if is_sft(folder) else ServerOnlyConfig).model_validate(before).as_data()
+    if (trainer.model.lora or trainer.loss.needs_reference) and steps_in(folder.checkpoints):
+        _require_same_start(before, config.as_data(), "base" if trainer.model.lora else "reference")
     changes = list(_differences(before, config.as_data()))
     if (fixed := [change for change in changes if change[0].startswith(FIXED_KEYS)]) and steps_in(folder.checkpoints):
         change = describe_change(*fixed[0])

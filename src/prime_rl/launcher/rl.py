@@ -5,20 +5,17 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import msgspec
-
 from prime_rl.configs.commands import RLConfig
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.launcher import slurm
-from prime_rl.launcher.claim import claim, save_config
+from prime_rl.launcher.claim import save_config
 from prime_rl.launcher.inputs import has_tables, require_experts, require_rl_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
-from prime_rl.launcher.resume import changed_settings, choose_checkpoint, rewind, unfinished_evals
 from prime_rl.launcher.saying import say
 from prime_rl.launcher.sft import starting_weights
+from prime_rl.launcher.starting import go_back, start_run
 from prime_rl.launcher.watching import run_check, watch
 from prime_rl.models.folder import has_experts
 from prime_rl.run.checkpoints import CheckpointInfo
@@ -32,24 +29,8 @@ BOTH: tuple[Part, ...] = ("orchestrator", "trainer")
 
 def run_rl(config: RLConfig, roles: Collection[str] = BOTH, arm: str | None = None) -> None:
     require_inputs(config, roles)
-    with claim(config, resume=config.resume is not None, arm=arm) as (folder, info):
-        if config.dry_run:
-            save_config(config, folder)
-            if config.slurm:
-                say(f"Job script: {slurm.write_script(config, folder)}")
-            return
-        for change in changed_settings(config, folder) if config.resume else ():
-            say(change)
-        if config.resume and config.resume.step is None and info.finished_step == config.max_steps:
-            say(f"{folder.path} has finished its {config.max_steps} steps. To train on, raise --max-steps.")
-            return
-        checkpoint = _checkpoint_to_resume(config, folder) if config.resume else None
-        if config.slurm is None or slurm.in_job():
-            _launch(config, folder, info, roles, checkpoint)
-            return
-        _go_back(config, folder, info, checkpoint)
-        script = slurm.write_script(config, folder)
-    say(f"Submitted job {slurm.submit(script, folder)}. Its output goes to {folder.logs}.")  # the job needs the lock
+    if start_run(config, lambda folder, info, checkpoint: _launch(config, folder, info, roles, checkpoint), arm):
+        say(f"Finished. The run is in {config.run_dir}")
 
 
 def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
@@ -72,32 +53,12 @@ def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
         require_experts(config)
 
 
-def _checkpoint_to_resume(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:
-    checkpoint = choose_checkpoint(config, folder)
-    if checkpoint:
-        say(f"Resuming after step {checkpoint.step}.")
-        overdue = overdue_evals(folder, config.orchestrator.eval, checkpoint.step, config.max_steps)
-        if lost := [step for step in unfinished_evals(config, folder, checkpoint.step) if step not in overdue]:
-            say(f"There is no eval of step {', '.join(map(str, lost))}, and the run has moved past those weights.")
-    elif folder.config.exists():
-        say("There is no checkpoint: starting from step 1.")
-    return checkpoint
-
-
-def _go_back(config: RLConfig, folder: RunFolder, info: RunInfo, checkpoint: CheckpointInfo | None) -> None:
-    write_record(folder.marker, msgspec.structs.replace(info, finished_step=None))
-    launch_path(folder).unlink(missing_ok=True)
-    for aside in rewind(folder, checkpoint.step if checkpoint else 0):
-        say(f"The weights of later steps are now in {aside}.")
-    save_config(config, folder)
-
-
 def _launch(
     config: RLConfig, folder: RunFolder, info: RunInfo, roles: Collection[str], checkpoint: CheckpointInfo | None
 ) -> None:
     start_step = checkpoint.step if checkpoint else 0
     planned = plan(config, folder, roles, start_step)
-    _go_back(config, folder, info, checkpoint)
+    go_back(config, folder, info, checkpoint)
     _try_custom_functions(config, folder, roles)
     _check_routers(config, folder, roles, planned.model)
     teachers = {name: str(path) for name, path in planned.teachers.items()}
@@ -119,8 +80,6 @@ def _launch(
     overdue = overdue_evals(folder, config.orchestrator.eval, start_step, config.max_steps)
     parts = partial(_parts, config, folder, roles, start_step, overdue)
     watch(config, folder, info, planned.processes, phase="Starting", parts=parts, start_step=start_step)
-    write_record(folder.marker, msgspec.structs.replace(info, finished_step=config.max_steps))
-    say(f"Finished. The run is in {folder.path}")
 
 
 def _check_routers(config: RLConfig, folder: RunFolder, roles: Collection[str], model: Path) -> None:

@@ -53,7 +53,7 @@ class SavedRun:
 def open_run(path: Path) -> SavedRun:
     folder = require_run(path)
     if not (steps := steps_in(folder.checkpoints)):
-        advice = "Checkpoints come at the last step, and every N steps with --ckpt.interval N."
+        advice = "Checkpoints come at the last step (in `sft`, with --ckpt), and every N with --ckpt.interval N."
         if is_adapter(folder.weights):
             advice = "`export-model` merges its final adapter into a model, which `evals` takes as --model.name."
         elif folder.weights.exists():
@@ -67,22 +67,27 @@ def open_run(path: Path) -> SavedRun:
 
 
 def open_final_adapter(path: Path) -> SavedRun | None:
-    """A LoRA run whose only adapter is in `weights/`: one of `sft`, or of `rl` without checkpoints."""
+    """A LoRA run whose only adapter is in `weights/`: one without checkpoints."""
     folder = require_run(path)
     if steps_in(folder.checkpoints) or not is_adapter(folder.weights):
         return None
-    if "trainer" in stored_settings(folder):
-        return SavedRun(folder, stored_config(folder), [])
-    sft = load_config(SFTConfig, ["@", str(folder.config)])
-    start = {"model": sft.model.model_dump(exclude={"lora"}), "seed": sft.seed}
-    return SavedRun(folder, ServerOnlyConfig.model_validate(start), [])
+    return SavedRun(folder, stored_config(folder), [])
 
 
 def stored_config(folder: RunFolder) -> RLConfig:
     """A key that is newer than the run has its default."""
     if not folder.config.is_file():
         raise UserError(f"{folder.config} is missing, and only it says which model the run trained.")
-    return load_config(ServerOnlyConfig, ["@", str(folder.config)])
+    arguments = ["@", str(folder.config)]
+    return load_config(SFTConfig, arguments).as_rl() if is_sft(folder) else load_config(ServerOnlyConfig, arguments)
+
+
+def is_sft(folder: RunFolder) -> bool:
+    """Whether its config is one of `sft`. If that can't be read, loading it will say why."""
+    try:
+        return "optim" in stored_settings(folder)
+    except (UserError, tomllib.TOMLDecodeError):
+        return False
 
 
 def require_run(path: Path) -> RunFolder:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,46 +18,69 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import publishing
 from prime_rl.files.records import write_record
 from prime_rl.launcher.children import Process
-from prime_rl.launcher.claim import claim, save_config
-from prime_rl.launcher.inputs import require_sft_inputs
+from prime_rl.launcher.inputs import has_tables, require_sft_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
-from prime_rl.launcher.machine import core_count, require_memory, visible_gpus
-from prime_rl.launcher.models import cache_entry, is_whole, local_model, parameter_count
-from prime_rl.launcher.placement import place
-from prime_rl.launcher.processes import trainer_grace_s, trainer_process
+from prime_rl.launcher.models import cache_entry, is_whole
+from prime_rl.launcher.plan import plan
+from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.saying import say
-from prime_rl.launcher.watching import watch
-from prime_rl.models.folder import require_positions
-from prime_rl.run.folder import RunFolder
+from prime_rl.launcher.starting import go_back, start_run
+from prime_rl.launcher.watching import run_check, watch
+from prime_rl.run.checkpoints import CheckpointInfo
+from prime_rl.run.evals import overdue_evals
+from prime_rl.run.folder import RunFolder, prune_steps
+from prime_rl.run.reports import Part
+from prime_rl.run.run import RunInfo
 
 WARM_START_VERSION = 2  # part of the cache's key: raise it when the same settings come to give other weights
 
 
 def run_sft(config: SFTConfig, beside: Sequence[Process] = ()) -> Path:
-    """Returns the folder of the weights. `beside` are checks to run meanwhile; if one fails, so does this."""
+    """`start_sft`, which returns the folder of the weights."""
+    start_sft(config, beside)
+    return RunFolder(config.run_dir).weights
+
+
+def start_sft(config: SFTConfig, beside: Sequence[Process] = ()) -> bool:
+    """Whether it ran here and now. `beside` are checks to run meanwhile; if one fails, so does this."""
     require_sft_inputs(config)
-    with claim(config) as (folder, info):
-        save_config(config, folder)
-        if config.dry_run:
-            return folder.weights
-        gpus = place(config.deployment, visible_gpus(), num_servers=0, trains=True).train_gpus
-        model = local_model(config.model, config.seed)
-        require_positions(model, config.seq_len)
-        parameters = parameter_count(model)
-        launch = Launch(model_dir=str(model), dtype=resolve_dtype(config.model, on_cpu=not gpus))
-        require_memory(trained=0 if gpus else parameters, lora_dtype=launch.dtype if config.model.lora else None)
-        write_record(launch_path(folder), launch)
-        grace_s = trainer_grace_s(config.stop_timeout_s, parameters)
-        trainer = trainer_process("sft", folder, config.deployment, gpus, core_count(), grace_s=grace_s)
-        watch(
-            config,
-            folder,
-            info,
-            [trainer, *beside],
-            phase="Fine-tuning",
-            parts=lambda step: ["trainer"] if step else [],
-        )
-        return folder.weights
+    return start_run(config, partial(_launch, config, beside))
+
+
+def _launch(
+    config: SFTConfig, beside: Sequence[Process], folder: RunFolder, info: RunInfo, checkpoint: CheckpointInfo | None
+) -> None:
+    start_step, shared = checkpoint.step if checkpoint else 0, config.as_rl()
+    eval_steps = _evals_to_come(config, folder, start_step)
+    planned = plan(shared, folder, ("orchestrator", "trainer") if eval_steps else ("trainer",), start_step)
+    go_back(config, folder, info, checkpoint)
+    if eval_steps and has_tables(shared.orchestrator):
+        run_check(shared, folder, part_process("rewards", folder))
+    launch = Launch(
+        model_dir=str(planned.model),
+        dtype=resolve_dtype(config.model, on_cpu=planned.on_cpu),
+        servers=planned.server_urls,
+        vllm=planned.vllm,
+        start_step=start_step,
+        data_position=checkpoint.data_position if checkpoint else {},
+        eval_steps=eval_steps,
+    )
+    write_record(launch_path(folder), launch)
+
+    def parts(step: int) -> list[Part]:
+        coming: dict[Part, bool] = {"trainer": step > start_step, "eval": step in eval_steps}
+        return [part for part in coming if coming[part] or folder.report(step, part).exists()]
+
+    watch(config, folder, info, [*planned.processes, *beside], phase="Fine-tuning", parts=parts, start_step=start_step)
+    prune_steps(folder.broadcasts, config.max_steps)  # they were only for the evals
+
+
+def _evals_to_come(config: SFTConfig, folder: RunFolder, start_step: int) -> list[int]:
+    if config.eval is None:
+        return []
+    first = start_step + bool(start_step and folder.report(start_step, "eval").exists())
+    due = [step for step in range(first, config.max_steps + 1) if config.eval.due(step, config.max_steps)]
+    return overdue_evals(folder, config.eval, start_step, config.max_steps) + due
 
 
 def starting_weights(
@@ -88,7 +112,7 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
     data = DemonstrationsConfig.model_validate(settings["data"])
     dtype = config.warm_start.dtype or config.model.dtype
     deciding = {name: value for name, value in settings.items() if name != "micro_batch_stretch"}  # same gradient
-    key = [WARM_START_VERSION, deciding | {"data": _in_use(data)}, files, dtype, _digests(data)]
+    key = [WARM_START_VERSION, deciding | _in_use(config.warm_start, data), files, dtype, _digests(data)]
     entry = cache_entry("warm_starts", key)
     with FileLock(entry.with_suffix(".lock")):
         if RunFolder(entry).weights.exists():
@@ -113,18 +137,22 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
 def warm_start_settings(config: RLConfig, own: WarmStartConfig) -> dict[str, Any]:
     """Its own settings, and those that it takes from the run."""
     renderer = (own.renderer or config.orchestrator.renderer).model_dump(mode="json")
-    if own.data.rows:
-        train, named = config.orchestrator.sources()
-        tables = [*own.data.held_out_by, *(source.data for source in (*train, *named) if source.data)]
-        own = own.model_copy(update={"data": own.data.model_copy(update={"held_out_by": tables})})
+    train, named = config.orchestrator.sources() if own.data.rows else ([], [])
+    own = own.model_copy(update={"data": own.data.holding_out([source.data for source in (*train, *named)])})
     taken = {"seed": config.starting_seed, "seq_len": config.seq_len, "renderer": renderer}
     return own.model_dump(mode="json", exclude={"dtype"}) | taken
 
 
-def _in_use(data: DemonstrationsConfig) -> dict[str, Any]:
-    """Without the keys of a user's rows that are unset, so that a new one leaves every cached warm start valid."""
+def _in_use(own: WarmStartConfig, data: DemonstrationsConfig) -> dict[str, Any]:
+    """These tables without their newer keys, where unused, so that a new key leaves every cached warm start valid."""
     always = data.model_dump(mode="json", include={*ReverseTextDemonstrationsConfig.model_fields, "conversations"})
-    return data.model_dump(mode="json", exclude_defaults=True) | always
+    optim = own.optim.model_dump(exclude_none=True, exclude={"type"} if own.optim.type == "adamw" else None)
+    scheduler = own.scheduler.model_dump(exclude_none=True, exclude=None if own.scheduler.min_lr else {"min_lr"})
+    return {
+        "data": data.model_dump(mode="json", exclude_defaults=True) | always,
+        "optim": optim,
+        "scheduler": scheduler,
+    }
 
 
 def _digests(data: DemonstrationsConfig) -> list[str]:

@@ -105,11 +105,15 @@ class Display:
 
         if INITIAL_EVAL_REWARD in row:
             self.say(f"Held-out reward before training: {self._scores(row, 'eval/initial')}", "cyan")
+        if "val/initial/loss" in row:
+            self.say(f"Validation loss before training: {row['val/initial/loss']:.4f}", "cyan")
         if signals or step == self._max_steps or now - self._printed_at >= QUIET_S:
             self._printed_at = now
             more = figures(row, {RATIO: "ratio {:.3f}", MASK_SIZE: "mask size {:.1f}", "time/step": "{:.1f} s"})
             count = f"Step {step:>{len(str(self._max_steps))}}/{self._max_steps}"
             self.say("  ".join([count, *main, *more, *([] if self._console.is_interactive else left)]))
+        if "val/loss" in row:
+            self.say(f"Validation loss after step {step}: {row['val/loss']:.4f}", "cyan")
         if EVAL_REWARD in row:
             self.say(f"Held-out reward after step {step}: {self._scores(row, 'eval')}", "cyan")
 

@@ -31,6 +31,9 @@ LOSSES = {
     ),
     "unproven_servers": "{:g} servers can't prove that they hold the trained weights. logs/orchestrator.log says why.",
     "data/too_long": "{:g} conversations were too long, and were left out. Raise `seq_len`.",
+    "data/truncated": "{:g} conversations were too long, and were cut. Raise `data.seq_len`.",
+    "val/too_long": "{:g} conversations were too long, and are not in the validation loss. Raise `val.data.seq_len`.",
+    "val/truncated": "{:g} conversations were too long, and are cut for the validation loss. Raise `val.data.seq_len`.",
     "optim/skipped_steps": "A step was skipped for a loss or gradient that is not finite. Try a lower learning rate.",
 }
 

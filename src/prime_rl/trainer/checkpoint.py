@@ -1,7 +1,7 @@
 """Save and load all that the next step depends on. The files are safetensors, and fit any number of ranks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from prime_rl.adapter_info import require_same_adapter
+from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
 from prime_rl.run.checkpoints import flush_reports, prune_checkpoints, seal_checkpoint, verify_checkpoint
 from prime_rl.run.run import Run
@@ -20,6 +21,8 @@ from prime_rl.trainer.shared_files import publishing_together, tensor_file_check
 
 FILE_BYTES = 1 << 27  # the writer builds each file in memory
 WEIGHTS = "model."  # the start of their names among the checkpoint's tensors
+MOMENTS = "optimizer."
+SCHEDULE_START = "schedule_start"
 
 
 def save_checkpoint(
@@ -44,19 +47,31 @@ def save_checkpoint(
             prune_checkpoints(run.folder, run.ckpt)
 
 
-def load_checkpoint(optimizer: Optimizer, directory: Path) -> dict[str, int]:
-    """Restore the weights, the optimiser and the random state, and return the place in the data."""
-    ranks, lora, state = optimizer.policy.ranks, optimizer.policy.lora, _state(optimizer)
-    known = tensor_file_checksums(directory, ranks)
+def load_checkpoint(optimizer: Optimizer, directory: Path, config: CheckpointConfig | None = None) -> dict[str, int]:
+    """Restore the weights and all else that `config` doesn't skip, and return the place in the data."""
+    ranks, lora, config = optimizer.policy.ranks, optimizer.policy.lora, config or CheckpointConfig()
+    known, reader = tensor_file_checksums(directory, ranks), dcp.HuggingFaceStorageReader(str(directory))
     with ranks.together():
         info = verify_checkpoint(directory, known)
         require_same_adapter(directory, lora.info if lora else None)
+        stored = reader.read_metadata().state_dict_metadata.keys()
+        state = _state(optimizer)
+        if config.skip_optimizer:
+            state = {name: tensor for name, tensor in state.items() if not name.startswith(MOMENTS)}
+        elif _kinds_of_moment(stored) != _kinds_of_moment(state):
+            raise UserError(
+                f"The checkpoint {directory} has the state of another optimiser than this `optim` table's. "
+                "Change it back, or start the optimiser afresh with --ckpt.skip-optimizer."
+            )
+    if SCHEDULE_START not in stored:  # of an earlier release
+        del state[SCHEDULE_START]
     with _explaining("load", directory):
-        dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(directory)), no_dist=ranks.world_size == 1)
+        dcp.load(state, storage_reader=reader, no_dist=ranks.world_size == 1)
     torch.set_rng_state(state["random_state"])
     optimizer.skipped_steps = int(state["skipped_steps"])
+    optimizer.schedule_start = info.step if config.skip_scheduler else int(state.get(SCHEDULE_START, 0))
     optimizer.policy.refresh()
-    return info.data_position
+    return {} if config.skip_dataloader else info.data_position
 
 
 def load_weights(weights: dict[str, Tensor], directory: Path) -> None:
@@ -86,10 +101,15 @@ def read_weights(directory: Path) -> dict[str, Tensor]:
 def _state(optimizer: Optimizer) -> dict[str, Tensor]:
     """The live tensors, so that loading fills them in place. The learning rate follows from the step."""
     state = {"random_state": torch.get_rng_state(), "skipped_steps": torch.tensor(optimizer.skipped_steps)}
+    state[SCHEDULE_START] = torch.tensor(optimizer.schedule_start)
     for name, master in optimizer.policy.masters.items():
         state[WEIGHTS + name] = master.detach()
-        state |= {f"optimizer.{name}.{key}": value for key, value in optimizer.adamw.state[master].items()}
+        state |= {f"{MOMENTS}{name}.{key}": value for key, value in optimizer.state_of(master).items()}
     return state
+
+
+def _kinds_of_moment(names: Iterable[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in names if name.startswith(MOMENTS)}
 
 
 @contextmanager

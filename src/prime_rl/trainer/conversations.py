@@ -2,37 +2,24 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import pairwise, takewhile
 
 import numpy as np
 from jinja2 import TemplateError
 
 from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.data.conversations import Conversation, Message
 from prime_rl.errors import UserError
 from prime_rl.models.chat import KEY, Chat
 from prime_rl.models.tokenizer import Tokenizer, encode
-from prime_rl.trainer.packing import Indices
+from prime_rl.trainer.examples import Example, ExampleStream
 
 logger = logging.getLogger(__name__)
 
-MAX_TOO_LONG_IN_A_ROW = 1000
 
-
-@dataclass(frozen=True, eq=False)
-class Example:
-    """One assistant turn, after the prompt that the server would be given for it."""
-
-    token_ids: Indices
-    prompt_length: int
-
-    @property
-    def answer(self) -> Indices:
-        return self.token_ids[self.prompt_length :]
-
-
-class Examples:
-    """Each assistant turn is an example, as a template may rewrite earlier turns. Packing shares what it doesn't."""
+class Examples(ExampleStream):
+    """The assistant's turns in these conversations."""
 
     def __init__(
         self,
@@ -41,35 +28,42 @@ class Examples:
         seq_len: int,
         renderer: RendererConfig | None = None,
     ) -> None:
-        self.conversations, self.tokenizer, self.seq_len = conversations, tokenizer, seq_len
-        self.too_long = 0
-        self._chat = Chat(tokenizer, renderer or RendererConfig(), turn_by_turn=True)
+        super().__init__(conversations, Turns(tokenizer, renderer or RendererConfig(), LossMaskConfig()).of, seq_len)
+        self.tokenizer = tokenizer
+
+
+class Turns:
+    """Each assistant turn is an example, as a template may rewrite earlier turns. Packing shares what it doesn't."""
+
+    def __init__(self, tokenizer: Tokenizer, renderer: RendererConfig, loss_mask: LossMaskConfig) -> None:
+        self.tokenizer, self._loss_mask = tokenizer, loss_mask
+        self._chat = Chat(tokenizer, renderer, turn_by_turn=True)
         self._kept_roles: set[tuple[str, ...]] = set()
         self._warned = False
 
-    def take(self, count: int) -> list[Example]:
-        """The turns of the next `count` conversations that fit in `seq_len`."""
-        return [example for _ in range(count) for example in self._next_that_fits()]
-
-    def _next_that_fits(self) -> list[Example]:
-        for _ in range(MAX_TOO_LONG_IN_A_ROW):
-            if (messages := next(self.conversations, None)) is None:
-                raise UserError("The conversations ran out before `max_steps`.")
-            turns = self._turns(messages if isinstance(messages, Conversation) else Conversation(messages))
-            if all(len(turn.token_ids) <= self.seq_len for turn in turns):
-                return turns
-            self.too_long += 1
-        raise UserError(f"{MAX_TOO_LONG_IN_A_ROW} conversations in a row are longer than `seq_len` = {self.seq_len}.")
-
-    def _turns(self, messages: Conversation) -> list[Example]:
+    def of(self, conversation: list[Message]) -> list[Example]:
+        """Those that have something to learn."""
+        messages = conversation if isinstance(conversation, Conversation) else Conversation(conversation)
         answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
         if not answers:
             raise UserError(f"{messages.place} has no answer from the assistant.")
         try:
             self._require_every_role(messages)
-            return [self._turn(messages, index) for index in answers]
+            turns = [self._masked(messages, range(start, index)) for start, index in pairwise([0, *answers])]
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(f"{messages.place}: the renderer `{self._chat.name}` refuses it: {error}") from error
+        return [turn for turn in turns if turn.predicts.any()]
+
+    def _masked(self, messages: Conversation, new: range) -> Example:
+        """The turn that answers the `new` messages. It learns no earlier one, so that each is learned once."""
+        turn = self._turn(messages, new.stop)
+        prompt_ids = turn.token_ids[: turn.prompt_length].tolist()
+        loss_mask = (np.arange(len(turn.token_ids)) >= turn.prompt_length) & self._loss_mask.assistant
+        for index in new:
+            if (role := messages[index]["role"]) != "assistant" and self._loss_mask.learns(role):
+                others = [_with_content(messages[: new.stop], index, text) for text in ("a", "z")]
+                loss_mask[_differing(prompt_ids, [self._chat.render(each, messages.tools) for each in others])] = True
+        return Example(turn.token_ids, turn.prompt_length, loss_mask)
 
     def _require_every_role(self, messages: Conversation) -> None:
         """Templates skip a role that they don't know, or know only in another place, without a word."""
@@ -77,10 +71,7 @@ class Examples:
             roles = tuple(each["role"] for each in messages[max(index - 1, 0) : index + 1])
             if roles in self._kept_roles:
                 continue
-            one, other = (
-                self._chat.render_finished([*messages[:index], message | {"content": text}, *messages[index + 1 :]])
-                for text in ("a", "a b c")
-            )
+            one, other = (self._chat.render_finished(_with_content(messages, index, text)) for text in ("a", "a b c"))
             if one == other:
                 raise UserError(
                     f"{messages.place}, message {index + 1}: the renderer `{self._chat.name}` would leave out this "
@@ -114,3 +105,17 @@ class Examples:
 
     def _decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+
+
+def _with_content(messages: list[Message], index: int, text: str) -> list[Message]:
+    return [*messages[:index], messages[index] | {"content": text}, *messages[index + 1 :]]
+
+
+def _differing(token_ids: list[int], others: list[list[int]]) -> slice:
+    """Where a message's text lies, given the prompt with other texts in its place. No template says so itself."""
+    start = _common_length([token_ids, *others])
+    return slice(start, len(token_ids) - _common_length([ids[start:][::-1] for ids in (token_ids, *others)]))
+
+
+def _common_length(sequences: list[list[int]]) -> int:
+    return sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*sequences, strict=False)))

@@ -1,7 +1,8 @@
 """A transformers model, set up for training from the outside: precision, sharding and recomputation."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -103,6 +104,21 @@ class Policy(nn.Module):
         assert self.lora is not None
         with self.lora.off():
             return logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """With no gradient, and without an adapter's dropout."""
+        dropouts = [module for module in self.modules() if isinstance(module, nn.Dropout) and module.training]
+        for dropout in dropouts:
+            dropout.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for dropout in dropouts:
+                dropout.train()
+            if self.ranks.world_size > 1:  # FSDP would leave the embedding and the head whole for a backward pass
+                self.reshard()  # type: ignore[operator]
 
     def trained(self) -> dict[str, Tensor]:
         """The parameters that have masters."""

@@ -80,6 +80,10 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
+def own_shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 @contextmanager
 def join_ranks(wait_timeout_s: float = 0) -> Iterator[Ranks]:
     """`wait_timeout_s` is how long one rank may wait for another process while the rest are in a collective."""

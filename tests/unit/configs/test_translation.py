@@ -106,6 +106,22 @@ def test_sft_has_the_same_keys_without_the_trainers_table(load, caplog):
     assert without_effect(caplog) == {"model.ac.freq", "model.attn"}
 
 
+def test_sft_names_their_defaults_for_its_data_and_can_take_them(load, caplog):
+    text = 'max_steps = 30\ndata.name = "a/b"\nscheduler.type = "linear"'
+    assert load(text, model=SFTConfig).batch_size == 32
+    assert {"data.batch_size", "data.seq_len", "scheduler.decay_steps"} < left_out(caplog)
+    theirs = load(text, "--defaults prime-rl", SFTConfig)
+    assert (theirs.batch_size, theirs.data.batch_size, theirs.train_seq_len) == (None, 128, 128)
+    assert theirs.scheduler.decay_steps == 10
+
+
+@pytest.mark.parametrize(("evals", "nodes"), [("", 3), ("eval.source = [{ env.taskset.id = 'a' }]", 7)])
+def test_sfts_job_has_nodes_to_serve_only_for_evals(load, tmp_path, evals, nodes):
+    deployment = MULTI_NODE if evals else MULTI_NODE.replace("num_infer_nodes = 2", "")
+    script = write_script(load(f"slurm = {{}}\n{evals}{deployment}", model=SFTConfig), RunFolder(tmp_path))
+    assert {f"--nodes={nodes}", "--gpus-per-node=4", "prime_rl.entrypoints.sft"} < set(script.read_text().split())
+
+
 def test_the_word_none_stays_text_where_text_belongs(load):
     config = load('run.name = "None"\ninference.vllm.served_model_name = "None"\nenv_vars.A = "None"')
     assert {config.run.name, config.inference.vllm["served_model_name"], config.env_vars["A"]} == {"None"}
@@ -131,7 +147,8 @@ def test_one_notice_lists_every_key_that_has_no_effect(load, caplog, model):
     config = load("\n".join(f"{key} = 1" for key in keys), model=model)
     assert without_effect(caplog) == keys
     asked_for = {key: value for key, value in flatten(config.as_data()).items() if value is True}
-    assert config == load("\n".join(f"{key} = true" for key in asked_for), model=model)
+    tables = "ckpt = {}\nval.data = {}\n" if model is SFTConfig else ""  # any key in one switches it on
+    assert config == load(tables + "\n".join(f"{key} = true" for key in asked_for if "val." not in key), model=model)
 
 
 def test_an_empty_table_of_theirs_and_a_refused_feature_that_is_off_are_listed_too(load, caplog):

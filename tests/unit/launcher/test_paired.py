@@ -155,7 +155,10 @@ def test_names_are_readable_distinct_and_fit_for_a_folder():
             "grid.trainer.optim.lrr = [1, 2]",
             "In lrr=1; lrr=2: paired.grid: trainer.optim.lrr: unknown key. The nearest valid one is `lr`",
         ),
-        ("grid.trainer.optim.lr = [1, -1]", "In lr=-1: paired.grid: trainer.optim.lr: this should be greater than 0"),
+        (
+            "grid.trainer.optim.lr = [1, -1]",
+            "In lr=-1: paired.grid: trainer.optim.lr: this should be greater than or equal to 0",
+        ),
         ("grid.seq_len = [128, 40]", "In seq_len=40: orchestrator.train.sampling.max_completion_tokens leaves no"),
         ("grid.max_steps = [1]\narms.a.seq_lenn = 1", "In a,max_steps=1: paired.arms.a: seq_lenn: unknown key"),
         ("grid.trainer.loss.max_prob_gap = [0.1]\narms.a.trainer.loss.type = 'ppo'", "does not use this key"),

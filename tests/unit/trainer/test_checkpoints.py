@@ -11,7 +11,7 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import steps_in
-from prime_rl.trainer import rl
+from prime_rl.trainer import loop
 from prime_rl.trainer.rl import train
 from tests.trainer_cases import make_batch, make_run, plain_model
 
@@ -48,7 +48,7 @@ def test_a_finished_run_that_is_taken_further_keeps_its_earlier_weights(tiny_mod
 
 
 def test_a_signal_does_not_cut_the_final_weights_short(tiny_model, batches, tmp_path, monkeypatch):
-    save_model, run = rl.save_model, make_run(tmp_path, tiny_model, batches[:1])
-    monkeypatch.setattr(rl, "save_model", lambda *given: (os.kill(os.getpid(), signal.SIGINT), save_model(*given)))
+    save_model, run = loop.save_model, make_run(tmp_path, tiny_model, batches[:1])
+    monkeypatch.setattr(loop, "save_model", lambda *given: (os.kill(os.getpid(), signal.SIGINT), save_model(*given)))
     train(CONFIG, run)
     assert (run.folder.weights / "model.safetensors").exists()

@@ -1,0 +1,28 @@
+"""Fine-tuning in a run folder, without the launcher."""
+
+from itertools import cycle
+from pathlib import Path
+
+from prime_rl.configs.commands import SFTConfig
+from prime_rl.configs.tree import merge
+from prime_rl.trainer.sft_loop import run_fine_tuning
+from tests.trainer_cases import chat, make_run
+
+SMALL_MODEL = Path(__file__).parent / "stored/v2/weights"  # one layer
+# The fourth is longer than `data.seq_len`.
+CHATS = [chat("ab", "ba"), chat("abd", "dba", "xy", "yxz"), chat("abcd", "dcba"), chat("a", "b" * 29), chat("q", "q")]
+HELD_OUT = [chat("xyz", "zyx"), chat("no", "on", "up", "pu"), chat("hello there", "ereht olleh")]
+SETTINGS = {
+    "max_steps": 4,
+    "optim": {"lr": 1e-3},
+    "data": {"seq_len": 32, "batch_size": 2},
+    "val": {"interval": 1, "eval_on_start": True, "data": {"seq_len": 64}},
+    "ckpt": {"interval": 2},
+}
+
+
+def sft_run(path, model, /, *, conversations=None, start_step=0, eval_steps=(), **settings):
+    config = SFTConfig(**merge(SETTINGS, settings))
+    run = make_run(path, model, max_steps=config.max_steps, ckpt=config.ckpt, start_step=start_step)
+    run_fine_tuning(config, run, conversations or cycle(CHATS), iter(HELD_OUT), eval_steps)
+    return run

@@ -1,7 +1,15 @@
 #!/usr/bin/env bash
-# Install outside the checkout, from a built wheel or (with `git`) from the local git URL, and train there to a good reward.
+# Install into a fresh venv outside the checkout, and train the README's quick start there to a good reward.
+#
+#   check_wheel.sh [wheel | git] [tutorial]    from a built wheel, or from the local git URL, which has only what is committed
+#   check_wheel.sh all                         from each in turn, with the tutorial, which downloads SmolLM2
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
+case "$*" in
+    all) "$0" wheel tutorial; exec "$0" git tutorial ;;
+    "" | wheel | git | "wheel tutorial" | "git tutorial") ;;
+    *) echo "usage: $0 [wheel | git] [tutorial], or $0 all" >&2 && exit 2 ;;
+esac
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -12,10 +20,12 @@ else
     uv build --quiet --wheel --out-dir dist "$checkout"
     package=$(echo dist/*.whl)
 fi
-uv venv --quiet --python "$checkout/.venv/bin/python" venv
+uv venv --quiet --python "${UV_PYTHON:-$checkout/.venv/bin/python}" venv
 uv pip install --quiet --python venv "$package"
+unset PYTHONPATH
+export PATH="$work/venv/bin:$PATH" PRIME_RL_CACHE="$work/cache" WANDB_MODE=offline
 
-venv/bin/python - <<'PYTHON'
+python - <<'PYTHON'
 from importlib.metadata import requires, version
 
 pins = dict(line.split("==") for line in requires("prime-rl") if "==" in line)
@@ -23,9 +33,11 @@ assert pins.keys() == {"vllm", "verifiers", "renderers"}, pins
 assert all(version(name) == pinned for name, pinned in pins.items()), pins
 PYTHON
 
-PRIME_RL_CACHE=cache WANDB_MODE=offline timeout 600 venv/bin/rl @ reverse_text/tiny
-venv/bin/compare outputs/tiny
-venv/bin/python - <<'PYTHON'
+# Outside a checkout, a shipped config goes by its name under configs/.
+quick_start=$(grep -m 1 '^uv run rl @' "$checkout/README.md" | sed 's/^uv run //; s| configs/| |')
+timeout 600 bash -xc "$quick_start"
+compare outputs/tiny
+python - <<'PYTHON'
 import json
 
 (arm,) = json.load(open("outputs/tiny/comparison.json"))["arms"]
@@ -34,3 +46,10 @@ assert got["reward"] >= max(0.85, got["first_reward"] + 0.2), got
 assert abs(got["first_ratio"] - 1) <= 0.005 and got["first_mismatch_kl"] <= 0.002, got
 PYTHON
 test -f outputs/tiny/weights/model.safetensors
+
+if [ "${2:-}" = tutorial ]; then
+    mkdir tutorial
+    cd tutorial
+    python "$checkout/scripts/follow_tutorial.py"
+fi
+echo "Passed: ${*:-wheel}"

@@ -3,14 +3,16 @@
 import re
 import shlex
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+API = (ROOT / "docs/api.md").read_text()
 SHELLS = ("sh", "bash")
+_PARSER = MarkdownIt().enable("table")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Snippet:
 def snippets(markdown):
     """All that is set as code, in order: blocks, and the spans in paragraphs, lists and tables."""
     found, line, heading, lead, in_heading = [], 0, "", "", False
-    for token in MarkdownIt().enable("table").parse(markdown):
+    for token in _PARSER.parse(markdown):
         line = token.map[0] + 1 if token.map else line
         if token.type in ("fence", "code_block"):
             found.append(Snippet(line, token.info if token.markup else "indented", token.content, heading, lead))
@@ -42,6 +44,14 @@ def snippets(markdown):
             found += [Snippet(line, "inline", span, heading) for span in spans]
         in_heading = token.type == "heading_open"
     return found
+
+
+def spans(markdown):
+    return [snippet.text for snippet in snippets(markdown) if snippet.kind == "inline"]
+
+
+def python_blocks(markdown, heading):
+    return [snippet.text for snippet in snippets(markdown) if (snippet.kind, snippet.heading) == ("python", heading)]
 
 
 def commands(script):
@@ -61,7 +71,13 @@ def commands(script):
 
 def table_rows(markdown, heading):
     """The cells of each row of the tables between that heading and the next, without the tables' own headers."""
-    (section,) = re.findall(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", markdown, re.DOTALL | re.MULTILINE)
-    rows = re.findall(r"^\| (.*) \|\n(?!\|-)", section, re.MULTILINE)
+    rows, current = [], None
+    for previous, token in pairwise(_PARSER.parse(markdown)):
+        if previous.type == "heading_open":
+            current = token.content
+        elif current == heading and (previous.type, token.type) == ("tr_open", "td_open"):
+            rows.append([])
+        elif current == heading and previous.type == "td_open":
+            rows[-1].append(token.content)
     assert rows, f"{heading} has no table"
-    return [row.split(" | ") for row in rows]
+    return rows

@@ -3,12 +3,17 @@
 It is cramped on purpose, and its model's generation_config.json asks for sampling that nobody wants.
 """
 
+import base64
 import json
+import re
+import runpy
 import shutil
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -19,9 +24,10 @@ from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.files.records import write_record
 from prime_rl.tiny_model import save_random_model
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, CHECKSUMS_FILE
-from prime_rl.transport.wire import MIN_VERSION_HEADER, STATUS_ROUTE, WEIGHTS_ROUTE
+from prime_rl.transport.wire import MIN_VERSION_HEADER, STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
 from tests.integration.servers import GENERATE_ROUTE, free_port, start_server
+from tests.manual import API, ROOT, python_blocks, spans, table_rows
 from tests.peft_adapters import read_adapter, save_adapter
 
 PROMPT = list(range(20, 70))
@@ -192,6 +198,38 @@ def test_another_trainers_update_is_served_with_a_warning_that_nothing_proves_it
     assert server.update_weights(7, folder).is_success
     assert_serves(server, policies[1])
     assert f"version 7 without proof: the update has no {CHECKSUMS_FILE}" in server.log.read_text()
+
+
+def test_the_example_of_an_outside_loop_learns_with_ratios_of_one(server, policies, monkeypatch, capsys):
+    monkeypatch.setenv(TOKEN_VARIABLE, server.token)
+    folder = server.weights_dir / "outside"
+    runpy.run_path(ROOT / "examples/outside_loop.py")["train"](server.url, str(folder), steps=16, lr=1e-3)
+    lines = re.findall(r"reward (\S+), ratios within (\S+) of 1", capsys.readouterr().out)
+    rewards, errors = np.array(lines, float).T
+    assert len(rewards) == 16 and errors.max() <= 1e-4
+    assert rewards[-3:].mean() > rewards[:3].mean() + 0.1, rewards
+    assert server.status().policy_version == 16 and server.status().unproven
+    assert_serves(server, folder)
+
+    exec(python_blocks(API, "A whole loop")[-1], {"folder": folder})
+    assert server.update_weights(17, folder).is_success and server.status().unproven is None
+
+
+def test_a_reply_is_as_the_api_page_says(server, policies):
+    names = {"url": server.url}
+    exec("".join(python_blocks(API, "The request") + python_blocks(API, "The reply")), names)
+    choice, tokens = names["choice"], names["choice"]["token_ids"]
+    assert choice.keys() == {field for row in table_rows(API, "The reply") for field in spans(row[0])}
+    assert choice["weight_versions"] == [{"version": "1", "start": 0, "end": len(tokens)}]
+    masks_checksum = int.from_bytes(base64.b64decode(choice["sampling_mask"])[-4:], "little")
+    assert choice["mask_seal"] == zlib.crc32(np.array(tokens, "<i4").tobytes(), masks_checksum)
+
+    logits = logits_of(load_model(policies[0]), names["request"]["token_ids"], tokens)
+    each_token = zip(tokens, names["logprobs"], names["masks"].to_lists(), names["rows"], logits, strict=True)
+    for token, logprob, mask, row, own_logits in each_token:
+        expected = own_logits[mask].log_softmax(0).numpy()
+        assert logprob == pytest.approx(expected[mask.index(token)], abs=1e-4)
+        assert row == pytest.approx(expected, abs=1e-2)  # float16
 
 
 def test_a_load_that_fails_half_way_blocks_sampling_until_the_next_update(server, policies, tmp_path):

@@ -5,20 +5,12 @@ import pytest
 
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
 from prime_rl.configs.tree import is_table, type_at
-from tests.manual import PAGES, ROOT, snippets
+from tests.manual import PAGES, ROOT, spans
 
 
 def test_the_key_reference_is_that_of_the_models():
     script = runpy.run_path(ROOT / "scripts/config_reference.py")
     assert script["PAGE"].read_text() == script["current_page"](), "run scripts/config_reference.py"
-
-
-def test_the_replay_head_works_as_the_docs_show():
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/replay.md").read_text(), re.DOTALL)[1], names)
-    assert names["logprobs"].exp().tolist() == pytest.approx([0.625, 1])
-    assert names["distributions"].exp().tolist() == pytest.approx([0.625, 0.375, 1])
-    assert names["weight"].grad[:, 0].tolist() == pytest.approx([0.375, -0.375, 0, 0])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -33,7 +25,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def unknown_keys(markdown):
     """Of the spans that begin as a key of `rl` does. An item of a list of tables may be written with no index."""
-    for span in (snippet.text for snippet in snippets(markdown) if snippet.kind == "inline"):
+    for span in spans(markdown):
         key = re.fullmatch(r"\[*([a-z_]+(?:\.\w+)+)\]*( = .*)?", span)
         names = re.sub(r"\.source\.(?=[a-z])", ".source.0.", key[1]).split(".") if key else [""]
         is_key = is_table(type_at(RLConfig, names[:1])) and names[-1] not in (

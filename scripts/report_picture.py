@@ -1,4 +1,4 @@
-"""Refresh the README's picture of the HTML report. Needs Chromium on the PATH.
+"""Refresh the manual's picture of the HTML report. Needs Chromium on the PATH.
 
 uv run python scripts/report_picture.py outputs/replay_tiny
 """
@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import WandbConfig
 
-# The whole report is too tall for a README: keep one table of verdicts, two rows of charts and one row of samples.
+# The whole report is too tall for a page: keep one table of verdicts, two rows of charts and one row of samples.
 EXCERPT = """
 #verdicts > :nth-child(n + 2), body > .lead, #curves figure:nth-child(n + 7),
 #figures, #mask-sizes, .samples .card:nth-child(n + 3), .sample:nth-of-type(n + 3) {

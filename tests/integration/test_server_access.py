@@ -12,7 +12,7 @@ import pytest
 from prime_rl.transport.wire import CLAIM_HEADER, CLAIM_ROUTE, STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE
 from tests.integration.servers import GENERATE_ROUTE, Server, free_port, in_shell, running, shell_commands
 
-DOCS = (Path(__file__).parents[2] / "docs/inference.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs/internals/server.md").read_text()
 TOKEN = "of-the-server"
 ABORT_ROUTE = "/inference/v1/abort_requests"
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
@@ -24,7 +24,7 @@ def server(tiny_model, tmp_path_factory):
     config, log, url = folder / "your.toml", folder / "server.log", f"http://127.0.0.1:{port}"
     table = re.search(r"```toml\n(.*?)```", DOCS, re.DOTALL)[1]
     config.write_text(f'output_dir = "{folder}"\nmodel.name = "{tiny_model}"\n{table}')
-    (command,) = shell_commands(DOCS)
+    command, *_ = shell_commands(DOCS)
     command = f"{command.replace(config.name, str(config))} --inference.port {port}"
     with (
         running(in_shell(command), url, log, {TOKEN_VARIABLE: TOKEN}) as process,

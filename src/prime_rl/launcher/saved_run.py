@@ -86,7 +86,7 @@ def is_sft(folder: RunFolder) -> bool:
     """Whether its config is one of `sft`. If that can't be read, loading it will say why."""
     try:
         return "optim" in stored_settings(folder)
-    except (UserError, tomllib.TOMLDecodeError):
+    except UserError:
         return False
 
 

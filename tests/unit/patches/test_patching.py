@@ -94,6 +94,6 @@ def test_only_truncated_sampling_has_masks(params, wanted):
 
 
 def test_the_docs_apply_two_patches_singly():
-    docs = (Path(__file__).parents[3] / "docs/patches.md").read_text()
+    docs = (Path(__file__).parents[3] / "docs/internals/server.md").read_text()
     exec(re.search(r"```python\n(from prime_rl.inference.patches.*?)```", docs, re.DOTALL)[1], {})
     assert active_patches() == ["packed_masks", "sparse_capture", "streaming"]

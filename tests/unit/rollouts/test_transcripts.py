@@ -172,7 +172,7 @@ def test_stored_transcripts_open_whole(rollouts):
 
 
 def test_the_example_in_the_docs_is_what_the_command_prints(rollouts):
-    page = (STORED.parents[1] / "docs/transcripts.md").read_text()
+    page = (STORED.parents[1] / "docs/monitoring.md").read_text()
     flags, printed = re.search(r"\$ uv run rollouts \S+ (.*?)\n(.*?)```", page, re.DOTALL).groups()
     assert rollouts(STORED / "transcripts_v1", flags) == printed
 

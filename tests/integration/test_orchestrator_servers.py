@@ -25,6 +25,7 @@ from prime_rl.tiny_model import save_random_model
 from prime_rl.transport.wire import CLAIM_ROUTE, WEIGHTS_ROUTE
 from tests.integration.orchestrating import (
     REQUEST,
+    SAMPLING,
     Reference,
     Unfinished,
     metrics,

@@ -7,7 +7,6 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import httpx
 import psutil
@@ -18,8 +17,9 @@ from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.tiny_model import save_random_model
 from tests.integration.servers import GENERATE_ROUTE, free_port, in_shell, running, shell_commands, start_server
+from tests.manual import API, ROOT, python_blocks
 
-DOCS = (Path(__file__).parents[2] / "docs/patches.md").read_text()
+DOCS = (ROOT / "docs/internals/server.md").read_text()
 PROMPT = [4, 50, 51, 52, 2, 5]
 WIDE_VOCAB_SIZE = 49_152
 NEARLY_EVERYTHING = {"top_k": -1, "top_p": 0.999, "ignore_eos": True}
@@ -166,7 +166,7 @@ def wide(tmp_path_factory):
     """The docs' CPU command, with SmolLM2's vocabulary, nearly flat logits, short steps and a small KV cache."""
     model, port = tmp_path_factory.mktemp("wide-model"), free_port()
     save_random_model(RandomModelConfig(num_layers=1, hidden_size=64, vocab_size=WIDE_VOCAB_SIZE), model)
-    on_gpus, command = shell_commands(DOCS)
+    on_gpus, command = shell_commands(DOCS)[-2:]
     assert on_gpus in command
     command += f" --port {port} --dtype float32 --block-size 16 --num-gpu-blocks-override 130"
     command += " --max-num-seqs 16 --max-num-batched-tokens 64"
@@ -203,7 +203,7 @@ def test_2000_wide_masks_grow_the_api_process_by_at_most_twice_their_packed_size
 
 def test_the_docs_client_reads_packed_masks_from_plain_vllm_serve(wide):
     names = {"url": str(wide[0].base_url).rstrip("/")}
-    exec(re.search(r"```python\n(import httpx.*?)```", DOCS, re.DOTALL)[1], names)
+    exec("".join(python_blocks(API, "The request") + python_blocks(API, "The reply")), names)
     assert names["masks"].contains(names["choice"]["token_ids"]).all()
 
 

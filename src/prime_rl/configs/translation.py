@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from prime_rl.configs.commands import SFTConfig
 from prime_rl.configs.layers import Layer, located
-from prime_rl.configs.tree import Key, dotted, expand, find, leaves, type_at, value_at
+from prime_rl.configs.tree import Key, dotted, expand, find, is_table, leaves, type_at, value_at
 from prime_rl.errors import UserError
 
 Table = dict[str, Any]
@@ -288,7 +288,7 @@ def in_our_keys(model: type[BaseModel], layer: Layer) -> Layer:
             if not (isinstance(rule, Switches) and isinstance(value, dict) and value):
                 _remove(model, data, key)
             to = rule.name_in(model, rule.to).replace("*", str(key[-1])).split(".") if rule.to else key
-            if clash := _put(data, to, rule.convert(value)):
+            if clash := _put(data, to, _switched(rule.convert(value), type_at(model, to), layer)):
                 problem = f"here this is `{dotted(clash)}`, which already has another value. A run has only one"
                 raise UserError(located([layer], key, problem))
     return replace(layer, data=data)
@@ -332,6 +332,13 @@ def their_keys_in(model: type[BaseModel], table: Key) -> list[str]:
     """The names that the rules add to a table."""
     keys = (key.split(".") for rule in RULES for key in rule.keys_in(model))
     return sorted({key[len(table)] for key in keys if key[: len(table)] == list(table) and key[len(table) :]})
+
+
+def _switched(value: Any, kind: Any, layer: Layer) -> Any:
+    """A flag was read before its key had a type: `--no-x` gave None even for a boolean, and `--x` True for a table."""
+    if value is None and (kind is bool or (kind is Any and layer.origin.startswith("--no-"))):
+        return False
+    return {} if value is True and is_table(kind) else value
 
 
 def _remove(model: type[BaseModel], data: Table, key: Key) -> None:

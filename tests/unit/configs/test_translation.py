@@ -99,6 +99,20 @@ def test_their_key_means_what_ours_does(load, caplog, theirs, ours):
     assert "no effect" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--wandb", "--monitors.wandb"),
+        ("--no-inference.enable-prefix-caching", "--no-inference.vllm.enable-prefix-caching"),
+        ("--no-orchestrator.constant-trainer-batch-size", "--no-orchestrator.refill"),
+        ("--no-trainer.ckpt.interval", "--ckpt.interval None"),
+    ],
+)
+def test_their_flag_switches_what_ours_does(load, theirs, ours):
+    text = "orchestrator.refill = true\nckpt.interval = 2"
+    assert load(text, theirs) == load(text, ours)
+
+
 def test_sft_has_the_same_keys_without_the_trainers_table(load, caplog):
     theirs = 'model = { seq_len = 64, ac.freq = 2, attn = "sdpa", compile = "None" }\ndeployment.num_gpus = 2'
     expected = load("seq_len = 64\nactivation_checkpointing = true\ndeployment.num_train_gpus = 2", model=SFTConfig)

@@ -27,12 +27,12 @@ class Section(BaseModel):
         return value
 
 
-def _without_none(table: dict[str, Any]) -> dict[str, Any]:
+def without_none(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if value is not None}
 
 
 # A table whose keys are checked elsewhere. As in any other, `None` unsets a key: TOML could not store it.
-OpenTable = Annotated[dict[str, Any], AfterValidator(_without_none)]
+OpenTable = Annotated[dict[str, Any], AfterValidator(without_none)]
 
 
 class Settings(Section, BaseSettings):

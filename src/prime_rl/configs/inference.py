@@ -1,10 +1,10 @@
 """Settings of the inference server."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PlainSerializer, field_validator
 
-from prime_rl.configs.base import Section
+from prime_rl.configs.base import Section, without_none
 from prime_rl.configs.shared import EnvVars
 
 DEFAULT_PORT = 8000
@@ -69,7 +69,10 @@ class InferenceConfig(Section):
         description="Round the served matrices to this many bits, from 2 to 8, to study mismatch. It saves no memory.",
     )
     env_vars: EnvVars = Field({}, description="Environment variables for the servers alone.")
-    vllm: dict[str, Any] = Field({}, description="Further vLLM arguments, such as `max_num_seqs`.")
+    # None asks for vLLM's own default. TOML can't store it, so it reaches a run's servers only through `launch.json`.
+    vllm: Annotated[dict[str, Any], PlainSerializer(without_none)] = Field(
+        {}, description="Further vLLM arguments, such as `max_num_seqs`."
+    )
 
     @field_validator("vllm")
     @classmethod

@@ -141,6 +141,12 @@ def test_the_word_none_stays_text_where_text_belongs(load):
     assert {config.run.name, config.inference.vllm["served_model_name"], config.env_vars["A"]} == {"None"}
 
 
+def test_an_argument_of_vllm_that_is_turned_off_can_be_saved(load):
+    config = load('inference.model.max_model_len = "None"', "--inference.vllm.seed None --inference.vllm.block-size 32")
+    assert load(tomli_w.dumps(config.as_data())).inference.vllm == {"block_size": 32}
+    assert vllm_options(config, place(config.deployment, [], num_servers=1, trains=True))["max_model_len"] is None
+
+
 def test_a_later_layer_wins_under_either_name(load):
     text = "orchestrator.seq_len = 900\n[trainer.model]\nep = 8\nac.freq = 1" + SOURCE.replace(".source", ".env")
     flags = "--seq-len 700 --trainer.model.ep 1 --no-trainer.model.ac --orchestrator.train.source.0.ratio 2"

@@ -111,6 +111,7 @@ ZERO_ADVANTAGE = [{"type": "zero_advantage", "enforce": True}]
 
 RULES: tuple[Rule, ...] = (
     Works("{trainer,orchestrator,inference}.model.name", "model.name"),
+    Works("inference.model.name", "model.name", command="sft"),
     Works("orchestrator.seq_len", "seq_len"),
     Works("trainer.model.seq_len", "trainer.micro_batch_tokens"),
     Works("model.seq_len", "seq_len", command="sft"),

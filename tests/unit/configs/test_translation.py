@@ -120,6 +120,11 @@ def test_sft_has_the_same_keys_without_the_trainers_table(load, caplog):
     assert without_effect(caplog) == {"model.ac.freq", "model.attn"}
 
 
+def test_sfts_server_may_name_the_model_too(load):
+    text = "inference.model.name = 'm'\neval.source = [{ env.taskset.id = 'a' }]"
+    assert load(text, model=SFTConfig).model.name == "m"
+
+
 def test_sft_names_their_defaults_for_its_data_and_can_take_them(load, caplog):
     text = 'max_steps = 30\ndata.name = "a/b"\nscheduler.type = "linear"'
     assert load(text, model=SFTConfig).batch_size == 32

@@ -75,4 +75,6 @@ class TableConfig(RowsConfig):
     def _has_an_origin(self) -> Self:
         if not self.origin:
             raise ValueError("set `path` to a file, or `dataset` to a hub id or a folder")
+        if self.path and (idle := self.model_dump(include={"dataset_subset", "dataset_split"}, exclude_defaults=True)):
+            raise ValueError(f"{min(idle)} needs a `dataset`")
         return self

@@ -21,7 +21,7 @@ BATCH_SIZE = 32
 FOR_ANY_DATA = {"type", "seed", "seq_len", "batch_size", "micro_batch_size"}
 FOR_CONVERSATIONS = {"shuffle", "loss_mask"}
 FOR_FAKE_DATA = {"length", "input_ids"}
-FOR_A_DATASET = {"subsets", "splits", "probabilities", "stopping_strategy"}
+FOR_A_DATASET = {"dataset_subset", "dataset_split", "subsets", "splits", "probabilities", "stopping_strategy"}
 
 
 class LossMaskConfig(Section):

@@ -88,6 +88,8 @@ def test_sft_leaves_out_the_rows_that_its_evals_take(dataset):
         ("--data.length variable", 'needs type = "fake"'),
         ("--data.name a/b --data.path c", "only one of"),
         ("--data.path c --data.splits train", "needs a `dataset`"),
+        ("--val.data.path c --val.data.dataset-split test", "dataset_split needs a `dataset`"),
+        ("--data.conversations c --data.dataset-subset main", "dataset_subset needs a `dataset`"),
         ("--data.name a/b --data.subsets a,b --data.splits train", "each of the 2 subsets"),
         ("--data.name a/b --data.subsets a,b --data.probabilities 1", "each of the 2 subsets or splits"),
         ("--no-data.loss-mask.assistant", "nothing to learn"),

@@ -152,6 +152,7 @@ def test_a_table_that_cannot_be_used_is_refused_with_its_place(rows, complaint):
     [
         ({}, "needs a table"),
         ({"data": {}}, "set `path`"),
+        ({"data": {"path": "sums.csv", "dataset_split": "test"}}, "dataset_split needs a `dataset`"),
         ({**source("sums.csv"), "env": {"taskset": {"id": "x"}}}, "can't have `data`"),
         (source("sums.csv", []), "no `rewards`"),
         (source("sums.csv", ["a.py:f", "b.py:f"]), "two rewards are named 'f'"),

@@ -16,6 +16,7 @@ class Choice(Section):
     # For each type, its keys and their defaults, with `...` for a required one. A key that none lists applies to all.
     KEYS: ClassVar[dict[str, dict[str, Any]]]
     SYNONYMS: ClassVar[dict[str, str]] = {}  # other names for its keys
+    SHARED: ClassVar[frozenset[str]] = frozenset()  # keys that mean the same in each type that has them
 
     @field_validator("*", mode="before")
     @classmethod
@@ -36,7 +37,8 @@ class Choice(Section):
         old = table.get("type", cls.model_fields["type"].default)
         gone = {cls.SYNONYMS.get(name, name) for name in overlay if name not in table}
         if overlay.get("type", old) != old and isinstance(old, str):
-            gone |= cls.KEYS.get(old, {}).keys()
+            kept = cls.SHARED & cls.KEYS.get(str(overlay["type"]), {}).keys()
+            gone |= cls.KEYS.get(old, {}).keys() - kept
         return {name: value for name, value in table.items() if cls.SYNONYMS.get(name, name) not in gone}
 
     @classmethod

@@ -68,6 +68,7 @@ class SchedulerConfig(Choice):
     """
 
     KEYS = {"constant": {}, "linear": {"min_lr": 0.0, "decay_steps": None}, "cosine": {"min_lr": 0.0}}
+    SHARED = frozenset({"min_lr"})
 
     type: Literal["constant", "linear", "cosine"] = Field("constant", description="Shape after the warm-up.")
     warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up.")

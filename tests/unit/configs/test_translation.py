@@ -161,6 +161,12 @@ def test_a_later_layer_wins_under_either_name(load):
     assert load("seq_len = 900", "--orchestrator.seq-len 700").seq_len == 700
 
 
+@pytest.mark.parametrize(("shape", "min_lr"), [("cosine", 1e-7), ("constant", None)])
+def test_another_shape_of_decay_keeps_the_floor(load, shape, min_lr):
+    text = "trainer.scheduler = { type = 'linear', min_lr = 1e-7, decay_steps = 3 }"
+    assert load(text, f"--trainer.scheduler.type {shape}").trainer.scheduler.min_lr == min_lr
+
+
 def test_an_arm_may_use_their_keys(load):
     config = load("paired.arms = { a = {}, b.orchestrator.seq_len = 300 }")
     assert [arm.seq_len for _, arm in arm_configs(config, config.paired, "")] == [2048, 300]

@@ -25,7 +25,7 @@ from prime_rl.launcher.plan import plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.saying import say
 from prime_rl.launcher.starting import go_back, start_run
-from prime_rl.launcher.watching import run_check, watch
+from prime_rl.launcher.watching import run_check, watch, with_env_vars
 from prime_rl.run.checkpoints import CheckpointInfo
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, prune_steps
@@ -71,7 +71,9 @@ def _launch(
         coming: dict[Part, bool] = {"trainer": step > start_step, "eval": step in eval_steps}
         return [part for part in coming if coming[part] or folder.report(step, part).exists()]
 
-    watch(config, folder, info, [*planned.processes, *beside], phase="Fine-tuning", parts=parts, start_step=start_step)
+    watch(
+        config, folder, info, planned.processes, phase="Fine-tuning", parts=parts, start_step=start_step, beside=beside
+    )
     prune_steps(folder.broadcasts, config.max_steps)  # they were only for the evals
 
 
@@ -131,7 +133,7 @@ def warm_start(config: RLConfig, model: Path, say: Callable[[str], None], beside
             wait_timeout_s=config.wait_timeout_s,
             monitors=MonitorsConfig(wandb=WandbConfig(mode="disabled")),  # the RL run is the one W&B run
         )
-        return run_sft(sft, beside)
+        return run_sft(sft, [with_env_vars(check, config) for check in beside])
 
 
 def warm_start_settings(config: RLConfig, own: WarmStartConfig) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from prime_rl.run.run import RunInfo
 
 def run_check(config: RLConfig, folder: RunFolder, check: Process) -> None:
     with supervising(folder, config.wait_timeout_s) as children:
-        children.start(_with_env_vars(check, config))
+        children.start(with_env_vars(check, config))
         while not children.done:
             children.check(step=0)
             time.sleep(POLL_S)
@@ -30,6 +30,7 @@ def watch(
     phase: str,
     parts: Callable[[int], list[Part]],
     start_step: int = 0,
+    beside: Sequence[Process] = (),
 ) -> None:
     """`phase` is shown until the first step, and `parts(N)` names the reports that step N will have."""
     monitor = Monitor(
@@ -42,7 +43,7 @@ def watch(
         parts=parts,
         arm=info.arm,
     )
-    follow(config, folder, processes, monitor, phase=phase, start_step=start_step)
+    follow(config, folder, processes, monitor, phase=phase, start_step=start_step, beside=beside)
 
 
 def follow(
@@ -53,11 +54,13 @@ def follow(
     *,
     phase: str,
     start_step: int = 0,
+    beside: Sequence[Process] = (),
 ) -> None:
+    """Those `beside` belong to another run, so they don't get this one's `env_vars`."""
     restarts = config.deployment.max_server_restarts
     with monitor, supervising(folder, config.wait_timeout_s, restarts, monitor.say) as children:
-        for process in processes:
-            children.start(_with_env_vars(process, config))
+        for process in (*(with_env_vars(own, config) for own in processes), *beside):
+            children.start(process)
         monitor.phase(phase)
         while not children.done:
             step = monitor.poll()
@@ -66,5 +69,5 @@ def follow(
             time.sleep(POLL_S)
 
 
-def _with_env_vars(process: Process, config: CommandConfig) -> Process:
+def with_env_vars(process: Process, config: CommandConfig) -> Process:
     return replace(process, env={**process.env, **config.env_vars_of(process.part)})

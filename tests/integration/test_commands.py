@@ -9,6 +9,7 @@ import pytest
 
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.run.reports import read_report
 from tests.integration.runs import BIN, SHORT, run, running
 from tests.integration.servers import free_port
 
@@ -26,7 +27,10 @@ inference.kv_cache_bytes = 16_000_000
 interval = 3
 num_examples = 4
 sampling.max_completion_tokens = 8
-source = [{ env.taskset = { id = "reverse-text", prompts.generate = {}, instruction = "" } }]
+source = [
+    { env.taskset = { id = "reverse-text", prompts.generate = {}, instruction = "" } },
+    { env.taskset = { id = "reverse-text", prompts.generate = {}, instruction = "" }, name = "rare", interval = 6 },
+]
 """
 
 
@@ -101,6 +105,7 @@ def test_sft_learns_on_two_ranks_while_a_server_scores_it_and_one_rank_resumes_i
     assert lines[-1]["val/loss"] < lines[0]["val/initial/loss"] - 0.5 and "Validation loss after step 8" in tuned.output
     assert "eval/initial/reward/mean" in lines[0]
     assert [line["step"] for line in lines if "eval/reward/mean" in line] == [3, 6, 8]
+    assert [len(read_report(folder, step, "eval").scores) for step in (0, 3, 6, 8)] == [2, 1, 2, 2]
     assert json.loads(folder.transcript(6, is_eval=True).read_text().splitlines()[0])["policy_version"] == 6
     assert steps_in(folder.checkpoints) == [4, 8] and not steps_in(folder.broadcasts)
 

@@ -152,11 +152,12 @@ def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
     orchestrate(settings, _run(config, folder), loss.learns_without_signal)
 
 
-def _evaluate(config: RLConfig, folder: RunFolder) -> None:
+def _evaluate(config: RLConfig, folder: RunFolder, *, only_due: bool = False) -> None:
     with _importing():
         from prime_rl.orchestrator.loop import evaluate_only
 
-    evaluate_only(config.orchestrator, _run(config, folder), read_record(launch_path(folder), Launch).eval_steps)
+    steps = read_record(launch_path(folder), Launch).eval_steps
+    evaluate_only(config.orchestrator, _run(config, folder), steps, only_due=only_due)
 
 
 def _broadcast_checkpoints(config: RLConfig, folder: RunFolder) -> None:
@@ -224,9 +225,8 @@ def _join_sft(config: SFTConfig, role: str, folder: RunFolder, *arguments: str) 
     if role in ("trainer", "sft"):
         _fine_tune(config, folder)
     elif role == "orchestrator":  # it waits through many steps for its weights, and the launcher minds each one
-        _evaluate(
-            config.as_rl().model_copy(update={"wait_timeout_s": config.wait_timeout_s * config.max_steps}), folder
-        )
+        patient = config.as_rl().model_copy(update={"wait_timeout_s": config.wait_timeout_s * config.max_steps})
+        _evaluate(patient, folder, only_due=True)
     else:
         ROLES[role](config.as_rl(), folder, *arguments)
 

@@ -45,11 +45,14 @@ def orchestrate(config: OrchestratorConfig, run: Run, keep_all_groups: bool = Fa
     run_to_the_end(orchestrator.train())
 
 
-def evaluate_only(config: OrchestratorConfig, run: Run, versions: Sequence[int]) -> None:
-    """Score each of these policy versions as it is broadcast, and make no batches. Call it on the main thread."""
+def evaluate_only(config: OrchestratorConfig, run: Run, versions: Sequence[int], *, only_due: bool = False) -> None:
+    """Score each of these policy versions as it is broadcast, and make no batches. Call it on the main thread.
+
+    With `only_due`, each source keeps to its own interval.
+    """
     tune()
     orchestrator = _Orchestrator(config, run, trains=False)
-    run_to_the_end(orchestrator.main(partial(orchestrator.evaluate_each, versions)))
+    run_to_the_end(orchestrator.main(partial(orchestrator.evaluate_each, versions, only_due)))
 
 
 class _Orchestrator:
@@ -136,10 +139,10 @@ class _Orchestrator:
             if not self.config.concurrency.is_continuous:  # there, training's own requests are among them
                 await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
 
-    async def evaluate_each(self, versions: Sequence[int]) -> None:
+    async def evaluate_each(self, versions: Sequence[int], only_due: bool) -> None:
         for version in versions:
             await self.pool.serve(version)
-            await self.evals.evaluate(version, self.play, self.score)
+            await self.evals.evaluate(version, self.play, self.score, only_due=only_due)
 
     async def report(self, step: int, groups: list[Group], batcher: Batcher, newest: int, duration_s: float) -> None:
         taken = [self.tasks.record(group) for group in groups]

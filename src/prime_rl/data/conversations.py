@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from prime_rl.configs.data import RowsConfig
@@ -47,10 +46,6 @@ class Conversation(list[Message]):
 def asked_in(messages: Iterable[Message]) -> str:
     """What the user has said. A held-out prompt is known by this, whatever system message it comes with."""
     return "\n\n".join(message["content"].strip() for message in messages if message["role"] == "user")
-
-
-def read_conversations(path: Path) -> list[Conversation]:
-    return load_conversations(RowsConfig(path=path))
 
 
 def load_conversations(config: RowsConfig, completion_column: str = "completion") -> list[Conversation]:

@@ -12,7 +12,7 @@ from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
 from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks
-from prime_rl.orchestrator.groups import Group, Source, describe_drops, rewards_of
+from prime_rl.orchestrator.groups import Group, Source, describe_drops, plays_of, rewards_of
 from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.scores import eval_metrics
 from prime_rl.orchestrator.transcribing import Transcriber
@@ -66,9 +66,7 @@ class Evals:
         collector = Collector(self._config, play, iter(unplayed), score=score, slots=slots)
         try:
             with self._transcriber.eval(version, collector):
-                groups = await collector.play_rounds(
-                    lambda done: 0 if done else sum(g.source.group_size for g in unplayed)
-                )
+                groups = await collector.play_rounds(lambda done: 0 if done else plays_of(unplayed))
         finally:
             await collector.close()
         for line in describe_drops(groups):

@@ -358,6 +358,9 @@ class SFTConfig(CommandConfig, FineTuneConfig):
             "[inference] and slurm.num_infer_nodes only serve evals; add [eval], or leave them out": (
                 not evals and (self.inference or slurm.num_infer_nodes)
             ),
+            "val.data needs a `path` or a `dataset`, as data has; without one it is the built-in task": (
+                self.val and self.data.rows and not self.val.data.rows
+            ),
             "there is nothing to score on; add an [[eval.source]]": evals and not evals.source,
             "the run would train on eval prompts; raise data.prompts.eval_fraction to that of the source": (
                 evals and any(self.data.shows_eval_prompts_of(each.env.get("taskset", {})) for each in evals.source)

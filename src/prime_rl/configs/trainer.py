@@ -35,6 +35,7 @@ class OptimConfig(Choice):
         "sgd": {"momentum": 0.9, "nesterov": True},
         "sign_sgd": {},
     }
+    SHARED = frozenset({"betas1", "betas2"})
 
     type: Literal["adamw", "muon", "sgd", "sign_sgd"] = Field(
         "adamw", description="To resume with another, set `ckpt.skip_optimizer`."

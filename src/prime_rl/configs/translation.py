@@ -116,6 +116,7 @@ RULES: tuple[Rule, ...] = (
     Works("trainer.model.seq_len", "trainer.micro_batch_tokens"),
     Works("model.seq_len", "seq_len", command="sft"),
     Switches("trainer.model.ac", "trainer.activation_checkpointing", command="both"),
+    Works("trainer.ckpt", "ckpt", when=_is_off),
     Works("trainer.ckpt.{interval,keep_last,keep_interval}", "ckpt.*"),
     Works("trainer.ckpt.skip_{optimizer,scheduler,dataloader}", "ckpt.*"),
     Works("ckpt.weights.interval", "ckpt.interval", command="both"),

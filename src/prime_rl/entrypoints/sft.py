@@ -9,6 +9,8 @@ from prime_rl.run.folder import RunFolder
 
 
 def _fine_tune(config: SFTConfig) -> None:
+    if config.deployment.remote:
+        say("deployment.remote has no effect in `sft`, which starts all its processes itself.")
     if start_sft(config):
         say(f"Finished. The {'adapter' if config.model.lora else 'model'} is in {RunFolder(config.run_dir).weights}")
 

@@ -105,6 +105,7 @@ def test_their_key_means_what_ours_does(load, caplog, theirs, ours):
         ("--wandb", "--monitors.wandb"),
         ("--no-inference.enable-prefix-caching", "--no-inference.vllm.enable-prefix-caching"),
         ("--no-orchestrator.constant-trainer-batch-size", "--no-orchestrator.refill"),
+        ("--no-trainer.ckpt", "--no-ckpt"),
         ("--no-trainer.ckpt.interval", "--ckpt.interval None"),
     ],
 )
@@ -165,6 +166,11 @@ def test_a_later_layer_wins_under_either_name(load):
 def test_another_shape_of_decay_keeps_the_floor(load, shape, min_lr):
     text = "trainer.scheduler = { type = 'linear', min_lr = 1e-7, decay_steps = 3 }"
     assert load(text, f"--trainer.scheduler.type {shape}").trainer.scheduler.min_lr == min_lr
+
+
+def test_another_optimiser_keeps_the_betas_that_were_set(load):
+    optim = load("trainer.optim.betas1 = 0.8", "--trainer.optim.type muon").trainer.optim
+    assert (optim.betas1, optim.betas2) == (0.8, 0.95)
 
 
 def test_an_arm_may_use_their_keys(load):

@@ -94,6 +94,7 @@ def test_sft_leaves_out_the_rows_that_its_evals_take(dataset):
         ("--data.name a/b --data.subsets a,b --data.probabilities 1", "each of the 2 subsets or splits"),
         ("--no-data.loss-mask.assistant", "nothing to learn"),
         ("--val.data.type fake", "has no end"),
+        ("--data.name a/b --val.data.seq-len 64", "val.data needs a `path` or a `dataset`"),
         ("--inference", "only serve evals"),
         ("--eval", r"add an \[\[eval.source\]\]"),
         ("--eval.source.0.env.taskset.id x --deployment.num-servers 0", "needs eval.client.base_url"),

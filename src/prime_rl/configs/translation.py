@@ -123,6 +123,7 @@ RULES: tuple[Rule, ...] = (
     Works("ckpt.resume_step", "resume", lambda step: step and ({} if step == -1 else {"step": step}), command="both"),
     Works("orchestrator.train.env", "orchestrator.train.source"),
     Works("orchestrator.eval.env", "orchestrator.eval.source", command="both"),
+    Works("orchestrator.eval.num_tasks", "orchestrator.eval.num_examples", command="both"),
     Works("orchestrator.train.group_size", "orchestrator.group_size"),
     Works("orchestrator.constant_trainer_batch_size", "orchestrator.refill"),
     Works("orchestrator.pre_batch_filters", "orchestrator.refill", bool, when=_is(ZERO_ADVANTAGE)),

@@ -105,6 +105,7 @@ def test_their_key_means_what_ours_does(load, caplog, theirs, ours):
         ("--wandb", "--monitors.wandb"),
         ("--no-inference.enable-prefix-caching", "--no-inference.vllm.enable-prefix-caching"),
         ("--no-orchestrator.constant-trainer-batch-size", "--no-orchestrator.refill"),
+        ("--orchestrator.eval.num-tasks 5", "--orchestrator.eval.num-examples 5"),
         ("--no-trainer.ckpt", "--no-ckpt"),
         ("--no-trainer.ckpt.interval", "--ckpt.interval None"),
     ],

@@ -18,14 +18,15 @@ from prime_rl.trainer.ranks import Ranks
 from prime_rl.transport.weights import CHECKSUMS_FILE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.conftest import SMOLLM2
 from tests.integration.servers import start_server
 
 
 def main() -> None:
     rounds = benchlib.parser(__doc__).parse_args().rounds
-    policy = Policy(ModelConfig(name=SMOLLM2, dtype="bfloat16"), TrainerConfig(), 256, Ranks(torch.device("cpu")))
-    with start_server(SMOLLM2) as server:
+    policy = Policy(
+        ModelConfig(name=benchlib.MODEL, dtype="bfloat16"), TrainerConfig(), 256, Ranks(torch.device("cpu"))
+    )
+    with start_server(benchlib.MODEL) as server:
         proven, plain, versions = server.weights_dir / "proven", server.weights_dir / "plain", itertools.count(1)
         broadcast(policy, proven)
         shutil.copytree(proven, plain, ignore=shutil.ignore_patterns(CHECKSUMS_FILE))

@@ -15,7 +15,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
-    GOMP_SPINCOUNT="10000",  # idle threads soon sleep, and leave the cores to the other worker
+    OMP_NUM_THREADS="1",  # a worker has one core, and two threads on it spend their time waiting for each other
+    GOMP_SPINCOUNT="10000",  # where there are more, idle ones soon sleep
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +32,17 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def two_threads():
+    """For the tests of kernels that split their work among torch's threads."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

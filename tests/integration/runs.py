@@ -18,6 +18,7 @@ SHORT = [
     *("--orchestrator.batch-size", "64"),
     *("--orchestrator.eval.num-examples", "16"),
     *("--max-steps", "3"),
+    *("--deployment.cpu-threads", "1"),
 ]
 
 

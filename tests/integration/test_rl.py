@@ -212,7 +212,7 @@ def test_the_reference_config_runs_on_qwen3s_architecture_and_vocabulary(tmp_pat
         --warm-start.data.prompts.dataset {tmp_path / "data"} --warm-start.max-steps 30 --warm-start.batch-size 4
         --warm-start.optim.lr 1e-2 --orchestrator.train.source.0.env.taskset.prompts.dataset {tmp_path / "data"}
         --max-steps 2 --orchestrator.batch-size 32 --orchestrator.train.sampling.max-completion-tokens 10
-        --no-orchestrator.eval --inference.kv-cache-bytes 67108864
+        --no-orchestrator.eval --inference.kv-cache-bytes 67108864 --deployment.cpu-threads 1
     """
     first, _ = run("rl", ["@", "reverse_text/qwen3", *flags.split()], tmp_path).metrics
     assert {rollout.masks.vocab_size for rollout in first_batch(tmp_path / "run").rollouts} == {151_936}

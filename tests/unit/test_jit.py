@@ -8,14 +8,6 @@ import torch
 from prime_rl.jit import as_array, exp, like, parallel, to_float
 
 
-@pytest.fixture
-def two_threads():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(threads)
-
-
 @numba.njit
 def convert(source, out):
     for i in range(len(source)):

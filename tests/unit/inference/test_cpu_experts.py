@@ -11,6 +11,8 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from prime_rl.errors import UserError
 from prime_rl.inference.cpu import experts
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from prime_rl.inference.cpu.head import EXACT_LOGITS, float32_logits
 from prime_rl.inference.cpu.runner_ops import draw, token_seeds
 from prime_rl.inference.cpu.sampler import top_logprobs
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
 

@@ -27,6 +27,8 @@ from prime_rl.inference.weights.rounding import round_rows
 from prime_rl.inference.weights.worker import NCCL_FINGERPRINTS
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, WeightChecksums
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 SHAPES = {"embed.weight": (70, 32), "q.weight": (32, 32), "k.weight": (16, 32), "v.weight": (16, 32)}
 SHAPES |= {"out.weight": (32, 32), "out.bias": (32,)}
 CPU = torch.device("cpu")

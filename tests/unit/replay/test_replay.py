@@ -23,6 +23,8 @@ from prime_rl.trainer.replay import (
     top_ids,
 )
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 F32, BF16 = torch.float32, torch.bfloat16
 DTYPES = [(F32, F32), (BF16, BF16), (BF16, F32), (F32, BF16)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -8,6 +8,8 @@ from scipy.stats import chisquare
 
 from prime_rl.inference.sampler import sample
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 DTYPES = [torch.float32, torch.bfloat16]
 
 

@@ -10,6 +10,8 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.trainer.norms import fuse_norms
 from tests.trainer_cases import make_policy
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

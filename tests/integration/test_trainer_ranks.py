@@ -93,7 +93,7 @@ def folder(tiny_model, tmp_path_factory):
     port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = [*torchrun, f"--master-port={port}", "-m", "tests.integration.two_ranks", tiny_model, folder]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) as process:
         try:
             assert process.wait(timeout=240) == 0

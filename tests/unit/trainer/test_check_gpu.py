@@ -18,7 +18,7 @@ check_gpu.main()
 
 def test_every_check_holds_and_a_fault_fails_its_own_row_alone():
     command = [sys.executable, "-c", WITH_FAULTS, "--device", "cpu", "--skip", "two_ranks", "compile"]
-    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, cwd=SCRIPTS, env=environment, capture_output=True, text=True)
     rows = dict(line[2:].split(" | ")[:2] for line in done.stdout.splitlines()[4:] if line.startswith("|"))
     assert done.returncode == 1 and done.stderr.endswith("--only rounded_logits raising\n"), done.stdout + done.stderr

@@ -75,7 +75,8 @@ def wait_for(condition):
 def helpers(pid, folder):
     """Our W&B process and W&B's own service, once the run is open."""
     wait_for(lambda: list(folder.path.glob("wandb/*/*.wandb")))
-    (ours,) = (child for child in psutil.Process(pid).children() if "wandb_metrics" in " ".join(child.cmdline()))
+    alive = (child for child in psutil.Process(pid).children() if not is_gone(child))  # a zombie has no cmdline
+    (ours,) = (child for child in alive if "wandb_metrics" in " ".join(child.cmdline()))
     return {"ours": ours, "service": ours.children()[0]}
 
 

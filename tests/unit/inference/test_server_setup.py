@@ -157,7 +157,7 @@ print(json.dumps([*found, sorted(name for name in sys.modules if name.startswith
     output = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, check=True).stdout
     platform, endpoints, modules = json.loads(output.splitlines()[-1])
     assert platform.startswith("vllm.") and not endpoints
-    assert modules == ["prime_rl.aliases", "prime_rl.errors", "prime_rl.inference", "prime_rl.inference.plugins"]
+    assert modules == ["prime_rl.errors", "prime_rl.inference", "prime_rl.inference.plugins"]
 
 
 def test_an_nccl_announcement_is_what_vllms_engine_parses(tmp_path):

@@ -121,17 +121,6 @@ def test_the_results_do_not_depend_on_how_the_masks_are_cut_into_parts(kept_ids,
         replay_scores(*inputs)
 
 
-def test_the_released_heads_give_the_same_scores():
-    from prime_rl.trainer.replay.dense import dense_mass, dense_scores
-    from prime_rl.trainer.replay.sparse import sparse_scores
-
-    hidden, weight, tokens, masks, temperature = case([1, 5, 600])
-    for head, kept in [(sparse_scores, masks), (dense_scores, masks), (dense_scores, None)]:
-        inputs = hidden, weight, tokens, kept, temperature
-        assert_same_scores(head(*inputs), reference(*inputs), inputs[:2])
-    torch.testing.assert_close(*(mass(hidden, weight, masks, temperature) for mass in (dense_mass, mask_mass)))
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize("logprob_weight", [None, 0.7])

@@ -17,8 +17,8 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import HEADER, Batch, read_batch, write_batch
 from prime_rl.rollouts.fields import FIELDS, TokenField, read_field
 from prime_rl.rollouts.turns import join_turns
+from prime_rl.trainer.checks import check_batch
 from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.tokens import check_batch
 from tests.trainer_cases import SEQ_LEN, make_policy
 
 SEEN = []

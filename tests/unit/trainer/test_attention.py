@@ -4,7 +4,6 @@ import torch
 from torch.nn.attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from prime_rl.trainer import attention
 from prime_rl.trainer.attention import PackAttention, flex, tiles
 from prime_rl.trainer.attention.sight import Sight
 from prime_rl.trainer.packing import IDLE, pack_sequences
@@ -146,11 +145,3 @@ def test_work_grows_linearly_with_the_pack_and_short_answers_share_tiles():
     few, many = (tiles.cut_into_tiles(Sight.of(*pack_sequences(group_of(30, [20] * n), 10**6))) for n in (100, 1000))
     assert sum(tile.pairs for tile in many) < 10.5 * sum(tile.pairs for tile in few)
     assert len(many) <= 1 + 1000 // 2
-
-
-def test_the_released_blocks_still_give_each_sequence_alone(monkeypatch):
-    monkeypatch.setitem(attention.BLOCK_TOKENS, "cpu", 7)
-    (pack,) = pack_sequences(group_of(20, [3, 4, 5, attention.LONG_BRANCH_TOKENS]), 10_000)
-    states, blocks = random_states(pack), attention.cut_into_blocks(pack, CPU, torch.float32)
-    output, _ = attention.tree_attention(None, *states, None, blocks=blocks, scaling=SCALE)
-    assert_equals_each_sequence_alone(output, pack, states, None)

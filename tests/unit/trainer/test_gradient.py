@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from prime_rl.compat.loss import token_losses
+from prime_rl.algorithm.losses import built_in
+from prime_rl.algorithm.sequences import Sequences
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.configs.trainer import LossConfig, TrainerConfig
 from prime_rl.errors import UserError
@@ -151,7 +152,9 @@ def test_memory_stays_flat_while_the_size_of_packs_changes(tiny_model):
 def test_the_loss_drops_far_tokens_and_caps_the_ratio():
     logprobs = torch.tensor([0.5, 0.9, 0.1, 0.2, 0.2]).log().requires_grad_()
     sampler = torch.tensor([0.4, 0.5, 0.5, 1e-4, 1e-44]).log()
-    losses, dropped = token_losses(logprobs, sampler, torch.tensor([2.0, 1, 1, -1, 1]), LossConfig(max_ratio=8))
+    advantages, everything = torch.tensor([2.0, 1, 1, -1, 1]), torch.ones(5, dtype=torch.bool)
+    inputs = Sequences(logprobs, sampler, None, advantages, everything, lengths=torch.tensor([5]))
+    losses, dropped = built_in(LossConfig(max_ratio=8))(inputs)
     losses.sum().backward()
     assert dropped.tolist() == [False, True, True, False, False]
     assert losses.tolist() == logprobs.grad.tolist() == pytest.approx([-2.5, 0, 0, 8, -8])

@@ -1,1 +1,0 @@
-"""Retired names, kept as thin adapters. Only `aliases` leads here."""

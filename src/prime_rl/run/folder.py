@@ -44,6 +44,10 @@ class RunFolder:
         return self.path / "configs" / "resolved.toml"
 
     @property
+    def provenance(self) -> Path:
+        return self.path / "configs" / "provenance.json"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 

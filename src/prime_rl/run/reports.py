@@ -47,7 +47,8 @@ class EvalScores(msgspec.Struct, frozen=True):
 
     source: str
     sampling: str  # empty for `orchestrator.eval.sampling`, or else the name of a further one
-    rewards: dict[str, list[float]]  # by a key that the task has in every run; dropped rollouts are left out
+    rewards: dict[str, list[float]]  # of the rollouts that have one, by a key that the task has in every run
+    failed: dict[str, int] | None = None  # the other rollouts of each task that has any. None: they were not recorded
 
 
 class Report(Record, frozen=True, kw_only=True):

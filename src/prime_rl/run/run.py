@@ -13,6 +13,7 @@ class RunInfo(Record, frozen=True, kw_only=True):
     prime_rl_run_id: str  # also the id of the W&B run
     arm: str | None = None  # the name of the arm, in a paired run
     finished_step: int | None = None  # set once the run has ended well
+    early_finish: str | None = None  # why that was before `max_steps`, if it was
 
 
 @dataclass(frozen=True)

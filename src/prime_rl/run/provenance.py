@@ -1,0 +1,43 @@
+"""What a run was made from, besides its settings: digests of its data, its users' code and its frozen models."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from prime_rl.files.records import Record, read_record
+from prime_rl.run.folder import RunFolder
+
+Digests = dict[str, str]  # by the name that the config gives the file, folder, module or dataset
+
+
+class Inputs(msgspec.Struct, frozen=True, kw_only=True):
+    """As one launch found them. It made the steps after `start_step`, and every eval but `earlier_evals`."""
+
+    start_step: int = 0
+    earlier_evals: list[int] = []
+    data: Digests = {}
+    code: Digests = {}
+    models: Digests = {}  # by role: "starting model", or "teacher NAME"
+    scoring: list[str] = []  # the names, in `data` and `code`, of those that decide an eval's prompts and rewards
+
+    @property
+    def digests(self) -> Digests:
+        return self.data | self.code | self.models
+
+    def edited_since(self, earlier: "Inputs") -> list[str]:
+        """The names that both have, with different contents. A name that only one has is a change of settings."""
+        return [name for name, digest in self.digests.items() if earlier.digests.get(name, digest) != digest]
+
+
+class Provenance(Record, frozen=True, kw_only=True):
+    launches: list[Inputs]  # oldest first
+
+
+def read_inputs(folder: RunFolder) -> list[Inputs]:
+    """Of each launch whose steps the run still has. Those of a release that recorded none are missing."""
+    return read_record(folder.provenance, Provenance).launches if folder.provenance.exists() else []
+
+
+def inputs_of_eval(launches: Sequence[Inputs], step: int) -> Inputs | None:
+    """None if it is older than the record."""
+    return next((inputs for inputs in reversed(launches) if step not in inputs.earlier_evals), None)

@@ -26,9 +26,13 @@ class Conversation:
         for message in prompt[known:]:
             self.add(message)
 
-    def add(self, message: vf.Message) -> None:
+    def add(self, message: vf.Message, malformed_calls: Sequence[str] = ()) -> None:
+        """Record a message. The text of a reply's malformed calls, which the harness never sees, ends its content."""
         self._history.append(message)
-        self.messages.append(_sendable(message_to_wire(message)))
+        recorded = message_to_wire(message)
+        if malformed_calls:
+            recorded["content"] = "\n".join(filter(None, [recorded["content"], *malformed_calls]))
+        self.messages.append(_sendable(recorded))
 
 
 def opening_of(task: vf.Task) -> list[Message]:

@@ -121,10 +121,10 @@ class PolicyClient(Client):
             raise ProviderError(str(error), status_code=400) from error
         calls.answered.append(call.number)
         calls.output_tokens += len(completion.token_ids)
-        calls.malformed_tool_calls += self._renderer.malformed_tool_calls(turn, prompt_ids, completion)
         calls.failure = None
-        response = self._renderer.response(turn, prompt_ids, completion, "policy", stop)
-        calls.conversation.add(response.message)
+        response, malformed = self._renderer.response(turn, prompt_ids, completion, "policy", stop)
+        calls.malformed_tool_calls += len(malformed) if turn.tools else 0
+        calls.conversation.add(response.message, malformed)
         return response
 
     def _failure(self, played: vf.Episode) -> Dropped | None:

@@ -3,9 +3,10 @@
 import functools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from renderers.base import ToolCallParseStatus
+from renderers.base import ParsedToolCall, ToolCallParseStatus
 from verifiers.v1.clients.train import response_from_generate, serialize_completion, tool_to_wire
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.graph import PendingTurn
@@ -15,6 +16,7 @@ from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
+from prime_rl.orchestrator.environments.messages import sendable
 from prime_rl.rollouts.turns import Completion
 
 RECENT_PROMPTS = 64  # a group's rollouts open with the same messages, at about the same time
@@ -41,34 +43,44 @@ class Renderer:
 
     def response(
         self, turn: PendingTurn, prompt_ids: list[int], completion: Completion, model: str, stop: Sequence[str] = ()
-    ) -> Response:
-        """What verifiers records and the harness reads. The masks are not in it: its type can't hold them packed."""
+    ) -> tuple[Response, list[str]]:
+        """What verifiers records and the harness reads, and the text of each tool call that is malformed or cut off.
+
+        The masks are not in the response: its type can't hold them packed.
+        """
         token_ids = completion.token_ids.tolist()
         parsed = self.chat.parse(token_ids, prompt_ids, _tools(turn))
-        calls_tools = any(call.status == ToolCallParseStatus.OK for call in parsed.tool_calls)
+        malformed = [call for call in parsed.tool_calls if call.status != ToolCallParseStatus.OK]
+        calls_tools = len(malformed) < len(parsed.tool_calls)
         result = {
             "prompt_ids": prompt_ids,
             "completion_ids": token_ids,
             "completion_logprobs": completion.logprobs,
             "content": _before(parsed.content, stop),
             "reasoning_content": _before(parsed.reasoning_content, stop),
-            "tool_calls": parsed.tool_calls,
+            "tool_calls": list(map(_unescaped, parsed.tool_calls)),
             "finish_reason": "length" if completion.cut_short else "tool_calls" if calls_tools else "stop",
         }
         response = response_from_generate(result, model)
         response.raw = serialize_completion(response, model)
-        return response
+        return response, [self._as_written(call, token_ids) for call in malformed]
 
     def text(self, token_ids: list[int]) -> str:
         """A whole reply, with its reasoning and without its end token."""
         kept = [token for token in token_ids if token not in self.stop_token_ids]
         return self.tokenizer.decode(kept, skip_special_tokens=True)
 
-    def malformed_tool_calls(self, turn: PendingTurn, prompt_ids: list[int], completion: Completion) -> int:
-        if not turn.tools:
-            return 0
-        parsed = self.chat.parse(completion.token_ids.tolist(), prompt_ids, _tools(turn))
-        return sum(call.status != ToolCallParseStatus.OK for call in parsed.tool_calls)
+    def _as_written(self, call: ParsedToolCall, token_ids: list[int]) -> str:
+        """The call with the tags around it, where the parser says which tokens it took."""
+        whole = self.tokenizer.decode(token_ids[slice(*call.token_span)]) if call.token_span else ""
+        return whole if call.raw in whole else call.raw
+
+
+def _unescaped(call: ParsedToolCall) -> ParsedToolCall:
+    """The call with its arguments as JSON text, in which verifiers would escape all that is not ASCII."""
+    if isinstance(call.arguments, str):
+        return call
+    return replace(call, arguments=sendable(json.dumps(call.arguments or {}, ensure_ascii=False)))
 
 
 def _tools(turn: PendingTurn) -> Any:

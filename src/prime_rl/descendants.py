@@ -1,8 +1,16 @@
 """Seeing to it that no process outlives the one that started it, even from a session of its own. Linux only."""
 
+import atexit
 import ctypes
+import gc
+import io
+import itertools
+import multiprocessing.util
+import os
 import signal
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -25,3 +33,44 @@ def kill_all_below(ancestor: psutil.Process) -> bool:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     return bool(descendants)
+
+
+def run_exit_hooks() -> None:
+    """Do what Python does as it exits, but wait for no thread or process: one of a user's may never end."""
+    end_multiprocessing = multiprocessing.util._exit_function  # type: ignore[attr-defined]
+    atexit.unregister(end_multiprocessing)
+    atexit._run_exitfuncs()
+    for child in multiprocessing.active_children():
+        if not child.daemon:
+            child.kill()
+    end_multiprocessing()  # which removes the pools' semaphores and folders
+    flush_files()
+
+
+def flush_files() -> None:
+    objects = gc.get_objects()  # without those of the libraries' imports, which are frozen
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    for file in (sys.stdout, sys.stderr, *itertools.compress(objects, map(kinds.__contains__, map(type, objects)))):
+        with suppress(OSError, ValueError):  # closed, or not for writing
+            file.flush()
+
+
+@contextmanager
+def exiting() -> Iterator[None]:
+    """End the process with the body, with Python's usual message and exit code, whatever threads are still running."""
+    code = 1
+    try:
+        yield
+        code = 0
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            code = stop.code or 0
+        else:
+            print(stop.code, file=sys.stderr)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+    finally:
+        try:
+            run_exit_hooks()
+        finally:
+            os._exit(code)

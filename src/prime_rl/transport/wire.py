@@ -1,5 +1,6 @@
 """The server's own routes, as both ends see them."""
 
+import os
 import zlib
 from typing import Annotated
 
@@ -18,6 +19,19 @@ MISSING_ROUTES = "A token has no routes"  # likewise
 
 RESTARTED = 409  # the HTTP status when a server lacks the weights or the claim that a request counts on
 CLAIMED = 423  # and when it is another run's
+
+_withheld: dict[str, str] = {}
+
+
+def withhold_token() -> None:
+    """Take the servers' token out of this process's environment, where users' code and its children would find it."""
+    if token := os.environ.pop(TOKEN_VARIABLE, None):
+        _withheld[TOKEN_VARIABLE] = token
+
+
+def secret_in(variable: str) -> str | None:
+    """The value of an environment variable, even if it has been withheld."""
+    return os.environ.get(variable) or _withheld.get(variable)
 
 
 def mask_seal(packed_masks: bytes | memoryview, token_ids: np.ndarray) -> int:

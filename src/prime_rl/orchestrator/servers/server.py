@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -42,6 +41,7 @@ from prime_rl.transport.wire import (
     Claim,
     ServerStatus,
     WeightUpdate,
+    secret_in,
 )
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Server:
         self._loads: list[int] = []  # every version that it was asked to load
         self._holder = secrets.token_hex(16)
         self._claimed = self._may_be_claimed = False  # they differ while a claim awaits its answer
-        token = os.environ.get(TOKEN_VARIABLE)
+        token = secret_in(TOKEN_VARIABLE)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
             timeout=aiohttp.ClientTimeout(),

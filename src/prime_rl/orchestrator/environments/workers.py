@@ -77,7 +77,7 @@ class Workers:
         self._envs = {id(env): env for env in envs}
         self._tasks = TaskCodec([*tasks, *(env.taskset for env in self._envs.values())])
         self._env_timeout_s, self._start_timeout_s = env_timeout_s, run.wait_timeout_s
-        self._renderer, self._max_steps = renderer, run.max_steps
+        self._renderer, self._max_steps, self._seq_len = renderer, run.max_steps, run.seq_len
         self._forker = Forker(WorkerProcess(self._envs, self._tasks, renderer, run.seq_len, env_timeout_s).main)
         self._episodes, self._alone = itertools.count(1), asyncio.Semaphore(MAX_ALONE)
         self._count, self._alive = count, set[_Worker]()
@@ -105,7 +105,7 @@ class Workers:
             replies[call.number] = await call_model(call)
             return replies[call.number]
 
-        play = Play(*self._address(group), group.source.sampling.max_completion_tokens)
+        play = Play(*self._address(group), group.source.sampling.max_completion_tokens or self._seq_len)
         result = await self._run(group, play, remembering)
         if not result.dropped or result.dropped[0].messages:
             return result

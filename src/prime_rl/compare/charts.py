@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -14,12 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from prime_rl.compare.comparison import ArmSummary, mask_shares, size_range
+from prime_rl.compare.report_colors import COLORS, color_numbers
 from prime_rl.compare.runs import Arm
+from prime_rl.monitors.metrics import points_of
 
-COLORS = (
-    *("#2f6fed", "#e8710a", "#12a37f", "#c44fd0", "#d9a400", "#e5484d", "#20a8c9", "#7d8597"),
-    *("#7cb518", "#f28cb1", "#9c6644", "#6741d9"),
-)
 DASHES = ("solid", "dashed", "dotted")  # for when the colours are used up
 GREY = "#858c9b"  # legible on light and dark pages
 MAX_POINTS = 400
@@ -44,12 +42,19 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def color(index: int) -> str:
-    return COLORS[index % len(COLORS)]
+class Pen(NamedTuple):
+    color: str
+    dashes: str
 
 
-def dashes(index: int) -> str:
-    return DASHES[index // len(COLORS) % len(DASHES)]
+def pens(arms: Sequence[Arm]) -> list[Pen]:
+    """One for each arm. Those of a single pair keep their colours whichever of them are compared."""
+    numbers: Sequence[int] = range(len(arms))
+    names = [name for arm in arms if (name := arm.runs[0].info.arm)]
+    if len(names) == len(arms) and len({arm.home for arm in arms}) == 1:
+        by_name = color_numbers(arms[0].pair, names)
+        numbers = [by_name[name] for name in names]
+    return [Pen(COLORS[each % len(COLORS)], DASHES[each // len(COLORS) % len(DASHES)]) for each in numbers]
 
 
 @contextmanager
@@ -71,7 +76,9 @@ def series(arm: Arm, metric: str) -> np.ndarray:
     """Rows of step, mean, lowest and highest over an arm's runs. A long run's steps are pooled in windows."""
     values = defaultdict(list)
     for run in arm.counted:
-        curve = run.evals.curve(metric) or {int(row["step"]): row[metric] for row in run.rows if metric in row}
+        # Only the first line holds points of another step.
+        curve = {int(row["step"]): row[metric] for row in run.rows if metric in row}
+        curve |= {step: value for row in run.rows[:1] for name, step, value in points_of(row) if name == metric}
         for step, value in curve.items():
             values[step].append(value)
     points = np.array([(step, sum(each) / len(each), min(each), max(each)) for step, each in sorted(values.items())])
@@ -92,11 +99,12 @@ def curves(arms: Sequence[Arm], metric: str, *, by_rollouts: bool = False) -> st
     all_points = (_by_rollouts(arm, series(arm, metric)) if by_rollouts else series(arm, metric) for arm in arms)
     if not (lines := {index: points for index, points in enumerate(all_points) if len(points)}):
         return None
+    all_pens = pens(arms)
     with drawing(svg := io.StringIO(), width=3.9) as axes:
         for index, points in lines.items():
-            steps, mean, low, high = points.T
-            axes.fill_between(steps, low, high, color=color(index), alpha=0.14, linewidth=0, gid=f"band-{index}")
-            stroke: dict[str, Any] = {"color": color(index), "linestyle": dashes(index), "linewidth": 1.6}
+            (steps, mean, low, high), (color, dashes) = points.T, all_pens[index]
+            axes.fill_between(steps, low, high, color=color, alpha=0.14, linewidth=0, gid=f"band-{index}")
+            stroke: dict[str, Any] = {"color": color, "linestyle": dashes, "linewidth": 1.6}
             marker = "o" if len(steps) < 8 else ""
             axes.plot(
                 steps, mean, **stroke, marker=marker, markersize=3.5, zorder=3 + len(arms) - index, gid=f"line-{index}"
@@ -107,7 +115,7 @@ def curves(arms: Sequence[Arm], metric: str, *, by_rollouts: bool = False) -> st
     return inline(svg)
 
 
-def histogram(arms: Sequence[ArmSummary]) -> str | None:
+def histogram(arms: Sequence[ArmSummary], pens: Sequence[Pen]) -> str | None:
     bounds, shares = mask_shares(arms)
     if not shares:
         return None
@@ -115,7 +123,7 @@ def histogram(arms: Sequence[ArmSummary]) -> str | None:
         width = 0.7 / len(shares)
         for position, (index, heights) in enumerate(shares.items()):
             centres = np.arange(len(bounds)) + (position - (len(shares) - 1) / 2) * width
-            bars = axes.bar(centres, heights, width * 0.92, color=color(index), gid=f"bar-{index}")
+            bars = axes.bar(centres, heights, width * 0.92, color=pens[index].color, gid=f"bar-{index}")
             if len(bounds) * len(shares) <= 36:
                 labels = ["" if not share else f"{share:.0%}" if share >= 0.01 else "<1%" for share in heights]
                 axes.bar_label(bars, labels, padding=2, color=GREY, fontsize=8)

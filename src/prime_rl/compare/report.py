@@ -13,6 +13,7 @@ from prime_rl.compare.runs import Arm, latest_samples
 from prime_rl.compare.table import sections
 from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
 from prime_rl.monitors.console import printable, printable_lines
+from prime_rl.models.token_texts import as_characters
 
 MAX_TOKENS_SHOWN = 512
 MAX_ARMS_IN_FULL = 4  # with more, bands and samples are shown only on request
@@ -26,10 +27,6 @@ def shade(mask_size: int | None) -> int:
 def visible(token: str) -> str:
     """A token with its white space in sight."""
     return printable(token.replace(" ", "·").replace("\n", "↵")) or "∅"
-
-
-def paragraphs(text: str) -> str:
-    return printable_lines(text)
 
 
 def breakable(name: str) -> list[str]:
@@ -66,11 +63,14 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(color=charts.color, shade=shade, visible=visible, paragraphs=paragraphs)
-    environment.filters.update(dashes=charts.dashes, interval_bar=interval_bar, own_name=own_name, breakable=breakable)
+    environment.filters.update(as_characters=as_characters, shade=shade, visible=visible, paragraphs=printable_lines)
+    environment.filters.update(interval_bar=interval_bar, own_name=own_name, breakable=breakable)
+    pens = charts.pens(arms)
     return environment.get_template("report.html.jinja").render(
         title=title,
         arms=comparison.arms,
+        pens=pens,
+        missing_verdicts=comparison.missing_verdicts,
         notes=comparison.notes,
         sections=sections(comparison),
         verdicts=verdict_tables(comparison.differences),
@@ -78,7 +78,7 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
         index_of={arm.name: index for index, arm in enumerate(arms)},
         crowded=len(arms) > MAX_ARMS_IN_FULL,
         curves=_curves(comparison, arms),
-        histogram=charts.histogram(comparison.arms),
+        histogram=charts.histogram(comparison.arms, pens),
         samples=[latest_samples(arm.counted[0].folder, arm.steps) for arm in arms],
         shades=SHADES,
         max_tokens=MAX_TOKENS_SHOWN,

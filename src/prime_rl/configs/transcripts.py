@@ -9,5 +9,7 @@ class TranscriptsConfig(Section):
     """Every rollout as text, in `transcripts/`."""
 
     max_bytes: int = Field(
-        2**30, ge=0, description="The oldest steps' files are deleted to keep a new one within this. 0 writes none."
+        2**30,
+        ge=0,
+        description="The oldest steps' files are deleted to keep a new one within this, and evals last. 0 writes none.",
     )

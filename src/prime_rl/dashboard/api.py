@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import msgspec
 
+from prime_rl.compare.report_colors import COLORS
 from prime_rl.dashboard.conversations import conversation
 from prime_rl.dashboard.curves import Curves, MetricsFile
 from prime_rl.dashboard.groups import Listing, step_page
-from prime_rl.dashboard.runs import Runs, progress, settings_of
+from prime_rl.dashboard.runs import Runs, settings_of
 from prime_rl.dashboard.search import search
 from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
-from prime_rl.monitors.settings import eval_samplings
 from prime_rl.run.folder import RunFolder
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -45,6 +45,7 @@ class RolloutQuery(Query, frozen=True):
     step: Count
     rollout: Count
     eval: bool = False
+    q: str = ""
 
     @property
     def place(self) -> Place:
@@ -63,14 +64,15 @@ def routes(runs: Runs) -> Mapping[str, Route]:
     named, metrics_file = runs.named, cache(MetricsFile)
 
     def curves(folder: RunFolder, chosen: list[str]) -> Curves:
-        return metrics_file(folder.metrics).curves(chosen, eval_samplings(settings_of(folder)))
+        return metrics_file(folder.metrics).curves(chosen, settings_of(folder).eval_samplings)
 
     return {
-        "runs": (Query, lambda _: [progress(name, folder) for name, folder in runs.all().items()]),
+        "runs": (Query, lambda _: runs.entries()),
+        "colors": (Query, lambda _: COLORS),
         "curves": (CurvesQuery, lambda q: curves(named(q.run), q.metrics)),
         "step": (StepQuery, lambda q: step_page(named(q.run), q.step, q.eval, q)),
         "search": (SearchQuery, lambda q: search(named(q.run), q.q, q.before)),
-        "rollout": (RolloutQuery, lambda q: conversation(read_step(named(q.run), q.place), q.rollout)),
+        "rollout": (RolloutQuery, lambda q: conversation(read_step(named(q.run), q.place), q.rollout, q.q)),
         "tokens": (RolloutQuery, lambda q: tokens_of(named(q.run), q.place, q.rollout)),
         "mask": (MaskQuery, lambda q: mask_of(named(q.run), q.place, q.rollout, q.token, q.ids)),
     }

@@ -1,20 +1,24 @@
 """A transcript as the page shows it: whole, or in a line."""
 
-import re
+from bisect import bisect_right
 from typing import Any
 
 import msgspec
 
 from prime_rl.dashboard.steps import Step
 from prime_rl.monitors.console import shortened
-from prime_rl.monitors.reading import split
 from prime_rl.rollouts.messages import ShownMessage, as_text
-from prime_rl.rollouts.selection import Selection
+from prime_rl.rollouts.selection import Selection, find
 from prime_rl.rollouts.transcripts import Transcript
 
 LINE_CHARS = 100
 BRIEF_CHARS = 60
 CHARS_BEFORE_MATCH = 24
+
+
+class Excerpt(msgspec.Struct, frozen=True):
+    label: str  # where in the rollout it is from
+    text: str
 
 
 class Brief(msgspec.Struct, frozen=True):
@@ -27,7 +31,7 @@ class Brief(msgspec.Struct, frozen=True):
     dropped: str | None
     malformed_tool_calls: int
     agent: str
-    reply: str = ""
+    excerpt: Excerpt | None = None
     matches: bool = True
 
 
@@ -44,15 +48,17 @@ class Conversation(msgspec.Struct, frozen=True):
     detail: str
     notice: str
     is_sample: bool  # if so, a link from before the transcripts were pruned meant another rollout
+    found_in: int | None  # the message that a search quotes
 
 
-def conversation(step: Step, index: int) -> Conversation:
+def conversation(step: Step, index: int, query: str = "") -> Conversation:
     chosen = step.transcript(index)
-    group = [(at, each) for at, each in enumerate(step.transcripts) if group_key(each) == group_key(chosen)]
+    group = [(at, each) for at, each in enumerate(step.transcripts) if each.group_key == chosen.group_key]
     group.sort(key=lambda pair: Selection(order="best").rank(pair[1]))
+    found = find(chosen, query) if query else None
     return Conversation(
         row=brief(index, chosen),
-        group=[brief(at, each, reply=excerpt(each, chars=BRIEF_CHARS)) for at, each in group],
+        group=[brief(at, each, excerpt=excerpt(each, chars=BRIEF_CHARS)) for at, each in group],
         source=source_name(chosen),
         number=chosen.group,
         messages=list(map(ShownMessage.of, chosen.messages)),
@@ -63,6 +69,7 @@ def conversation(step: Step, index: int) -> Conversation:
         detail=chosen.detail,
         notice=step.notice,
         is_sample=bool(step.samples),
+        found_in=found.message if found else None,
     )
 
 
@@ -71,31 +78,30 @@ def source_name(transcript: Transcript) -> str:
     return f"{transcript.source} ({transcript.sampling})" if transcript.sampling else transcript.source
 
 
-def group_key(transcript: Transcript) -> tuple[str, int]:
-    return source_name(transcript), transcript.group
-
-
-def brief(index: int, transcript: Transcript, *, reply: str = "", matches: bool = True) -> Brief:
+def brief(index: int, transcript: Transcript, *, excerpt: Excerpt | None = None, matches: bool = True) -> Brief:
     shared = {name: getattr(transcript, name) for name in Brief.__struct_fields__ if hasattr(transcript, name)}
-    return Brief(index, **shared, reply=reply, matches=matches)
+    return Brief(index, **shared, excerpt=excerpt, matches=matches)
 
 
 def prompt_line(transcript: Transcript) -> str:
     """The last thing said before the model first spoke."""
-    given, _ = split(transcript)
+    given, _ = transcript.split()
     return _line(shortened(_said(given[-1]) if given else as_text(transcript.task), LINE_CHARS))
 
 
-def excerpt(transcript: Transcript, query: str = "", chars: int = LINE_CHARS) -> str:
-    """The text around a match, looking in the replies first. With no match, both ends of the last reply."""
-    replies = [_said(message) for message in reversed(transcript.messages) if message.get("role") == "assistant"]
-    if query:
-        fields = (f"{name}: {as_text(value)}" for name, value in transcript.task.items())
-        for text in (*replies, *map(_said, transcript.messages), *fields, transcript.detail):
-            if match := re.search(re.escape(query), text, re.IGNORECASE):
-                start = max(match.start() - CHARS_BEFORE_MATCH, 0)
-                return "…" * (start > 0) + _line(text[start : start + 2 * chars])
-    return _line(shortened(replies[0], chars)) if replies else ""
+def excerpt(transcript: Transcript, query: str = "", chars: int = LINE_CHARS) -> Excerpt:
+    """The text around a match. With no match, both ends of the last reply."""
+    if query and (found := find(transcript, query)):
+        start = max(_start_of_match(found.text, query) - CHARS_BEFORE_MATCH, 0)
+        return Excerpt(found.label, "…" * (start > 0) + _line(found.text[start : start + 2 * chars]))
+    replies = [message for message in transcript.split()[1] if message.get("role") == "assistant"]
+    return Excerpt("reply", _line(shortened(_said(replies[-1]), chars)) if replies else "")
+
+
+def _start_of_match(text: str, query: str) -> int:
+    """Folding the case can lengthen a text, as it turns ß into ss."""
+    folded_start = text.casefold().index(query.casefold())
+    return bisect_right(range(len(text)), folded_start, key=lambda end: len(text[:end].casefold())) - 1
 
 
 def _line(text: str) -> str:

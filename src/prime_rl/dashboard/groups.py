@@ -1,7 +1,7 @@
 """A step's groups, a page at a time, with what its rollouts came to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from statistics import fmean
@@ -10,13 +10,15 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from prime_rl.dashboard.conversations import Brief, brief, excerpt, group_key, prompt_line, source_name
+from prime_rl.compare.evals import HeldOutReward
+from prime_rl.dashboard.conversations import Brief, Excerpt, brief, excerpt, prompt_line, source_name
 from prime_rl.dashboard.runs import settings_of
-from prime_rl.dashboard.steps import Place, places, read_step
-from prime_rl.monitors.settings import sources_with_teachers
+from prime_rl.dashboard.steps import Place, places, read_step, report_of
+from prime_rl.monitors.metrics import REWARD
 from prime_rl.rollouts.selection import Selection
-from prime_rl.rollouts.transcripts import Transcript
+from prime_rl.rollouts.transcripts import GroupKey, Transcript
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.reports import Report
 
 GROUPS_A_PAGE = 40
 HISTOGRAM_BINS = 20
@@ -33,9 +35,13 @@ class Listing(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Totals(msgspec.Struct, frozen=True):
+    """Of one sampling."""
+
+    sampling: str
     rollouts: int
     groups: int
-    reward: float | None  # the mean, over rollouts that were not dropped
+    reward: float | None  # the mean, as its curve has it
+    failed_score: float | None  # the least that an eval has scored a failed rollout, if it has any
     rewards: dict[str, float | None]
     no_signal: float | None  # a share of the groups. This and the next are None where the step doesn't tell
     truncated: float | None
@@ -52,7 +58,7 @@ class GroupRow(msgspec.Struct, frozen=True):
     no_signal: bool
     prompt: str
     shown: int  # the rollout that the row quotes and leads to
-    excerpt: str
+    excerpt: Excerpt
     rollouts: list[Brief]
 
 
@@ -63,7 +69,7 @@ class StepPage(msgspec.Struct, frozen=True):
     other: Place | None  # the step's eval, or the eval's step
     notice: str
     sources: list[str]
-    totals: Totals
+    totals: list[Totals]
     matched_rollouts: int
     matched_groups: int
     page: int
@@ -74,12 +80,17 @@ class StepPage(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class _Group:
     rollouts: dict[int, Transcript]  # by index
-    matching: list[int]
+    matching: list[int]  # in the listing's order
     has_teacher: bool
+    failed_score: float | None  # of each dropped rollout, in an eval that counts them
 
     @property
-    def rewards(self) -> list[float]:
-        return _rewards(self.rollouts.values())
+    def first(self) -> Transcript:
+        return next(iter(self.rollouts.values()))
+
+    @property
+    def reward(self) -> float | None:
+        return _mean(self.failed_score if each.dropped else each.reward for each in self.rollouts.values())
 
     @property
     def no_signal(self) -> bool | None:
@@ -95,10 +106,15 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
     alike = [each for each in kept if each.is_eval == is_eval]
     place = Place(number, is_eval) if number is not None else (alike or kept or [Place(1)])[-1]
     other, step = Place(place.step, not place.is_eval), read_step(folder, place)
-    taught = () if place.is_eval else sources_with_teachers(settings_of(folder))
-    groups = _groups(step.transcripts, listing, taught)
+    report = report_of(folder, place)
+    taught = () if place.is_eval else settings_of(folder).sources_with_teachers
+    failed_scores = _failed_scores(step.transcripts, report) if place.is_eval else {}
+    groups = _groups(step.transcripts, listing, taught, failed_scores)
     matched = [group for group in groups if group.matching and (listing.only != "no_signal" or group.no_signal)]
-    matched.sort(key=lambda group: _rank(group.rewards, listing))
+    matched.sort(key=lambda group: _rank(group, listing))
+    by_sampling = defaultdict(list)
+    for group in groups:
+        by_sampling[group.first.sampling].append(group)
     pages = max(ceil(len(matched) / GROUPS_A_PAGE), 1)
     page = min(max(listing.page, 1), pages)
     return StepPage(
@@ -108,7 +124,7 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
         other=other if other in kept else None,
         notice=step.notice,
         sources=sorted(set(map(source_name, step.transcripts))),
-        totals=_totals(groups),
+        totals=[_totals(its_groups, place, report, listing) for _, its_groups in sorted(by_sampling.items())],
         matched_rollouts=sum(len(group.matching) for group in matched),
         matched_groups=len(matched),
         page=page,
@@ -117,40 +133,54 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
     )
 
 
-def _groups(transcripts: Sequence[Transcript], listing: Listing, taught: Container[str]) -> list[_Group]:
+def _failed_scores(transcripts: Sequence[Transcript], report: Report) -> dict[str, float]:
+    """By source and sampling: 0, or the lowest reward if that is lower. Earlier releases left failed rollouts out."""
+    if any(scores.failed is None for scores in report.scores):
+        return {}
+    lowest = dict.fromkeys(map(source_name, transcripts), 0.0)
+    for each in transcripts:
+        lowest[source_name(each)] = min([lowest[source_name(each)], *_rewards([each])])
+    return lowest
+
+
+def _groups(
+    transcripts: Sequence[Transcript], listing: Listing, taught: Container[str], failed_scores: Mapping[str, float]
+) -> list[_Group]:
     selection = Selection(
         text=listing.q,
         only_dropped=listing.only == "dropped",
         only_truncated=listing.only == "truncated",
         only_malformed=listing.only == "malformed",
+        order=listing.sort if listing.sort in ("worst", "best") else "played",
     )
-    groups: dict[tuple[str, int], dict[int, Transcript]] = defaultdict(dict)
+    members: dict[GroupKey, dict[int, Transcript]] = defaultdict(dict)
     for index, transcript in enumerate(transcripts):
-        groups[group_key(transcript)][index] = transcript
-    return [
-        _Group(rollouts, [index for index, each in rollouts.items() if selection.holds(each)], source in taught)
-        for (source, _), rollouts in groups.items()
-        if listing.source in (None, source)
-    ]
+        if listing.source in (None, source_name(transcript)):
+            members[transcript.group_key][index] = transcript
+    groups = []
+    for rollouts in members.values():
+        source = source_name(next(iter(rollouts.values())))
+        matching = [index for index, each in rollouts.items() if selection.holds(each)]
+        matching.sort(key=lambda index: selection.rank(transcripts[index]))
+        groups.append(_Group(rollouts, matching, source in taught, failed_scores.get(source)))
+    return groups
 
 
-def _rank(rewards: Sequence[float], listing: Listing) -> tuple[bool, float]:
-    """A group with no rewards comes last in every order but that of play."""
-    if not (listing.sort and rewards):
-        return bool(listing.sort), 0
-    return False, {"worst": fmean(rewards), "best": -fmean(rewards), "spread": min(rewards) - max(rewards)}[
-        listing.sort
-    ]
+def _rank(group: _Group, listing: Listing) -> tuple[bool, float]:
+    """A group is as bad or as good as the rollout that it leads to. With no rewards, it comes last."""
+    if listing.sort != "spread":
+        return Selection(order=listing.sort or "played").rank(group.rollouts[group.matching[0]])
+    rewards = _rewards(group.rollouts.values())
+    return (False, min(rewards) - max(rewards)) if rewards else (True, 0)
 
 
 def _row(group: _Group, listing: Listing) -> GroupRow:
-    rank = Selection(order=listing.sort if listing.sort in ("worst", "best") else "played").rank
-    shown = min(group.matching, key=lambda index: rank(group.rollouts[index]))
+    shown = group.matching[0]
     transcript, matching = group.rollouts[shown], set(group.matching)
     return GroupRow(
         source=source_name(transcript),
         number=transcript.group,
-        reward=_mean(group.rewards),
+        reward=group.reward,
         no_signal=bool(group.no_signal),
         prompt=prompt_line(transcript),
         shown=shown,
@@ -159,14 +189,22 @@ def _row(group: _Group, listing: Listing) -> GroupRow:
     )
 
 
-def _totals(groups: Sequence[_Group]) -> Totals:
+def _totals(groups: Sequence[_Group], place: Place, report: Report, listing: Listing) -> Totals:
     rollouts = [each for group in groups for each in group.rollouts.values()]
     scored, rewards = [each for each in rollouts if not each.dropped], _rewards(rollouts)
     parts = dict.fromkeys(name for each in scored for name in each.rewards)
+    sampling, source = rollouts[0].sampling, rollouts[0].source if listing.source else ""
+    if place.is_eval:  # each prompt weighs the same
+        metric, mean = HeldOutReward(sampling, source).metric, _mean(group.reward for group in groups)
+    else:
+        metric, mean = f"train/{source}/reward/mean" if source else REWARD, _mean(rewards)
+    with_failures = (group for group in groups if any(each.dropped for each in group.rollouts.values()))
     return Totals(
+        sampling=sampling,
         rollouts=len(rollouts),
         groups=len(groups),
-        reward=_mean(rewards),
+        reward=report.metrics.get(metric, mean),  # the transcripts may be pruned
+        failed_score=min((each.failed_score for each in with_failures if each.failed_score is not None), default=None),
         rewards={name: _mean(each.rewards.get(name) for each in scored) for name in parts},
         no_signal=_mean(group.no_signal for group in groups),
         truncated=_mean(each.finish_reason == "length" for each in scored if each.finish_reason),

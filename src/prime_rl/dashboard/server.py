@@ -68,7 +68,7 @@ def application(runs: Runs) -> web.Application:
             raise web.HTTPBadRequest(text=f"This link is not valid: {error}") from error
         try:
             body = await asyncio.to_thread(lambda: msgspec.json.encode(answer(query)))
-        except UserError as error:
+        except (UserError, OSError) as error:
             raise web.HTTPNotFound(text=str(error)) from error
         return web.Response(body=body, content_type="application/json")
 

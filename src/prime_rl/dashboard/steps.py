@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from prime_rl.errors import UserError
-from prime_rl.files.records import RECORD_VERSION, read_record
-from prime_rl.rollouts.transcripts import Transcript, read_transcripts
+from prime_rl.files.records import read_record
+from prime_rl.rollouts.transcripts import Transcript, read_transcripts, salvage_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Report, Sample
 
@@ -53,8 +53,18 @@ def places(folder: RunFolder) -> list[Place]:
 
 def file_of(folder: RunFolder, place: Place) -> Path:
     transcripts = folder.transcript(place.step, is_eval=place.is_eval)
-    report = folder.report(place.step, "eval" if place.is_eval else "orchestrator")
-    return transcripts if os.path.exists(transcripts) else report
+    return transcripts if os.path.exists(transcripts) else _report_file(folder, place)
+
+
+def report_of(folder: RunFolder, place: Place) -> Report:
+    """Empty if the step or the eval has not ended, or its report is lost."""
+    with suppress(UserError):
+        return read_record(_report_file(folder, place), Report)
+    return Report(metrics={})
+
+
+def _report_file(folder: RunFolder, place: Place) -> Path:
+    return folder.report(place.step, "eval" if place.is_eval else "orchestrator")
 
 
 def edition(path: Path) -> tuple[int, ...] | None:
@@ -79,17 +89,8 @@ def _read(path: Path, edition: object) -> Step:
     try:
         return Step(read_transcripts(path))
     except UserError as error:
-        whole = _whole_lines(path)
+        whole = salvage_transcripts(path)
         return Step(whole, f"{str(error).rstrip('.')}. Shown are the {len(whole)} rollouts that can be read.")
-
-
-def _whole_lines(path: Path) -> list[Transcript]:
-    transcripts, decoder = [], msgspec.json.Decoder(Transcript)
-    with suppress(OSError):
-        for line in path.read_bytes().split(b"\n"):
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                transcripts.append(decoder.decode(line))
-    return [each for each in transcripts if each.format_version <= RECORD_VERSION]
 
 
 def _from_report(path: Path) -> Step:
@@ -109,6 +110,6 @@ def _from_report(path: Path) -> Step:
     ]
     notice = (
         f"There are no transcripts of this step{', only the samples in its report' if samples else ''}. "
-        "A run keeps those of its newest steps, within `orchestrator.transcripts.max_bytes`."
+        "A run keeps those of its evals and its newest steps, within `orchestrator.transcripts.max_bytes`."
     )
     return Step(transcripts, notice, samples)

@@ -8,10 +8,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from prime_rl.compare.runs import read_settings
+from prime_rl.dashboard.runs import settings_of
 from prime_rl.dashboard.steps import Place, edition, read_step
 from prime_rl.dashboard.vocabulary import vocabulary
 from prime_rl.errors import UserError
+from prime_rl.models.token_texts import as_characters
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch
 from prime_rl.rollouts.transcripts import Transcript
 from prime_rl.run.folder import RunFolder
@@ -32,6 +33,7 @@ class Token(msgspec.Struct, frozen=True, omit_defaults=True):
     probability: float | None = None  # the sampler's
     mask_size: int | None = None
     starts_sequence: bool = False  # other than the episode's first
+    in_text: str | None = None  # its share of the running text, if that differs: a character can span tokens
 
 
 class Tokens(msgspec.Struct, frozen=True):
@@ -57,20 +59,26 @@ def tokens_of(folder: RunFolder, place: Place, index: int) -> Tokens:
     transcript = step.transcript(index)
     if step.samples:
         kept = step.samples[index].tokens
-        return Tokens([Token(each.text, sampled=True, mask_size=each.mask_size) for each in kept], ONLY_A_SAMPLE)
+        tokens = [Token(each.text, sampled=True, mask_size=each.mask_size) for each in kept]
+        return Tokens(_in_text(tokens), ONLY_A_SAMPLE)
     try:
         sequences = _sequences(folder, place, transcript)
     except UserError as error:
         return Tokens([], str(error))
     decode, notice = vocabulary(folder)
-    tokens: list[Token] = []
+    tokens = []
     for rollout in sequences:
         sizes = [None] * len(rollout.logprobs) if rollout.masks is None else rollout.masks.counts.tolist()
         drawn = zip(np.exp(rollout.logprobs).tolist(), sizes, strict=True)
         for at, (token, sampled) in enumerate(zip(rollout.token_ids.tolist(), rollout.sampled.tolist(), strict=True)):
             probability, size = next(drawn) if sampled else (None, None)
             tokens.append(Token(decode(token), token, sampled, probability, size, at == 0 and bool(tokens)))
-    return Tokens(tokens, notice)
+    return Tokens(_in_text(tokens), notice)
+
+
+def _in_text(tokens: list[Token]) -> list[Token]:
+    pairs = zip(tokens, as_characters(token.text for token in tokens), strict=True)
+    return [token if text == token.text else msgspec.structs.replace(token, in_text=text) for token, text in pairs]
 
 
 def mask_of(folder: RunFolder, place: Place, index: int, position: int, most: int) -> Mask:
@@ -119,10 +127,10 @@ def _sequences(folder: RunFolder, place: Place, transcript: Transcript) -> list[
         raise UserError(f"Tokens come from the step's batch, and this rollout is not in it{why and ': '}{why}.")
     path = folder.batch(place.step)
     if not (current := edition(path)):
-        kept = read_settings(folder).get("trainer", {}).get("keep_batches", "few")
+        kept = settings_of(folder).keep_batches
         raise UserError(
             f"The batch of {place} is not kept, so its tokens and masks can't be shown. "
-            f"The run keeps its last {kept} batches: raise `trainer.keep_batches` to keep more."
+            f"The run keeps its last {'few' if kept is None else kept} batches: raise `trainer.keep_batches` to keep more."
         )
     with _READING:
         batch = _batch(path, current)

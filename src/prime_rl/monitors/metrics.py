@@ -31,10 +31,10 @@ def as_initial(name: str) -> str:
 
 
 def points_of(row: Row) -> Iterator[tuple[str, int, float]]:
-    """Each metric's name, step and value, with those that `as_initial` has named back at step 0."""
+    """Each metric's name, step and value, with the starting model's eval and validation back at step 0."""
     step = int(row["step"])
     for name, value in row.items():
-        if step == 1 and (initial := re.fullmatch(r"((?:time/)?eval)/initial(/.+)?", name)):
+        if step == 1 and (initial := re.fullmatch(r"((?:time/)?(?:eval|val))/initial(/.+)?", name)):
             yield initial.expand(r"\1\2"), 0, value
         elif name != "step":
             yield name, step, value

@@ -6,7 +6,7 @@ from typing import Any
 
 from prime_rl.monitors.console import printable, printable_lines, shortened
 from prime_rl.rollouts.messages import ShownMessage, as_json
-from prime_rl.rollouts.transcripts import Transcript
+from prime_rl.rollouts.transcripts import Message, Transcript
 from prime_rl.run.folder import RunFolder
 
 LABEL_WIDTH = 10
@@ -14,31 +14,21 @@ MAX_FIELD_CHARS = 300
 MAX_GLIMPSE_CHARS = 160
 PROMPT_FIELDS = ("prompt", "system_prompt")
 
-Message = dict[str, Any]
-
 
 def rollouts_command(folder: RunFolder, *arguments: object) -> str:
     return shlex.join(["uv", "run", "rollouts", str(folder.path), *map(str, arguments)])
-
-
-def split(transcript: Transcript) -> tuple[list[Message], list[Message]]:
-    """The messages before the first that the model wrote, and the rest."""
-    messages = transcript.messages
-    replies = [index for index, each in enumerate(messages) if each.get("role") == "assistant"]
-    first = min(replies[transcript.given_replies :], default=len(messages))
-    return messages[:first], messages[first:]
 
 
 def task_lines(transcript: Transcript) -> Iterator[str]:
     """What the rollouts of a group share: the row's fields, as JSON so that 12 differs from "12", and the prompt."""
     for name, value in own_fields(transcript).items():
         yield _labelled("field", printable(f"{name} = {shortened(as_json(value), MAX_FIELD_CHARS)}"))
-    yield from message_lines(split(transcript)[0])
+    yield from message_lines(transcript.split()[0])
 
 
 def rollout_lines(transcript: Transcript) -> Iterator[str]:
     yield f"  {outcome(transcript)}"
-    yield from message_lines(split(transcript)[1])
+    yield from message_lines(transcript.split()[1])
 
 
 def message_lines(messages: list[Message]) -> Iterator[str]:
@@ -57,7 +47,7 @@ def plain(messages: list[Message]) -> str:
 
 def glimpse(transcript: Transcript) -> list[str]:
     """Three short lines: how it did on which row, the end of its prompt, and its last reply."""
-    prompt, rest = split(transcript)
+    prompt, rest = transcript.split()
     fields = own_fields(transcript)
     row = f"  {shortened(as_json(fields), MAX_GLIMPSE_CHARS)}" if fields else ""
     lines = [printable(f"  {shortened(outcome(transcript), 2 * MAX_GLIMPSE_CHARS)}{row}")]

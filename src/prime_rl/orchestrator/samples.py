@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.token_texts import TokenTexts
 from prime_rl.orchestrator.groups import Episode, Group
 from prime_rl.run.reports import Sample, SampleToken
 
@@ -15,19 +16,11 @@ SAMPLE_CANDIDATES = 12
 def samples(groups: Sequence[Group], tokenizer: Any) -> list[Sample]:
     """The first episode of each of the first few groups."""
     firsts = [group.episodes[0] for group in groups if group.episodes]
-    texts = _TokenTexts(tokenizer)
+    texts = TokenTexts(tokenizer)
     return [_sample(episode, tokenizer, texts) for episode in firsts[:SAMPLES]]
 
 
-class _TokenTexts(dict[int, str]):
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-
-    def __missing__(self, token: int) -> str:
-        return self.setdefault(token, self._tokenizer.decode([token]))
-
-
-def _sample(episode: Episode, tokenizer: Any, texts: _TokenTexts) -> Sample:
+def _sample(episode: Episode, tokenizer: Any, texts: TokenTexts) -> Sample:
     tokens: list[SampleToken] = []
     for turn in episode.turns:
         shown = turn.completion.token_ids[: SAMPLE_TOKENS - len(tokens)].tolist()
@@ -36,7 +29,7 @@ def _sample(episode: Episode, tokenizer: Any, texts: _TokenTexts) -> Sample:
     return Sample(episode.source, episode.prompt, "\n".join(replies), episode.reward, tokens)
 
 
-def _sample_tokens(ids: Sequence[int], masks: SamplingMasks | None, texts: _TokenTexts) -> list[SampleToken]:
+def _sample_tokens(ids: Sequence[int], masks: SamplingMasks | None, texts: TokenTexts) -> list[SampleToken]:
     if masks is None:
         return [SampleToken(texts[token]) for token in ids]
     tokens = []

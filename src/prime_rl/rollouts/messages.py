@@ -1,9 +1,13 @@
 """A transcript's messages in one shape, for all that shows them. A harness may have written them in any."""
 
 import json
+import re
 from typing import Any, Self
 
 import msgspec
+
+# An escaped backslash, or JSON's escapes of characters beyond ASCII.
+ESCAPES = re.compile(r"\\\\|(?:\\u(?!00[0-7])[0-9a-fA-F]{4})+")
 
 
 class ToolCall(msgspec.Struct, frozen=True):
@@ -17,7 +21,8 @@ class ToolCall(msgspec.Struct, frozen=True):
         fields = call if isinstance(call, dict) else {"arguments": call}
         if isinstance(fields.get("function"), dict):
             fields = fields | fields["function"]
-        return cls(*("" if fields.get(key) is None else as_text(fields[key]) for key in cls.__struct_fields__))
+        id, name, arguments = ("" if fields.get(key) is None else as_text(fields[key]) for key in cls.__struct_fields__)
+        return cls(id, name, ESCAPES.sub(_unescaped, arguments))
 
     def __str__(self) -> str:
         return f"{self.name}({self.arguments})"
@@ -49,6 +54,13 @@ def as_json(value: Any) -> str:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else as_json(value)
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    """Half of a character stays an escape, since UTF-8 can't hold it."""
+    if escapes[0] == "\\\\":
+        return escapes[0]
+    return json.loads(f'"{escapes[0]}"').encode(errors="backslashreplace").decode()
 
 
 def _listed(value: Any) -> list[Any]:

@@ -4,9 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from prime_rl.rollouts.messages import ShownMessage
 from prime_rl.rollouts.transcripts import Transcript
 
 Order = Literal["played", "worst", "best"]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """One of a transcript's texts."""
+
+    label: str  # what it is, such as "prompt" or "reply"
+    text: str
+    message: int | None = None  # the index of the message that it is part of
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Selection:
             and not (self.only_dropped and transcript.dropped is None)
             and not (self.only_truncated and transcript.finish_reason != "length")
             and not (self.only_malformed and not transcript.malformed_tool_calls)
-            and (not self.text or _mentions(transcript, self.text.casefold()))
+            and (not self.text or find(transcript, self.text) is not None)
         )
 
     def rank(self, transcript: Transcript) -> tuple[bool, float]:
@@ -49,10 +59,27 @@ def sample(transcripts: Sequence[Transcript], count: int) -> list[Transcript]:
     return [*(ranked[place] for place in places), *dropped[: count - scored]]
 
 
-def _mentions(transcript: Transcript, text: str) -> bool:
-    said = [value for message in transcript.messages for key, value in message.items() if key != "role"]
-    values = _values([said, transcript.task, transcript.dropped, transcript.detail])
-    return any(text in value.casefold() for value in values)
+def find(transcript: Transcript, text: str) -> Passage | None:
+    """The first passage that has the text in upper or lower case. What the model wrote is searched first."""
+    folded = text.casefold()
+    return next((each for each in _passages(transcript) if folded in each.text.casefold()), None)
+
+
+def _passages(transcript: Transcript) -> Iterator[Passage]:
+    given, others = len(transcript.split()[0]), list[Passage]()
+    for index, message in reversed(list(enumerate(map(ShownMessage.of, transcript.messages)))):
+        texts = [("reply", message.content), *(("tool call", str(call)) for call in message.calls)]
+        texts += [("reasoning", message.reasoning), ("reply", message.name)]
+        if index >= given and message.role == "assistant":
+            yield from (Passage(label, text, index) for label, text in texts)
+        else:
+            label = "prompt" if index < given else {"tool": "tool result"}.get(message.role, message.role)
+            others += (Passage(label, text, index) for _, text in texts)
+    yield from others
+    for name, value in transcript.task.items():
+        yield from (Passage(f"field {name}", text) for text in _values(value))
+    yield Passage("dropped" if transcript.dropped else "left out", transcript.detail)
+    yield Passage("dropped", transcript.dropped or "")
 
 
 def _values(data: Any) -> Iterator[str]:

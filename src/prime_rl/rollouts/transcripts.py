@@ -1,6 +1,10 @@
-"""Rollouts as a person reads them, and their files: one line of JSON for each."""
+"""Rollouts as a person reads them, and their files: one line of JSON for each.
 
-from collections.abc import Iterable
+From version 2, a line leaves out the row and the prompt that the first line of its group has, and long texts are cut.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +12,23 @@ import msgspec
 
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
-from prime_rl.files.records import Record, require_known_version
+from prime_rl.files.records import Record
+
+TRANSCRIPTS_VERSION = 2
+MAX_TEXT_CHARS = 100_000  # of a row's field, or of a message that the model didn't write. `seq_len` limits its own
+MAX_DETAIL_CHARS = 4_000
+
+Message = dict[str, Any]  # as in OpenAI's chat API
+GroupKey = tuple[str, str, int]
 
 
 class Transcript(Record, frozen=True, kw_only=True):
     """One agent's episode, whether it was trained on or not."""
 
+    format_version: int = TRANSCRIPTS_VERSION
     source: str
     group: int  # rollouts of one prompt share it
-    messages: list[dict[str, Any]]  # as in OpenAI's chat API
+    messages: list[Message]
     task: dict[str, Any]  # the row's fields
     rewards: dict[str, float | None] = {}  # before their weights; None where one didn't apply
     reward: float | None = None
@@ -32,16 +44,71 @@ class Transcript(Record, frozen=True, kw_only=True):
     malformed_tool_calls: int = 0
     given_replies: int = 0  # assistant messages that came with the task, such as few-shot examples
 
+    @property
+    def group_key(self) -> GroupKey:
+        return self.source, self.sampling, self.group
+
+    def split(self) -> tuple[list[Message], list[Message]]:
+        """The messages before the first that the model wrote, and the rest."""
+        replies = [index for index, each in enumerate(self.messages) if each.get("role") == "assistant"]
+        first = min(replies[self.given_replies :], default=len(self.messages))
+        return self.messages[:first], self.messages[first:]
+
+
+class _Line(Transcript, frozen=True, kw_only=True):
+    """A transcript as it is stored."""
+
+    task: dict[str, Any] = {}
+    shared_task: bool = False  # its `task` is that of the group's first line
+    shared_messages: int = 0  # so many of that line's messages come before its own
+
+
+def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
+    write_atomically(path, encode_transcripts(transcripts))
+
 
 def encode_transcripts(transcripts: Iterable[Transcript]) -> bytes:
-    """A task or a tool can hold any object, and none of them may cost a run its step."""
-    lines, encoder = [], msgspec.json.Encoder()
+    firsts: dict[GroupKey, Transcript] = {}
+    lines = []
     for transcript in transcripts:
-        try:
-            lines.append(encoder.encode(transcript))
-        except (TypeError, ValueError):
-            lines.append(encoder.encode(_as_json(msgspec.structs.asdict(transcript))))
+        lines.append(_encode(_stored(transcript, firsts.get(transcript.group_key))))
+        firsts.setdefault(transcript.group_key, transcript)
     return b"\n".join([*lines, b""])
+
+
+def _stored(transcript: Transcript, first: Transcript | None) -> dict[str, Any]:
+    """The fields of its line. `first` is the first of its group, unless it is that itself."""
+    line = msgspec.structs.asdict(transcript) | {"detail": _limited(transcript.detail, MAX_DETAIL_CHARS)}
+    task, (prompt, rest), shared = line.pop("task"), transcript.split(), 0
+    if first is not None and (task is first.task or _encode(task) == _encode(first.task)):
+        while shared < min(len(prompt), len(first.messages)) and prompt[shared] == first.messages[shared]:
+            shared += 1
+        line |= {"shared_task": True, "shared_messages": shared}
+    else:
+        line["task"] = _each_limited(task)
+    later = (each if each.get("role") == "assistant" else _each_limited(each) for each in rest)
+    return line | {"messages": [*map(_each_limited, prompt[shared:]), *later]}
+
+
+def _each_limited(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: _limited(value, MAX_TEXT_CHARS) for name, value in fields.items()}
+
+
+def _limited(value: Any, max_chars: int) -> Any:
+    """The value, or if it is too long, both ends of its text or its JSON."""
+    text = value if isinstance(value, str) else _encode(value).decode()
+    if len(text) <= max_chars:
+        return value
+    half = max_chars // 2
+    return f"{text[:half]} [{len(text) - 2 * half:,} characters are left out of the transcript] {text[-half:]}"
+
+
+def _encode(value: Any) -> bytes:
+    """A task or a tool can hold any object, and none of them may cost a run its step."""
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, ValueError):
+        return msgspec.json.encode(_as_json(value))
 
 
 def _as_json(value: Any) -> Any:
@@ -58,14 +125,40 @@ def _as_json(value: Any) -> Any:
     return value
 
 
-def write_transcripts(path: Path, transcripts: Iterable[Transcript]) -> None:
-    write_atomically(path, encode_transcripts(transcripts))
-
-
 def read_transcripts(path: Path) -> list[Transcript]:
+    """Each with its row and all its messages."""
     try:
         content = path.read_bytes()
-        require_known_version(content.partition(b"\n")[0] or b"{}", path)
-        return msgspec.json.Decoder(Transcript).decode_lines(content)
+        version = msgspec.json.decode(content.partition(b"\n")[0] or b"{}", type=Record).format_version
+        if version > TRANSCRIPTS_VERSION:
+            raise UserError(f"{path} has format version {version}, from a newer prime_rl. Upgrade to open it.")
+        lines = msgspec.json.Decoder(_Line).decode_lines(content)
     except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UserError(f"Can't read the transcripts {path}: {error}") from error
+    if len(transcripts := list(_whole(lines))) < len(lines):
+        raise UserError(f"Can't read the transcripts {path}: a group's first line, which has its row, is missing.")
+    return transcripts
+
+
+def salvage_transcripts(path: Path) -> list[Transcript]:
+    """Those that are still whole in a file that `read_transcripts` refuses."""
+    lines, decoder = [], msgspec.json.Decoder(_Line)
+    with suppress(OSError):
+        for line in path.read_bytes().split(b"\n"):
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                lines.append(decoder.decode(line))
+    return list(_whole(line for line in lines if line.format_version <= TRANSCRIPTS_VERSION))
+
+
+def _whole(lines: Iterable[_Line]) -> Iterator[Transcript]:
+    """The lines with what they share put back. One whose group has lost its first line is left out."""
+    firsts: dict[GroupKey, _Line] = {}
+    for line in lines:
+        fields = msgspec.structs.asdict(line)
+        del fields["shared_task"], fields["shared_messages"]
+        if not line.shared_task:
+            firsts.setdefault(line.group_key, line)
+            yield Transcript(**fields)
+        elif first := firsts.get(line.group_key):
+            messages = first.messages[: line.shared_messages] + line.messages
+            yield Transcript(**fields | {"task": first.task, "messages": messages})

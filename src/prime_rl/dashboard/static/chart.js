@@ -1,4 +1,4 @@
-// One metric of several runs. Hovering reads a point, a click opens it, and a drag zooms.
+// One metric of several runs. Hovering or the arrow keys read a point, a click or Enter opens it, and a drag zooms.
 
 import { fill, h, svg } from "./dom.js";
 import { band, BOX, scales, smoothed } from "./scales.js";
@@ -7,6 +7,7 @@ import { number } from "./text.js";
 const MAX_DOTS = 60;
 const DRAG_PX = 6;
 const FLOOR = BOX.height - BOX.bottom;
+const reached = new Map(); // by metric, the step and run that the keys are at. A live run's charts are drawn anew
 
 function axes({ x, y, steps, values, width }) {
   return [
@@ -45,8 +46,57 @@ function reading({ run, color, value, error, isChosen }) {
     h("span", number(value), error != null && ` ± ${number(error)}`));
 }
 
-function pointerHandlers(lines, scale, cursor, tip, { open, zoom }) {
-  const { x, y, stepAt } = scale;
+/** Shows the values at one step, or with no points, nothing. `drag` is the stretch that a drag has covered. */
+function readout({ x, y }, cursor, tip) {
+  return (found = [], drag = null) => {
+    const step = found[0]?.step;
+    fill(cursor, step != null && [
+      drag && svg("rect.drag", { x: drag.from, width: drag.to - drag.from, y: BOX.top, height: FLOOR - BOX.top }),
+      svg("line.cursor", { x1: x(step), x2: x(step), y1: BOX.top, y2: FLOOR }),
+      found.map((at) => svg("circle", { cx: x(step), cy: y(at.value), r: at.isChosen ? 5 : 3, "--run": at.color })),
+    ]);
+    fill(tip, step != null && [h("div.soft", `Step ${step} · click or press Enter to open`), found.map(reading)]);
+    if (step != null) placeInSight(tip);
+  };
+}
+
+/** Under its chart, or else above it, or else as low as the window allows. */
+function placeInSight(tip) {
+  const [{ top, bottom }, height] = [tip.parentElement.getBoundingClientRect(), tip.offsetHeight];
+  const fits = (start) => start >= 0 && start + height <= innerHeight;
+  tip.style.top = `${([bottom, top - height].find(fits) ?? Math.max(innerHeight - height, 0)) - top}px`;
+}
+
+/** Left, Right, Home and End choose a step, and Up and Down a run. */
+function listenToKeys(plot, name, lines, scale, show, open) {
+  const steps = [...new Set(lines.flatMap(({ points }) => points.map(([step]) => step)))].sort((a, b) => a - b);
+  const clamped = (items, at) => items[Math.min(Math.max(at, 0), items.length - 1)];
+
+  function move(across, down) {
+    const { step = steps.at(-1), run } = reached.get(name) ?? {};
+    const found = pointsNear(lines, scale, scale.x(clamped(steps, steps.indexOf(step) + across)), 0);
+    const chosen = clamped(found, Math.max(found.findIndex((each) => each.run === run), 0) + down);
+    reached.set(name, chosen);
+    show(found.map((each) => ({ ...each, isChosen: each === chosen })));
+    return chosen;
+  }
+
+  plot.onkeydown = (event) => {
+    const moves = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+    const by = { ...moves, Home: [-Infinity, 0], End: [Infinity, 0], Enter: [0, 0] }[event.key];
+    if (!by || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    const chosen = move(...by);
+    if (event.key === "Enter") open(chosen);
+  };
+  // In the next frame, when the browser has scrolled to the chart.
+  plot.onfocus = () => requestAnimationFrame(() => plot.matches(":focus-visible") && move(0, 0));
+  plot.onblur = () => show();
+  plot.onfocus();
+}
+
+function pointerHandlers(lines, scale, show, { open, zoom }) {
+  const { stepAt } = scale;
   let dragFrom = null;
 
   function locate(event) {
@@ -64,12 +114,7 @@ function pointerHandlers(lines, scale, cursor, tip, { open, zoom }) {
     },
     onpointermove(event) {
       const { found, from, to } = locate(event);
-      const [{ step }] = found;
-      fill(cursor,
-        svg("rect.drag", { x: from, width: to - from, y: BOX.top, height: FLOOR - BOX.top }),
-        svg("line.cursor", { x1: x(step), x2: x(step), y1: BOX.top, y2: FLOOR }),
-        found.map((at) => svg("circle", { cx: x(step), cy: y(at.value), r: at.isChosen ? 5 : 3, "--run": at.color })));
-      fill(tip, h("div.soft", `Step ${step} · click to open`), found.map(reading));
+      show(found, { from, to });
     },
     onpointerup(event) {
       if (dragFrom == null) return;
@@ -80,23 +125,28 @@ function pointerHandlers(lines, scale, cursor, tip, { open, zoom }) {
     },
     onpointerleave() {
       dragFrom = null;
-      fill(cursor);
-      fill(tip);
+      show();
     },
   };
 }
 
-function draw(plot, lines, options) {
+function draw(plot, name, lines, options) {
   const scale = scales(lines.flatMap(({ points }) => points.concat(band(points))), plot.clientWidth, options.log);
-  const [cursor, tip] = [svg("g"), h("div.tip")];
-  const attributes = { width: scale.width, height: BOX.height, ...pointerHandlers(lines, scale, cursor, tip, options) };
+  const [cursor, tip] = [svg("g"), h("div.tip", { role: "status" })];
+  const show = readout(scale, cursor, tip);
+  const attributes = { width: scale.width, height: BOX.height, ...pointerHandlers(lines, scale, show, options) };
   fill(plot, svg("svg", attributes, axes(scale), lines.map((line) => curve(line, scale, options.smooth)), cursor), tip);
+  listenToKeys(plot, name, lines, scale, show, options.open);
 }
 
 /** Each of `lines` has a `run`, a `color` and `points`. */
 export function chart(name, title, lines, options) {
-  const plot = h("div.plot");
-  const resized = new ResizeObserver(() => (plot.isConnected ? draw(plot, lines, options) : resized.disconnect()));
+  const keys = { id: `chart:${name}`, tabindex: 0, role: "group", "aria-label": `Chart of ${title || name}` };
+  const plot = h("div.plot", lines.length ? keys : {});
+  const resized = new ResizeObserver(() => {
+    if (plot.isConnected) draw(plot, name, lines, options);
+    else resized.disconnect();
+  });
   if (lines.length) resized.observe(plot);
   else fill(plot, h("p.empty", "No values in these steps"));
   const caption = h("figcaption", { title: name }, h("b", title || name), title && h("code", name));

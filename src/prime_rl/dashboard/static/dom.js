@@ -30,8 +30,9 @@ export function fill(element, ...children) {
 }
 
 /** A message of ours, in which `backticks` mark the names of settings. */
-export function notice(text) {
-  return text && h("p.notice", text.split("`").map((part, at) => (at % 2 ? h("code", part) : part)));
+export function notice(text, tone) {
+  const parts = text && text.split("`").map((part, at) => (at % 2 ? h("code", part) : part));
+  return parts && h("p.notice", { class: tone }, parts);
 }
 
 export const stat = (label, value) => h("div.stat", h("b", value), h("span", label));

@@ -10,10 +10,11 @@ import { stepView } from "./step.js";
 const POLL_MS = 2000;
 const find = (selector) => document.querySelector(selector);
 const [main, trail, error, connection] = ["main", "#trail", "#error", "#connection"].map(find);
-const scrolled = new Map(); // by address
+const left = new Map(); // by address: how far the page was scrolled, and what had the focus
 
 // A view is made once and then shown again for each new state, so its inputs keep their focus.
 // It has an `element`, `show(state, signal)` and, if a run's progress can change it, `live`.
+// Its `reveal(isFirstVisit)`, if it has one, scrolls to what was asked for.
 let view, makeView, pending;
 
 function viewOf(state) {
@@ -38,16 +39,18 @@ async function render({ moved }) {
   pending?.abort();
   const { signal } = (pending = new AbortController());
   const state = readState();
-  const focused = document.activeElement.id;
+  const before = moved && left.get(location.hash);
   if (makeView !== viewOf(state)) view = (makeView = viewOf(state))();
   if (moved) main.ariaBusy = true;
   showTrail(state);
   try {
+    const focused = document.activeElement.id;
     await view.show(state, signal);
     const isNew = !view.element.isConnected;
     if (isNew) fill(main, view.element);
-    if (moved) scrollTo(0, scrolled.get(location.hash) ?? (isNew ? 0 : scrollY));
-    document.getElementById(focused)?.focus({ preventScroll: true });
+    if (moved) scrollTo(0, before?.scroll ?? (isNew ? 0 : scrollY));
+    view.reveal?.(isNew && !before);
+    document.getElementById(isNew ? before?.focused : focused)?.focus({ preventScroll: true });
     error.hidden = true;
   } catch (failure) {
     if (signal.aborted) return;
@@ -75,9 +78,10 @@ async function poll(before) {
 
 history.scrollRestoration = "manual";
 addEventListener("hashchange", (event) => {
-  scrolled.set(new URL(event.oldURL).hash, scrollY);
+  left.set(new URL(event.oldURL).hash, { scroll: scrollY, focused: document.activeElement.id });
   render({ moved: true });
 });
+addEventListener("refresh", () => render({ moved: false }));
 addEventListener("keydown", (event) => {
   const rel = { ArrowLeft: "prev", ArrowRight: "next" }[event.key];
   if (!rel || event.altKey || event.metaKey || event.shiftKey || event.target.matches("input, select")) return;

@@ -22,7 +22,7 @@ function sibling(row, isCurrent) {
     h("div.entry",
       h("span", h("b", number(row.reward)), " ", flags(row)),
       row.advantage != null && h("span", { class: tone }, signed(row.advantage))),
-    h("div.text", printable(row.reply) || "(no reply)")));
+    h("div.text", printable(row.excerpt.text) || "(no reply)")));
 }
 
 function siblings({ source, number: groupNumber, group, row }) {
@@ -81,12 +81,13 @@ function tabs(showsTokens) {
 
 export function rolloutView() {
   const [side, body] = [h("aside.card.siblings"), h("div")];
-  let drawn, tokens;
+  let drawn, tokens, foundIn;
 
   async function show(state, signal) {
     if (drawn !== link("rollout")) { // choosing a token changes nothing here
       const address = { run: state.run, step: state.step, eval: state.eval, rollout: state.rollout };
-      const data = await ask("rollout", address, signal);
+      const data = await ask("rollout", { ...address, q: state.q }, signal);
+      foundIn = data.found_in;
       drawn = link("rollout");
       tokens = state.tab === "tokens" && tokensView(address);
       fill(side, siblings(data));
@@ -97,5 +98,10 @@ export function rolloutView() {
     if (tokens) tokens.show(state, signal); // not awaited: a large batch is slow to read
   }
 
-  return { element: h("div.split", side, body), show };
+  function reveal(isFirstVisit) {
+    const found = body.querySelectorAll(".message")[foundIn];
+    if (isFirstVisit) ((found ?? body).querySelector("mark") ?? found)?.scrollIntoView({ block: "center" });
+  }
+
+  return { element: h("div.split", side, body), show, reveal };
 }

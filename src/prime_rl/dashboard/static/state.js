@@ -31,9 +31,12 @@ export function go(level, changes) {
   location.hash = link(level, changes);
 }
 
+/** The server has answered, but not with what was asked for. */
+export class Refusal extends Error {}
+
 export async function ask(route, query, signal) {
   const reply = await fetch(`api/${route}?${encode(query)}`, { signal });
-  if (!reply.ok) throw new Error(await reply.text());
+  if (!reply.ok) throw new Refusal(await reply.text());
   return reply.json();
 }
 

@@ -2,7 +2,7 @@
 
 import { button, fill, h, notice, searchForm, select, stat, stepper } from "./dom.js";
 import { ask, changeDetector, go, link, stepKeys, stepName } from "./state.js";
-import { count, marked, number, percent, signed } from "./text.js";
+import { count, marked, number, percent, quoted, signed } from "./text.js";
 
 const ORDERS = { "": "As played", worst: "Worst first", best: "Best first", spread: "Widest spread first" };
 const KINDS = {
@@ -38,11 +38,12 @@ function histogram({ histogram: amounts, low, high }) {
 function summary(totals) {
   return h("section.card.stats",
     stat(`rollouts in ${count(totals.groups, "group")}`, number(totals.rollouts)),
-    stat("mean reward", number(totals.reward)),
+    stat(totals.sampling ? `mean reward, ${totals.sampling}` : "mean reward", number(totals.reward)),
     Object.entries(totals.rewards).map(([name, mean]) => stat(name, number(mean))),
     totals.no_signal != null && stat("groups with no signal", percent(totals.no_signal)),
     totals.truncated != null && stat("cut off", percent(totals.truncated)),
     Object.entries(totals.dropped).map(([reason, amount]) => stat(`dropped: ${reason}`, number(amount))),
+    totals.failed_score != null && stat("score of a dropped rollout", number(totals.failed_score)),
     totals.histogram.length > 0 && histogram(totals));
 }
 
@@ -70,12 +71,13 @@ function chip(row, href, { low, high }) {
 
 function groupRow(group, { place, totals }, query) {
   const to = (index) => link("rollout", { step: place.step, eval: place.is_eval ? 1 : null, rollout: index });
+  const range = { low: Math.min(...totals.map(({ low }) => low)), high: Math.max(...totals.map(({ high }) => high)) };
   return h("li.group",
-    h("a.texts", { href: to(group.shown) },
+    h("a.texts", { id: `rollout:${group.shown}`, href: to(group.shown) },
       h("div.soft", `${group.source} · group ${group.number} `, group.no_signal && h("span.flag", "no signal")),
       h("div.text.prompt", marked(group.prompt, query)),
-      h("div.text.reply", group.excerpt ? marked(group.excerpt, query) : "(no reply)")),
-    h("div.chips", group.rollouts.map((row) => chip(row, to(row.index), totals))),
+      quoted(group.excerpt, query)),
+    h("div.chips", group.rollouts.map((row) => chip(row, to(row.index), range))),
     h("div.mean", h("b", number(group.reward)), h("div.soft", "mean")));
 }
 
@@ -108,7 +110,7 @@ export function stepView() {
     if (!hasChanged(state, data)) return;
     if (isNewQuery(q)) input.value = q ?? "";
     toolbar.hidden = list.hidden = !data.sources.length;
-    fill(top, heading(data, step === "latest"), notice(data.notice), data.totals.rollouts > 0 && summary(data.totals));
+    fill(top, heading(data, step === "latest"), notice(data.notice), data.totals.map(summary));
     fill(menus, filters(data, state));
     fill(list, groupList(data, q));
   }

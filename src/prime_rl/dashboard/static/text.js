@@ -34,6 +34,12 @@ export function marked(text, query) {
   return text.split(pattern).map((part, at) => (at % 2 ? h("mark", printable(part)) : printable(part)));
 }
 
+/** A line of a rollout. One that is not from a reply says where it is from. */
+export function quoted({ label, text }, query) {
+  if (label === "reply") return h("div.text.reply", text ? marked(text, query) : "(no reply)");
+  return h("div.text.passage", h("span.flag", printable(label)), " ", marked(text, query));
+}
+
 /** A message's text. White space at its edges fails many a comparison, so that is put in sight. */
 export function withEdges(text, query) {
   const start = text.length - text.trimStart().length;

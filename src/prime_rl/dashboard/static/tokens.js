@@ -6,10 +6,11 @@ import { count, number, percent, printable, visible } from "./text.js";
 
 const FIRST_IDS = 50;
 const NEW_SEQUENCE = "The history was rewritten, so a new sequence starts here.";
-const KEY = "A stronger shade is a less likely token, and a dotted one had a mask of one id. Grey is not sampled.";
+const KEY = "A stronger shade is a less likely token, and a dotted one had a mask of one id. Grey is not sampled. "
+  + "A token shown as … begins the next character.";
 
-function tokenElement({ text, sampled, probability, mask_size, starts_sequence }, href) {
-  const shown = printable(text).replaceAll("\n", "↵") || "∅";
+function tokenElement({ text, in_text, sampled, probability, mask_size, starts_sequence }, href) {
+  const shown = printable(in_text ?? text).replaceAll("\n", "↵") || (text ? sampled && "…" : "∅");
   const facts = [probability != null && percent(probability), mask_size && `mask of ${count(mask_size, "id")}`];
   const attributes = {
     href,

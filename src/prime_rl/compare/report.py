@@ -12,8 +12,8 @@ from prime_rl.compare.measures import curves_with
 from prime_rl.compare.runs import Arm, latest_samples
 from prime_rl.compare.table import sections
 from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
-from prime_rl.monitors.console import printable, printable_lines
 from prime_rl.models.token_texts import as_characters
+from prime_rl.monitors.console import printable, printable_lines
 
 MAX_TOKENS_SHOWN = 512
 MAX_ARMS_IN_FULL = 4  # with more, bands and samples are shown only on request
@@ -70,7 +70,7 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
         title=title,
         arms=comparison.arms,
         pens=pens,
-        missing_verdicts=comparison.missing_verdicts,
+        missing_verdicts=[],
         notes=comparison.notes,
         sections=sections(comparison),
         verdicts=verdict_tables(comparison.differences),

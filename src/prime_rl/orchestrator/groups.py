@@ -9,6 +9,7 @@ from prime_rl.algorithm.advantages import Advantage, grpo
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.sampling import SamplingConfig
+from prime_rl.configs.sources import SourceConfig
 from prime_rl.orchestrator.servers.pool import Affinity
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.turns import Turn, join_turns
@@ -30,6 +31,7 @@ class Source:
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig, hash=False)
     sampling_name: str = ""  # in an eval, that of a further sampling
     algo: AlgoConfig = field(default_factory=AlgoConfig, hash=False)  # in an eval, the default
+    config: SourceConfig | None = field(default=None, hash=False)  # from which a worker loads its own copy of `env`
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,11 @@ class Group:
     @property
     def is_stale(self) -> bool:
         return any(dropped.reason == "stale" for dropped in self.drops)
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether its prompt left no room for a reply."""
+        return not self.episodes and any(dropped.reason == "too_long" for dropped in self.drops)
 
 
 def rollouts_of(group: Group, episode: Episode, number: int = 0, advantage: float = 0.0) -> list[Rollout]:

@@ -16,11 +16,12 @@ from pydantic import ValidationError
 from prime_rl.compare.evals import HeldOutReward, StoredEvals
 from prime_rl.configs.commands import ServerOnlyConfig, SFTConfig
 from prime_rl.configs.paired import PairedConfig, PlannedArm
+from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.monitors.metrics import Row, read_rows
-from prime_rl.monitors.settings import hide_secrets, train_sampling
+from prime_rl.monitors.settings import train_sampling
 from prime_rl.run.folder import RunFolder, stored_settings
 from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo

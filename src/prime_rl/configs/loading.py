@@ -12,6 +12,7 @@ from prime_rl.configs.commands import CommandConfig
 from prime_rl.configs.grid import dotted_keys
 from prime_rl.configs.layers import Layer, command_line_layers
 from prime_rl.configs.mistakes import explain
+from prime_rl.configs.secrets import remember_secrets
 from prime_rl.configs.translation import in_our_keys, translate
 from prime_rl.configs.tree import is_table, merge, type_at
 from prime_rl.errors import UserError
@@ -40,6 +41,7 @@ def validate(model: type[C], layers: Sequence[Layer]) -> C:
             data = _with_layer(model, data, layer)
         except IndexError as error:
             raise UserError(f"{layer.origin}: {error}") from error
+    remember_secrets(data)
     translation = translate(model, data, layers)
     try:
         config = model.model_validate(translation.data)

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from prime_rl.configs.layers import Layer, located
+from prime_rl.configs.secrets import quoted, scrub
 from prime_rl.configs.translation import their_keys_in
 from prime_rl.configs.tree import Key, is_table, tables, type_at
 
@@ -20,13 +21,13 @@ def _explain_one(details: ErrorDetails, model: type[BaseModel], layers: Sequence
     if details["type"] == "extra_forbidden":
         problem = _unknown_key(model, key)
     elif details["type"] == "value_error":
-        problem = details["msg"].removeprefix("Value error, ")
+        problem = scrub(details["msg"].removeprefix("Value error, "))
     elif details["type"] == "missing":
         problem = "this key is required"
     elif details["type"] == "model_type":
-        problem = f"this must be a table, and is {details['input']!r:.60}"
+        problem = f"this must be a table, and is {quoted(details['input'], key)}"
     else:
-        problem = f"{details['msg'].replace('Input should', 'this should', 1)}, and is {details['input']!r:.60}"
+        problem = f"{details['msg'].replace('Input should', 'this should', 1)}, and is {quoted(details['input'], key)}"
     return located(layers, key, problem, key[:-1] if details["type"] == "missing" else key)
 
 

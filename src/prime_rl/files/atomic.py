@@ -11,6 +11,7 @@ from pathlib import Path
 from prime_rl.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+PRIVATE_MODE = 0o600
 
 
 def partial_path(path: Path) -> Path:
@@ -78,6 +79,9 @@ def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
             remove(scratch)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Only its owner can read a `private` file, from the moment that it is made."""
     with publishing(path) as scratch:
+        if private:
+            scratch.touch(PRIVATE_MODE)
         scratch.write_bytes(content)

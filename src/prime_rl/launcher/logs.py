@@ -5,8 +5,12 @@ import re
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
+
+from prime_rl.configs.secrets import scrub
+from prime_rl.files.atomic import PRIVATE_MODE
 
 KEPT_BYTES = 2**20
 MAX_CAUSES = 5
@@ -21,6 +25,8 @@ PREFIX = re.compile(r"(\[rank\d+\]: ?)?(\(\S+ pid=\d+\) ?)*(?P<logged>[A-Z]+ \d\
 
 class Log:
     def __init__(self, path: Path, output: IO[bytes]) -> None:
+        with suppress(OSError):  # as on a file system without modes
+            path.chmod(PRIVATE_MODE)  # vLLM logs its arguments, and users' code prints what it likes
         self._path = path
         self._chunks: deque[bytes] = deque()
         self._unwritable: OSError | None = None
@@ -32,8 +38,10 @@ class Log:
         self._copier.join(DRAIN_S)
 
     def lines(self) -> list[str]:
+        """The last of them, as others may see them."""
         self.drain()
-        return [line[:MAX_LINE_CHARS] for line in b"".join(self._chunks.copy()).decode(errors="replace").splitlines()]
+        text = scrub(b"".join(self._chunks.copy()).decode(errors="replace"))
+        return [line[:MAX_LINE_CHARS] for line in text.splitlines()]
 
     def tail(self, count: int) -> str:
         """The last lines, and the errors that lie further back."""

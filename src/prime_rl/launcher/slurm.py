@@ -67,7 +67,7 @@ def write_script(config: TrainingConfig, folder: RunFolder) -> Path:
         f"exec {shlex.join(command)}",
     ]
     script = folder.config.with_name("job.sbatch")
-    write_atomically(script, "\n".join([*lines, ""]).encode())
+    write_atomically(script, "\n".join([*lines, ""]).encode(), private=True)
     return script
 
 
@@ -75,6 +75,7 @@ def submit(script: Path, folder: RunFolder) -> str:
     if shutil.which("sbatch") is None:
         raise UserError(f"[slurm] is set, and there is no `sbatch` here. Submit {script} from a login node.")
     folder.logs.mkdir(exist_ok=True)
+    folder.logs.chmod(0o700)  # SLURM makes the job's log, which has the output of `pre_run_command`
     result = subprocess.run(["sbatch", "--parsable", str(script)], cwd=folder.logs, capture_output=True, text=True)
     if result.returncode:
         raise UserError(f"sbatch refused {script}: {result.stderr.strip()}")

@@ -1,26 +1,11 @@
-"""A run's settings as they are shown to others."""
+"""What monitors look up in a run's settings, which they have as plain data."""
 
-import re
 from typing import Any
 
 from pydantic import ValidationError
 
 from prime_rl.configs.sampling import TrainSamplingConfig
-
-HIDDEN = "<hidden>"
-SECRET_KEY = re.compile(
-    r"(api|access|private)[-_]?keys?$|secret|passw(or)?d|credential|authorization|cookie|token$", re.I
-)
-URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
-
-
-def hide_secrets(value: Any) -> Any:
-    """Tables that pass through to vLLM and verifiers can hold anything, keys and passwords included."""
-    if isinstance(value, dict):
-        return {key: HIDDEN if item and SECRET_KEY.search(key) else hide_secrets(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [hide_secrets(item) for item in value]
-    return URL_LOGIN.sub(f"{HIDDEN}@", value) if isinstance(value, str) else value
+from prime_rl.configs.secrets import hide_secrets as hide_secrets
 
 
 def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:

@@ -15,7 +15,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from prime_rl.configs.monitors import WandbConfig
+from prime_rl.configs.monitors import DEFAULT_PROJECT, WandbConfig
+from prime_rl.configs.secrets import hide_secrets
 from prime_rl.descendants import kill_all_below
 
 FINISH_TIMEOUT_S = 60
@@ -54,22 +55,24 @@ class WandbProcess:
     def start(
         self, wandb: WandbConfig, directory: Path, run_id: str, name: str, config: dict[str, Any], start_step: int = 0
     ) -> None:
-        if "disabled" in (wandb.mode, os.environ.get("WANDB_MODE")):
+        wandb = wandb.with_environment()
+        if wandb.mode == "disabled":
             return
         job = WandbJob(
             directory=str(directory.absolute()),
             id=run_id,
             name=name,
-            project=wandb.project,
+            project=wandb.project or DEFAULT_PROJECT,
             entity=wandb.entity,
             group=wandb.group,
             offline=wandb.mode == "offline",
-            config=config,
+            config=hide_secrets(config),
             start_step=start_step,
             samples=wandb.samples,
             sample_interval=wandb.sample_interval,
         )
-        env = {key: value for key, value in os.environ.items() if key not in ("PRIME_RL_TOKEN", "WANDB_SERVICE")}
+        withheld = ("PRIME_RL_TOKEN", "WANDB_SERVICE", "WANDB_MODE")  # the job has the last word on the mode
+        env = {key: value for key, value in os.environ.items() if key not in withheld}
         # Tables wait there for their upload. In the home folder, those of offline runs would never be deleted.
         env.setdefault("WANDB_DATA_DIR", str(directory.absolute() / "wandb"))
         self._log = directory / "logs" / "wandb.log"

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from prime_rl.errors import UserError
 from prime_rl.monitors.console import shortened
 from prime_rl.monitors.metrics import Row
-from prime_rl.monitors.reading import own_fields, plain, split
-from prime_rl.monitors.settings import hide_secrets
+from prime_rl.monitors.reading import plain, split
 from prime_rl.monitors.wandb_process import WandbJob
 from prime_rl.rollouts.selection import sample
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 TRAIN_TABLE = "samples/train"
 EVAL_TABLE = "samples/eval"
 MAX_CELL_CHARS = 20_000
+TASK_FIELDS = ("answer",)  # the others can hold anything that an environment needs, such as a key
 
 
 def sample_tables(folder: RunFolder, job: WandbJob, row: Row) -> dict[str, "wandb.Table"]:
@@ -50,8 +50,8 @@ def _read(folder: RunFolder, step: int, *, is_eval: bool) -> list[Transcript]:
 
 def _line(step: int, transcript: Transcript) -> dict[str, Any]:
     prompt, rest = split(transcript)
-    task = json.dumps(hide_secrets(own_fields(transcript)), ensure_ascii=False)
-    texts = {"task": task, "prompt": plain(prompt), "completion": plain(rest)}
+    task = {name: value for name, value in transcript.task.items() if name in TASK_FIELDS}
+    texts = {"task": json.dumps(task, ensure_ascii=False), "prompt": plain(prompt), "completion": plain(rest)}
     return {
         "step": step,
         "source": transcript.source,

@@ -1,18 +1,23 @@
-"""The inside of a `WandbProcess`: one W&B run, online if the user is logged in and offline if not."""
+"""The inside of a `WandbProcess`: one W&B run, online if the user is logged in and W&B answers, or else offline."""
 
 import os
 import shlex
+import ssl
 import sys
 import threading
 import time
 import traceback
+import urllib.error
+import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from prime_rl.configs.secrets import scrub
 from prime_rl.monitors.wandb_process import (
     ABORT_TIMEOUT_S,
     FAILURE_PREFIX,
@@ -23,6 +28,8 @@ from prime_rl.monitors.wandb_process import (
 
 if TYPE_CHECKING:
     import wandb
+
+ANSWER_TIMEOUT_S = 5
 
 
 def tell(text: str) -> None:
@@ -72,22 +79,52 @@ def open_run(job: WandbJob, job_type: str) -> "wandb.Run":
         finish_timeout=FINISH_TIMEOUT_S - 10,
         finish_timeout_raises=True,
     )
-    # `login` only looks for stored credentials here. It also says no under WANDB_MODE=offline or `wandb offline`.
-    online = not job.offline and wandb.login(prompt=False, verify=False)
-    return wandb.init(
+    start = partial(
+        wandb.init,
         entity=job.entity,
         project=job.project,
         id=job.id,
         name=job.name,
         group=job.group,
-        job_type=job_type,
+        job_type=os.environ.get("WANDB_JOB_TYPE") or job_type,
         config=job.config,
         allow_val_change=True,
         dir=job.directory,
-        mode="online" if online else "offline",
-        resume="allow" if online else None,
         settings=settings,
     )
+    # `login` only looks for stored credentials here. It also says no after `wandb offline`.
+    if job.offline or not wandb.login(prompt=False, verify=False):
+        return start(mode="offline")
+    if answers(url := wandb.setup().settings.base_url):
+        return start(mode="online", resume="allow")
+    run = start(mode="offline")
+    tell(f"W&B does not answer at {scrub(url)}, so this run is recorded offline. To upload: {sync_command(run)}")
+    return run
+
+
+def answers(url: str) -> bool:
+    """Whether a request gets through to a service. W&B's client would retry for 90 s, and then record nothing."""
+    answered = threading.Event()
+
+    def ask() -> None:
+        try:
+            urllib.request.urlopen(url).close()
+        except urllib.error.HTTPError as error:
+            if error.code >= 500:  # a proxy's word that it has no route either
+                return
+        except OSError as error:
+            if not isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):  # its client has others
+                return
+        answered.set()
+
+    asking = threading.Thread(target=ask, daemon=True)  # no timeout of a socket covers the look-up of a name
+    asking.start()
+    asking.join(ANSWER_TIMEOUT_S)
+    return answered.is_set()
+
+
+def sync_command(run: "wandb.Run") -> str:
+    return f"uv run wandb sync {shlex.quote(str(Path(run.dir).parent))}"
 
 
 def run_session(job_type: str, work: Callable[["wandb.Run", WandbJob, Parent], None]) -> NoReturn:
@@ -98,7 +135,7 @@ def run_session(job_type: str, work: Callable[["wandb.Run", WandbJob, Parent], N
         import wandb  # slow, so not before the parent is watched
 
         run = open_run(job, job_type)
-        offline, files = run.offline, Path(run.dir).parent
+        offline, sync = run.offline, sync_command(run)
         if not offline:
             tell(f"W&B: {run.url}")
         work(run, job, parent)
@@ -106,7 +143,7 @@ def run_session(job_type: str, work: Callable[["wandb.Run", WandbJob, Parent], N
         run.finish(exit_code=0 if parent.succeeded else 1)
         wandb.teardown()
         if offline:
-            tell(f"W&B ran offline. To upload: uv run wandb sync {shlex.quote(str(files))}")
+            tell(f"W&B ran offline. To upload: {sync}")
     except BaseException as error:
         traceback.print_exc()
         tell(f"{FAILURE_PREFIX}{(str(error) or type(error).__name__).rstrip('.')[:300]}")

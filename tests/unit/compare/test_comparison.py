@@ -165,11 +165,11 @@ def test_a_damaged_file_is_named(tmp_path, file, content, message):
 
 
 def test_names_and_settings_stay_text_in_markdown_and_secrets_stay_out(tmp_path):
-    store_run(tmp_path / "a|<b>", rewards(1), inference={"vllm": {"note": "x|\n*y*", "db_password": "hush"}})
+    store_run(tmp_path / "a|<b>", rewards(1), inference={"vllm": {"quantization": "x|\n*y*", "db_password": "hush"}})
     store_run(tmp_path / "top_p", rewards(1))
     text = markdown(compared(tmp_path))
     assert text.startswith(r"|  | a\|\<b\> | top_p |")
-    assert r"| inference.vllm.note | x\|\\n\*y\* | unset |" in text
+    assert r"| inference.vllm.quantization | x\|\\n\*y\* | unset |" in text
     assert "hush" not in text
 
 

@@ -5,7 +5,6 @@ import pytest
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.tree import type_at
 from prime_rl.monitors.health import Health
-from prime_rl.monitors.settings import hide_secrets
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
 from tests.stored_runs import sampling, settings
@@ -94,10 +93,3 @@ def test_stale_masks_are_held_to_what_top_p_promises():
     health = Health(settings(sampling(top_p=0.6)))
     assert health.warnings({f"{STALE}0": 0.9}) == health.warnings({f"{STALE}1": 0.65}) == []
     assert len(health.warnings({f"{STALE}1": 0.4})) == 1
-
-
-def test_secrets_are_hidden_and_other_settings_are_not():
-    plain = {"max_completion_tokens": 8, "tokenizer": "a/b", "api_key_var": "MY_KEY", "url": "http://127.0.0.1:1/v1"}
-    assert hide_secrets(plain) == plain
-    secret = {"hf_token": "s3", "a": [{"api-key": ["s3"], "headers": {"Authorization": "s3"}}, "http://u:s3@127.0.0.1"]}
-    assert "s3" not in str(hide_secrets(secret))

@@ -16,6 +16,11 @@ from prime_rl.files.text import read_text
 _IN_WHEEL = Path(__file__).with_name("shipped")
 SHIPPED_CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs"
 
+MAX_DEPTH = 64  # of tables and lists inside one another, and of files that extend one another
+# tomllib's time and memory grow with the square of a dotted key's length, so it must not see a long one.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*"|'[^'\n]*')[ \t]*\."""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}){{{MAX_DEPTH}}}", re.MULTILINE)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -30,6 +35,8 @@ class Layer:
             return None
         lines = (self.text or "").split("\n")
         for count in range(1, len(lines) + 1):  # tomllib keeps no positions: find the shortest start that has the key
+            if not re.search(r"[=\]}]|'{3}|\"{3}", lines[count - 1]):  # no statement ends here, as in a long list
+                continue
             try:
                 start = tomllib.loads("\n".join(lines[:count]))
             except tomllib.TOMLDecodeError:
@@ -58,10 +65,12 @@ def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     """A file, after those that its `extends` key names."""
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself.")
+    if len(extended_by) > MAX_DEPTH:
+        raise UserError(f"{extended_by[0]} extends a chain of more than {MAX_DEPTH} files, which is the limit.")
     text = read_text(path)
     try:
-        data = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+        data = _read_toml(text, str(path))
+    except ValueError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from error
     extends = data.pop("extends", [])
     bases = extends if isinstance(extends, list) else [extends]
@@ -70,6 +79,32 @@ def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     chain = (*extended_by, path.resolve())
     below = [layer for base in bases for layer in file_layers(find_config(base, path.parent), chain)]
     return [*below, Layer(str(path), data, text)]
+
+
+def _read_toml(text: str, origin: str) -> dict[str, Any]:
+    """Raises ValueError if it is not TOML."""
+    if _LONG_KEY.search(text):
+        raise _too_deep(origin)
+    try:
+        data = tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(origin) from None
+    if _is_deeper(data, MAX_DEPTH):
+        raise _too_deep(origin)
+    return data
+
+
+def _is_deeper(data: Any, limit: int) -> bool:
+    """The dots in a quoted key count too, since a grid's keys become tables."""
+    if limit < 0:
+        return True
+    if isinstance(data, dict):
+        return any(_is_deeper(value, limit - 1 - name.count(".")) for name, value in data.items())
+    return isinstance(data, list) and any(_is_deeper(item, limit - 1) for item in data)
+
+
+def _too_deep(origin: str) -> UserError:
+    return UserError(f"{origin:.200}: tables and lists are nested more than {MAX_DEPTH} deep, which is the limit.")
 
 
 def command_line_layers(model: type[BaseModel], arguments: Sequence[str]) -> list[Layer]:
@@ -102,6 +137,8 @@ def _options(arguments: Sequence[str]) -> Iterator[tuple[str, str | None]]:
 
 def _flag_layer(model: type[BaseModel], flag: str, text: str | None) -> Layer:
     key = flag.removeprefix("--no-").removeprefix("--").replace("-", "_").split(".")
+    if len(key) > MAX_DEPTH:
+        raise _too_deep(flag)
     kind = type_at(model, key)
     value: Any
     if flag.startswith("--no-"):
@@ -113,13 +150,15 @@ def _flag_layer(model: type[BaseModel], flag: str, text: str | None) -> Layer:
             raise UserError(f"{flag} needs a value.")
         value = {} if is_table(kind) else True
     elif key[:2] == ["paired", "grid"] and key[2:] and not text.startswith("["):
-        value = [_flag_value(type_at(model, key[2:]), item) for item in text.split(",")]
+        value = [_flag_value(flag, type_at(model, key[2:]), item) for item in text.split(",")]
     else:
-        value = _flag_value(kind, text)
-    return Layer(flag, nest(key, value))
+        value = _flag_value(flag, kind, text)
+    if _is_deeper(data := nest(key, value), MAX_DEPTH):
+        raise _too_deep(flag)
+    return Layer(flag, data)
 
 
-def _flag_value(kind: Any, text: str) -> Any:
+def _flag_value(flag: str, kind: Any, text: str) -> Any:
     if kind in (str, Path) or get_origin(kind) is Literal:
         return text
     if text == "None":
@@ -127,6 +166,6 @@ def _flag_value(kind: Any, text: str) -> Any:
     if get_origin(kind) is list and not text.startswith("["):
         return text.split(",")
     try:
-        return tomllib.loads("value = " + re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text))["value"]
-    except tomllib.TOMLDecodeError:
+        return _read_toml("value = " + re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text), flag)["value"]
+    except ValueError:
         return text

@@ -1,5 +1,6 @@
 """Settings of a paired run."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -11,6 +12,7 @@ from prime_rl.configs.shared import ACTIONS, FolderName, Seed
 from prime_rl.configs.tree import flatten, merge, replace_leaves
 
 WARM_UP = "warm-up"
+MAX_RUNS = 1000  # every arm is checked before the first starts, and they run one at a time
 UNSET = "None"  # as in a flag; TOML has no null
 SHARED_KEYS = {*ACTIONS, "paired", "slurm", "run", "output_dir", "seed"}  # no arm has its own
 
@@ -26,6 +28,8 @@ def _may_vary(key: str) -> str:
 def _distinct_values(values: Any) -> Any:
     if not isinstance(values, list) or not values:
         raise ValueError(f"this must be a list of one value or more, and is {values!r:.60}")
+    if len(values) > MAX_RUNS:
+        raise ValueError(f"this has {len(values):,} values, and a pair may have at most {MAX_RUNS:,} runs")
     labels = [value_label(value) for value in values]
     if repeats := [value for index, value in enumerate(values) if labels[index] in labels[:index]]:
         raise ValueError(f"{repeats[0]!r:.60} is in the list twice")
@@ -61,7 +65,7 @@ class PlannedArm:
 
 
 class PairedConfig(Section):
-    """Run several arms one after the other, then compare them."""
+    """Run several arms one after the other, then compare them. Arms x grid points x seeds may be 1,000 at most."""
 
     arms: dict[FolderName, dict[str, Any]] = Field(
         {},
@@ -110,6 +114,10 @@ class PairedConfig(Section):
     def _arms_are_comparable(self) -> Self:
         if len(self.arms) < 2 and not self.grid:
             raise ValueError("there is nothing to compare; give at least 2 `arms`, or a `grid`")
+        factors = len(self.arms) or 1, math.prod(map(len, self.grid.values())), len(self.seeds) or 1
+        if math.prod(factors) > MAX_RUNS:
+            counts = " x ".join(f"{count:,}" for count in factors)
+            raise ValueError(f"arms x grid points x seeds is {counts}, and a pair may have at most {MAX_RUNS:,} runs")
         if WARM_UP in self.arms:
             raise ValueError(f"{WARM_UP!r} is taken; give that arm another name")
         for arm, overrides in self.arms.items():

@@ -12,7 +12,8 @@ class RewardConfig(Section):
     """A reward function. In the list `rewards`, a string stands for a table with only `function`."""
 
     function: str = Field(
-        min_length=1, description="`file.py:name`, `module.name`, or built in: `exact_match`, `last_number`, `regex`."
+        min_length=1,
+        description="`file.py:name`, `module.name`, or built in: `exact_match`, `last_number`, `math_answer`, `regex`.",
     )
     weight: float = Field(1.0, description="Its weight in the sum. With 0 it is only logged.")
     name: str | None = Field(None, pattern=r"^[\w.-]+$", description="Its name in metrics. Unset: the function's.")

@@ -23,7 +23,7 @@ def try_rewards(config: OrchestratorConfig, max_steps: int) -> None:
         table = load_table(source.data)
         examples = [*table.train, *table.held_out]
         for function in Rewards(source.rewards, table.columns).functions:
-            if function.is_common:
+            if function.is_built_in:
                 asyncio.run(_try_on_all(function, examples, state))
             else:  # one call, since it may be slow or cost money
                 replies = _made_up(examples[0], source.group_size or config.group_size, state)
@@ -35,8 +35,9 @@ def _made_up(example: Example, count: int, state: TrainerState) -> Replies:
 
 
 async def _try_on_all(function: RewardFunction, examples: list[Example], state: TrainerState) -> None:
+    """An empty reply checks each row's answer, and takes no time to score."""
     for example in examples:
-        await function(_made_up(example, 1, state), {})
+        await function(Replies(example, [""], [[]], state), {})
 
 
 def _try_once(function: RewardFunction, replies: Replies, limit_s: float) -> None:

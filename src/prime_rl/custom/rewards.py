@@ -13,12 +13,11 @@ from statistics import fmean
 from typing import Any
 
 from prime_rl.configs.rewards import RewardConfig
-from prime_rl.custom import common_rewards
-from prime_rl.custom.common_rewards import COMMON_REWARDS
 from prime_rl.custom.function import LoadedFunction
 from prime_rl.data.tables import Example
 from prime_rl.errors import UserError
 from prime_rl.files.row import plain_name
+from prime_rl.rewards import BUILT_IN, column_of
 
 logger = logging.getLogger(__name__)
 
@@ -94,13 +93,14 @@ class RewardFunction(LoadedFunction):
     """It is given the keywords that it names, or with `**kwargs` all of them."""
 
     def __init__(self, config: RewardConfig, columns: Sequence[str]) -> None:
-        self.config, self.is_common, self._own_columns = config, config.function in COMMON_REWARDS, columns
-        if config.function.isidentifier() and not self.is_common:
+        name = config.function.removeprefix("prime_rl.rewards.")
+        self.config, self.is_built_in, self._own_columns = config, name in BUILT_IN, columns
+        if config.function.isidentifier() and not self.is_built_in:
             raise UserError(
-                f"There is no built-in reward `{config.function}`. There are: {', '.join(COMMON_REWARDS)}. "
+                f"There is no built-in reward `{config.function}`. There are: {', '.join(BUILT_IN)}. "
                 f"Name your own as `file.py:{config.function}`."
             )
-        import_path = f"{common_rewards.__name__}.{config.function}" if self.is_common else config.function
+        import_path = f"prime_rl.rewards.{name}" if self.is_built_in else config.function
         super().__init__(f"reward `{config.function}`", import_path)
         self._read_signature()
 
@@ -123,7 +123,7 @@ class RewardFunction(LoadedFunction):
             raise self.wrong_result(result, expected) from error
 
     def fault(self, problem: str, line: int | None = None) -> UserError:
-        return UserError(f"The {self.title} {problem}.") if self.is_common else super().fault(problem, line)
+        return UserError(f"The {self.title} {problem}.") if self.is_built_in else super().fault(problem, line)
 
     def _read_signature(self) -> None:
         """Settles which column each keyword stands for. As everywhere, case and separators don't count in a name."""
@@ -136,12 +136,12 @@ class RewardFunction(LoadedFunction):
         takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
         by_plain_name = {plain_name(column): column for column in self._own_columns}
         by_name = by_plain_name | {column: column for column in self._own_columns}
-        if self.is_common:  # its parameters are settings, and one of them names the column that it reads
+        if self.is_built_in:  # its parameters are settings, and one of them names the column that it reads
             named, takes_all = ["completions"], False
             if column := self.config.kwargs.get("column", signature.parameters["column"].default):
-                if plain_name(str(column)) not in by_plain_name:
+                if (own := column_of(str(column), self._own_columns)) is None:
                     raise self.fault(f"needs the column {column!r}, and {self._found()}. Set its `kwargs.column`")
-                named.append(column)
+                named.append(own)
             if unknown := self.config.kwargs.keys() - signature.parameters.keys():
                 settings = ", ".join(list(signature.parameters)[1:-1])
                 raise self.fault(f"has no setting `{min(unknown)}`. It has: {settings}")
@@ -152,7 +152,7 @@ class RewardFunction(LoadedFunction):
         try:
             signature.bind(**dict.fromkeys([*self._keywords, *self._columns]) | self.config.kwargs)
         except TypeError as error:
-            if self.is_common:
+            if self.is_built_in:
                 raise self.fault(f"can't be called with its `kwargs`: {error}") from error
             raise self.fault(
                 f"can't be called: {error}. It can take `prompts`, `completions`, `completion_ids` and each column by "

@@ -7,6 +7,7 @@ import verifiers.v1 as vf
 from prime_rl.configs.reverse_text import REVERSE_TEXT_INSTRUCTION, PromptsConfig
 from prime_rl.data.prompts import Split
 from prime_rl.data.reverse_text import load_prompts, score
+from prime_rl.rewards import final_answer
 
 __all__ = ["ReverseTextTaskset"]
 
@@ -19,7 +20,7 @@ class ReverseTextConfig(vf.TasksetConfig):
 class ReverseTextTask(vf.Task[vf.TaskData]):
     @vf.reward
     async def similarity(self, trace: vf.Trace) -> float:
-        return score(self.data.prompt_text, trace.last_reply)
+        return score(self.data.prompt_text, final_answer(trace.last_reply) or "")
 
 
 class ReverseTextTaskset(vf.Taskset[ReverseTextTask, ReverseTextConfig]):

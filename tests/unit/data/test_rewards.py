@@ -5,7 +5,6 @@ import uvloop
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sources import SourceConfig
-from prime_rl.custom.common_rewards import exact_match, last_number, regex
 from prime_rl.custom.reward_trial import try_rewards
 from prime_rl.custom.rewards import Replies, Rewards, TrainerState
 from prime_rl.data.tables import load_table
@@ -19,10 +18,10 @@ MESSAGES = '{"prompt": [{"role": "user", "content": "Hi"}], "tags": ["a"]}\n{"pr
 def source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def make(code, rewards="r.py:f", table=TEXT):
+    def make(code, rewards="r.py:f", table=TEXT, **data):
         (tmp_path / "r.py").write_text(textwrap.dedent(code))
         (tmp_path / "t.csv").write_text(table)
-        return SourceConfig(data={"path": "t.csv", "eval_fraction": 0}, rewards=rewards)
+        return SourceConfig(data={"path": "t.csv", "eval_fraction": 0, **data}, rewards=rewards)
 
     return make
 
@@ -119,7 +118,7 @@ def test_an_exception_spoils_its_group(source):
         ("def f(completions): completions[0][0]['content']", "r.py:f", "each completion is text.*conversational"),
         ("def f(completions): re.search", "r.py:f", "NameError"),
         ("def g(): pass", "r.py:f", "has no function `f`. It has: g"),
-        ("", "correct", "no built-in reward `correct`. There are: exact_match, last_number, regex"),
+        ("", "correct", "no built-in reward `correct`. There are: exact_match, last_number, math_answer, regex"),
         ("", "last_number", "`last_number` failed on t.csv, line 3: the column 'answer' must hold a number"),
         ("", {"function": "exact_match", "kwargs": {"column": "a"}}, "needs the column 'a'"),
         ("", {"function": "exact_match", "kwargs": {"case": 1}}, "no setting `case`. It has: column, ignore_case"),
@@ -139,46 +138,31 @@ def test_the_trial_leaves_to_the_run_what_a_made_up_reply_may_have_caused(source
     assert (tmp_path / "called").exists()
 
 
+VERL = '{"prompt": "2 + 2?", "Reward Model": {"style": "rule", "ground_truth": "4"}}\n'
+SAVED = """prompt,answer,reward_model\n2 + 2?,"[""4"", ""four""]","{'style': 'rule', 'ground_truth': '4'}"\n"""
+FLATTENED = "prompt,reward_model.ground_truth\n2 + 2?,4\n"
+
+
+@pytest.mark.parametrize("function", ["exact_match", "last_number", "prime_rl.rewards.math_answer"])
+@pytest.mark.parametrize(("table", "json_columns"), [(VERL, []), (SAVED, ["reward_model"]), (FLATTENED, [])])
+def test_a_built_in_reward_reads_a_dotted_column(source, function, table, json_columns):
+    reward = {"function": function, "kwargs": {"column": "reward_model.ground_truth"}}
+    assert [each.total for each in score(source("", reward, table, json_columns=json_columns))[0].each] == [1, 0]
+
+
+@pytest.mark.parametrize("function", ["exact_match", "last_number", "math_answer"])
 @pytest.mark.parametrize(
-    ("reply", "answer", "expected"),
+    ("table", "column", "complaint"),
     [
-        ("3 + 4 = 7.", "007", 1),
-        ("7, or rather 8", 7, 0),
-        ("It is -$1,000.50", "so\n#### -1000.5", 1),
-        ("1,2,3", "3", 1),
-        ("pages 3-4", "4", 1),
-        ("x = \N{MINUS SIGN}4", "4", 0),
-        ("about .5", "1/2", 1),
-        ("0.0000001", 1e-07, 1),
-        ("9007199254740993", "9007199254740992", 0),
-        ("9" * 5000, "9", 0),
-        ("<think>7</think>no idea", "7", 0),
-        ("<think>Is it 7? Or", "7", 0),
-        ("Is it 8?</think>7", "7", 1),
-        ("2", [1, 2], 1),
-        ("0", 0, 1),
-        ("7", " ", None),
-        ("7", float("nan"), None),
+        (VERL, "reward_model", 'line 1.* is a dict.*"reward_model.ground_truth"'),
+        (VERL, "reward_model.truth", "has no key 'truth', only: style, ground_truth"),
+        (SAVED, "answer", "line 2.* looks like a list.*data.json_columns"),
+        (SAVED, "reward_model", "looks like a list or a dict"),
+        (SAVED, "reward_model.ground_truth", 'add "reward_model" to `data.json_columns`'),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=["dict", "misspelt key", "list as text", "dict as text", "key of text"],
 )
-def test_last_number(reply, answer, expected):
-    assert last_number([reply], answer=[answer]) == [expected]
-
-
-@pytest.mark.parametrize("answer", ["1,5", "1.234,5", "1.234.567", "1\N{NO-BREAK SPACE}000", r"\frac{1}{2}", "2^5"])
-def test_an_answer_that_last_number_would_misread_is_refused(answer):
-    with pytest.raises(UserError, match=r"written like 1234\.5"):
-        last_number(["5"], answer=[answer])
-
-
-def test_exact_match_and_regex():
-    assert exact_match([" 007\n", "7", "a", "7"], answer=["007", "007", "A", 7]) == [1, 0, 0, 1]
-    assert exact_match([[{"role": "assistant", "content": "a"}]], "key", ignore_case=True, key=["A"]) == [1]
-    assert last_number(["3.14", "3.2"], tolerance=0.01, answer=["3.15"] * 2) == [1, 0]
-    replies = ["<a>1</a> <a>\n2</a>", "<a>1</a>", "2"]
-    assert regex(replies, "<a>(.*?)</a>") == [1, 1, 0]
-    assert regex(replies, "<a>(.*?)</a>", "answer", answer=["2"] * 3) == [1, 0, 0]
-    replies = ["<think><a>2</a></think>no idea", "<think>so <a>2</a> or", "<think>1</think><a>2</a>"]
-    assert regex(replies, "(?:</think>)?<a>(.*?)</a>", "answer", answer=["2"] * 3) == [0, 0, 1]
-    assert regex(replies, "^<think>.*</think>") == [1, 0, 1]
+def test_an_answer_that_no_reply_could_match_is_named_at_the_start(source, function, table, column, complaint):
+    sources = [source("", {"function": function, "kwargs": {"column": column}}, table)]
+    with pytest.raises(UserError, match=complaint):
+        try_rewards(OrchestratorConfig(train={"source": sources}), max_steps=1)

@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, GraniteConfig, Lfm2Config, MistralConfig, PhiConfig
 
 from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.trainer.frozen import FrozenModels
 from tests.trainer_cases import SEQ_LEN, make_episodes, plain_episode_loss, plain_model
 
@@ -19,6 +21,7 @@ TEACHERS = {
     "windowed": MistralConfig(vocab_size=128, sliding_window=4, **SHAPE, **HEADS),
     "unpackable": Lfm2Config(vocab_size=128, layer_types=["conv", "full_attention"], **SHAPE, **HEADS),
 }
+END, OTHER_END = 2, 6  # special tokens of the tiny model
 SERVER = "http://127.0.0.1:1"  # never called: the scores are in the batch
 
 
@@ -29,6 +32,18 @@ def save_teacher(config, student, folder):
         model.lm_head.bias.data.normal_()
     shutil.copytree(student, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     model.save_pretrained(folder)
+    return folder
+
+
+def save_with_other_end(model, folder):
+    """A copy that writes `OTHER_END` wherever the model writes `END`."""
+    copy, tokenizer = AutoModelForCausalLM.from_pretrained(model), load_tokenizer(ModelConfig(name=str(model)))
+    rows = copy.lm_head.weight.detach().clone()
+    rows[[END, OTHER_END]] = rows[[OTHER_END, END]]
+    copy.lm_head.weight, copy.config.tie_word_embeddings = torch.nn.Parameter(rows), False
+    copy.config.eos_token_id = copy.generation_config.eos_token_id = tokenizer.eos_token_id = OTHER_END
+    copy.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -47,7 +62,7 @@ def all_logits(model, rollout):
 
 
 @torch.no_grad()
-def scored_batch(model, teacher, replay=True):
+def scored_batch(model, teacher, replay=True, ends=()):
     """Episodes of the sources "a" and "b". A mask has a coarse sampler's logprobs, and "a" has a served teacher's."""
     batch, rollouts = make_episodes(model, replay=replay, temperature=0.8 if replay else 1.0), []
     torch.manual_seed(0)
@@ -64,6 +79,11 @@ def scored_batch(model, teacher, replay=True):
             rollout, top = replace(rollout, logprobs=np.float32(logprobs)), served.topk(5)
             fields = {"teacher_top_ids": top.indices.int(), "teacher_top_logprobs": top.values}
             fields["teacher_logprobs"] = torch.cat([row[mask] for row, mask in zip(served, masks, strict=True)])
+        if ends:
+            fields["teacher_end_ids"], fields["teacher_end_logprobs"] = (
+                torch.tensor([ends] * len(tokens)).int(),
+                served[:, ends],
+            )
         fields = {name: (rows.float() if rows.is_floating_point() else rows).numpy() for name, rows in fields.items()}
         fields = (fields if source == "a" else {}) | (
             {"mask_logprobs": torch.cat(sampler).half().numpy()} if replay else {}
@@ -72,15 +92,24 @@ def scored_batch(model, teacher, replay=True):
     return replace(batch, rollouts=rollouts)
 
 
-def plain_kl(own, other, mask, token, sampler, over, top_k=0, direction="reverse"):
-    """Of one token, from two rows of logits. `other` may have a longer head."""
+def plain_kl(own, other, mask, token, sampler, over, top_k=0, direction="reverse", ends=()):
+    """Of one token, from two rows of logits. `other` may have a longer head. `ends` become one id."""
     if over == "vocabulary" or mask is None:
         mask = range(len(own))
-    ids = sorted({*mask, *other[: len(own)].topk(top_k).indices.tolist()})
-    log_p, log_t = own[ids].log_softmax(0), other[ids].log_softmax(0)
+    top = set(other[: len(own)].topk(top_k).indices.tolist())
+    ids = sorted({*mask, *top, *(ends if top & set(ends) else ())})
+    ratio = (own[token] - own[ids].logsumexp(0) - sampler).exp()
+    held, ids = [id for id in ids if id in ends], [id for id in ids if id not in ends]
+    log_p, log_t = own[ids], other[ids]
+    if held:
+        log_p, log_t = (
+            torch.cat([log_p, own[held].logsumexp(0)[None]]),
+            torch.cat([log_t, other[ends].logsumexp(0)[None]]),
+        )
+    log_p, log_t = log_p.log_softmax(0), log_t.log_softmax(0)
     if over == "token":
-        log_p, log_t = log_p[ids.index(token)], log_t[ids.index(token)]
-        ratio = (log_p - sampler).exp()
+        place = -1 if token in ends else ids.index(token)
+        log_p, log_t = log_p[place], log_t[place]
         return ratio * (8 / ratio.detach()).clamp(max=1) * (log_p - log_t).detach()
     if direction == "forward":
         return (log_t.exp() * (log_t - log_p)).sum()
@@ -104,7 +133,7 @@ def plain_weights(log_p, log_q, advantage, loss):
             return ratio * (loss.ratio_low <= ratio) * (ratio <= loss.ratio_high)
 
 
-def plain_objective(model, batch, loss, algos, start=None):
+def plain_objective(model, batch, loss, algos, start=None, ends=()):
     """The batch's loss, and the metrics of its KL terms. `start` is the reference model's folder."""
     episodes, metrics = {}, {}
     names = {algo.teacher.name for algo in algos.values() if algo.teacher} | ({start} if start else set())
@@ -113,7 +142,7 @@ def plain_objective(model, batch, loss, algos, start=None):
         masks = [None] * len(rollout.logprobs) if rollout.masks is None else rollout.masks.to_lists()
         default, algo, terms = "token" if rollout.masks is None else "mask", algos.get(rollout.source), {}
         if algo and algo.teacher:
-            settings = algo.kl_over or default, algo.teacher.top_k, algo.kl
+            settings = algo.kl_over or default, algo.teacher.top_k, algo.kl, ends
             terms["teacher_kl"] = algo.kl_weight, all_logits(frozen[algo.teacher.name], rollout), settings
         if loss.reference_kl:
             settings = loss.reference_kl_over or default, loss.reference_top_k, "reverse"
@@ -129,7 +158,7 @@ def plain_objective(model, batch, loss, algos, start=None):
                 added = added + weight * (value := plain_kl(*both, *settings))
                 metrics.setdefault(f"{name}/all/mean", []).append(value.item())
                 if name == "reference_kl" or not algo.teacher.served:
-                    dense = plain_kl(*both, "vocabulary", 0, settings[2])
+                    dense = plain_kl(*both, "vocabulary", 0, *settings[2:])
                     metrics.setdefault(f"{name}/full_vocab/mean", []).append(dense.item())
             if "mask_logprobs" in rollout.fields:
                 log_q = samplers[n].log_softmax(0)

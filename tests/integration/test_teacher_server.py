@@ -63,6 +63,16 @@ def test_the_teachers_logprobs_are_those_of_transformers(tiny_server, tiny_model
             np.testing.assert_allclose(each.fields[name], values, atol=1e-4)
 
 
+def test_end_tokens_are_scored_if_the_student_ends_replies_with_another(tiny_server, tiny_model):
+    student = load_tokenizer(ModelConfig(name=str(tiny_model)))
+    student.eos_token = "<|tool|>"
+    (scored,) = score(tiny_server.url, student, [rollout([3, 0, 30, 1])])
+    ends = student.convert_tokens_to_ids(["<|end|>", "<|tool|>"])
+    logits = load_model(tiny_model)(torch.tensor(scored.token_ids).long()[None]).logits[0, :-1][scored.sampled[1:]]
+    assert scored.fields["teacher_end_ids"].tolist() == [ends] * 3
+    np.testing.assert_allclose(scored.fields["teacher_end_logprobs"], logits.log_softmax(-1)[:, ends], atol=1e-4)
+
+
 def test_a_mask_that_needs_too_many_requests_fails_and_names_the_remedy(tiny_server, tokenizer, monkeypatch):
     monkeypatch.setattr(teacher, "MAX_REQUESTS_PER_ROLLOUT", 2)
     with pytest.raises(UserError, match=r"20 ids a token.*41 ids needs 3 requests.*max_logprobs"):
@@ -98,6 +108,7 @@ def test_a_teacher_that_does_not_fit_is_refused_at_start(tiny_server, tokenizer,
     ("change", "complaint"),
     [
         ({"prompt_token_id_logprobs": None}, "gives no scores"),
+        ({"choices": [{"finish_reason": "length"}]}, "`eos_token` that is none of the student's"),
         ({"prompt_logprobs": None}, "gives 0 of its top 1"),
         ({"prompt_logprobs": [None, {"7": {"logprob": 12.5}}]}, "they are logits"),
     ],

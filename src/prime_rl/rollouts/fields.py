@@ -41,6 +41,8 @@ FIELDS: dict[str, TokenField] = {
     "teacher_token_logprobs": TokenField("<f4"),
     "teacher_top_ids": TokenField("<i4"),  # [sampled tokens, k], the likeliest first
     "teacher_top_logprobs": TokenField("<f4"),  # [sampled tokens, k]
+    "teacher_end_ids": TokenField("<i4"),  # [sampled tokens, ends], only if the two models end replies differently
+    "teacher_end_logprobs": TokenField("<f4"),  # [sampled tokens, ends]
 }
 
 

@@ -1,6 +1,6 @@
 """The models that the trainer holds and does not train: teachers, and the starting model as the reference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -82,6 +82,7 @@ class FrozenModels:
     algos: Mapping[str, AlgoConfig] = field(default_factory=dict)  # by source, as is the next
     teachers: Mapping[str, Frozen] = field(default_factory=dict)  # those that no server holds
     reference: Frozen | None = None
+    end_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by source: those that count as one
 
     @classmethod
     def load(
@@ -93,8 +94,12 @@ class FrozenModels:
         seq_len: int,
         ranks: Ranks,
         policy: Policy | None = None,
+        end_tokens: Mapping[str, Sequence[int]] | None = None,
     ) -> "FrozenModels":
-        """`start` is the model that the run began with, whatever checkpoint it goes on from."""
+        """`start` is the model that the run began with, whatever checkpoint it goes on from.
+
+        `end_tokens` has what `check_teacher` returned for each teacher's name.
+        """
 
         @cache
         def load(name: str) -> Frozen:
@@ -102,8 +107,10 @@ class FrozenModels:
                 return FrozenBase(policy)
             return FrozenModel(start.model_copy(update={"name": name}), vocab_size, seq_len, ranks)
 
-        teachers = {source: load(_resolved(name)) for source, name in local_teachers(algos).items()}
-        return cls(algos, teachers, load(_resolved(start.name)) if loss.needs_reference else None)
+        names = local_teachers(algos)
+        teachers = {source: load(_resolved(name)) for source, name in names.items()}
+        ends = {source: end_tokens[name] for source, name in names.items()} if end_tokens else {}
+        return cls(algos, teachers, load(_resolved(start.name)) if loss.needs_reference else None, ends)
 
     def of(self, source: str) -> list[Frozen]:
         """Those that score this source's rollouts."""

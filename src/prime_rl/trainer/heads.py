@@ -1,6 +1,6 @@
 """What each model says about some sampled tokens. Every result is at the sampling temperature."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,6 +53,8 @@ class Draws:
 class Head:
     """A model in the trainer. Its results are differentiable if its logits are."""
 
+    served = False
+
     def __init__(self, logits: Logits, draws: Draws) -> None:
         self.hidden, self.weight, self.draws = logits.hidden, logits.weight, draws
         self.temperatures = draws.temperatures / logits.scale
@@ -78,10 +80,16 @@ class Head:
     def over(self, masks: SamplingMasks) -> Tensor:
         return mask_logprobs(self.hidden, self.weight, masks, self.temperatures)
 
-    def widened(self, top_k: int) -> tuple[SamplingMasks, Tensor]:
-        """Each mask's union with this model's likeliest ids, and its logprobs over that."""
-        masks, _ = self.draws.kept.widened(top_ids(self.hidden, self.weight, top_k).cpu().numpy())
+    def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
+        """Each mask's union with this model's likeliest ids, and its logprobs over that. One of `ends` brings all."""
+        masks, _ = self.draws.kept.widened(_with_ends(top_ids(self.hidden, self.weight, top_k), ends))
         return masks, self.over(masks)
+
+    def shares(self, ends: Sequence[int], rows: np.ndarray | slice = slice(None)) -> Tensor:
+        """[tokens, ends] The logprobs over these ids alone, which ascend."""
+        hidden = self.hidden[rows]
+        masks = SamplingMasks.from_ids(np.tile(ends, len(hidden)), np.full(len(hidden), len(ends)), len(self.weight))
+        return mask_logprobs(hidden, self.weight, masks, self.temperatures[rows]).view(-1, len(ends))
 
     def full_kl(self, other: "Head", direction: Direction, rows: np.ndarray | slice = slice(None)) -> Tensor:
         heads = self.hidden[rows], self.weight, other.hidden[rows], other.weight
@@ -91,8 +99,11 @@ class Head:
 class ServedHead:
     """A teacher on a server, whose scores came with the batch. They are over its vocabulary, at temperature 1."""
 
+    served = True
+
     def __init__(self, draws: Draws) -> None:
-        self.draws = draws
+        self.draws, ends = draws, draws.fields.get("teacher_end_ids")
+        self.end_tokens: list[int] = [] if ends is None else ends[:1].flatten().tolist()  # those that count as one
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
@@ -103,10 +114,75 @@ class ServedHead:
         draws = self.draws
         return draws.fields["teacher_token_logprobs"] if draws.masks is None else self.mask_logprobs[draws.places]
 
-    def widened(self, top_k: int) -> tuple[SamplingMasks, Tensor]:
+    def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
         draws, fields = self.draws, self.draws.fields
         ids, logprobs = fields["teacher_top_ids"][:, :top_k], fields["teacher_top_logprobs"][:, :top_k]
         ids = torch.where(ids < draws.kept.vocab_size, ids, draws.ids[:, None])  # not the padding of a larger head
-        masks, origins = draws.kept.widened(ids.cpu().numpy())
+        masks, origins = draws.kept.widened(_with_ends(ids, ends))
+        if ends:
+            logprobs = torch.cat([logprobs, fields["teacher_end_logprobs"]], dim=1)
         logprobs = torch.cat([fields["teacher_logprobs"], logprobs.flatten()])[origins]
         return masks, normalize(logprobs, draws.sizes_of(masks), draws.temperatures)
+
+    def shares(self, ends: Sequence[int]) -> Tensor:
+        return (self.draws.fields["teacher_end_logprobs"] / self.draws.temperatures[:, None]).log_softmax(dim=1)
+
+
+class MergedEndsHead:
+    """A teacher for which any of several end tokens will do, since it ends replies with another than the policy.
+
+    Its probability of ending is divided among them as the policy's is. Every KL to it then has the value and the
+    gradient that it would have if they were one token.
+    """
+
+    def __init__(self, teacher: Head | ServedHead, policy: Head, ends: Sequence[int]) -> None:
+        self.teacher, self.policy, self.ends, self.draws = teacher, policy, ends, policy.draws
+        self.served = teacher.served
+
+    @cached_property
+    def mask_logprobs(self) -> Tensor:
+        return self._over(self.draws.kept, self.teacher.mask_logprobs)
+
+    @property
+    def logprobs(self) -> Tensor:
+        if self.draws.masks is not None:
+            return self.mask_logprobs[self.draws.places]
+        own, theirs = self._shares
+        is_end = self.draws.ids[:, None] == self.draws.ids.new_tensor(self.ends)
+        return self.teacher.logprobs + torch.where(is_end, own - theirs, 0).sum(dim=1)
+
+    def widened(self, top_k: int) -> tuple[SamplingMasks, Tensor]:
+        masks, logprobs = self.teacher.widened(top_k, self.ends)
+        return masks, self._over(masks, logprobs)
+
+    def kl_among_ends(self, direction: Direction, rows: np.ndarray | slice = slice(None)) -> Tensor:
+        """The part of the dense KL that is about which end token to write, and not about whether to end."""
+        assert isinstance(self.teacher, Head)
+        heads = (self.policy, self.teacher) if direction == "reverse" else (self.teacher, self.policy)
+        first, (log_a, log_b) = heads[0], (head.shares(self.ends, rows) for head in heads)
+        likeliest = log_a.argmax(dim=1, keepdim=True)
+        tokens = self.draws.ids.new_tensor(self.ends)[likeliest[:, 0]]
+        logprobs, _ = full_scores(first.hidden[rows], first.weight, tokens, first.temperatures[rows])
+        ending = (logprobs - log_a.gather(1, likeliest)[:, 0]).exp()
+        return ending * (log_a.exp() * (log_a - log_b)).sum(dim=1)
+
+    @cached_property
+    @torch.no_grad()
+    def _shares(self) -> tuple[Tensor, Tensor]:
+        return self.policy.shares(self.ends), self.teacher.shares(self.ends)
+
+    def _over(self, masks: SamplingMasks, logprobs: Tensor) -> Tensor:
+        """The end tokens that a mask holds get the teacher's probability of them all."""
+        (ids, counts), sizes, device = masks.to_ids(), self.draws.sizes_of(masks), logprobs.device
+        places = np.flatnonzero(np.isin(ids, self.ends))
+        rows, columns = counts.cumsum().searchsorted(places, side="right"), np.searchsorted(self.ends, ids[places])
+        at, row, column = (torch.from_numpy(each).to(device) for each in (places, rows, columns))
+        own, theirs = (shares[row, column] for shares in self._shares)
+        held = torch.from_numpy(np.unique(rows, return_counts=True)[1]).to(device)
+        return normalize(logprobs.index_add(0, at, normalize(own, held) - theirs), sizes)
+
+
+def _with_ends(top: Tensor, ends: Sequence[int]) -> np.ndarray:
+    """Further columns hold `ends` in each row that has any of them, and elsewhere repeat the row's first id."""
+    ids = top.cpu().numpy()
+    return np.hstack([ids, np.where(np.isin(ids, ends).any(axis=1, keepdims=True), np.array(ends, int), ids[:, :1])])

@@ -12,12 +12,14 @@ from prime_rl.configs.distillation import KLTerm
 from prime_rl.configs.loss import LossConfig
 from prime_rl.rollouts.batch import Batch
 from prime_rl.trainer.frozen import Frozen, FrozenModels
-from prime_rl.trainer.heads import Draws, Head, ServedHead
+from prime_rl.trainer.heads import Draws, Head, MergedEndsHead, ServedHead
 from prime_rl.trainer.policy import Logits
 from prime_rl.trainer.table import Columns
 from prime_rl.trainer.tokens import SampledTokens
 
 TEACHER, REFERENCE, MISMATCH = "teacher_kl", "reference_kl", "mismatch_kl/mask/mean"
+
+Other = Head | ServedHead | MergedEndsHead
 
 
 class Scorer:
@@ -54,9 +56,11 @@ class Scorer:
         source = self.rollouts[group[0]].source
         terms, policy = self.terms[source], Head(logits, draws)
         teacher, reference = self.frozen.teachers.get(source), self.frozen.reference
-        others: dict[str, Head | ServedHead] = {}
+        others: dict[str, Other] = {}
         if TEACHER in terms:
-            others[TEACHER] = ServedHead(draws) if teacher is None else Head(frozen[teacher], draws)
+            head = ServedHead(draws) if teacher is None else Head(frozen[teacher], draws)
+            ends = head.end_tokens if isinstance(head, ServedHead) else self.frozen.end_tokens.get(source)
+            others[TEACHER] = MergedEndsHead(head, policy, ends) if ends else head
         if reference is not None:
             others[REFERENCE] = Head(frozen[reference], draws)
 
@@ -90,18 +94,24 @@ class Scorer:
         return self.replay and (summed or asked)
 
 
-def _kl(term: KLTerm, policy: Head, logprobs: Tensor, other: Head | ServedHead) -> Tensor:
+def _kl(term: KLTerm, policy: Head, logprobs: Tensor, other: Other) -> Tensor:
     """For each token. `logprobs` are the policy's at the sampled tokens."""
     draws = policy.draws
     if term.over == "token":
         return sampled_kl(logprobs, other.logprobs, draws.logprobs)
     if term.over == "vocabulary":
-        assert isinstance(other, Head)
-        return policy.full_kl(other, term.direction)
+        return _dense_kl(term, policy, other)
     if term.top_k:
         union, log_t = other.widened(term.top_k)
         return kl(policy.over(union), log_t, draws.sizes_of(union), term.direction)
     return kl(policy.mask_logprobs, other.mask_logprobs, draws.sizes, term.direction)
+
+
+def _dense_kl(term: KLTerm, policy: Head, other: Other, rows: np.ndarray | slice = slice(None)) -> Tensor:
+    if isinstance(other, MergedEndsHead):
+        return _dense_kl(term, policy, other.teacher, rows) - other.kl_among_ends(term.direction, rows)
+    assert isinstance(other, Head)
+    return policy.full_kl(other, term.direction, rows)
 
 
 @torch.no_grad()
@@ -109,7 +119,7 @@ def _metrics(
     terms: Mapping[str, KLTerm],
     kls: Mapping[str, Tensor],
     policy: Head,
-    others: Mapping[str, Head | ServedHead],
+    others: Mapping[str, Other],
     measured: np.ndarray,
 ) -> dict[str, Tensor]:
     metrics, draws = {}, policy.draws
@@ -117,8 +127,8 @@ def _metrics(
         metrics[f"{name}/all/mean"] = kls[name].detach()
         if term.over == "vocabulary":
             metrics[f"{name}/full_vocab/mean"] = kls[name].detach()
-        elif len(measured) and isinstance(other := others[name], Head):
-            metrics[f"{name}/full_vocab/mean"] = policy.full_kl(other, term.direction, measured)
+        elif len(measured) and not others[name].served:
+            metrics[f"{name}/full_vocab/mean"] = _dense_kl(term, policy, others[name], measured)
     if draws.masks is not None and "mask_logprobs" in draws.fields:
         metrics[MISMATCH] = mismatch_kl(policy.mask_logprobs, draws.mask_logprobs, draws.sizes)
     return metrics

@@ -21,6 +21,8 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.teacher import check_teacher
+from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.trainer.frozen import FrozenModel, FrozenModels
 from prime_rl.trainer.gradient import forward_backward
@@ -29,6 +31,8 @@ from prime_rl.trainer.packing import IDLE
 from prime_rl.trainer.policy import Logits
 from prime_rl.trainer.rl import train
 from tests.distillation_cases import (
+    END,
+    OTHER_END,
     SERVER,
     TEACHERS,
     all_logits,
@@ -36,6 +40,7 @@ from tests.distillation_cases import (
     opd,
     plain_objective,
     save_teacher,
+    save_with_other_end,
     scored_batch,
 )
 from tests.trainer_cases import (
@@ -65,23 +70,25 @@ class Bench:
             lambda name: FrozenModel(source.model_copy(update={"name": name}), 128, SEQ_LEN, self.policy.ranks)
         )
 
-    def train(self, batch, loss, algos, pack_tokens=2048):
+    def train(self, batch, loss, algos, pack_tokens=2048, ends=()):
         config, self.policy.pack_tokens = TrainerConfig(loss=loss), pack_tokens
         local = {name: algo.teacher.name for name, algo in algos.items() if algo.teacher and not algo.teacher.served}
         reference = self.load(self.start) if config.loss.needs_reference else None
-        frozen = FrozenModels(algos, {source: self.load(name) for source, name in local.items()}, reference)
+        frozen = FrozenModels(
+            algos, {source: self.load(name) for source, name in local.items()}, reference, dict.fromkeys(local, ends)
+        )
         for master in self.policy.masters.values():
             master.grad.zero_()
         metrics = forward_backward(self.policy, batch, config, frozen=frozen)
         return metrics, {name: master.grad.clone() for name, master in self.policy.masters.items()}
 
-    def assert_plain(self, batch, loss, algos, plain_loss=None, plain_algos=None):
+    def assert_plain(self, batch, loss, algos, plain_loss=None, plain_algos=None, ends=()):
         self.model.zero_grad()
         plain = LossConfig(**(loss if plain_loss is None else plain_loss))
-        total, expected = plain_objective(self.model, batch, plain, plain_algos or algos, self.start)
+        total, expected = plain_objective(self.model, batch, plain, plain_algos or algos, self.start, ends)
         total.backward()
         for pack_tokens in (2048, 40):
-            metrics, gradients = self.train(batch, loss, algos, pack_tokens)
+            metrics, gradients = self.train(batch, loss, algos, pack_tokens, ends)
             assert_same_gradients(gradients, self.model, 2e-5)
             if plain_loss is None:
                 found = {
@@ -104,7 +111,7 @@ def only(batch, source):
     return replace(batch, rollouts=[rollout for rollout in batch.rollouts if rollout.source == source])
 
 
-@pytest.mark.parametrize(
+EACH_KL = pytest.mark.parametrize(
     ("replay", "keys"),
     [
         *((True, {**keys, "base_url": url}) for url in (None, SERVER) for keys in ({}, {"kl_over": "token"})),
@@ -118,9 +125,22 @@ def only(batch, source):
     ],
     ids=str,
 )
+
+
+@EACH_KL
 def test_distillation_alone_is_its_plain_formula(bench, replay, keys):
     batch = without_rewards(only(bench.batches[replay], "a"))
     assert bench.assert_plain(batch, {}, {"a": opd(bench.teacher, **keys)})["teacher_kl/all/mean"] > 0.1
+
+
+@EACH_KL
+def test_end_tokens_count_as_one_in_each_kl(bench, replay, keys):
+    ends = list(range(2, 128, 9))  # so many that sampled tokens, masks and top ids each have none, one or several
+    batch = without_rewards(only(scored_batch(bench.model, plain_model(bench.teacher), replay, ends), "a"))
+    algos = {"a": opd(bench.teacher, **keys)}
+    merged = bench.assert_plain(batch, {}, algos, ends=ends)
+    apart, _ = bench.train(without_rewards(only(bench.batches[replay], "a")), {}, algos)
+    assert abs(merged["teacher_kl/all/mean"] - apart["teacher_kl/all/mean"]) > 1e-3
 
 
 @pytest.mark.parametrize("keys", [{}, {"reference_top_k": 3}, {"reference_kl_over": "vocabulary"}, None], ids=str)
@@ -362,3 +382,31 @@ def test_a_gpu_gives_the_plain_terms(bench, tiny_model, keys):
     bench.model.zero_grad()
     plain_objective(bench.model, bench.batches[True], config.loss, algos, bench.start)[0].backward()
     assert_same_gradients({name: master.grad.cpu() for name, master in policy.masters.items()}, bench.model, 1e-3)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_teacher_that_differs_only_in_its_end_token_has_nothing_to_teach(bench, tiny_model, tmp_path, replay):
+    teacher = save_with_other_end(tiny_model, tmp_path / "teacher")
+    ends = check_teacher(str(teacher), ModelConfig(name=str(tiny_model)), SEQ_LEN)
+    assert ends == [END, OTHER_END]
+    batch = without_rewards(make_batch(bench.model, replay=replay))
+    algos = {"test": opd(teacher, kl_over="vocabulary")}
+    assert bench.train(batch, {}, algos)[0]["teacher_kl/all/mean"] > 1e-5
+    train(TrainerConfig(), run := make_run(tmp_path / "run", tiny_model, [batch]), algos=algos)
+    assert metrics_of(run, 1)["teacher_kl/all/mean"] == pytest.approx(0, abs=1e-6)
+
+
+def test_end_tokens_are_merged_only_where_they_differ_and_refused_where_the_student_lacks_one(
+    bench, tiny_model, tmp_path
+):
+    student = ModelConfig(name=str(tiny_model))
+    assert check_teacher(str(bench.teacher), student, SEQ_LEN) == []
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    (other / "generation_config.json").write_text(json.dumps({"eos_token_id": [END, OTHER_END]}))
+    assert check_teacher(str(other), student, SEQ_LEN) == [END, OTHER_END]
+    assert check_teacher(str(other), ModelConfig(name=str(other)), SEQ_LEN) == []
+    tokenizer = load_tokenizer(student)
+    tokenizer.add_special_tokens({"eos_token": "<|done|>"})
+    tokenizer.save_pretrained(other)
+    with pytest.raises(UserError, match=r"ends replies with '<\|done\|>', which the student's tokenizer lacks.*<\|end"):
+        check_teacher(str(other), student, SEQ_LEN)

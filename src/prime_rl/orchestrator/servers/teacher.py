@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from prime_rl.models.tokenizer import Tokenizer
 from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE, Logprob
-from prime_rl.orchestrator.servers.teacher_checks import check_model, check_tokenizer
+from prime_rl.orchestrator.servers.teacher_checks import check_end_tokens, check_model, check_tokenizer
 from prime_rl.orchestrator.servers.teacher_connection import Refused, TeacherConnection
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.fields import read_field
@@ -38,6 +38,7 @@ class TeacherServer:
         self._connection, self._name, self._top_k = connection, name, top_k
         self._error = connection.error
         self._max_logprobs = 1  # the most ids that it is known to score at one token
+        self._ends: list[int] = []  # scored at every token, if the student ends its replies differently
         self._warned = False
 
     @classmethod
@@ -64,6 +65,7 @@ class TeacherServer:
             await check_tokenizer(connection, name, tokenizer)
             teacher = cls(connection, name, top_k)
             await teacher._probe()
+            teacher._ends = await check_end_tokens(connection, name, tokenizer)
             yield teacher
         finally:
             await connection.close()
@@ -81,9 +83,13 @@ class TeacherServer:
         positions = rollout.sampled.nonzero()[0]
         tokens = rollout.token_ids[positions]
         ids, counts = (tokens, np.ones(len(tokens), np.int32)) if rollout.masks is None else rollout.masks.to_ids()
+        fields: dict[str, np.ndarray] = {}
+        if self._ends:
+            fields["teacher_end_ids"] = np.tile(np.array(self._ends, np.int32), (len(tokens), 1))
+            logprobs, _ = await self._ask(rollout.token_ids, positions, [self._ends] * len(tokens))
+            fields["teacher_end_logprobs"] = logprobs.reshape(len(tokens), -1)
         width = self._width(positions, counts)
         logprobs = np.empty(len(ids), np.float32)
-        fields: dict[str, np.ndarray] = {}
         starts = counts.cumsum() - counts
         # Each request takes the next `width` ids of every mask that has any left. The first also takes the top k.
         for done in range(0, int(counts.max()), width):

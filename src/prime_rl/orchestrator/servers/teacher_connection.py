@@ -1,7 +1,6 @@
 """Requests to a teacher's server, which may be any vLLM: the key, the retries, and errors that name the teacher."""
 
 import asyncio
-import os
 import time
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import msgspec
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE, error_message
 from prime_rl.orchestrator.servers.server import KEEPALIVE_S
+from prime_rl.transport.wire import secret_in
 
 MAX_CONNECTIONS = 64
 RETRY_S = 0.5
@@ -27,9 +27,9 @@ class TeacherConnection:
         self.url, self._timeout_s = base_url.rstrip("/").removesuffix("/v1"), timeout_s
         headers = {"Content-Type": "application/json"}
         if api_key_var:
-            if not os.environ.get(api_key_var):
+            if not (key := secret_in(api_key_var)):
                 raise UserError(f"teacher.api_key_var names {api_key_var}, which is not set.")
-            headers["Authorization"] = f"Bearer {os.environ[api_key_var]}"
+            headers["Authorization"] = f"Bearer {key}"
         self._connections = asyncio.Semaphore(MAX_CONNECTIONS)  # waiting for one doesn't count against the time limit
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(keepalive_timeout=KEEPALIVE_S),

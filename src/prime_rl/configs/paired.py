@@ -8,8 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from prime_rl.configs.base import Section
 from prime_rl.configs.grid import Point, as_tables, decides, dotted_keys, point_name, points, value_label
+from prime_rl.configs.secrets import holds_secret
 from prime_rl.configs.shared import ACTIONS, FolderName, Seed
 from prime_rl.configs.tree import flatten, merge, replace_leaves
+from prime_rl.errors import UserError
 
 WARM_UP = "warm-up"
 MAX_RUNS = 1000  # every arm is checked before the first starts, and they run one at a time
@@ -26,13 +28,15 @@ def _may_vary(key: str) -> str:
 
 
 def _distinct_values(values: Any) -> Any:
+    """Its messages quote only numbers, since any text may be a secret."""
     if not isinstance(values, list) or not values:
-        raise ValueError(f"this must be a list of one value or more, and is {values!r:.60}")
+        raise ValueError("this must be a list of one value or more")
     if len(values) > MAX_RUNS:
         raise ValueError(f"this has {len(values):,} values, and a pair may have at most {MAX_RUNS:,} runs")
     labels = [value_label(value) for value in values]
-    if repeats := [value for index, value in enumerate(values) if labels[index] in labels[:index]]:
-        raise ValueError(f"{repeats[0]!r:.60} is in the list twice")
+    for index, value in enumerate(values):
+        if labels[index] in labels[:index]:
+            raise ValueError(f"{value if isinstance(value, int | float) else f'item {index + 1}'} is in the list twice")
     return values
 
 
@@ -80,6 +84,9 @@ class PairedConfig(Section):
     seeds: list[Seed] = Field([], description="Run each arm with each. Unset: the run's seed.")
     baseline: str | None = Field(None, description="The arm that the others are compared with. Unset: the first.")
     warm_up: bool = Field(True, description="First run one step that is not kept, so that no arm meets cold caches.")
+    plain_names: bool = Field(
+        False, description="Name arms by their values even where those are secrets, and not as `url=value2`."
+    )
 
     def planned_arms(self) -> list[PlannedArm]:
         """Point by point. An arm that sets a key of the grid itself is not repeated for that key's values."""
@@ -88,9 +95,25 @@ class PairedConfig(Section):
         for whole in points(grid):
             for arm, table in tables.items() or [(None, {})]:
                 point = {key: value for key, value in whole.items() if not decides(table, key, grid[key])}
-                name = point_name(arm, point, grid)
+                labels = {key: self._label(key, grid[key], value) for key, value in point.items()}
+                name = point_name(arm, labels, grid)
                 planned[name] = PlannedArm(name, arm, point, merge(table, as_tables(point), keep_edits=True))
         return list(planned.values())
+
+    def refuse_moved_secrets(self, earlier_grid: dict[str, list[Any]]) -> None:
+        """On a resume, or a finished run would stand for another value."""
+        for key, earlier in earlier_grid.items():
+            values = self.grid.get(key, [])
+            kept = [value for value in earlier if value in values]
+            if any(self._label(key, values, value) != self._label(key, earlier, value) for value in kept):
+                raise UserError(
+                    f"The arms are named by their places in paired.grid.{key}. "
+                    "Keep its order, and add new values at its end."
+                )
+
+    def _label(self, key: str, values: list[Any], value: Any) -> Any:
+        """A secret goes by its place in the list."""
+        return f"value{values.index(value) + 1}" if not self.plain_names and holds_secret(value, [key]) else value
 
     @field_validator("arms", "grid", mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from prime_rl.compare.edits import edited
 from prime_rl.compare.runs import Arm, group_name
 from prime_rl.errors import UserError
 
@@ -22,7 +23,7 @@ def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
 
 
 def _split(arms: Sequence[Arm], name: str | None) -> Sequence[Arm]:
-    """Runs before and after an edit to code or data have the same settings. Naming one sets it against the rest."""
+    """Runs can differ in what none records, such as a library. Naming one of an arm sets it against the rest."""
     named = [run for run in arms[0].runs if run.folder.path.name == name]
     rest = [run for run in arms[0].runs if run.folder.path.name != name]
     if len(arms) > 1 or arms[0].runs[0].info.arm or not (named and rest):
@@ -36,6 +37,10 @@ def matches(arms: Sequence[Arm], name: str | None) -> list[tuple[Arm, Arm]]:
     others = [arm for arm in arms if all(arm is not baseline for baseline in baselines)]
     strays = [arm for arm in others if not any(_at_same_point(arm, baseline) for baseline in baselines)]
     alike = [(arm, baseline) for baseline in baselines for arm in others if _at_same_point(arm, baseline)]
+    # Where an edit has split the baseline, an arm meets the part that had the same inputs.
+    unedited = [(arm, other) for arm, other in alike if not edited([arm.runs[0].history, other.runs[0].history])]
+    matched = {(arm.name, other.runs[0].info.arm) for arm, other in unedited}
+    alike = [pair for pair in alike if pair in unedited or (pair[0].name, pair[1].runs[0].info.arm) not in matched]
     return alike + [(arm, baselines[0]) for arm in strays]
 
 
@@ -67,11 +72,18 @@ def steps_to_compare(arm: Arm, baseline: Arm, metric: str, question: Question) -
     own, other = ({step for run in each.runs for step in run.evals.curve(metric)} for each in (arm, baseline))
     if not (own and other):
         return None
+
+    def has(side: Arm, step: int) -> bool:
+        return any(run.eval_step(metric, step) is not None for run in side.runs)
+
+    def last(side: Arm, steps: set[int]) -> int:
+        return max({step for run in side.counted for step in run.evals.curve(metric)} or steps)
+
     if question.step is not None or question.baseline_step is not None:
-        step = max(own) if question.step is None else question.step
+        step = last(arm, own) if question.step is None else question.step
         wanted = step, step if question.baseline_step is None else question.baseline_step
-        return wanted if wanted[0] in own and wanted[1] in other else None
+        return wanted if has(arm, wanted[0]) and has(baseline, wanted[1]) else None
     if (arm.is_finished and baseline.is_finished) or not (arm.trains and baseline.trains):
-        return max(own), max(other)
-    shared = max(own & other, default=0)
+        return last(arm, own), last(baseline, other)
+    shared = max((step for step in own | other if has(arm, step) and has(baseline, step)), default=0)
     return (shared, shared) if shared else None

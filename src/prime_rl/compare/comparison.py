@@ -11,9 +11,11 @@ import msgspec
 
 from prime_rl.compare.baselines import Question
 from prime_rl.compare.differences import Difference, differences
-from prime_rl.compare.eval_notes import eval_notes
+from prime_rl.compare.edits import edited, versions
+from prime_rl.compare.eval_notes import eval_notes, missing_verdicts
 from prime_rl.compare.measures import FURTHER_EVAL, sections_with
 from prime_rl.compare.runs import Arm, StoredRun, eval_rewards, rollout_report
+from prime_rl.configs.secrets import MARK
 from prime_rl.files.records import Record
 from prime_rl.monitors.settings import train_sampling
 
@@ -42,7 +44,7 @@ class RunSummary(msgspec.Struct, frozen=True):
 class ArmSummary(msgspec.Struct, frozen=True):
     name: str
     runs: list[RunSummary]
-    settings: dict[str, Any]  # those in which the arms differ; None is unset
+    settings: dict[str, Any]  # those in which the arms differ, and the inputs that were edited; None is unset
     figures: dict[str, Figure]
     mask_histogram: dict[int, int]
 
@@ -51,6 +53,7 @@ class Comparison(Record, frozen=True, kw_only=True):
     arms: list[ArmSummary]
     notes: list[str]
     differences: list[Difference] = []
+    missing_verdicts: list[str] = []  # the notes that say why an arm has none
 
     @property
     def samplings(self) -> list[str]:
@@ -64,18 +67,21 @@ def compare(arms: Sequence[Arm], question: Question | None = None) -> Comparison
     keys = sorted({key for experiment in experiments for key in experiment})
     differing = [key for key in keys if any(other.get(key) != experiments[0].get(key) for other in experiments)]
     summaries: list[ArmSummary] = []
-    for arm, experiment in zip(arms, experiments, strict=True):
+    contents = versions([next((run.history for run in arm.runs if run.history), {}) for arm in arms])
+    for arm, experiment, content in zip(arms, experiments, contents, strict=True):
         summary = ArmSummary(
             name=arm.name,
             runs=[summarize_run(run, arm) for run in arm.runs],
-            settings={key: experiment.get(key) for key in differing},
+            settings=content | {key: experiment.get(key) for key in differing},
             figures=figures(arm, summaries[0].figures if summaries else {}),
             mask_histogram=mask_histogram(arm),
         )
         summaries.append(summary)
-    found = differences(arms, question or Question())
-    notes = [*progress_notes(arms), *support_notes(arms), *spread_notes(summaries), *eval_notes(arms, found)]
-    return Comparison(arms=summaries, notes=notes, differences=found)
+    found = differences(arms, question := question or Question())
+    missing = missing_verdicts(arms, question, found)
+    notes = [*progress_notes(arms), *support_notes(arms), *spread_notes(summaries), *eval_notes(arms)]
+    notes += [*input_notes(arms, summaries, found), *missing]
+    return Comparison(arms=summaries, notes=notes, differences=found, missing_verdicts=missing)
 
 
 def summarize_run(run: StoredRun, arm: Arm) -> RunSummary:
@@ -86,7 +92,7 @@ def summarize_run(run: StoredRun, arm: Arm) -> RunSummary:
         seed=run.settings.get("seed"),
         steps=run.steps,
         max_steps=run.settings.get("max_steps") if run.trains else None,
-        counted=run.steps == arm.steps,
+        counted=run in arm.counted,
     )
 
 
@@ -139,8 +145,11 @@ def progress_notes(arms: Sequence[Arm]) -> Iterator[str]:
     for arm in arms:
         for run in (run for run in arm.runs if run.trains):
             name, planned = run.folder.path.name, run.settings.get("max_steps", 0)
-            left_out = f" It is left out of the figures of {arm.name}." if run.steps < arm.steps else ""
-            if not run.steps:
+            left_out = f" It is left out of the figures of {arm.name}." if run not in arm.counted else ""
+            if run.finished_early:
+                reason = str(run.info.early_finish).rstrip(".")
+                yield f"{name} finished early, at step {run.steps} of {planned}: {reason}."
+            elif not run.steps:
                 yield f"{name} has no steps yet.{left_out}"
             elif run.steps < planned:
                 yield f"{name} is unfinished: {run.steps} of {planned} steps.{left_out}"
@@ -149,8 +158,25 @@ def progress_notes(arms: Sequence[Arm]) -> Iterator[str]:
         first, *others = (run.experiment for run in arm.counted)
         if mixed := sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
             yield f"The runs of {arm.name} differ in more than their seed: {', '.join(mixed)}."
-    if len({arm.steps for arm in arms if arm.steps and arm.trains}) > 1:
+    full = [run for arm in arms for run in arm.counted if run.steps and run.trains and not run.finished_early]
+    if len({run.steps for run in full}) > 1:
         yield "The arms have run different numbers of steps, so their figures are not like for like."
+
+
+def input_notes(arms: Sequence[Arm], summaries: Sequence[ArmSummary], found: Sequence[Difference]) -> Iterator[str]:
+    runs = [run for arm in arms for run in arm.runs]
+    for run in runs:
+        if names := edited([run.history]):
+            yield f"{run.folder.path.name} was resumed after an edit to: {', '.join(names)}."
+    unrecorded = [run for run in runs if not run.launches or run.launches[0].start_step]
+    if unrecorded and (found or runs[1:]):
+        who = f"{len(unrecorded)} runs" if unrecorded[3:] else ", ".join(run.folder.path.name for run in unrecorded)
+        yield f"There is no record of the data, code and models of {who}, so an edit to those would not show."
+    if any(MARK.search(str(arm.settings)) for arm in summaries):
+        yield (
+            "A hidden value is in its run's configs/resolved.toml, which only the owner can read. "
+            "The runs of two owners have different marks even for the same value."
+        )
 
 
 def support_notes(arms: Sequence[Arm]) -> Iterator[str]:

@@ -1,23 +1,29 @@
 """Each arm's reward less its baseline's, with an interval and a verdict."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from prime_rl.compare.baselines import Question, matches, steps_to_compare
-from prime_rl.compare.evals import HeldOutReward, Prompt
+from prime_rl.compare.edits import edited, unlike_scoring
+from prime_rl.compare.evals import HeldOutReward
 from prime_rl.compare.intervals import Estimate, clear_together, estimate_difference
 from prime_rl.compare.measures import LAST_THREE, mean
 from prime_rl.compare.runs import Arm, StoredRun, eval_rewards
+from prime_rl.compare.scores import Prompt, prompt_scores
 from prime_rl.errors import UserError
 from prime_rl.monitors.metrics import REWARD
+from prime_rl.run.provenance import inputs_of_eval
 
 TRAINING_LABEL = "Training reward, last 3 steps"
+SCORE_ANEW = "To score both sides anew, run `evals RUN` on each run, and compare the results."
 
 
 class Side(msgspec.Struct, frozen=True):
@@ -41,7 +47,9 @@ class Difference(msgspec.Struct, frozen=True):
     same_seeds: bool  # whether the runs were paired seed by seed
     prompts: int | None  # that every run scored. None if some run has no scores for each prompt
     prompts_left_out: int
-    verdict: Literal["ahead", "behind", "can't tell"] = "can't tell"  # allows for all the other differences
+    # It allows for all the other differences.
+    verdict: Literal["ahead", "behind", "can't tell", "no verdict"] = "can't tell"
+    objection: str | None = None  # why there is no verdict, and what to do
 
     @property
     def covers_seeds(self) -> bool:
@@ -55,6 +63,7 @@ class Difference(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class Scored:
     run: StoredRun
+    step: int  # before the arm's, if the run finished early
     reward: float
     by_prompt: Mapping[Prompt, float]
 
@@ -101,40 +110,90 @@ def differences(arms: Sequence[Arm], question: Question) -> list[Difference]:
         raise UserError(
             f"No arm and its baseline have evals of those steps. There are evals of: {sorted(steps) or 'none'}."
         )
-    clear = clear_together([estimate for _, estimate in found])
+    clear = iter(clear_together([estimate for each, estimate in found if not each.objection]))
     return [
-        msgspec.structs.replace(each, verdict="ahead" if each.mean > 0 else "behind") if is_clear else each
-        for (each, _), is_clear in zip(found, clear, strict=True)
+        msgspec.structs.replace(each, verdict="ahead" if each.mean > 0 else "behind")
+        if not each.objection and next(clear)
+        else each
+        for each, _ in found
     ]
 
 
 def _in_evals(
     pairs: Sequence[tuple[Arm, Arm]], rewards: Sequence[HeldOutReward], question: Question
 ) -> Iterator[tuple[Difference, Estimate]]:
-    def results(arm: Arm, step: int, reward: HeldOutReward) -> Results:
-        curves = ((run, run.evals.curve(reward.metric)) for run in arm.runs)
-        runs = [Scored(run, curve[step], run.evals.scores(step, reward)) for run, curve in curves if step in curve]
-        return Results.of(arm, step, runs)
-
     for reward in rewards:
-        for arm, baseline in pairs:
-            if steps := steps_to_compare(arm, baseline, reward.metric, question):
-                own, other = results(arm, steps[0], reward), results(baseline, steps[1], reward)
-                yield _difference(reward.metric, reward.label, own, other)
+        for pair in pairs:
+            if steps := steps_to_compare(*pair, reward.metric, question):
+                yield _in_one_eval(reward, list(zip(pair, steps, strict=True)))
+
+
+def _in_one_eval(reward: HeldOutReward, sides: Sequence[tuple[Arm, int]]) -> tuple[Difference, Estimate]:
+    own, other = (_evals_of(arm, step, reward.metric) for arm, step in sides)
+    evals = [*own, *other]
+    by_prompt = prompt_scores([run.evals.outcomes(step, reward) for run, step in evals])
+    scored = [
+        Scored(run, step, fmean(scores.values()) if scores else run.evals.curve(reward.metric)[step], scores or {})
+        for (run, step), scores in zip(evals, by_prompt, strict=True)
+    ]
+    results = Results.of(*sides[0], scored[: len(own)]), Results.of(*sides[1], scored[len(own) :])
+    return _difference(reward.metric, reward.label, *results, _objection_to_evals(scored, reward))
+
+
+def _evals_of(arm: Arm, step: int, metric: str) -> list[tuple[StoredRun, int]]:
+    """Where the arm's last step is that of an early finish, a run that is merely passing it has no final result."""
+    is_early_end = step == arm.steps and all(run.finished_early for run in arm.counted)
+    steps = ((run, run.eval_step(metric, step)) for run in (arm.counted if is_early_end else arm.runs))
+    return [(run, its_step) for run, its_step in steps if its_step is not None]
+
+
+def _objection_to_evals(evals: Sequence[Scored], reward: HeldOutReward) -> str | None:
+    if _unlike_rewards([each.run.reward_settings(in_evals=True) for each in evals], reward.source):
+        return f"the evals have different `rewards`. {SCORE_ANEW} Give both the same rewards."
+    recorded = [inputs for each in evals if (inputs := inputs_of_eval(each.run.launches, each.step))]
+    if unlike := sorted({name for pair in combinations(recorded, 2) for name in unlike_scoring(*pair)}):
+        return f"the evals were scored with different data or code: {', '.join(unlike)}. {SCORE_ANEW}"
+    if any(not each.by_prompt and each.run.evals.omits_failures(each.step, reward.metric) for each in evals):
+        return f"an eval left out its failed rollouts, and has no record of which they were. {SCORE_ANEW}"
+    return None
+
+
+def _unlike_rewards(settings: Sequence[Mapping[str, list[dict[str, Any]]]], source: str = "") -> bool:
+    """Whether that source, or else any, has other rewards in one than in another. Those that are only logged may."""
+
+    def paid(rewards: list[dict[str, Any]]) -> str:
+        return str(sorted(json.dumps(each | {"name": ""}, sort_keys=True) for each in rewards if each["weight"]))
+
+    names = {name for each in settings for name in each if source in ("", name)}
+    return any(len({paid(each[name]) for each in settings if name in each}) > 1 for name in names)
 
 
 def _in_training(pairs: Sequence[tuple[Arm, Arm]]) -> Iterator[tuple[Difference, Estimate]]:
     def results(arm: Arm) -> Results:
         rewards = ((run, mean(REWARD, LAST_THREE)(run.rows)) for run in arm.counted)
-        return Results.of(arm, arm.steps, [Scored(run, reward, {}) for run, reward in rewards if reward is not None])
+        scored = [Scored(run, run.steps, reward, {}) for run, reward in rewards if reward is not None]
+        return Results.of(arm, arm.steps, scored)
 
     for arm, baseline in pairs:
         own, other = results(arm), results(baseline)
         if own.runs and other.runs and (arm.steps == baseline.steps or (arm.is_finished and baseline.is_finished)):
-            yield _difference(REWARD, TRAINING_LABEL, own, other)
+            runs = [each.run for each in (*own.runs, *other.runs)]
+            yield _difference(REWARD, TRAINING_LABEL, own, other, _objection_to_training(runs))
 
 
-def _difference(metric: str, label: str, own: Results, other: Results) -> tuple[Difference, Estimate]:
+def _objection_to_training(runs: Sequence[StoredRun]) -> str | None:
+    """A training reward depends on all of a run's data and code."""
+    if _unlike_rewards([run.reward_settings(in_evals=False) for run in runs]):
+        return f"the runs have different `rewards`, and no evals. {SCORE_ANEW} Give both the same rewards."
+    last = [run.launches[-1] for run in runs if run.launches]
+    if unlike := edited([{name: (digest,) for name, digest in (each.data | each.code).items()} for each in last]):
+        return f"the runs have no evals, and trained with different data or code: {', '.join(unlike)}. {SCORE_ANEW}"
+    return None
+
+
+def _difference(
+    metric: str, label: str, own: Results, other: Results, objection: str | None
+) -> tuple[Difference, Estimate]:
     seeds = [seed for seed in own.by_seed if seed in other.by_seed]
     # In a pair that has just begun, a seed is compared with its like. Elsewhere a lone run meets all of the other's.
     is_first_round = min(len(own.by_seed), len(other.by_seed)) == 1 and bool(own.arm.pair and other.arm.pair)
@@ -147,14 +206,16 @@ def _difference(metric: str, label: str, own: Results, other: Results) -> tuple[
     if all(scored) and not prompts:  # the prompts themselves may be the difference, however many seeds agree
         estimate = Estimate(estimate.mean, parts=[], num_scores=1)
 
-    is_counted = all(each.run.rollouts for each in (*own.runs, *other.runs))
+    runs = [each.run for each in (*own.runs, *other.runs)]
+    has_curves = not objection and all(run.rollouts and not edited([run.history]) for run in runs)
 
     def side(results: Results, its_scores: np.ndarray) -> Side:
         left_out = len(results.arm.runs) - len(results.runs)
-        rollouts = _rollouts_to_match(results, other, metric) if is_counted else None
-        return Side(results.arm.name, results.step, float(its_scores.mean()), len(its_scores), left_out, rollouts)
+        rollouts = _rollouts_to_match(results, other, metric) if has_curves else None
+        step = max(each.step for each in results.runs)
+        return Side(results.arm.name, step, float(its_scores.mean()), len(its_scores), left_out, rollouts)
 
-    margin = estimate.margin()
+    margin = None if objection else estimate.margin()
     difference = Difference(
         metric=metric,
         label=label,
@@ -165,6 +226,8 @@ def _difference(metric: str, label: str, own: Results, other: Results) -> tuple[
         same_seeds=same_seeds,
         prompts=len(prompts) if all(scored) else None,
         prompts_left_out=len(set.union(*scored)) - len(prompts) if all(scored) else 0,
+        verdict="no verdict" if objection else "can't tell",
+        objection=objection,
     )
     return difference, estimate
 
@@ -177,9 +240,14 @@ def _rollouts_to_match(results: Results, baseline: Results, metric: str) -> int 
         return None
     if (first := next((step for step in curve if curve[step] >= target[baseline.step]), None)) is None:
         return None
-    return round(fmean(each.run.rollouts[first] for each in results.runs))
+    return round(fmean(each.run.rollouts[min(first, each.run.steps)] for each in results.runs))
 
 
 def _mean_curve(results: Results, metric: str) -> dict[int, float]:
-    first, *others = curves = [each.run.evals.curve(metric) for each in results.runs]
-    return {step: fmean(curve[step] for curve in curves) for step in first if all(step in curve for curve in others)}
+    curves = {each.run: each.run.evals.curve(metric) for each in results.runs}
+    means = {}
+    for step in sorted({results.step}.union(*curves.values())):
+        values = [curve[own] for run, curve in curves.items() if (own := run.eval_step(metric, step)) is not None]
+        if len(values) == len(curves):
+            means[step] = fmean(values)
+    return means

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
+from prime_rl.compare.scores import Outcomes
 from prime_rl.errors import UserError
 from prime_rl.monitors.metrics import Row, points_of
 from prime_rl.monitors.settings import eval_samplings
@@ -16,8 +16,6 @@ from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Report, read_report
 
 MEAN_REWARD = re.compile(r"eval/(?:(.+)/)?(?<!/rewards/)reward/mean")
-
-Prompt = tuple[str, str]  # its source and its key
 
 
 @dataclass(frozen=True, order=True)
@@ -41,10 +39,13 @@ class StoredEvals:
         self._folder, self._settings = folder, settings
         self._reports: dict[int, Report | None] = {}
         means: dict[int, dict[str, float]] = defaultdict(dict)
+        self._with_failures: dict[int, set[str]] = defaultdict(set)  # the means that some failed rollout belongs in
         for row in rows:
             for name, step, value in points_of(row):
                 if name.startswith("eval/") and MEAN_REWARD.fullmatch(name):
                     means[step][name] = value
+                elif name.startswith("eval/") and name.endswith("/dropped_fraction") and value:
+                    self._with_failures[step].add(name.removesuffix("dropped_fraction") + "reward/mean")
         self._means = dict(sorted(means.items()))
 
     def curve(self, metric: str) -> dict[int, float]:
@@ -60,16 +61,23 @@ class StoredEvals:
 
         return set(map(parse, {metric for means in self._means.values() for metric in means}))
 
-    def scores(self, step: int, reward: HeldOutReward) -> dict[Prompt, float]:
-        """The mean of each prompt's rollouts. Empty if the run kept none, as those of the first release did not."""
+    def outcomes(self, step: int, reward: HeldOutReward) -> list[Outcomes]:
+        """Of each source. Empty if the run kept no scores for each prompt, as those of the first release did not."""
+        if (report := self._report(step)) is None:
+            return []
+        chosen = (each for each in report.scores if each.sampling == reward.sampling)
+        return [Outcomes.of(each, report) for each in chosen if reward.source in ("", each.source)]
+
+    def omits_failures(self, step: int, metric: str) -> bool:
+        """Whether a mean may leave out failed rollouts, as it did before they were recorded."""
+        if metric not in self._with_failures.get(step, ()):
+            return False
         report = self._report(step)
-        return {
-            (scores.source, key): fmean(rewards)
-            for scores in (report.scores if report else ())
-            if scores.sampling == reward.sampling and reward.source in ("", scores.source)
-            for key, rewards in scores.rewards.items()
-            if rewards
-        }
+        return not (report and any(each.failed is not None for each in report.scores))
+
+    @property
+    def omits_any_failures(self) -> bool:
+        return any(self.omits_failures(step, each) for step, metrics in self._with_failures.items() for each in metrics)
 
     def _samplings(self) -> Collection[str]:
         """A metric's name doesn't tell a sampling from a source."""

@@ -71,6 +71,7 @@ SECTIONS = {
         Measure("eval_reward", "Held-out reward, latest", latest(metrics.EVAL_REWARD)),
         Measure("teacher_kl", "Teacher KL, last 3 steps", mean(metrics.TEACHER_KL, LAST_THREE), ".3g"),
         Measure("loss", "Loss, last 3 steps", supervised_loss),
+        Measure("val_loss", "Validation loss, latest", latest("val/loss")),
         Measure("entropy", "Entropy, last 3 steps", mean(metrics.ENTROPY, LAST_THREE)),
         Measure("full_vocab_entropy", "Whole-vocabulary entropy", mean(metrics.FULL_ENTROPY, LAST_THREE)),
     ],
@@ -117,6 +118,7 @@ CURVES = {
     metrics.KEPT_MASS: "Kept mass",
     "time/model_call": "Model call, seconds",
     "loss/mean": "Loss",
+    "val/loss": "Validation loss",
 }
 
 FURTHER_EVAL = "eval_reward/"  # and the name of a sampling: the key of its measure

@@ -46,5 +46,6 @@ def publish(
     tell(f"Report: {output / REPORT_FILE}")
 
     process = WandbProcess("prime_rl.compare.wandb_summary", tell, lambda text: tell(f"Warning: {text}", "yellow"))
-    process.start(wandb, output, uuid.uuid4().hex[:12], f"{wandb.name or title}-comparison", {"arm": "comparison"})
+    name = f"{wandb.with_environment().name or title}-comparison"
+    process.start(wandb, output, uuid.uuid4().hex[:12], name, {"arm": "comparison"})
     process.finish(success=True)

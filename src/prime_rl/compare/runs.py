@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from prime_rl.compare.edits import History, history
 from prime_rl.compare.evals import HeldOutReward, StoredEvals
 from prime_rl.configs.commands import ServerOnlyConfig, SFTConfig
 from prime_rl.configs.paired import PairedConfig, PlannedArm
@@ -23,6 +24,7 @@ from prime_rl.files.records import read_record
 from prime_rl.monitors.metrics import Row, read_rows
 from prime_rl.monitors.settings import train_sampling
 from prime_rl.run.folder import RunFolder, stored_settings
+from prime_rl.run.provenance import Inputs, read_inputs
 from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo
 
@@ -32,16 +34,26 @@ MAX_STEPS_WITHOUT_SAMPLES = 100
 MAX_DEPTH = 2  # an output folder, a pair in it, and the pair's runs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StoredRun:
     folder: RunFolder
     info: RunInfo
     settings: dict[str, Any]
     rows: list[Row]
+    launches: list[Inputs]  # empty for a run that recorded none
 
     @property
     def steps(self) -> int:
         return int(self.rows[-1]["step"]) if self.rows else 0
+
+    @property
+    def finished_early(self) -> bool:
+        """With nothing left to learn. Its last weights then stand for those of every later step."""
+        return self.info.early_finish is not None and self.info.finished_step is not None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finished_early or self.steps >= self.settings.get("max_steps", 0)
 
     @property
     def trains(self) -> bool:
@@ -58,23 +70,40 @@ class StoredRun:
         totals = list(accumulate(int(row.get("train/rollouts", 0)) for row in self.rows))
         return {0: 0, **{int(row["step"]): n for row, n in zip(self.rows, totals, strict=True)}} if any(totals) else {}
 
+    def eval_step(self, metric: str, step: int) -> int | None:
+        """The step of the eval that scored its weights as they were after `step`, if there is one."""
+        last = min(step, self.info.finished_step or step) if self.finished_early else step
+        return last if last in self.evals.curve(metric) else None
+
+    @cached_property
+    def history(self) -> History:
+        return history(self.launches)
+
+    @cached_property
+    def config(self) -> ServerOnlyConfig | SFTConfig | None:
+        """None if this version can't read its settings."""
+        for model in (ServerOnlyConfig, SFTConfig):
+            with suppress(ValidationError, UserError):
+                return model.model_validate(self.settings)
+        return None
+
     @cached_property
     def experiment(self) -> dict[str, Any]:
-        """Its settings by dotted key, without its seed and names."""
+        """Its settings by dotted key, without its seed and names. A key that is newer than the run has its default."""
         labels = tuple(f"{label}." for label in LABELS)
-        flat = flatten(_with_defaults(self.settings)) if self.settings else {}
+        flat = flatten(self.config.as_data() if self.config else self.settings) if self.settings else {}
         flat.pop("trainer.model", None)  # empty without LoRA, where the keys of `lora` already show the difference
         if sampling := train_sampling(self.settings):
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}
 
-
-def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """A key that is newer than a run had its default there, and is no difference from a run that stored it."""
-    for model in (ServerOnlyConfig, SFTConfig):
-        with suppress(ValidationError, UserError):
-            return model.model_validate(settings).as_data()
-    return settings
+    def reward_settings(self, *, in_evals: bool) -> dict[str, list[dict[str, Any]]]:
+        """The `rewards` of each source. Evals with no sources of their own use those of training."""
+        with suppress(UserError):
+            train, named = self.config.as_rl().orchestrator.sources() if self.config else ([], [])
+            sources = named if in_evals and named else train
+            return {source.name: [each.model_dump(mode="json") for each in source.rewards] for source in sources}
+        return {}
 
 
 @dataclass(frozen=True)
@@ -98,28 +127,31 @@ class Arm:
 
     @property
     def is_finished(self) -> bool:
-        """Whether some run has done all its steps."""
-        return any(run.steps >= run.settings.get("max_steps", 0) for run in self.runs)
+        """Whether some run is."""
+        return any(run.is_finished for run in self.runs)
 
     @property
     def steps(self) -> int:
-        return max(run.steps for run in self.runs)
+        return max(run.steps for run in self.counted)
 
-    @property
+    @cached_property
     def counted(self) -> list[StoredRun]:
-        """The runs that got furthest. Averaging in one that stopped early would pass for spread."""
-        return [run for run in self.runs if run.steps == self.steps]
+        """The runs that got furthest or finished early. Averaging in one that was stopped would pass for spread."""
+        has_early = any(run.finished_early for run in self.runs)
+        others = [run for run in self.runs if not run.finished_early and (run.is_finished or not has_early)]
+        furthest = max((run.steps for run in others), default=None)
+        return [run for run in self.runs if run.finished_early or (run in others and run.steps == furthest)]
 
 
 def read_settings(folder: RunFolder) -> dict[str, Any]:
-    """Empty for a run that stopped before it saved them."""
+    """With their secrets hidden. Empty for a run that stopped before it saved them."""
     return hide_secrets(stored_settings(folder))
 
 
 def pair_table(folder: RunFolder) -> PairedConfig | None:
     """None also for one that this version can't read: its arms still compare, in the order of their names."""
-    with suppress(KeyError, ValidationError):
-        return PairedConfig.model_validate(stored_settings(folder)["paired"])  # an arm `one_token` is no secret
+    with suppress(KeyError, TypeError, ValidationError):  # before there was `plain_names`, all names were plain
+        return PairedConfig.model_validate({"plain_names": True} | stored_settings(folder)["paired"])
     return None
 
 
@@ -127,7 +159,7 @@ def read_run(path: Path) -> StoredRun:
     folder = RunFolder(path)
     rows = {row["step"]: row for row in read_rows(folder.metrics)}
     info = read_record(folder.marker, RunInfo)
-    return StoredRun(folder, info, read_settings(folder), [rows[step] for step in sorted(rows)])
+    return StoredRun(folder, info, read_settings(folder), [rows[step] for step in sorted(rows)], read_inputs(folder))
 
 
 def rollout_report(folder: RunFolder, step: int, part: Part = "orchestrator") -> Report | None:
@@ -174,15 +206,19 @@ def find_runs(paths: Sequence[Path]) -> list[StoredRun]:
 
 
 def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
-    """Group by arm within a pair. Other runs are grouped if they differ only in seed and names."""
-    groups: dict[object, list[StoredRun]] = {}
+    """Group by arm within a pair, and other runs if they differ only in seed and names. An edit splits a group."""
+    alike: dict[object, list[StoredRun]] = {}
     for run in runs:
         path = run.folder.path
         by_settings = json.dumps(run.experiment, sort_keys=True, default=str) if run.settings else path
-        groups.setdefault((path.parent, run.info.arm) if run.info.arm else by_settings, []).append(run)
+        alike.setdefault((path.parent, run.info.arm) if run.info.arm else by_settings, []).append(run)
+    groups, paths = [], []
+    for edits, group in (each for same in alike.values() for each in enumerate(_by_inputs(same))):
+        suffix = "" if not (edits and group[0].info.arm) else f" (edited {edits})" if edits > 1 else " (edited)"
+        groups.append(group)
+        paths.append(group[0].folder.path.parent / (group_name(group) + suffix))
 
     # Names that clash take on the folders above them until they differ.
-    paths = [group[0].folder.path.parent / group_name(group) for group in groups.values()]
     depths = [1] * len(paths)
     for _ in range(max(len(path.parts) for path in paths)):
         names = [str(Path(*path.parts[-depth:])) for path, depth in zip(paths, depths, strict=True)]
@@ -192,8 +228,16 @@ def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
     pairs = {home: pair_table(RunFolder(home)) for home in homes}
     return [
         Arm(name, group, pairs[group[0].folder.path.parent] if group[0].info.arm else None)
-        for name, group in zip(names, groups.values(), strict=True)
+        for name, group in zip(names, groups, strict=True)
     ]
+
+
+def _by_inputs(runs: list[StoredRun]) -> list[list[StoredRun]]:
+    """Runs that recorded no inputs stay with the others, unless those differ among themselves."""
+    groups: dict[object, list[StoredRun]] = {}
+    for run in runs:
+        groups.setdefault(tuple(run.history.items()), []).append(run)
+    return list(groups.values()) if len(groups.keys() - {()}) > 1 else [runs]
 
 
 def group_name(runs: Sequence[StoredRun]) -> str:
@@ -205,4 +249,5 @@ def eval_rewards(arms: Sequence[Arm]) -> list[HeldOutReward]:
     """Under each sampling: that of all sources together, and of each if there are several."""
     rewards = {reward for arm in arms for run in arm.runs for reward in run.evals.rewards()}
     sources = Counter(reward.sampling for reward in rewards if reward.source)
-    return sorted(reward for reward in rewards if not reward.source or sources[reward.sampling] > 1)
+    repeats = {each for each in rewards if sources[each.sampling] == 1 and HeldOutReward(each.sampling) in rewards}
+    return sorted(reward for reward in rewards if not reward.source or reward not in repeats)

@@ -67,9 +67,9 @@ def figure_cell(measure: Measure, figure: Figure | None, least: float) -> Cell:
 
 def run_cells(arm: ArmSummary) -> tuple[Cell, Cell]:
     counted = [run for run in arm.runs if run.counted]
-    steps, planned = counted[0].steps, counted[0].max_steps or 0
     seeds = ", ".join(MISSING if run.seed is None else str(run.seed) for run in counted)
-    return Cell(seeds), Cell(f"{steps} of {planned}" if steps < planned else str(steps))
+    steps, planned = sorted({run.steps for run in counted}), counted[0].max_steps or 0
+    return Cell(seeds), Cell(", ".join(map(str, steps)) + (f" of {planned}" if steps[0] < planned else ""))
 
 
 def sections(comparison: Comparison) -> dict[str, Lines]:

@@ -20,9 +20,9 @@ class VerdictTable:
 
 
 def verdict(difference: Difference) -> str:
-    if difference.verdict != "can't tell":
+    if difference.verdict in ("ahead", "behind"):
         return difference.verdict + ("" if difference.covers_seeds else " in these runs")
-    return "can't tell*" if _is_clear_alone(difference) else "can't tell"
+    return difference.verdict + ("*" if _is_clear_alone(difference) else "")
 
 
 def _is_clear_alone(difference: Difference) -> bool:
@@ -79,6 +79,7 @@ def own_name(difference: Difference) -> str:
 def verdict_notes(differences: Sequence[Difference]) -> Iterator[str]:
     if any(each.label == TRAINING_LABEL for each in differences):
         yield "No run has an eval. A training reward also depends on how each arm samples, and is not held out."
+    differences = [each for each in differences if not each.objection]
     if len(differences) > 1:
         yield (
             f"Each interval is for its difference alone. The verdicts allow for there being {len(differences)}: "

@@ -39,11 +39,10 @@ def _difference_row(difference: Difference) -> dict[str, Any]:
     }
 
 
-def panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
+def text_panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
+    """Those that have prompts and replies."""
     import wandb
 
-    names = [arm.name for arm in comparison.arms]
-    lines = [[label, *map(str, cells)] for part in sections(comparison).values() for label, cells in part.items()]
     samples = []
     for arm in comparison.arms:
         run = next(run for run in arm.runs if run.counted)
@@ -51,11 +50,18 @@ def panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
         for sample in kept:
             sizes = " ".join(str(token.mask_size) for token in sample.tokens if token.mask_size)
             samples.append([arm.name, step, sample.source, sample.prompt, sample.answer, sample.reward, sizes])
-    logged = {
-        TABLE: wandb.Table(columns=[".", *names], data=lines),  # no folder, and so no arm, has that name
+    return {
         SAMPLES: wandb.Table(columns=["arm", "step", "source", "prompt", "answer", "reward", "masks"], data=samples),
         REPORT: wandb.Html((directory / REPORT_FILE).read_text("utf-8"), inject=False, data_is_not_path=True),
     }
+
+
+def panels(comparison: Comparison) -> dict[str, Any]:
+    import wandb
+
+    names = [arm.name for arm in comparison.arms]
+    lines = [[label, *map(str, cells)] for part in sections(comparison).values() for label, cells in part.items()]
+    logged = {TABLE: wandb.Table(columns=[".", *names], data=lines)}  # no folder, and so no arm, has that name
     if rows := list(map(_difference_row, comparison.differences)):
         logged[DIFFERENCES] = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
     bounds, shares = mask_shares(comparison.arms)
@@ -78,7 +84,8 @@ def workspace(comparison: Comparison, entity: str, job: WandbJob) -> "Workspace"
     by_arm = all(run.arm for run in runs) and len({run.arm for run in runs}) == len(comparison.arms)
     titles = curves_with(comparison.samplings)
     curves = [reports.LinePlot(title=title, x="step", y=[metric]) for metric, title in titles.items()]
-    names = [*[DIFFERENCES] * bool(comparison.differences), TABLE, SAMPLES]
+    names = [*[DIFFERENCES] * bool(comparison.differences), TABLE, *[SAMPLES] * bool(job.samples)]
+    report = [reports.MediaBrowser(media_keys=[REPORT])] if job.samples else []
     tables = [reports.WeavePanelSummaryTable(table_name=name) for name in names]
     histogram = reports.CustomChart(
         query={"summaryTable": {"tableKey": f"{HISTOGRAM}_table"}},  # where `wandb.plot.bar` puts its data
@@ -92,9 +99,7 @@ def workspace(comparison: Comparison, entity: str, job: WandbJob) -> "Workspace"
         name=re.sub(r"[^\w .-]", "", job.name),  # W&B refuses emoji here
         sections=[
             workspaces.Section(name="Arms", panels=curves, is_open=True),
-            workspaces.Section(
-                name="Comparison", panels=[*tables, histogram, reports.MediaBrowser(media_keys=[REPORT])]
-            ),
+            workspaces.Section(name="Comparison", panels=[*tables, histogram, *report]),
         ],
         settings=workspaces.WorkspaceSettings(x_axis="step", max_runs=len(runs) + 1),
         runset_settings=workspaces.RunsetSettings(
@@ -106,7 +111,7 @@ def workspace(comparison: Comparison, entity: str, job: WandbJob) -> "Workspace"
 
 def log_comparison(run: "wandb.Run", job: WandbJob, parent: Parent) -> None:
     comparison = read_record(Path(job.directory) / COMPARISON_FILE, Comparison)
-    run.log(panels(comparison, Path(job.directory)))
+    run.log(panels(comparison) | (text_panels(comparison, Path(job.directory)) if job.samples else {}))
     if not run.offline:
         try:
             tell(f"W&B workspace: {workspace(comparison, run.entity, job).save().url}")

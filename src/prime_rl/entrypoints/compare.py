@@ -1,6 +1,7 @@
 """`compare`: set runs side by side."""
 
 import argparse
+import os
 from pathlib import Path
 
 
@@ -21,7 +22,7 @@ def parser() -> argparse.ArgumentParser:
         "--output-dir",
         metavar="DIR",
         type=Path,
-        help="where the files go (default: RUN if there is one, and outputs/comparison if there are several)",
+        help="where the files go (default: RUN if there is one and you can write to it, or else outputs/comparison)",
     )
     parser.add_argument("--wandb", action="store_true", help="also log to the W&B project of the first run")
     return parser
@@ -36,12 +37,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     wandb = WandbConfig(mode="disabled")
     if arguments.wandb:
-        stored = find_runs(arguments.runs[:1])[0].settings.get("monitors", {}).get("wandb", {})
-        mode = "offline" if stored.get("mode") == "offline" else "auto"
-        place = {key: stored[key] for key in ("project", "entity", "group") if key in stored}
-        wandb = WandbConfig.model_validate({**place, "mode": mode})
-    default = arguments.runs[0] if len(arguments.runs) == 1 else Path("outputs/comparison")
-    question = Question(*(getattr(arguments, name, None) for name in ("baseline", "step", "baseline_step")))
+        tables = [run.settings.get("monitors", {}).get("wandb", {}) for run in find_runs(arguments.runs)]
+        mode = "offline" if tables[0].get("mode") == "offline" else "auto"
+        place = {key: tables[0][key] for key in ("project", "entity", "group") if key in tables[0]}
+        samples = min(table.get("samples", 0) for table in tables)  # text is sent only if every run has sent its own
+        wandb = WandbConfig.model_validate({**place, "mode": mode, "samples": samples})
+    first, *others = arguments.runs
+    default = first if not others and os.access(first, os.W_OK, effective_ids=True) else Path("outputs/comparison")
+    question = Question(arguments.baseline, arguments.step, arguments.baseline_step)
     publish(arguments.runs, arguments.output_dir or default, wandb, arguments.style or "table", question)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from prime_rl.errors import UserError
 from prime_rl.monitors.console import shortened
 from prime_rl.monitors.metrics import Row
-from prime_rl.monitors.reading import plain, split
+from prime_rl.monitors.reading import plain
 from prime_rl.monitors.wandb_process import WandbJob
 from prime_rl.rollouts.selection import sample
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts
@@ -49,7 +49,7 @@ def _read(folder: RunFolder, step: int, *, is_eval: bool) -> list[Transcript]:
 
 
 def _line(step: int, transcript: Transcript) -> dict[str, Any]:
-    prompt, rest = split(transcript)
+    prompt, rest = transcript.split()
     task = {name: value for name, value in transcript.task.items() if name in TASK_FIELDS}
     texts = {"task": json.dumps(task, ensure_ascii=False), "prompt": plain(prompt), "completion": plain(rest)}
     return {

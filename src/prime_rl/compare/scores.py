@@ -1,0 +1,69 @@
+"""A score for each prompt of the evals that are compared, such that a failed rollout helps neither side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from prime_rl.run.evals import metric_prefix
+from prime_rl.run.reports import EvalScores, Report
+
+Prompt = tuple[str, str]  # its source and its key
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Of the rollouts of one eval, for one source under one sampling."""
+
+    source: str
+    rewards: dict[str, list[float]]  # by the prompt's key
+    failed: dict[str, int] = field(default_factory=dict)
+    nameless: int = 0  # prompts whose rollouts all failed, and whose keys were not recorded
+    is_whole: bool = True  # whether these account for every failed rollout
+
+    @classmethod
+    def of(cls, scores: EvalScores, report: Report) -> "Outcomes":
+        """Where failures were not recorded, they are worked out from the counts in the metrics."""
+        rewards = {key: values for key, values in scores.rewards.items() if values}
+        prefix = f"{metric_prefix(scores.sampling)}/{scores.source}"
+        share = report.metrics.get(f"{prefix}/dropped_fraction", 0)
+        if scores.failed is not None or not share:
+            return cls(scores.source, rewards, scores.failed or {})
+        sizes = (name.removeprefix(f"{prefix}/pass@") for name in report.metrics if name.startswith(f"{prefix}/pass@"))
+        size = max((int(each) for each in sizes if each.isdecimal()), default=0)
+        failed = {key: size - len(values) for key, values in rewards.items() if len(values) < size}
+        nameless = max(0, round(report.metrics.get(f"{prefix}/prompts", 0)) - len(rewards))
+        count = sum(failed.values()) + nameless * size
+        total = count + sum(map(len, rewards.values()))
+        return cls(scores.source, rewards, failed, nameless, is_whole=count > 0 and count == round(share * total))
+
+    @property
+    def keys(self) -> set[str]:
+        return self.rewards.keys() | self.failed.keys()
+
+
+def prompt_scores(evals: Sequence[Sequence[Outcomes]]) -> list[dict[Prompt, float] | None]:
+    """For each eval, the mean of each prompt's rollouts, or None if it isn't known which of them failed.
+
+    A failure scores 0, or the source's lowest reward in any of these evals if that is lower. With a floor of its own,
+    an eval would gain by failing wherever the others score lowest.
+    """
+    floors: dict[str, float] = defaultdict(float)
+    keys: dict[str, set[str]] = defaultdict(set)
+    for each in (each for sources in evals for each in sources):
+        floors[each.source] = min([floors[each.source], *map(min, each.rewards.values())])
+        keys[each.source] |= each.keys
+
+    def scores(sources: Sequence[Outcomes]) -> dict[Prompt, float] | None:
+        found = {}
+        for each in sources:
+            floor, absent = floors[each.source], keys[each.source] - each.keys if each.nameless else set()
+            if not each.is_whole or len(absent) > each.nameless:
+                return None
+            for key in each.keys:
+                found[each.source, key] = fmean(each.rewards.get(key, []) + [floor] * each.failed.get(key, 0))
+            failed_in_all = (f"failed #{number}" for number in range(each.nameless - len(absent)))
+            found |= {(each.source, key): floor for key in (*absent, *failed_in_all)}
+        return found
+
+    return list(map(scores, evals))

@@ -1,7 +1,5 @@
 """A function from a user's file or module."""
 
-import hashlib
-import importlib.util
 import inspect
 import pkgutil
 import reprlib
@@ -10,10 +8,10 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from prime_rl.errors import UserError
+from prime_rl.custom.files import import_file
+from prime_rl.errors import UserError, shortened
 
 
 class LoadedFunction:
@@ -57,7 +55,7 @@ class LoadedFunction:
         if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
             sys.path.append(folder)  # last, so that a user's file can't hide a library
         try:
-            module = _run_file(path) if is_file else pkgutil.resolve_name(source)
+            module = import_file(path) if is_file else pkgutil.resolve_name(source)
         except (Exception, SystemExit) as error:
             raise UserError(f"{_place_in_module(error)}Can't load the {self.title}: {_describe(error)}.") from error
         if not callable(function := getattr(module, name, None)):
@@ -88,21 +86,6 @@ class UserFunction(LoadedFunction):
             return self.function(inputs, **self.kwargs)
 
 
-def _run_file(path: Path) -> ModuleType:
-    """Once in a process, under a name that can't hide another module."""
-    name = f"_prime_rl_custom_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)  # dataclasses look their module up
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
 def _definition(function: Any) -> tuple[str, int]:
     """Through decorators and partials. For an object that can be called, it is that of `__call__`."""
     function = inspect.unwrap(getattr(function, "func", function))
@@ -119,4 +102,4 @@ def _place_in_module(error: BaseException) -> str:
 
 
 def _describe(error: BaseException) -> str:
-    return (str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}").rstrip(".: ")
+    return shortened(str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}").rstrip(".: ")

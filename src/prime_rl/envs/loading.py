@@ -14,9 +14,10 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.utils import loaders
 
 from prime_rl.configs.sources import SourceConfig
+from prime_rl.custom.files import import_file
 from prime_rl.envs import in_process, reverse_text
 from prime_rl.envs import table as table_taskset
-from prime_rl.errors import UserError
+from prime_rl.errors import UserError, shortened
 
 OWNER = "prime_rl"
 BUILT_IN: dict[str, dict[str, ModuleType]] = {
@@ -30,6 +31,8 @@ OLD_API = (
 
 
 def load_env(source: SourceConfig) -> vf.Env:
+    # verifiers' own loader, which it uses for a `file.py:function` in the table, makes modules that can't be pickled.
+    loaders.file_module = _file_module
     _offer_harness("in-process", in_process)
     try:
         config = loaders.resolve_env_config(_with_local_defaults(source.env or _env_of_table(source)))
@@ -39,7 +42,12 @@ def load_env(source: SourceConfig) -> vf.Env:
         problems = (f"env.{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
         raise UserError(f"The source {source.name!r} is not valid: {'; '.join(problems)}") from error
     except (ImportError, AttributeError, TypeError, ValueError, OSError) as error:  # all raised by verifiers' loaders
-        raise UserError(f"Can't load the source {source.name!r}: {OLD_API if _is_old_api(error) else error}") from error
+        problem = OLD_API if _is_old_api(error) else shortened(str(error))
+        raise UserError(f"Can't load the source {source.name!r}: {problem}") from error
+
+
+def _file_module(path: Path | str) -> ModuleType:
+    return import_file(Path(path).resolve())
 
 
 def _env_of_table(source: SourceConfig) -> dict[str, Any]:
@@ -93,7 +101,7 @@ def _plugin_id(given: str, kind: str) -> str:
     if given.endswith(".py"):
         if not (path := Path(given).expanduser()).is_file():
             raise ValueError(f"there is no file {path}")
-        _offer_harness(path.stem, own := loaders.file_module(str(path)))
+        _offer_harness(path.stem, own := _file_module(path))
         return _register(f"file_{zlib.crc32(bytes(path.resolve())):08x}", own)
     owner, _, name = given.rpartition("/")
     module = BUILT_IN[kind].get(_module_name(name))

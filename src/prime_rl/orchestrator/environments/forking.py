@@ -1,30 +1,25 @@
-"""Forking workers that have the environments already loaded, and ending them with all that they started."""
+"""Forking workers that have the libraries already imported, and ending them with all that they started."""
 
 import atexit
 import ctypes
 import gc
-import io
-import itertools
-import logging
 import mmap
+import multiprocessing.process
 import os
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import NoReturn
 
-import numpy as np
 import psutil
 
 from prime_rl.descendants import adopt_orphans, die_with_parent, kill_all_below
-
-logger = logging.getLogger(__name__)
 
 KILL_S = 1
 
@@ -57,21 +52,19 @@ class Fork:
 
 
 class Forker:
-    """A copy of this process as it is now, before it has an event loop or connections, which forks on request."""
+    """A copy of this process as it is now, which forks on request.
+
+    Make it before this process has an event loop, connections or any of the user's code, whose threads a copy lacks.
+    """
 
     def __init__(self, main: Callable[[socket.socket, Pulse], None]) -> None:
         self._requests, theirs = socket.socketpair()
-        _flush(files := instances_of(io.IOBase))  # or each copy would write out what they hold once more
-        if others := [each.name for each in threading.enumerate()[1:] if each.name != "tqdm_monitor"]:
-            logger.warning(
-                "A worker has none of the threads that loading has started (%s). Code that counts on one will time "
-                "out: start pools and clients in `Env.start`, or where they are first used.",
-                ", ".join(others),
-            )
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()  # or each copy would write out what it holds once more
         self._pid = os.fork()
         if not self._pid:
             self._requests.close()
-            _as_child(lambda: _serve(theirs, main, files))
+            _as_child(lambda: _serve(theirs, main))
         theirs.close()
 
     def fork(self) -> Fork:
@@ -90,26 +83,7 @@ class Forker:
         os.waitpid(self._pid, 0)
 
 
-def instances_of(*kinds: type) -> list[Any]:
-    """Among the objects that the garbage collector still tracks, which leaves out those of the libraries' imports."""
-    objects = gc.get_objects()
-    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, kinds)}
-    return list(itertools.compress(objects, map(wanted.__contains__, map(type, objects))))
-
-
-def run_exit_hooks() -> None:
-    """In a worker, do what Python would as it exits. The hooks from before the fork are the orchestrator's to run."""
-    atexit._run_exitfuncs()
-    _flush(instances_of(io.IOBase))
-
-
-def _flush(files: list[io.IOBase]) -> None:
-    for file in (sys.stdout, *files):
-        with suppress(OSError, ValueError):  # closed, or not for writing
-            file.flush()
-
-
-def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None], files: list[io.IOBase]) -> None:
+def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]) -> None:
     def keep(connection: int, shared: int) -> None:
         requests.close()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -127,8 +101,10 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
         pulse.pid = os.getpid()
         main(connection, pulse)
 
+    # The exit hooks and the children are the original's, and so is the main script, which a spawned pool would run.
     atexit._clear()
-    atexit.register(_flush, files)
+    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+    sys.modules["__main__"] = ModuleType("__main__")
     gc.freeze()  # or each copy's collections would touch, and so duplicate, every page
     signal.signal(signal.SIGTERM, lambda *_: None)  # if a whole job gets one, the orchestrator ends us in order
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
@@ -137,7 +113,6 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
             _as_child(lambda: keep(*descriptors))
         for descriptor in descriptors:
             os.close(descriptor)
-        np.random.seed()  # or all workers would draw the same numbers. Python's `random` sees to that itself
         requests.sendall(pid.to_bytes(4))
 
 

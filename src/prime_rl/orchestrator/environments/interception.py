@@ -23,6 +23,9 @@ FINGERPRINTS = {
     "verifiers.v1.env:Env._episode_agents": "175c6510",
     "verifiers.v1.interception.server:InterceptionServer.register": "840e7346",
     "verifiers.v1.interception.server:InterceptionServer.handle_request": "d2ee136c",
+    # What `variables.py` and `envs/loading.py` lean on.
+    "verifiers.v1.runtimes.backends.subprocess": "7427dace",
+    "verifiers.v1.utils.loaders:plugged_fn": "fd9dd004",
 }
 # Stands for the policy in an agent's settings. Nothing is sent to its address: `_PolicyInterception` steps in.
 POLICY_CLIENT = vf.TrainClientConfig(base_url="http://127.0.0.1/v1", api_key_var="PRIME_RL_UNUSED")

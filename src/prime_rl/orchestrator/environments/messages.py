@@ -8,11 +8,13 @@ from contextlib import suppress
 import msgspec
 
 from prime_rl.custom.rewards import Scores
+from prime_rl.errors import shortened
 from prime_rl.orchestrator import groups
 from prime_rl.orchestrator.groups import Dropped
 from prime_rl.rollouts.turns import Completion
 
 LENGTH_BYTES = 4
+MAX_TEXT_CHARS = 1_000_000  # of any text from a worker, such as a tool's result. An error has a lower limit
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -51,18 +53,27 @@ class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
+class Load(msgspec.Struct, frozen=True):
+    """A source for a worker to load and hold ready."""
+
+    env: int  # what later messages call it
+    config: bytes  # its `SourceConfig`, by cloudpickle
+    columns: list[str] | None = None  # of its table, if the worker is to score groups and so needs the rewards
+
+
 class Start(_Message, frozen=True):
-    envs: list[int]  # those to hold ready
+    sources: list[Load]
+    files: dict[str, bytes]  # users' code as the run first read it, by path
 
 
 class Ready(_Message, frozen=True):
-    pass
+    files: dict[str, bytes]  # those of `Start`, and any that it has read itself
 
 
 class Play(_Message, frozen=True):
     episode: int  # from 1
     env: int
-    task: bytes  # see `TaskCodec`
+    task: bytes  # see `TaskCodec`. Empty for the same as last time, since a group's episodes come in a row
     max_tokens: int
 
 
@@ -99,6 +110,12 @@ class Played(_Message, frozen=True):
     result: Result
 
 
+class PlayAgain(_Message, frozen=True):
+    """In place of `Played`: the episode was cut off through no fault of its own, and this worker can now play it."""
+
+    episode: int
+
+
 class Failed(_Message, frozen=True):
     """The run can't go on."""
 
@@ -109,13 +126,13 @@ class Close(_Message, frozen=True):
     """Asks the worker to clear up, and is its answer when it has."""
 
 
-Message = Start | Ready | Play | ScoreGroup | Ask | Answer | Cancel | Played | Failed | Close
+Message = Start | Ready | Play | ScoreGroup | Ask | Answer | Cancel | Played | PlayAgain | Failed | Close
 _decoder = msgspec.msgpack.Decoder(Message)
 
 
 def sendable(text: str) -> str:
-    """An error may quote half of a character, which UTF-8 can't hold."""
-    return text.encode(errors="backslashreplace").decode()
+    """Cut to `MAX_TEXT_CHARS`, and with an escape for any half of a character, which UTF-8 can't hold."""
+    return shortened(text.encode(errors="backslashreplace").decode(), MAX_TEXT_CHARS)
 
 
 class Channel:

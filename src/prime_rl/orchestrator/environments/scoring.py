@@ -4,8 +4,9 @@ import asyncio
 from contextvars import ContextVar
 from dataclasses import replace
 
-from prime_rl.custom.rewards import Replies, Scores, TrainerState
-from prime_rl.envs.table import TableTask, TableTaskset
+from prime_rl.custom.rewards import Replies, Rewards, Scores, TrainerState
+from prime_rl.envs.table import TableTask
+from prime_rl.errors import shortened
 from prime_rl.orchestrator.environments.messages import Result, ScoreGroup, sendable
 from prime_rl.orchestrator.environments.playing import timed_out
 from prime_rl.orchestrator.environments.rendering import Renderer
@@ -18,11 +19,11 @@ current_scoring: ContextVar["Scoring | None"] = ContextVar("scoring", default=No
 class Scoring:
     """Plain functions run on the main thread, as environments do: some set alarms of their own."""
 
-    def __init__(self, taskset: TableTaskset, task: TableTask, asked: ScoreGroup, renderer: Renderer) -> None:
+    def __init__(self, rewards: Rewards, task: TableTask, asked: ScoreGroup, renderer: Renderer) -> None:
         async def run() -> Scores:
             current_scoring.set(self)
             texts, state = list(map(renderer.text, asked.token_ids)), TrainerState(asked.version, asked.max_steps)
-            return await taskset.rewards.score(Replies(task.example, texts, asked.token_ids, state))
+            return await rewards.score(Replies(task.example, texts, asked.token_ids, state))
 
         self.running = asyncio.create_task(run())
 
@@ -36,4 +37,5 @@ class Scoring:
         if self.running.cancelled():
             return Result(dropped=[Dropped("error", "a reward function was cancelled")])
         scores = self.running.result()
-        return Result(scores=replace(scores, each=[replace(each, fault=sendable(each.fault)) for each in scores.each]))
+        each = [replace(score, fault=shortened(sendable(score.fault))) for score in scores.each]
+        return Result(scores=Scores(each, {sendable(name): value for name, value in scores.metrics.items()}))

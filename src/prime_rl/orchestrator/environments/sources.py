@@ -24,7 +24,7 @@ def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[
     def load(source: SourceConfig, group_size: int, sampling: SamplingConfig, algo: AlgoConfig) -> Source:
         settings = source.group_size or group_size, source.own_sampling(sampling)
         algorithm = load_advantage(algo), source.curriculum or CurriculumConfig()
-        return Source(source.name, source.ratio, load_env(source), *settings, *algorithm, algo=algo)
+        return Source(source.name, source.ratio, load_env(source), *settings, *algorithm, algo=algo, config=source)
 
     if trains and not config.train.source:
         raise UserError("There is nothing to train on. Add an `[[orchestrator.train.source]]` table.")

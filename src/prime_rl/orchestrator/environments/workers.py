@@ -1,9 +1,12 @@
 """Environments run in worker processes, since only a process can be stopped whatever its code is doing.
 
+Each worker loads users' code itself, so the threads, pools and clients that it makes on import are that worker's own.
+The orchestrator loads tasksets too, for their tasks, but never a table's reward functions.
+
 A group stays on one worker, so its prompt is rendered once, and a slow reward holds up no other worker's groups.
 An episode that has timed out may have left threads or processes behind, so its worker takes no more, and is ended once
 the rest are done. A worker that freezes or dies is ended at once. The episode to blame, if known, is dropped, and each
-other is played again in a worker of its own, where there can be no doubt.
+other is played again alone in a worker, where there can be no doubt.
 
 verifiers' `EnvServerPool` would not do. It neither ends nor replaces a worker that hangs or dies, and its workers make
 their own clients from a config, so masks, routing and retries would have to leave the orchestrator.
@@ -18,8 +21,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
-import verifiers.v1 as vf
+import cloudpickle
+import msgspec
 
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.custom import files
+from prime_rl.envs.table import TableTaskset
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.forking import Fork, Forker
@@ -33,7 +40,9 @@ from prime_rl.orchestrator.environments.messages import (
     Channel,
     Close,
     Failed,
+    Load,
     Play,
+    PlayAgain,
     Played,
     Ready,
     Result,
@@ -44,7 +53,7 @@ from prime_rl.orchestrator.environments.playing import timed_out
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.worker import WHO_IS_RUNNING, WorkerProcess
-from prime_rl.orchestrator.groups import Dropped, Group
+from prime_rl.orchestrator.groups import Dropped, Group, Source
 from prime_rl.orchestrator.hangs import TICKS
 from prime_rl.orchestrator.servers.generation import RequestFailed
 from prime_rl.rollouts.turns import Completion
@@ -62,36 +71,35 @@ class WorkerLost(Exception):
 
 
 class Workers:
-    """Make it before the event loop starts, with every task that exists by then, and use it within `running`."""
+    """Make it before any of the user's code is loaded or an event loop starts, and use it within `running`."""
 
-    def __init__(
-        self,
-        envs: Iterable[vf.Env],
-        tasks: Iterable[vf.Task],
-        renderer: Renderer,
-        run: Run,
-        env_timeout_s: float,
-        count: int = 1,
-    ) -> None:
+    def __init__(self, config: OrchestratorConfig, renderer: Renderer, run: Run) -> None:
         require_supported_verifiers()
-        self._envs = {id(env): env for env in envs}
-        self._tasks = TaskCodec([*tasks, *(env.taskset for env in self._envs.values())])
-        self._env_timeout_s, self._start_timeout_s = env_timeout_s, run.wait_timeout_s
-        self._renderer, self._max_steps, self._seq_len = renderer, run.max_steps, run.seq_len
-        self._forker = Forker(WorkerProcess(self._envs, self._tasks, renderer, run.seq_len, env_timeout_s).main)
-        self._episodes, self._alone = itertools.count(1), asyncio.Semaphore(MAX_ALONE)
-        self._count, self._alive = count, set[_Worker]()
+        self._config, self._renderer = config, renderer
+        self._seq_len, self._max_steps, self._start_timeout_s = run.seq_len, run.max_steps, run.wait_timeout_s
+        self._forker = Forker(WorkerProcess(renderer, run.seq_len, config.env_timeout_s, config.env_vars).main)
+        self._episodes, self._alive = itertools.count(1), set[_Worker]()
+        self._loads: dict[int, Load] = {}  # this and the next by the id of a source's environment
+        self._codecs: dict[int, TaskCodec] = {}
+        self._tasks: WeakKeyDictionary[Group, bytes] = WeakKeyDictionary()
         self._places: WeakKeyDictionary[Group, int] = WeakKeyDictionary()  # among the shared workers
+        self._alone, self._replays = asyncio.Semaphore(MAX_ALONE), 0
+        self._lone_workers: dict[_Worker, Load] = {}
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, sources: Iterable[Source]) -> AsyncIterator[None]:
         close_s: float = HURRIED_CLOSE_S
         try:
-            self._shared = [self._start(self._envs) for _ in range(self._count)]
+            for source in sources:
+                env, taskset = id(source.env), source.env.taskset
+                columns = taskset.table.columns if isinstance(taskset, TableTaskset) else None
+                self._loads[env] = Load(env, cloudpickle.dumps(source.config), columns)
+                self._codecs[env] = TaskCodec(taskset)
+            self._shared = [self._start(self._loads.values()) for _ in range(self._config.concurrency.env_workers)]
             for worker in self._shared:
                 await worker.until_ready()
             yield
-            close_s = self._env_timeout_s
+            close_s = self._config.env_timeout_s
         finally:
             try:
                 await asyncio.gather(*(worker.close(close_s) for worker in self._alive))
@@ -119,29 +127,46 @@ class Workers:
         return await self._run(group, ScoreGroup(*self._address(group), token_ids, version, self._max_steps))
 
     def _address(self, group: Group) -> tuple[int, int, bytes]:
-        return next(self._episodes), id(group.source.env), self._tasks.encode(group.task)
+        env = id(group.source.env)
+        if group not in self._tasks:
+            self._tasks[group] = self._codecs[env].encode(group.task)
+        return next(self._episodes), env, self._tasks[group]
 
     async def _run(self, group: Group, play: Play | ScoreGroup, call_model: CallModel | None = None) -> Result:
         with suppress(WorkerLost):
             return await self._worker_of(group).play(play, call_model)
-        async with self._alone:
-            worker = self._start([play.env])
-            worker.retired = True
-            try:
-                return await worker.play(play, call_model)
-            except WorkerLost as lost:
-                return Result(dropped=[lost.dropped])
+        self._replays += 1
+        try:
+            async with self._alone:
+                return await self._lone_worker(play).play(play, call_model)
+        except WorkerLost as lost:
+            return Result(dropped=[lost.dropped])
+        finally:
+            self._replays -= 1
+            while self._lone_workers and not self._replays:
+                self._lone_workers.popitem()[0].retire()
+
+    def _lone_worker(self, play: Play | ScoreGroup) -> "_Worker":
+        """One with nothing else to do. It loads no more than it needs, and is used again, since loading may be slow."""
+        load = self._loads[play.env]
+        load = load if isinstance(play, ScoreGroup) else Load(load.env, load.config)
+        for worker, loaded in self._lone_workers.items():
+            if loaded == load and not worker.load and not worker.retired:
+                return worker
+        self._lone_workers[worker := self._start([load])] = load
+        return worker
 
     def _worker_of(self, group: Group) -> "_Worker":
         """A new group goes to the one with the least to do."""
         if group not in self._places:
-            self._places[group] = min(range(self._count), key=lambda place: self._shared[place].load)
+            self._places[group] = min(range(len(self._shared)), key=lambda place: self._shared[place].load)
         if self._shared[place := self._places[group]].retired:
-            self._shared[place] = self._start(self._envs)
+            self._shared[place] = self._start(self._loads.values())
         return self._shared[place]
 
-    def _start(self, envs: Iterable[int]) -> "_Worker":
-        worker = _Worker(self._forker.fork(), Start(list(envs)), self._env_timeout_s, self._start_timeout_s)
+    def _start(self, sources: Iterable[Load]) -> "_Worker":
+        start = Start(list(sources), files.contents)
+        worker = _Worker(self._forker.fork(), start, self._config.env_timeout_s, self._start_timeout_s)
         self._alive.add(worker)
         worker.life.add_done_callback(lambda _: self._alive.discard(worker))
         return worker
@@ -149,6 +174,7 @@ class Workers:
 
 @dataclass
 class _Playing:
+    request: Play | ScoreGroup
     call_model: CallModel | None
     result: asyncio.Future[Result] = field(default_factory=asyncio.Future)
     calls: set[asyncio.Task[None]] = field(default_factory=set)
@@ -156,6 +182,10 @@ class _Playing:
     def end(self, result: Result | Exception) -> None:
         if not self.result.done():
             self.result.set_exception(result) if isinstance(result, Exception) else self.result.set_result(result)
+
+    def cancel_calls(self) -> None:
+        for call in self.calls:
+            call.cancel()
 
 
 class _Worker:
@@ -165,6 +195,7 @@ class _Worker:
         self._playing: dict[int, _Playing] = {}
         self._fate: Exception = WorkerLost(Dropped("error", "its environment ended the process that it ran in"))
         self._culprit = 0  # the episode whose code held the event loop when last asked, if that is known
+        self._last_task = b""
         self.retired = False
         self._channel.send(start)
         self.life = asyncio.create_task(self._live())
@@ -181,18 +212,25 @@ class _Worker:
             raise UserError("An environment ended its process as it started.") if lost else self._fate
 
     async def play(self, play: Play | ScoreGroup, call_model: CallModel | None) -> Result:
-        playing = self._playing[play.episode] = _Playing(call_model)
-        self._channel.send(play)
+        playing = self._playing[play.episode] = _Playing(play, call_model)
+        self._send(play)
         try:
             return await playing.result
         except BaseException:
             self._channel.send(Cancel(play.episode))
             raise
         finally:
-            for call in playing.calls:
-                call.cancel()
+            playing.cancel_calls()
             del self._playing[play.episode]
             self._close_if_done()
+
+    def _send(self, play: Play | ScoreGroup) -> None:
+        self._channel.send(msgspec.structs.replace(play, task=b"") if play.task is self._last_task else play)
+        self._last_task = play.task
+
+    def retire(self) -> None:
+        self.retired = True
+        self._close_if_done()
 
     async def close(self, limit_s: float) -> None:
         self._channel.send(Close())
@@ -227,6 +265,7 @@ class _Worker:
         async for message in self._channel:
             match message:
                 case Ready():
+                    files.contents.update(message.files | files.contents)
                     self._ready.set()
                 case Ask() if playing := self._playing.get(message.episode):
                     playing.calls.add(call := asyncio.create_task(self._answer(message, playing)))
@@ -236,6 +275,9 @@ class _Worker:
                     if playing := self._playing.get(message.episode):
                         playing.end(message.result)
                     self._close_if_done()
+                case PlayAgain() if playing := self._playing.get(message.episode):
+                    playing.cancel_calls()
+                    self._send(playing.request)
                 case Failed():
                     raise UserError(message.cause)
                 case Close():

@@ -186,17 +186,26 @@ def test_an_environment_for_the_older_api_is_pointed_to_the_porting_example(tmp_
         loaded(str(tmp_path / "old.py"))
 
 
-def test_a_task_made_after_the_fork_arrives_whole_or_is_refused():
+CLIENT = threading.Lock()  # which can't be copied either
+
+
+def test_a_task_arrives_whole_with_the_workers_own_taskset_and_clients_or_is_refused():
     class Local(vf.Task[Data]):
         pass
 
-    codec, task = TaskCodec([table := {}]), Local(Data(prompt="p", secret=7))
-    task.board, task.table = {1: (2, 3)}, table
-    arrived = codec.decode(codec.encode(task))
-    assert (type(arrived), vars(arrived)) == (Local, vars(task)) and arrived.table is table
+    ours, theirs = source().env.taskset, source().env.taskset
+    ours.pool, theirs.pool, ours.late = threading.Lock(), threading.Lock(), threading.Lock()
+    task = Local(Data(prompt="p", secret=7))
+    vars(task).update(board={1: (2, 3)}, check=lambda: CLIENT, taskset=ours.shuffle(), pool=ours.pool)
+    arrived = TaskCodec(theirs).decode(TaskCodec(ours).encode(task))
+    assert (type(arrived).__name__, arrived.data, arrived.board) == ("Local", task.data, task.board)
+    assert arrived.taskset is theirs and arrived.pool is theirs.pool and arrived.check() is CLIENT
+    task.late = ours.late  # as if `load` had made it
+    with pytest.raises(UserError, match=r"can't make.*no attribute 'late'.*on import"):
+        TaskCodec(theirs).decode(TaskCodec(ours).encode(task))
     task.lock = threading.Lock()
-    with pytest.raises(UserError, match=r"A Local of an endless taskset can't be copied.*lock"):
-        codec.encode(task)
+    with pytest.raises(UserError, match=r"class Local can't be copied.*lock"):
+        TaskCodec(ours).encode(task)
 
 
 def test_a_file_may_name_its_own_harness_in_its_code(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -13,10 +14,12 @@ import pytest
 
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
+from prime_rl.entrypoints import compare
+from prime_rl.monitors import wandb_session
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.reports import write_report
+from prime_rl.run.reports import Sample, write_report
 from tests import wandb_log
 from tests.stored_runs import store_run
 from tests.wandb_service import Service
@@ -42,9 +45,12 @@ def folder(tmp_path):
     return RunFolder(tmp_path / "my run")
 
 
-def monitor(folder, start_step=0, settings=None):
+TABLE = {"wandb": {"project": "tests", "group": "pair"}}
+
+
+def monitor(folder, start_step=0, settings=None, config=TABLE):
     return Monitor(
-        MonitorsConfig(wandb=WandbConfig(project="tests", group="pair")),
+        MonitorsConfig(**config),
         folder,
         run_id="abc123",
         settings=settings or {},
@@ -90,7 +96,10 @@ def is_gone(process):
 def test_without_a_login_the_offline_run_holds_the_metrics_and_nothing_private(folder, service, capsys, monkeypatch):
     monkeypatch.setenv("PRIME_RL_TOKEN", "hush-token")
     monkeypatch.setenv("SOMETHING_ELSE", "hush-env")
-    with monitor(folder, settings={"seed": 3, "inference": {"vllm": {"hf_token": "hush-key"}}}):
+    monkeypatch.setenv("WANDB_PROJECT", "overruled")
+    source = {"rewards": [{"kwargs": {"url": "http://host/judge?key=hush-query"}}]}
+    private = {"env_vars": {"OPENAI_KEY": "hush-key"}, "orchestrator": {"train": {"source": [source]}}}
+    with monitor(folder, settings={"seed": 3, **private}):
         report(folder, 1, 2)
     assert wandb_log.history(folder.path) == rows(folder) != []
     assert f"wandb sync '{wandb_log.log_file(folder.path).resolve().parent}'" in capsys.readouterr().out
@@ -140,6 +149,42 @@ def test_with_a_login_a_comparison_saves_a_workspace_of_its_runs_grouped_by_arm(
     assert shown["grouping"] == [{"section": "config", "name": "arm.value"}]
     plots = [panel["config"] for panel in spec["panelBankConfig"]["sections"][0]["panels"]]
     assert ("step", ["loss/mean"]) in [(plot["xAxis"], plot["metrics"]) for plot in plots]
+
+
+def test_with_no_table_and_no_route_the_run_is_offline_without_text(folder, capsys, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("WANDB_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        variables = {"API_KEY": "0" * 40, "PROJECT": "p", "ENTITY": "e", "NAME": "n", "RUN_GROUP": "g", "TAGS": "t"}
+        for name, value in variables.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        played = Transcript(source="a", group=0, task={}, messages=[{"role": "user", "content": "hush"}])
+        write_transcripts(folder.transcript(1), [played])
+        with monitor(folder, config={}):
+            report(folder, 1, 2)
+    assert wandb_log.history(folder.path) == rows(folder) != []
+    assert not [path for path in folder.path.glob("wandb/**/*") if path.is_file() and b"hush" in path.read_bytes()]
+    run, out = wandb_log.run_record(folder.path), capsys.readouterr().out
+    assert (run.project, run.entity, run.display_name, run.run_group, run.tags) == ("p", "e", "n-replay", "g", ["t"])
+    assert "does not answer" in out and f"wandb sync '{wandb_log.log_file(folder.path).resolve().parent}'" in out
+
+
+def test_a_host_that_stays_silent_does_not_answer_and_one_that_refuses_does(service, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    assert wandb_session.answers(service.url)
+    monkeypatch.setattr(wandb_session, "ANSWER_TIMEOUT_S", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert not wandb_session.answers(f"http://127.0.0.1:{silent.getsockname()[1]}")
+
+
+def test_a_comparison_of_runs_without_the_table_sends_no_text(tmp_path, monkeypatch):
+    for arm, keys in {"a": {}, "b": {"monitors": TABLE}}.items():
+        store_run(tmp_path / arm, [{"loss/mean": 1}], arm=arm, samples=[Sample("s", "hush", "hush", 1)], **keys)
+    monkeypatch.setattr(sys, "argv", ["compare", str(tmp_path), "--wandb"])
+    compare.main()
+    assert "hush" in (tmp_path / "report.html").read_text() and "comparison/table" in str(wandb_log.history(tmp_path))
+    assert not [path for path in tmp_path.glob("wandb/**/*") if path.is_file() and b"hush" in path.read_bytes()]
 
 
 def test_a_refused_login_costs_one_warning(folder, service, capfd, monkeypatch):

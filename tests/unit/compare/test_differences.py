@@ -119,11 +119,11 @@ def test_a_sampling_that_one_arm_lacks_is_no_difference_and_other_reward_functio
         return tmp_path / f"{name}-0"
 
     plain, greedy = arm("a", "exact_match"), arm("b", "exact_match", samplings={"other": {"temperature": 0}})
-    assert "The evals" not in said(compared(plain, greedy))
+    assert "he evals" not in said(compared(plain, greedy))
     notes = said(compared(plain, greedy, arm("c", "last_number", samplings={"other": {"top_k": 3}})))
     assert "samplings.other.top_k" in notes and "different `rewards`" in notes
     own = [{"data": {"path": "b.csv"}, "rewards": ["exact_match"]}]
-    assert "The evals" not in said(
+    assert "he evals" not in said(
         compared(plain, arm("d", "exact_match", source=own), arm("e", "last_number", source=own))
     )
 
@@ -197,7 +197,8 @@ def test_an_unfinished_arm_is_compared_at_a_step_that_both_have_had(tmp_path):
     comparison = compared(tmp_path)
     found = [(each.arm.name, fields(each)["Step"], each.verdict) for each in comparison.differences]
     assert found == [("b", "2", "ahead"), ("short", "2 vs 4", "behind")]
-    assert "no verdict on c," in said(comparison)
+    (why,) = comparison.missing_verdicts
+    assert "no verdict on c, because c is unfinished, at step 1 of 4" in why and why in said(comparison)
 
 
 def test_the_same_reward_in_half_the_rollouts(tmp_path):

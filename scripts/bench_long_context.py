@@ -24,6 +24,8 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
@@ -32,7 +34,8 @@ from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.trainer import sft
 from prime_rl.trainer.attention import PackAttention, flex, tiles
 from prime_rl.trainer.attention.sight import Sight
-from prime_rl.trainer.conversations import Example, Examples
+from prime_rl.trainer.conversations import Turns
+from prime_rl.trainer.examples import Example
 from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.policy import Policy
@@ -93,7 +96,7 @@ def bench_sft(options: Namespace) -> None:
     policy, tokenizer = make_policy(options, layers=1), load_tokenizer(ModelConfig(name=benchlib.MODEL))
     messages = [{"role": "user", "content": "word" + " word" * 168}, {"role": "assistant", "content": "a" + " b" * 23}]
     started = time.perf_counter()
-    turns = Examples(iter([messages * 80]), tokenizer, SEQ_LEN).take(1)
+    turns = Turns(tokenizer, RendererConfig(), LossMaskConfig()).of(messages * 80)
     print(f"Rendering and tokenising the turns took {time.perf_counter() - started:.2f} s")
     length = len(turns[-1].token_ids)
     whole = Example(turns[-1].token_ids, length - sum(len(turn.answer) for turn in turns))

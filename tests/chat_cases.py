@@ -2,7 +2,11 @@
 
 import shutil
 
+from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.tiny_model import character_tokenizer
+from prime_rl.trainer.conversations import Turns
+from prime_rl.trainer.examples import ExampleStream
 
 GEMMA_TEMPLATE = (
     "{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}<end_of_turn>\n{% endfor %}"
@@ -17,6 +21,10 @@ def with_tokens(folder, special, template=None, plain=()):
     tokenizer.chat_template = template or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     return tokenizer
+
+
+def examples_of(conversations, tokenizer, seq_len, renderer=None):
+    return ExampleStream(conversations, Turns(tokenizer, renderer or RendererConfig(), LossMaskConfig()).of, seq_len)
 
 
 def hub_copy(model, cache, name):

@@ -42,6 +42,10 @@ class RowsConfig(OriginConfig):
     dataset_subset: str | None = Field(None, description="For a dataset that has several, such as `main`.")
     prompt_column: str = Field("prompt", min_length=1, description="The column that holds text or a list of messages.")
     system_prompt: str | None = Field(None, description="The system message of each row that has none of its own.")
+    ignore_columns: list[str] = Field(
+        [],
+        description="Columns to keep out of the prompt, such as a `system`, `tools` or `input` with another meaning.",
+    )
 
     @property
     def origin(self) -> str:

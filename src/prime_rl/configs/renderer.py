@@ -7,6 +7,8 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from prime_rl.configs.base import Section
 
+RAW = "raw"
+
 
 def renderer_classes() -> dict[str, Any]:
     """The config class of each renderer of the `renderers` package, by its name."""
@@ -28,7 +30,8 @@ class RendererConfig(Section):
     name: str = Field(
         "default",
         description="`default` is the model's chat template, and has no tools without a `tool_parser`. Or name a "
-        "renderer of the `renderers` package, such as `qwen3`. `auto` takes the original model's, or else `default`.",
+        "renderer of the `renderers` package, such as `qwen3`. `auto` takes the original model's, or else `default`. "
+        "`raw` sends each prompt's text as it is.",
     )
 
     @property

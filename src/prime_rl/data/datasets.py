@@ -1,5 +1,6 @@
 """Rows from a dataset on the hub, or from a folder that is laid out as one."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,13 @@ from prime_rl.errors import UserError
 from prime_rl.files.reader import SUFFIXES, read_rows
 from prime_rl.files.row import Row
 
+SAVED_FILES = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of them
+
 
 def rows_of(config: RowsConfig, column: str, *alternatives: str) -> list[Row]:
     if config.path is not None:
+        if config.path.expanduser().is_dir():
+            raise UserError(f"{config.path} is a folder, and `path` takes a file. Set `dataset` to it.")
         return read_rows(config.path, column, *alternatives)
     return dataset_rows(config.origin, config.dataset_split, column, *alternatives, subset=config.dataset_subset)
 
@@ -23,17 +28,20 @@ def dataset_rows(name: str, split: str, *columns: str, subset: str | None = None
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host other than the hub
     try:
+        if any((Path(name) / file).is_file() for file in SAVED_FILES):
+            return _saved_rows(name, split, subset)
         if Path(name).is_dir():
             files = datasets.load_dataset_builder(name, subset).config.data_files
-            instruction = datasets.ReadInstruction.from_spec("+".join(files) if split == "all" else split)
             if all(_is_readable(Path(file)) for part in files.values() for file in part):
-                return _local_rows(files, instruction, columns)
+                return _rows_of_split(
+                    split, files, lambda part: [row for file in files[part] for row in read_rows(Path(file), *columns)]
+                )
         loaded = datasets.load_dataset(name, subset, split=split)
     except UserError:
         raise
     except Exception as error:  # the hub, the file readers and the network each have errors of their own
         raise UserError(f"Can't load the dataset {name}: {error}") from error
-    return [Row(f"{name}, row {number}", cells) for number, cells in enumerate(loaded, 1)]
+    return _arrow_rows(loaded, name)
 
 
 def interleaved(sizes: list[int], weights: list[float] | None, stopping: str, seed: int) -> list[tuple[int, int]]:
@@ -50,9 +58,28 @@ def _is_readable(path: Path) -> bool:
     return Path(path.name.lower().removesuffix(".gz")).suffix in SUFFIXES
 
 
-def _local_rows(files: dict[str, list[str]], instruction: Any, columns: tuple[str, ...]) -> list[Row]:
+def _arrow_rows(dataset: Any, name: str) -> list[Row]:
+    return [Row(f"{name}, row {number}", cells, padded=True) for number, cells in enumerate(dataset, 1)]
+
+
+def _saved_rows(name: str, split: str, subset: str | None) -> list[Row]:
+    """The rows of a folder that `save_to_disk` wrote. A single dataset is the split `train`, and the one it was."""
+    import datasets
+
+    if subset:
+        raise UserError(f"{name} was written by `save_to_disk`, so it has no subsets. Unset `dataset_subset`.")
+    saved = datasets.load_from_disk(name)
+    if isinstance(saved, datasets.DatasetDict):
+        return _rows_of_split(split, saved, lambda part: _arrow_rows(saved[part].with_format(None), f"{name}/{part}"))
+    own = str(saved.split) if saved.split and split.startswith(str(saved.split)) else "train"
+    return _rows_of_split(split, [own], lambda _: _arrow_rows(saved.with_format(None), name))
+
+
+def _rows_of_split(split: str, parts: Collection[str], read: Callable[[str], list[Row]]) -> list[Row]:
     """A split may also be a slice or a sum, such as `train[:10%]+test`."""
-    named = {part.splitname for part in instruction.to_absolute(dict.fromkeys(files, 1000))}
-    rows = {split: [row for file in files[split] for row in read_rows(Path(file), *columns)] for split in named}
-    parts = instruction.to_absolute({split: len(found) for split, found in rows.items()})
-    return [row for part in parts for row in rows[part.splitname][part.from_ : part.to]]
+    import datasets
+
+    instruction = datasets.ReadInstruction.from_spec("+".join(parts) if split == "all" else split)
+    rows = {part.splitname: read(part.splitname) for part in instruction.to_absolute(dict.fromkeys(parts, 1000))}
+    taken = instruction.to_absolute({part: len(found) for part, found in rows.items()})
+    return [row for part in taken for row in rows[part.splitname][part.from_ : part.to]]

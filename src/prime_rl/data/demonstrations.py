@@ -2,12 +2,14 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.data import reverse_text
-from prime_rl.data.conversations import Conversation, Message, asked_in, load_conversations
+from prime_rl.data.conversations import Conversation, as_messages, asked_in, load_conversations, prompt_of
 from prime_rl.data.datasets import interleaved
+from prime_rl.data.messages import Message
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 
@@ -33,8 +35,13 @@ def validation_set(config: DemonstrationsConfig, seed: int) -> list[list[Message
     return [reverse_text.demonstration(text, config, rng) for text in reverse_text.load_prompts(config.prompts, "eval")]
 
 
+def load_parts(config: DemonstrationsConfig) -> list[list[list[Message]]]:
+    """The user's conversations in each subset or split of the mix, without those that are held out."""
+    return [_not_held_out(load_conversations(rows, config.completion_column), config) for rows in config.parts]
+
+
 def _epoch(config: DemonstrationsConfig, seed: int) -> list[list[Message]]:
-    parts = [_not_held_out(load_conversations(rows, config.completion_column), config) for rows in config.parts]
+    parts = load_parts(config)
     if len(parts) == 1:
         return parts[0]
     mixed = interleaved(list(map(len, parts)), config.probabilities, config.stopping_strategy, config.seed_or(seed))
@@ -43,8 +50,10 @@ def _epoch(config: DemonstrationsConfig, seed: int) -> list[list[Message]]:
 
 def _not_held_out(conversations: list[Conversation], config: DemonstrationsConfig) -> list[list[Message]]:
     held_out = [example for table in config.held_out_by for example in load_table(table).held_out]
-    own_column = (example.row.get(config.prompt_column) for example in held_out)  # the table may ask another
-    unseen = {example.asked for example in held_out} | {cell.strip() for cell in own_column if isinstance(cell, str)}
+    unseen = {example.asked for example in held_out}
+    for example in held_out:
+        with suppress(UserError):  # the table may ask another column than ours, and need not have ours
+            unseen.add(asked_in(Conversation(as_messages(prompt_of(example.row, config)))))
 
     def answers_one(messages: list[Message]) -> bool:
         return any(asked_in(messages[:n]) in unseen for n, each in enumerate(messages) if each["role"] == "assistant")

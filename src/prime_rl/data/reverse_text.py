@@ -12,8 +12,8 @@ from prime_rl.configs.reverse_text import (
     PromptsConfig,
     ReverseTextDemonstrationsConfig,
 )
-from prime_rl.data.conversations import Message
 from prime_rl.data.likeness import likeness
+from prime_rl.data.messages import Message
 from prime_rl.data.prompts import Split, load_rows, prompts_of_split
 
 OPEN_TAG, CLOSE_TAG = "<reversed_text>", "</reversed_text>"

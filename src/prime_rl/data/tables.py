@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from prime_rl.configs.data import EVAL_FRACTION, TableConfig
-from prime_rl.data.conversations import Conversation, Message, asked_in, listed_messages
+from prime_rl.data.conversations import Conversation, as_messages, asked_in, conversation_of, prompt_columns, prompt_of
 from prime_rl.data.datasets import rows_of
+from prime_rl.data.messages import Message
 from prime_rl.data.prompts import rank
 from prime_rl.errors import UserError
 from prime_rl.files.row import Row
@@ -20,7 +21,8 @@ class Example:
     """One row of a table."""
 
     row: Row
-    prompt: str | list[Message]
+    prompt: str | list[Message]  # as the rewards get it
+    conversation: Conversation  # all that the model is prompted with
     key: str  # of the row's content, so it is the same wherever the row stands and however it is read
 
     @property
@@ -44,7 +46,7 @@ def marks_of(examples: Iterable[Example]) -> set[str]:
 
 
 def load_table(config: TableConfig) -> Table:
-    as_stored = rows_of(config, config.prompt_column)
+    as_stored = rows_of(config, *prompt_columns(config))
     rows = [_with_json_read(row, config.json_columns) for row in as_stored]
     if not rows:
         raise UserError(f"{config.origin} has no rows.")
@@ -53,7 +55,7 @@ def load_table(config: TableConfig) -> Table:
     if missing := [name for name in config.json_columns if not any(name in row for row in rows)]:
         raise rows[0].lacks(missing[0])
     copies: Counter[str] = Counter()
-    examples = [Example(row, _prompt(row, config), _key(own, copies)) for row, own in zip(rows, as_stored, strict=True)]
+    examples = [_example(row, config, _key(own, copies)) for row, own in zip(rows, as_stored, strict=True)]
     ranks = [rank(example.asked) for example in examples]
     bound = _held_out_below(ranks, EVAL_FRACTION if config.eval_fraction is None else config.eval_fraction)
     held_out = sorted((ranks[n], examples[n].key, n) for n in range(len(rows)) if ranks[n] < bound)
@@ -71,20 +73,23 @@ def _held_out_below(ranks: list[float], fraction: float) -> float:
     return min(max(fraction, math.nextafter(min(ranks), 1)), max(ranks))
 
 
-def _prompt(row: Row, config: TableConfig) -> str | list[Message]:
-    column = config.prompt_column
-    if (value := listed_messages(row, column)) is None:
-        return [{"role": "user", "content": row.text(column)}] if config.conversational else row.text(column)
-    messages = list(Conversation(value, row.place))
-    if not messages or messages[-1]["role"] not in ("user", "tool"):
-        raise UserError(f"{row.place}: the messages in {column!r} must end with the user's, for the model to answer.")
-    return messages
+def _example(row: Row, config: TableConfig, key: str) -> Example:
+    prompt = prompt_of(row, config)
+    conversation = conversation_of(row, as_messages(prompt), config)
+    if not prompt or conversation[-1]["role"] not in ("user", "tool"):
+        raise UserError(
+            f"{row.place}: the messages in {config.prompt_column!r} must end with the user's, for the model to answer."
+        )
+    if isinstance(prompt, str) and not config.conversational:
+        return Example(row, prompt, conversation, key)
+    own = len(Conversation(as_messages(prompt)))  # the system message of a column or of the config is not among them
+    return Example(row, conversation[-own:], conversation, key)
 
 
 def _with_json_read(row: Row, columns: list[str]) -> Row:
     for column in columns:
         if (name := row.name_of(column)) and isinstance(text := row.cells[name], str):
-            row = Row(row.place, row.cells | {name: row.parsed(name) if text.strip() else None})
+            row = replace(row, cells=row.cells | {name: row.parsed(name) if text.strip() else None})
     return row
 
 

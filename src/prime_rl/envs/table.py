@@ -2,16 +2,20 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import verifiers.v1 as vf
-from verifiers.v1.dialects.chat import parse_message
+from verifiers.v1.types import ToolCall
 
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.rewards import RewardConfig
 from prime_rl.custom.rewards import Rewards
-from prime_rl.data.tables import Example, load_table, marks_of
+from prime_rl.data.conversations import as_messages
+from prime_rl.data.messages import Message
+from prime_rl.data.tables import Example, Table, load_table, marks_of
 from prime_rl.errors import UserError
+from prime_rl.rollouts.messages import as_text
 
 __all__ = ["TableTaskset"]
 
@@ -36,9 +40,16 @@ class TableTask(vf.Task[vf.TaskData]):
 class TableTaskset(vf.Taskset[TableTask, TableTasksetConfig]):
     def __init__(self, config: TableTasksetConfig) -> None:
         super().__init__(config)
-        self.table = load_table(config.data)
-        self.rewards = Rewards(config.rewards, self.table.columns)
         self.unseen: set[str] = set()  # the marks of the rows that any table holds out
+
+    @cached_property
+    def table(self) -> Table:
+        """Read when it is first needed. A worker is sent its tasks, and never reads it."""
+        return load_table(self.config.data)
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        return Rewards(self.config.rewards, self.table.columns)
 
     def load(self) -> Iterator[TableTask]:
         return self._tasks(example for example in self.table.train if not example.is_among(self.unseen))
@@ -60,16 +71,36 @@ class TableTaskset(vf.Taskset[TableTask, TableTasksetConfig]):
             yield task
 
     def _opening(self, example: Example) -> dict[str, Any]:
-        prompt, system_prompt = example.prompt, self.config.data.system_prompt or None
-        if isinstance(prompt, str):
-            return {"prompt": prompt, "system_prompt": system_prompt}
-        if any(message["role"] == "developer" for message in prompt):  # verifiers would make it the user's
-            raise UserError(f"{example.row.place}: a prompt can't have the role `developer`. Use `system`.")
-        try:
-            messages = list(map(parse_message, prompt))
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"{example.row.place}: a message is not as in OpenAI's chat API: {error!r}") from error
-        return {"prompt": messages, "system_prompt": None if prompt[0]["role"] == "system" else system_prompt}
+        """What verifiers and transcripts know of the prompt. Its tokens are made from `example.conversation`."""
+        prompt, conversation = example.prompt, example.conversation
+        added = conversation[: -len(as_messages(prompt))]
+        system_prompt = "\n\n".join(message["content"] for message in added) or None
+        return {
+            "prompt": prompt if isinstance(prompt, str) else list(map(_for_verifiers, prompt)),
+            "system_prompt": system_prompt,
+        }
+
+
+def _for_verifiers(message: Message) -> vf.Message:
+    text = message["content"]
+    match message["role"]:
+        case "user":
+            return vf.UserMessage(content=text)
+        case "tool":
+            return vf.ToolMessage(content=text, tool_call_id=str(message.get("tool_call_id", "")))
+        case "assistant":
+            calls = [
+                ToolCall(
+                    id=str(call.get("id", f"call_{number}")),
+                    name=call["function"]["name"],
+                    arguments=as_text(call["function"]["arguments"]),
+                )
+                for number, call in enumerate(message.get("tool_calls", ()))
+            ]
+            return vf.AssistantMessage(
+                content=text, reasoning_content=message.get("reasoning_content"), tool_calls=calls or None
+            )
+    return vf.SystemMessage(content=text)
 
 
 def keep_apart(tasksets: Iterable[vf.Taskset]) -> None:

@@ -61,4 +61,4 @@ def _parquet_rows(content: bytes, path: Path) -> list[Row]:
         rows = parquet.ParquetFile(pyarrow.BufferReader(content)).read().to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"Can't read {path} as parquet: {error}") from error
-    return [Row(f"{path}, row {number}", cells) for number, cells in enumerate(rows, 1)]
+    return [Row(f"{path}, row {number}", cells, padded=True) for number, cells in enumerate(rows, 1)]

@@ -29,6 +29,7 @@ class Row:
 
     place: str  # such as "sums.csv, line 3"
     cells: dict[str, Any]
+    padded: bool = False  # it is from Arrow, which gives an object the keys of other rows too, as nulls
 
     def __contains__(self, column: str) -> bool:
         return self.name_of(column) is not None

@@ -1,27 +1,38 @@
 """Messages to tokens, and tokens back to a message. Fine-tuning and RL both go through here."""
 
 import copy
+import json
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import renderers
+from jinja2 import TemplateError
 from renderers.base import MODEL_RENDERER_MAP
 
-from prime_rl.configs.renderer import RendererConfig, renderer_classes
+from prime_rl.configs.renderer import RAW, RendererConfig, renderer_classes
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.folder import origin
 from prime_rl.models.growing_text import GrowingText
+from prime_rl.models.proof import LeftOut, Proof
+from prime_rl.models.reasoning import CLOSE, OPEN, QUESTION, ReasoningFormat
+from prime_rl.models.template import CALL, ChatTemplate, RawText
 from prime_rl.models.tokenizer import Tokenizer, encode, load_tokenizer, named_end_tokens, source_folder
 
 logger = logging.getLogger(__name__)
 
-Messages = Sequence[Any]  # each has a `role` and a `content`, as in OpenAI's API
+Messages = Sequence[Any]  # in the standard form of `data.messages`
 Tools = Sequence[Any] | None
 KEY = "`orchestrator.renderer.name` (in `sft`, `renderer.name`)"
-GENERAL_RENDERERS = ("default", "auto")
+GENERAL_RENDERERS = ("default", "auto", RAW)
+RECENT_VARIABLES = 64
+OPENER_TOKENS = 32  # enough of a prompt's end to hold an opener that is spelled in characters
+REFUSALS = (TemplateError, TypeError, ValueError)  # what a template or a renderer raises for messages it can't write
 
 
 def model_renderers() -> list[str]:
@@ -52,29 +63,87 @@ class Chat:
             logger.info("The renderer `auto` is `%s` for %s.", self.name, self._origin or "a model of unknown origin")
         elif self._own_renderer and self.name not in ("default", self._own_renderer):
             logger.warning("The renderer is `%s`, and that of %s is `%s`.", self.name, self._origin, self._own_renderer)
-        self._renderer = self._create_renderer(renderer)
-        known = self._renderer.get_stop_token_ids()
-        self.stop_token_ids = list(dict.fromkeys([*known, *named_end_tokens(self.tokenizer), *self._end_of_turn()]))
+        if self.name == "default" and not self.tokenizer.chat_template:
+            raise UserError(
+                f"The model {self._origin or self.tokenizer.name_or_path} has no chat template. Put a "
+                f'chat_template.jinja in its folder, or set {KEY}, which is "{RAW}" for text that needs none.'
+            )
+        self._config, self._variants = renderer, lru_cache(RECENT_VARIABLES)(self._variant)
+        try:
+            self._configure({})
+        except (ValueError, AssertionError) as error:  # a renderer asserts that the tokenizer has its tokens
+            advice = f"Change {KEY}{', or its options' if renderer.options else ''}."
+            raise UserError(f"The renderer {self.name!r} doesn't suit this model: {error}. {advice}") from error
+        known, of_template = self._renderer.get_stop_token_ids(), self._template.end_tokens() if self._template else []
+        self.stop_token_ids = list(dict.fromkeys([*known, *named_end_tokens(self.tokenizer), *of_template]))
         self._unknown_to_renderer = set(self.stop_token_ids) - set(known)
+        self._added = self.tokenizer.added_tokens_decoder
         self._encode: Callable[[str], list[int]] = partial(encode, self.tokenizer)
         if turn_by_turn:
             self._encode = GrowingText(self.tokenizer, self.stop_token_ids).encode
 
+    def given(self, variables: dict[str, Any]) -> "Chat":
+        """The same, with a row's variables for the chat template. Raises ValueError for one that has no effect."""
+        return self._variants(json.dumps(variables, default=str)) if variables else self
+
+    @contextmanager
+    def blaming(self, place: str) -> Iterator[None]:
+        """Turn the renderer's refusal of a conversation into an error that names its place."""
+        try:
+            yield
+        except LeftOut as error:
+            where = f"{place}, message {error.number}" if error.number else place
+            raise UserError(
+                f"{where}: the renderer `{self.name}` would leave out {error.part}. {error.advice}, or change {KEY}."
+            ) from None
+        except REFUSALS as error:
+            raise UserError(f"{place}: the renderer `{self.name}` refuses it: {error}") from error
+
+    def require_whole(self, messages: Messages, tools: Tools) -> None:
+        """Prove a prompt or a demonstration that the user wrote. Call it within `blaming`."""
+        if self.name != RAW and (marker := self._marker_in(messages)):
+            raise ValueError(
+                f"the text already has the chat template's marker {marker!r}, and would be wrapped a second time. "
+                f'Give the question alone, or set {KEY} to "{RAW}" to send each text as it is.'
+            )
+        self.proof.require(messages, tools)
+
     def require_tools(self) -> None:
+        """Raise UserError unless an environment's tools can be shown, called and answered."""
         if not getattr(self._renderer, "supports_tools", True):
             own = f" That of {self._origin} is {self._own_renderer}." if self._own_renderer else ""
             raise UserError(
                 f"The environment has tools, and the renderer `{self.name}` has none. "
                 f"Set `orchestrator.renderer.name` to your model's: {', '.join(model_renderers())}.{own}"
             )
+        tool = {"type": "function", "function": {"name": "f", "description": "Some text.", "parameters": {}}}
+        result = {"role": "tool", "content": "1", "name": "f", "tool_call_id": "call00001"}
+        with self.blaming("The environment has tools"):
+            self.proof.require([QUESTION, CALL, result], [tool])
 
     def render(self, messages: Messages, tools: Tools = None) -> list[int]:
         """The prompt for the assistant's next turn."""
-        return self._render(messages, tools, add_generation_prompt=True)
+        return self._ids(self._with_reasoning_fields(messages), tools, True)
 
-    def render_finished(self, messages: Messages, tools: Tools = None) -> list[int]:
-        """The messages alone, with no prompt for a further turn."""
-        return self._render(messages, tools, add_generation_prompt=False)
+    def try_render(self, messages: Messages, tools: Tools) -> None:
+        """Have a chat template write a finished conversation, for its refusals alone. Nothing is tokenised."""
+        if self._template:
+            self._template.write(self._with_reasoning_fields(messages), tools, False)
+
+    def render_turn(self, messages: Messages, tools: Tools = None) -> tuple[list[int], list[int]]:
+        """The prompt for the last message, and what a model writes after that prompt to give it."""
+        *history, answer = self._with_reasoning_fields(messages)
+        prompt_ids, reasoning, thought = self._ids(history, tools, True), self._reasoning(), ""
+        if reasoning.writes or reasoning.strips or self._opening(prompt_ids):
+            if answer["content"].lstrip().startswith(OPEN) and CLOSE not in answer["content"]:
+                raise ValueError(f"an answer opens its reasoning with {OPEN}, and never closes it")
+            thought, answer = ("", answer) if reasoning.writes else reasoning.detached(answer)
+        whole_ids = self._ids([*history, answer], tools, False)
+        if whole_ids[: len(prompt_ids)] == prompt_ids and not thought:
+            return prompt_ids, whole_ids[len(prompt_ids) :]
+        # Also where a token spans the boundary, which it can't when the model is prompted.
+        text = reasoning.continuation(self.decode(prompt_ids), self.decode(whole_ids), thought)
+        return prompt_ids, encode(self.tokenizer, text)
 
     def bridge(
         self,
@@ -94,50 +163,121 @@ class Chat:
     ) -> renderers.ParsedResponse:
         """What the model wrote, up to its end token. `tool_calls` has the malformed ones too, each with its status."""
         end = next((index for index, token in enumerate(token_ids) if token in self._unknown_to_renderer), None)
-        return self._renderer.parse_response(token_ids[:end], prompt_ids=prompt_ids, tools=tools or None)
+        if not self._template:
+            return self._renderer.parse_response(token_ids[:end], prompt_ids=prompt_ids, tools=tools or None)
+        # The package's parser sees that a prompt has opened the reasoning only after ChatML's header.
+        opening = encode(self.tokenizer, self._opening(prompt_ids or []))
+        parsed = self._renderer.parse_response(token_ids[:end], prompt_ids=opening, tools=tools or None)
+        if self._reasoning().has_think_tags or parsed.tool_calls:
+            return parsed
+        if not (text := self.text(token_ids, prompt_ids)).startswith(OPEN):
+            return replace(parsed, content=text)
+        thought, closed, answer = text.removeprefix(OPEN).partition(CLOSE)
+        return replace(parsed, content=answer, reasoning_content=thought, reasoning_complete=bool(closed))
 
-    def _render(self, messages: Messages, tools: Tools, *, add_generation_prompt: bool) -> list[int]:
-        if self.name == "default" and not tools and not any(message.get("tool_calls") for message in messages):
-            text = self.tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=add_generation_prompt, tokenize=False, **self._variables
-            )
-            return self._encode(text)  # what the renderer would give, sooner
-        return self._renderer.render_ids(
-            list(messages), tools=tools or None, add_generation_prompt=add_generation_prompt
-        )
+    def text(self, token_ids: list[int], prompt_ids: list[int] | None = None) -> str:
+        """A whole reply, with its reasoning in think tags. If the prompt opened that, the text begins with the tag.
 
-    def _create_renderer(self, config: RendererConfig) -> Any:
+        Of the special tokens it keeps only tags that come in pairs, such as `<tool_call>` and `</tool_call>`.
+        """
+        reasoning, (hidden, framing) = self._reasoning(), self._unshown()
+        text = self.tokenizer.decode([token for token in token_ids if token not in hidden])
+        if not text.lstrip().startswith(reasoning.opener):
+            text = self._opening(prompt_ids or []) + text
+        text = reasoning.with_think_tags(text)
+        for mark in framing:
+            text = text.replace(mark, "")
+        return text
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+
+    def _configure(self, variables: dict[str, Any]) -> None:
+        """Set up all that depends on the template's variables. What takes a rendering is found when needed."""
         tokenizer = self.tokenizer
-        if self.name == "default" and not tokenizer.chat_template:
-            raise UserError(
-                f"The model {self._origin or tokenizer.name_or_path} has no chat template. "
-                f"Put a chat_template.jinja in its folder, or set {KEY}."
-            )
         if self._origin:  # some renderers tell the sizes of a family apart by this name
             tokenizer = copy.copy(tokenizer)
             tokenizer.name_or_path = self._origin
-        try:
-            settings = config.for_renderer(self.name)
-            self._variables = settings.model_extra or {}  # of the chat template; only `default` has any
-            if unread := [name for name in self._variables if name not in str(tokenizer.chat_template)]:
-                raise ValueError(f"its chat template never reads `{unread[0]}`")
-            return renderers.create_renderer(tokenizer, settings)
-        except (ValueError, AssertionError) as error:  # a renderer asserts that the tokenizer has its tokens
-            advice = f"Change {KEY}{', or its options' if config.options else ''}."
-            raise UserError(f"The renderer {self.name!r} doesn't suit this model: {error}. {advice}") from error
+        self._template: ChatTemplate | RawText | None = None
+        if self.name in GENERAL_RENDERERS:
+            settings = self._config.for_renderer("default")
+            variables = (settings.model_extra or {}) | variables
+            if self.name == RAW and variables:
+                raise ValueError(f"it has no chat template to read `{min(variables)}`")
+            self._template = RawText(tokenizer) if self.name == RAW else ChatTemplate(self.tokenizer, variables)
+        else:
+            filled = {name: value for name, value in variables.items() if value not in ("", [], {})}
+            settings = self._config.model_copy(update=filled).for_renderer(self.name)
+        self._renderer, self.proof = renderers.create_renderer(tokenizer, settings), Proof(self._written)
+        self._reasoning, self._markers = cache(self._find_reasoning), cache(self._find_markers)
+        self._unshown = cache(self._find_unshown)
 
-    def _end_of_turn(self) -> list[int]:
-        """The special token with which the chat template closes an answer, which no other file may name."""
-        if self.name != "default":
-            return []
-        answer = "the answer"
-        messages = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": answer}]
+    def _variant(self, variables: str) -> "Chat":
+        variant = copy.copy(self)
+        variant._configure(json.loads(variables))
+        return variant
+
+    def _ids(self, messages: Messages, tools: Tools, prompts: bool) -> list[int]:
+        if self._template:
+            return self._encode(self._template.write(messages, tools, prompts))
+        return self._renderer.render_ids(list(messages), tools=tools or None, add_generation_prompt=prompts)
+
+    def _sample(self, messages: Messages, prompts: bool) -> str:
+        """The text for messages of our own. Empty if the renderer insists on others, with any exception."""
         try:
-            _, found, after = self.tokenizer.apply_chat_template(messages, tokenize=False).rpartition(answer)
-        except Exception:  # a template may insist on other messages, and raise whatever it likes
-            return []
-        added = self.tokenizer.added_tokens_decoder.items()
-        return [token for token, text in added if found and text.special and after.lstrip().startswith(text.content)]
+            if self._template:
+                return self._template.write(messages, None, prompts)
+            return self.decode(self._ids(messages, None, prompts))
+        except Exception:
+            return ""
+
+    def _written(self, messages: Messages, tools: Tools, is_learned: bool) -> str | None:
+        parts = self.render_turn(messages, tools) if is_learned else [self.render(messages, tools)]
+        if not self._template and any(self.tokenizer.unk_token_id in part for part in parts):
+            return None
+        return "".join(map(self.decode, parts))
+
+    def _with_reasoning_fields(self, messages: Messages) -> Messages:
+        """Move reasoning from between think tags to where the template looks for it, if it does."""
+        inline = {n for n, each in enumerate(messages) if each["role"] == "assistant" and CLOSE in each["content"]}
+        if not inline or not (reasoning := self._reasoning()).writes:
+            return messages
+        return [reasoning.as_a_field(each) if n in inline else each for n, each in enumerate(messages)]
+
+    def _opening(self, prompt_ids: list[int]) -> str:
+        return self._reasoning().opening(self.decode(prompt_ids[-OPENER_TOKENS:]))
+
+    def _find_reasoning(self) -> ReasoningFormat:
+        def finished(answer: dict[str, Any]) -> str:
+            return self._sample([QUESTION, {"role": "assistant", **answer}], False)
+
+        return ReasoningFormat.of(self._sample([QUESTION], True), finished)
+
+    def _find_unshown(self) -> tuple[set[int], list[str]]:
+        """The tokens that a reply's text lacks, and the texts of those that go once its reasoning has been found."""
+        reasoning, texts = self._reasoning(), {each.content for each in self._added.values()}
+        pairs = {tag for text in texts if (end := f"{text[0]}/{text[1:]}") in texts for tag in (text, end)}
+        shown = pairs - {self.tokenizer.bos_token, self.tokenizer.eos_token} | {OPEN, CLOSE}
+        special = {n: each.content for n, each in self._added.items() if each.special and each.content not in shown}
+        marks = reasoning.opener + reasoning.closer + reasoning.lead
+        framing = {token: text for token, text in special.items() if text in marks}
+        return special.keys() - framing.keys() | set(self.stop_token_ids) - framing.keys(), list(framing.values())
+
+    def _find_markers(self) -> re.Pattern[str]:
+        """Finds a text that begins with one of the template's tokens, or has its prompt for the assistant."""
+        before, _, after = self._sample([QUESTION], True).partition(QUESTION["content"])
+        after = after.partition(self._reasoning().opener)[0].removesuffix(CLOSE).strip()
+        tokens = [each.content for each in self._added.values() if len(each.content.strip()) > 2]
+        patterns = [rf"\A\s*{re.escape(token)}" for token in tokens if token in before + after]
+        if (last := max((after.rfind(token) for token in tokens), default=-1)) >= 0:
+            patterns.append(re.escape(after[last:]))
+        elif after:
+            patterns.append(rf"{re.escape(after)}\s*\Z")
+        return re.compile("|".join(patterns) or "(?!)")
+
+    def _marker_in(self, messages: Messages) -> str | None:
+        found = (self._markers().search(each["content"]) for each in messages if each["role"] == "user")
+        return next((match[0].strip() for match in found if match), None)
 
 
 def _listed(model: str | None) -> tuple[str | None, str | None]:

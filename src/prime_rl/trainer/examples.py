@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.errors import UserError
-from prime_rl.trainer.packing import Indices
 
 MAX_TOO_LONG_IN_A_ROW = 1000
 
@@ -19,12 +18,12 @@ MAX_TOO_LONG_IN_A_ROW = 1000
 class Example:
     """One assistant turn, after the prompt that the server would be given for it."""
 
-    token_ids: Indices
+    token_ids: NDArray[np.int64]
     prompt_length: int
     loss_mask: NDArray[np.bool_] | None = None  # the tokens to learn. None: those of the answer
 
     @property
-    def answer(self) -> Indices:
+    def answer(self) -> NDArray[np.int64]:
         return self.token_ids[self.prompt_length :]
 
     @property
@@ -33,7 +32,7 @@ class Example:
         return np.arange(1, len(self.token_ids)) >= self.prompt_length if self.loss_mask is None else self.loss_mask[1:]
 
     @property
-    def targets(self) -> Indices:
+    def targets(self) -> NDArray[np.int64]:
         return self.token_ids[1:][self.predicts]
 
     def cut(self, length: int) -> Self:
@@ -78,7 +77,7 @@ class ExampleStream:
         batch = []
         for _ in range(rows):
             room = row_tokens
-            while (size := max(len(each.token_ids) for each in self._fitted(self._peek())) - 1) <= room:
+            while (size := max(len(each.token_ids) for each in self.fitted(self._peek())) - 1) <= room:
                 batch += self._take_one()
                 room -= size
         return batch
@@ -97,20 +96,20 @@ class ExampleStream:
                 if (conversation := next(self.conversations, None)) is None:
                     raise UserError("The conversations ran out before `max_steps`.")
                 self._ahead = self._examples_of(conversation)
-            if self._fitted(self._ahead):
+            if self.fitted(self._ahead):
                 return self._ahead
             self._counted(unusable := self._ahead)
             self._ahead = None
         cause = f"are longer than `seq_len` = {self.seq_len}" if unusable else "have no message that `loss_mask` names"
         raise UserError(f"{MAX_TOO_LONG_IN_A_ROW} conversations in a row {cause}.")
 
-    def _fitted(self, examples: list[Example]) -> list[Example]:
+    def fitted(self, examples: list[Example]) -> list[Example]:
         if self._truncates:
             return [each for each in (whole.cut(self.seq_len + 1) for whole in examples) if each.predicts.any()]
         return examples if all(len(each.token_ids) <= self.seq_len for each in examples) else []
 
     def _counted(self, examples: list[Example]) -> list[Example]:
-        fitted = self._fitted(examples)
+        fitted = self.fitted(examples)
         self.taken += 1
         self.too_long += bool(examples and not fitted)
         self.truncated += bool(fitted) and any(len(each.token_ids) > self.seq_len + 1 for each in examples)

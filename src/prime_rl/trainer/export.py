@@ -1,5 +1,6 @@
 """The model, or its adapter, as a folder that others can load."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from prime_rl.adapter_info import AdapterInfo
 from prime_rl.files.atomic import flush
-from prime_rl.models.folder import apply_umask, model_folder, record_origin
+from prime_rl.models.folder import apply_umask, model_folder, read_settings, record_origin, text_config
+from prime_rl.models.template import ChatTemplate
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
 from prime_rl.trainer.assembly import Assembly
 from prime_rl.trainer.policy import Policy
@@ -24,6 +26,7 @@ from prime_rl.trainer.weights_file import write_weights_file
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, WEIGHTS_FILE
 
 GENERATION_FILE = "generation_config.json"
+TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
@@ -77,7 +80,28 @@ def write_model(
     source = model_folder(model.name_or_path)
     if (source / GENERATION_FILE).is_file():
         shutil.copyfile(source / GENERATION_FILE, folder / GENERATION_FILE)
+    _name_end_tokens(folder, [*_listed(settings.eos_token_id), *ChatTemplate(tokenizer, {}).end_tokens()])
     record_origin(source, folder)
+
+
+def use_end_tokens(model: PreTrainedModel, token_ids: list[int]) -> None:
+    """Have the model's exports name the tokens with which its renderer ends an answer."""
+    model.generation_config.eos_token_id = token_ids
+
+
+def _name_end_tokens(folder: Path, token_ids: list[int]) -> None:
+    """Add to the generation settings those that they lack. A base model's may not name its template's end of turn."""
+    config = text_config(folder)
+    settings = read_settings(folder / GENERATION_FILE) or {key: config[key] for key in TOKEN_KEYS if key in config}
+    named = _listed(settings.get("eos_token_id"))
+    if set(token_ids) - set(named):
+        settings["eos_token_id"] = list(dict.fromkeys([*named, *token_ids]))
+        settings.pop("_from_model_config", None)  # with it, config.json's single token may take their place
+        (folder / GENERATION_FILE).write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _listed(token_ids: int | list[int] | None) -> list[int]:
+    return [] if token_ids is None else [token_ids] if isinstance(token_ids, int) else token_ids
 
 
 @torch.no_grad()

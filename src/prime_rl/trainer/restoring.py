@@ -11,10 +11,12 @@ from transformers import PreTrainedModel
 
 from prime_rl.adapter_info import AdapterInfo, BaseFiles, is_adapter
 from prime_rl.adapters import Adapter, read_adapter_config
+from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
 from prime_rl.files.polling import exists_now
+from prime_rl.models.chat import Chat
 from prime_rl.models.folder import model_folder
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.run.checkpoints import INFO_FILE
@@ -24,12 +26,14 @@ from prime_rl.run.waiting import wait_until
 from prime_rl.trainer.assembly import Assembly
 from prime_rl.trainer.broadcast import broadcast_adapter, broadcast_files
 from prime_rl.trainer.checkpoint import load_weights, read_weights
-from prime_rl.trainer.export import peft_names, write_adapter, write_model
+from prime_rl.trainer.export import peft_names, use_end_tokens, write_adapter, write_model
 from prime_rl.trainer.loading import load_frozen, load_model, saved_buffers
 from prime_rl.transport.weights import ADAPTER_FILE
 
 
-def export_checkpoint(checkpoint: Path, base: ModelConfig, destination: Path) -> None:
+def export_checkpoint(
+    checkpoint: Path, base: ModelConfig, destination: Path, renderer: RendererConfig | None = None
+) -> None:
     """Write the model into the folder `destination`, in `base.dtype`. All but the weights is that of `base`.
 
     An adapter, from a checkpoint or from a run's `weights/`, is merged into `base`.
@@ -38,7 +42,10 @@ def export_checkpoint(checkpoint: Path, base: ModelConfig, destination: Path) ->
     model = load_model(base)
     weights = _merged(model, checkpoint, dtype) if is_adapter(checkpoint) else _restored(model, checkpoint)
     tensors = saved_buffers(model) | {name: weight.to(dtype) for name, weight in weights.items()}
-    write_model(model, tensors, load_tokenizer(base), destination, dtype)
+    tokenizer = load_tokenizer(base)
+    if renderer and renderer.name != "default":  # every export names the end tokens of the model's own template
+        use_end_tokens(model, Chat(tokenizer, renderer).stop_token_ids)
+    write_model(model, tensors, tokenizer, destination, dtype)
 
 
 def export_adapter(source: Path, dtype: str, destination: Path) -> None:

@@ -14,12 +14,12 @@ from torch import Tensor
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.sft import DemonstrationsConfig, FineTuneConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.conversations import Message
+from prime_rl.data.messages import Message
 from prime_rl.models.folder import require_positions
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.trainer.conversations import Turns
 from prime_rl.trainer.examples import Example, ExampleStream, fake_examples
-from prime_rl.trainer.export import save_model
+from prime_rl.trainer.export import save_model, use_end_tokens
 from prime_rl.trainer.metrics import performance
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.policy import Logits, Policy
@@ -83,6 +83,7 @@ class FineTuning:
             fake = partial(fake_examples, data, seq_len + packs, self.policy.vocab_size, data.seed_or(self.seed))
             return ExampleStream(count(), fake, seq_len, truncates=packs)
         turns = Turns(self.tokenizer, self.config.renderer, data.loss_mask)
+        use_end_tokens(self.policy.model, turns.end_token_ids)
         return ExampleStream(conversations, turns.of, seq_len, truncates=packs)
 
     def step(self, step: int, after_pass: Callable[[], None] = lambda: None) -> dict[str, float]:

@@ -152,7 +152,8 @@ def test_options_reach_the_template_and_the_parsers(tmp_path):
     tokenizer.chat_template += "{{ 'quick' if enable_thinking is false else 'slow' }}"
     chat = Chat(tokenizer, RendererConfig(enable_thinking=False, reasoning_parser="think", tool_parser="qwen3"))
     assert all(tokenizer.decode(chat.render(QUESTION, tools)).endswith("quick") for tools in (None, TOOLS))
-    chat.require_tools()
+    with pytest.raises(UserError, match=r"has tools.* would leave out"):
+        chat.require_tools()
     reply = '<think>hm</think>so<tool_call>{"name": "add", "arguments": {}}</tool_call>'
     parsed = chat.parse(tokenizer.encode(reply, add_special_tokens=False))
     assert (parsed.reasoning_content, parsed.content, parsed.tool_calls[0].name) == ("hm", "so", "add")

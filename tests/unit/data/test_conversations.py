@@ -9,8 +9,7 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.demonstrations import demonstrations
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
-from prime_rl.trainer.conversations import Examples
-from tests.chat_cases import GEMMA_TEMPLATE, hub_copy, with_tokens
+from tests.chat_cases import GEMMA_TEMPLATE, examples_of, hub_copy, with_tokens
 
 TEXTS = ["Go.", "hi", "007"]
 
@@ -72,7 +71,7 @@ def test_a_role_that_the_template_drops_is_refused_with_its_line(tmp_path):
     tokenizer = with_tokens(tmp_path, [], GEMMA_TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"))
     conversations = stream(tmp_path, {"messages": CHAT}, {"messages": messages("user", "observation", "gpt")})
     with pytest.raises(UserError, match=r"line 2, message 2: .*leave out this tool message"):
-        Examples(conversations, tokenizer, 128).take(2)
+        examples_of(conversations, tokenizer, 128).take(2)
 
 
 def test_tools_and_their_calls_are_rendered_as_in_rl(tiny_model, tmp_path):
@@ -81,7 +80,7 @@ def test_tools_and_their_calls_are_rendered_as_in_rl(tiny_model, tmp_path):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": {"a": 1}}}]}
     conversations = stream(tmp_path, {"messages": [CHAT[1], call], "tools": tools})
-    (example,) = Examples(conversations, chat.tokenizer, 1024, qwen3).take(1)
+    (example,) = examples_of(conversations, chat.tokenizer, 1024, qwen3).take(1)
     prompt = chat.render([CHAT[1]], tools)
     assert example.token_ids[: example.prompt_length].tolist() == prompt != chat.render([CHAT[1]])
     (parsed,) = chat.parse(example.answer.tolist(), prompt, tools).tool_calls

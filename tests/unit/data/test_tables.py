@@ -134,7 +134,10 @@ def test_a_prompt_may_be_messages_in_any_format():
 @pytest.mark.parametrize(
     ("rows", "complaint"),
     [
-        ([{"question": "a", "answer": 1}], "line 1: there is no column 'prompt'; it has question, answer"),
+        (
+            [{"question": "a", "answer": 1}],
+            "line 1: there is no column 'prompt' or 'instruction'; it has question, answer",
+        ),
         ([{"prompt": "a", "answer": 1}, {"prompt": " "}], "line 2: 'prompt' must be text that is not blank"),
         ([{"prompt": [*ASK, {"role": "assistant", "content": "4"}]}], "line 1: .* must end with the user's"),
         ([{"prompt": "a", "answer": "\ud83d"}], "line 1: .* half of a character"),

@@ -4,24 +4,24 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+import verifiers.v1 as vf
+from verifiers.v1.dialects import ChatDialect
 
 from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.orchestrator.environments.conversation import Conversation
+from prime_rl.data.conversations import Conversation as Shown
+from prime_rl.errors import UserError
+from prime_rl.orchestrator.environments.conversation import Conversation, opening_of
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.rollouts.turns import Completion
+from prime_rl.trainer.conversations import Turns
+from tests.chat_templates import save_family
 
 
 @pytest.fixture(params=[{"name": "qwen3"}, {"tool_parser": "qwen3"}], ids=["qwen3", "default"])
 def recorded(request, tmp_path):
-    core = Tokenizer(models.BPE({byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    core.add_special_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>"])
-    core.add_tokens([f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")])
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template="x").save_pretrained(tmp_path)
-    renderer = Renderer(RendererConfig(**request.param), ModelConfig(name=str(tmp_path)))
+    renderer = Renderer(RendererConfig(**request.param), ModelConfig(name=save_family("qwen", tmp_path)))
 
     def record(reply):
         ids, conversation = np.array(renderer.tokenizer.encode(reply), np.int32), Conversation()
@@ -45,3 +45,87 @@ def test_arguments_stay_as_they_were_written(arguments, recorded):
     message = recorded(f'<tool_call>{{"name": "tide", "arguments": {arguments}}}</tool_call><|im_end|>')
     assert message["tool_calls"][0]["function"] == {"name": "tide", "arguments": arguments}
     assert not message["content"]
+
+
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+
+
+def renderer_of(family, folder, **settings):
+    return Renderer(RendererConfig(**settings), ModelConfig(name=save_family(family, folder)))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reply", "text", "reasoning", "content"),
+    [
+        ("r1", {}, "maybe 42", "<think>\nmaybe 42", "maybe 42", ""),
+        ("r1", {}, "7?</think>42<|eos|>", "<think>\n7?</think>42", "7?", "42"),
+        ("r1", {}, "<think>7?</think>42", "<think>7?</think>42", "7?", "42"),
+        ("qwen", {}, "maybe 42", "<think>\nmaybe 42", "maybe 42", ""),
+        ("qwen", {}, "7?</think>42<|im_end|>", "<think>\n7?</think>42", "7?", "42"),
+        ("qwen", {"enable_thinking": False}, "42<|im_end|>", "42", None, "42"),
+        ("qwen", {"name": "qwen3"}, "<think>Maybe 7</think>42<|im_end|>", "<think>Maybe 7</think>42", "Maybe 7", "42"),
+        ("plain", {}, "<think>Maybe 7</think>42<|im_end|>", "<think>Maybe 7</think>42", "Maybe 7", "42"),
+        ("llama", {}, "42<|eot|>", "42", None, "42"),
+        ("gpt-oss", {}, f"{ANALYSIS}maybe 42", "<think>maybe 42", "maybe 42", ""),
+        ("gpt-oss", {}, f"{ANALYSIS}7?<|end|><|start|>assistant{FINAL}42<|return|>", "<think>7?</think>42", "7?", "42"),
+        ("gpt-oss", {}, f"{FINAL}42<|return|>", "42", None, "42"),
+    ],
+)
+def test_rewards_and_environments_can_tell_reasoning_from_an_answer(
+    family, settings, reply, text, reasoning, content, tmp_path
+):
+    renderer, task = renderer_of(family, tmp_path, **settings), vf.Task(vf.TaskData(prompt="6 * 7?"))
+    ids = renderer.tokenizer.encode(reply)
+    assert renderer.text(ids, task) == text
+    parsed = renderer.chat.parse(ids, renderer.first_prompt(task))
+    assert (parsed.reasoning_content, parsed.content) == (reasoning, content)
+
+
+def test_of_the_special_tokens_rewards_see_only_pairs_of_tags(tmp_path):
+    renderer = renderer_of("plain", tmp_path)
+    ids = renderer.tokenizer.encode("<|im_start|><tool_call>f</tool_call><|endoftext|><|im_end|>")
+    assert renderer.text(ids) == "<tool_call>f</tool_call>"
+
+
+TOOLS = [{"type": "function", "function": {"description": "Tides.", "name": "tide", "parameters": {}}}]
+CALL = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": '{"port": "Брест"}'}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "Tide?"}]},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "content": "0.4 m", "tool_call_id": "1"},
+]
+
+
+def sent(renderer, messages, tools):
+    prompt = ChatDialect().parse_request({"messages": messages}).messages
+    return renderer.prompt(SimpleNamespace(prompt=prompt, tail=prompt, previous_renderer_token_ids=lambda: None), tools)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt-oss", "qwen"])
+def test_a_harness_gets_the_prompt_that_sft_learned_after(family, tmp_path):
+    renderer = renderer_of(family, tmp_path, tool_parser="qwen3")
+    shown = Shown([*MESSAGES, {"role": "assistant", "content": "Low."}], tools=TOOLS)
+    last = Turns(renderer.tokenizer, RendererConfig(), LossMaskConfig()).of(shown)[-1]
+    assert sent(renderer, MESSAGES, TOOLS) == last.token_ids[: last.prompt_length].tolist()
+
+
+@pytest.mark.parametrize("family", ["plain", "r1"])
+def test_the_tools_of_a_harness_are_refused_if_the_template_drops_them(family, tmp_path):
+    with pytest.raises(UserError, match=r"has tools.*would leave out"):
+        sent(renderer_of(family, tmp_path, tool_parser="qwen3"), MESSAGES[:1], TOOLS)
+
+
+def test_what_the_policy_wrote_never_stops_the_run_and_what_the_harness_wrote_does(tmp_path):
+    wordy = [MESSAGES[0], MESSAGES[1] | {"content": "Wait."}, MESSAGES[2]]
+    renderer = renderer_of("llama", tmp_path / "llama", tool_parser="qwen3")
+    assert sent(renderer, wordy, TOOLS) == sent(renderer, MESSAGES, TOOLS)
+    with pytest.raises(UserError, match=r"request, message 1: .* leave out this system message"):
+        sent(renderer_of("plain", tmp_path, name="raw"), [{"role": "system", "content": "Go."}, MESSAGES[0]], None)
+
+
+def test_an_environments_task_is_too_large_or_has_no_prompt(tmp_path):
+    renderer, huge = renderer_of("plain", tmp_path), vf.Task(vf.TaskData(prompt="a" * 5_000_000))
+    assert renderer.first_prompt(vf.Task(vf.TaskData())) is None
+    with pytest.raises(UserError, match="limit for a prompt or a conversation is 4,000,000"):
+        renderer.first_prompt(huge)
+    assert opening_of(huge)[0]["content"] == "a" * 1000 + "... (5,000,000 characters)"

@@ -8,7 +8,7 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.models import growing_text
 from prime_rl.models.growing_text import GrowingText
 from prime_rl.models.tokenizer import encode, load_tokenizer
-from prime_rl.trainer.conversations import Examples
+from tests.chat_cases import examples_of
 from tests.conftest import SMOLLM2
 from tests.trainer_cases import chat
 
@@ -51,7 +51,7 @@ def test_a_text_that_grows_and_is_rewritten_has_the_tokens_of_the_whole(case, st
 def test_fine_tuning_tokenises_a_conversation_about_once(monkeypatch):
     tokenizer, encoded = load_tokenizer(ModelConfig(name=SMOLLM2)), []
     messages = chat(*(f"\n Message {number}: {'word ' * 20}" for number in range(60)))
-    examples = Examples(iter([messages] * 2), tokenizer, 4096)
+    examples = examples_of(iter([messages] * 2), tokenizer, 4096)
     examples.take(1)  # the first also tries each role
     monkeypatch.setattr(growing_text, "encode", lambda *given: encoded.extend(ids := encode(*given)) or ids)
     turns = examples.take(1)

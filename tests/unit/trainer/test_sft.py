@@ -13,9 +13,8 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.trainer.conversations import Examples
 from prime_rl.trainer.sft import fine_tune
-from tests.chat_cases import GEMMA_TEMPLATE, hub_copy, with_tokens
+from tests.chat_cases import GEMMA_TEMPLATE, examples_of, hub_copy, with_tokens
 from tests.conftest import SMOLLM2
 from tests.trainer_cases import chat, plain_model
 
@@ -101,7 +100,7 @@ def test_unusable_data_is_named_and_nothing_is_written(conversations, message, t
 @pytest.mark.parametrize("answer", ["cba", "\n\n cba"])
 def test_a_real_template_gives_the_servers_prompt_and_an_answer_up_to_its_end_token(answer):
     tokenizer, messages = AutoTokenizer.from_pretrained(SMOLLM2), chat("abc", answer)
-    (example,) = Examples(iter([messages]), tokenizer, 128).take(1)
+    (example,) = examples_of(iter([messages]), tokenizer, 128).take(1)
     prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
     assert example.token_ids[: example.prompt_length].tolist() == prompt
     assert tokenizer.decode(example.answer) == answer + "<|im_end|>"
@@ -109,7 +108,7 @@ def test_a_real_template_gives_the_servers_prompt_and_an_answer_up_to_its_end_to
 
 def test_an_answer_is_split_as_the_models_own_tokenizer_splits_it():
     tokenizer = load_tokenizer(ModelConfig(name=SMOLLM2))
-    (example,) = Examples(iter([chat("abc", "Steps:\n\n 1. add")]), tokenizer, 128).take(1)
+    (example,) = examples_of(iter([chat("abc", "Steps:\n\n 1. add")]), tokenizer, 128).take(1)
     assert example.answer.tolist() == [21831, 42, 8866, 33, 30, 803, 2]
 
 
@@ -117,14 +116,14 @@ def test_an_answer_is_split_as_the_models_own_tokenizer_splits_it():
 @pytest.mark.parametrize("answer", ["cba", "a<end_of_turn>b"])
 def test_the_target_ends_at_the_turns_end_token(answer, last, tmp_path):
     tokenizer = with_tokens(tmp_path, ["<start_of_turn>", "<end_of_turn>"], GEMMA_TEMPLATE + last)
-    (example,) = Examples(iter([chat("abc", answer)]), tokenizer, 128).take(1)
+    (example,) = examples_of(iter([chat("abc", answer)]), tokenizer, 128).take(1)
     assert tokenizer.decode(example.answer) == answer + "<end_of_turn>"
 
 
 def test_a_message_that_the_template_would_drop_is_refused(tmp_path):
     template = GEMMA_TEMPLATE.replace("in messages", "in messages if m.role != 'system'")
     tokenizer = with_tokens(tmp_path, ["<start_of_turn>", "<end_of_turn>"], template)
-    examples = Examples(iter([CHATS[0][1:], CHATS[0]]), tokenizer, 128)
+    examples = examples_of(iter([CHATS[0][1:], CHATS[0]]), tokenizer, 128)
     examples.take(1)
     with pytest.raises(UserError, match=r"Go.*message 1: .*leave out this system message"):
         examples.take(1)
@@ -135,12 +134,31 @@ def test_a_seq_len_above_the_models_positions_is_refused(tiny_model, tmp_path):
         run(tiny_model, tmp_path / "out", iter(CHATS), seq_len=8193, max_steps=1)
 
 
+@pytest.mark.parametrize(("renderer", "end"), [("default", "<end_of_turn>"), ("qwen3", "<|im_end|>")])
+@pytest.mark.parametrize("has_settings", [True, False])
+def test_the_export_of_a_base_model_stops_at_the_end_token_that_it_learned(
+    has_settings, renderer, end, tiny_model, tmp_path
+):
+    source = hub_copy(tiny_model, tmp_path, "a/base")
+    if renderer == "default":
+        with_tokens(source, ["<start_of_turn>", end], GEMMA_TEMPLATE)
+    if not has_settings:
+        (source / "generation_config.json").unlink()
+    settings = {"max_steps": 30, "batch_size": 1, "optim": {"lr": 3e-3}, "renderer": {"name": renderer}}
+    run(source, tmp_path / "out", cycle(CHATS[:1]), seq_len=64, **settings)
+    trained = Chat(ModelConfig(name=str(source)), RendererConfig(name=renderer))
+    prompt = trained.render(CHATS[0][:-1])
+    output = plain_model(tmp_path / "out").generate(torch.tensor([prompt]), max_new_tokens=20)[0, len(prompt) :]
+    assert trained.decode(output).endswith(f"cba{end}")
+
+
 def test_an_export_keeps_the_models_own_files_and_renders_as_it_was_trained(tiny_model, tmp_path):
     source, auto = hub_copy(tiny_model, tmp_path, "Qwen/Qwen3-0.6B"), RendererConfig(name="auto")
-    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 5], "temperature": 0.6}))
+    ends = [5, *Chat(ModelConfig(name=str(source)), auto).stop_token_ids]
+    (source / "generation_config.json").write_text(json.dumps({"eos_token_id": ends, "temperature": 0.6}))
     own = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
     files = [(source / name).read_bytes() for name in own]
-    (example,) = Examples(iter(CHATS), load_tokenizer(ModelConfig(name=str(source))), 64, auto).take(1)
+    (example,) = examples_of(iter(CHATS), load_tokenizer(ModelConfig(name=str(source))), 64, auto).take(1)
     for output in (tmp_path / "once", tmp_path / "twice"):
         (row,) = run(source, output, iter(CHATS), seq_len=64, max_steps=1, batch_size=1, renderer=auto)
         with torch.no_grad():

@@ -7,6 +7,7 @@ import verifiers.v1 as vf
 from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.types import content_text
 
+from prime_rl.data.conversations import MAX_CHARACTERS
 from prime_rl.orchestrator.environments.messages import sendable
 from prime_rl.orchestrator.groups import Message
 
@@ -35,11 +36,16 @@ class Conversation:
         self.messages.append(_sendable(recorded))
 
 
-def opening_of(task: vf.Task) -> list[Message]:
+def messages_of(task: vf.Task) -> list[Message]:
     """The messages that a task begins with, before its harness adds any."""
     system, prompt = task.data.system_prompt, task.data.prompt or []
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(message_to_wire, prompt)
-    return _sendable([*([{"role": "system", "content": system}] if system else []), *messages])
+    return [*([{"role": "system", "content": system}] if system else []), *messages]
+
+
+def opening_of(task: vf.Task) -> list[Message]:
+    """The same, for a transcript."""
+    return _sendable(messages_of(task))
 
 
 def _gist(message: vf.Message) -> tuple[str, str]:
@@ -52,4 +58,6 @@ def _sendable(value: Any) -> Any:
         return {key: _sendable(each) for key, each in value.items()}
     if isinstance(value, list):
         return [_sendable(each) for each in value]
+    if isinstance(value, str) and len(value) > MAX_CHARACTERS:  # no model has read it
+        value = f"{value[:1000]}... ({len(value):,} characters)"
     return sendable(value) if isinstance(value, str) else value

@@ -14,6 +14,8 @@ from verifiers.v1.errors import ProviderError
 from verifiers.v1.graph import PendingTurn
 from verifiers.v1.utils.retries import run_episode_with_retry
 
+from prime_rl.data.conversations import TooLarge
+from prime_rl.envs.table import TableTask
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.environments.conversation import Conversation
 from prime_rl.orchestrator.environments.harness_settings import read_settings
@@ -29,7 +31,7 @@ TOKEN_LIMITS = ("max_input_tokens", "max_output_tokens", "max_total_tokens", "ma
 
 def timed_out(limit_s: float) -> Dropped:
     limit = f"{limit_s:g} s (`orchestrator.env_timeout_s`)"
-    return Dropped("timeout", f"its environment, in a reward, a tool or a hook, took over {limit}")
+    return Dropped("timeout", f"its environment, in a harness, a reward, a tool or a hook, took over {limit}")
 
 
 @dataclass
@@ -60,7 +62,7 @@ class PolicyClient(Client):
             context = vf.ModelContext("policy", POLICY_CLIENT)
             return await run_episode_with_retry(lambda: env.run_episode(task, context), env.config.retries)
 
-        self.running = asyncio.create_task(run())
+        self._task, self.running = task, asyncio.create_task(run())
 
     async def result(self, env_timeout_s: float) -> Result:
         """On a timeout this doesn't wait for the environment to give in, since it may never do so."""
@@ -93,7 +95,8 @@ class PolicyClient(Client):
         try:
             if not isinstance(dialect, ChatDialect):
                 raise UserError(f"The harness speaks {dialect.name}, and training needs chat completions.")
-            return await self._take_turn(turn, *read_settings(body, sampling.max_tokens or self._max_tokens))
+            max_tokens, stop = read_settings(body, sampling.max_tokens or self._max_tokens)
+            return await self._take_turn(turn, body.get("tools"), max_tokens, stop)
         except UserError as error:
             self._fatal = error
             self.running.cancel()
@@ -102,16 +105,19 @@ class PolicyClient(Client):
             self._calls_open -= 1
             self._restart_clock()
 
-    async def _take_turn(self, turn: PendingTurn, max_tokens: int, stop: tuple[str, ...]) -> vf.Response:
+    async def _take_turn(
+        self, turn: PendingTurn, tools: list[Any] | None, max_tokens: int, stop: tuple[str, ...]
+    ) -> vf.Response:
         calls, self._latest = self._traces[turn.trace.id], turn.trace
         calls.conversation.add_prompt(turn.prompt)
-        prompt_ids = self._renderer.prompt(turn)
+        try:
+            # verifiers' request has no place for a row's tools, variables or `developer` role.
+            of_row = self._renderer.first_prompt(self._task) if isinstance(self._task, TableTask) else None
+            prompt_ids = of_row or self._renderer.prompt(turn, tools)
+        except TooLarge as error:
+            raise self._too_long(turn, str(error)) from None
         if (room := self._seq_len - len(prompt_ids)) <= 0:
-            turn.trace.stop("max_total_tokens")  # it ends here, and what it has said so far is scored
-            detail = f"a prompt has {len(prompt_ids)} tokens, and `seq_len` is {self._seq_len}"
-            if not calls.answered:
-                calls.failure = Dropped("too_long", detail)
-            raise ProviderError(detail, status_code=400)
+            raise self._too_long(turn, f"a prompt has {len(prompt_ids)} tokens, and `seq_len` is {self._seq_len}")
         self._calls += 1
         call = Call(self._calls, prompt_ids, min(max_tokens, room), stop, calls.answered[-1] if calls.answered else 0)
         try:
@@ -126,6 +132,13 @@ class PolicyClient(Client):
         calls.malformed_tool_calls += len(malformed) if turn.tools else 0
         calls.conversation.add(response.message, malformed)
         return response
+
+    def _too_long(self, turn: PendingTurn, detail: str) -> ProviderError:
+        """End the episode here. What it has said so far is scored, and with nothing said it is dropped."""
+        turn.trace.stop("max_total_tokens")
+        if not (calls := self._traces[turn.trace.id]).answered:
+            calls.failure = Dropped("too_long", detail)
+        return ProviderError(detail, status_code=400)
 
     def _failure(self, played: vf.Episode) -> Dropped | None:
         """Why none of its agents' episodes can be used, if that is so."""

@@ -10,7 +10,6 @@ from verifiers.v1.types import ToolCall
 
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.rewards import RewardConfig
-from prime_rl.custom.rewards import Rewards
 from prime_rl.data.conversations import as_messages
 from prime_rl.data.messages import Message
 from prime_rl.data.tables import Example, Table, load_table, marks_of
@@ -46,10 +45,6 @@ class TableTaskset(vf.Taskset[TableTask, TableTasksetConfig]):
     def table(self) -> Table:
         """Read when it is first needed. A worker is sent its tasks, and never reads it."""
         return load_table(self.config.data)
-
-    @cached_property
-    def rewards(self) -> Rewards:
-        return Rewards(self.config.rewards, self.table.columns)
 
     def load(self) -> Iterator[TableTask]:
         return self._tasks(example for example in self.table.train if not example.is_among(self.unseen))

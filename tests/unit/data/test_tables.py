@@ -91,7 +91,7 @@ def test_an_eval_table_with_no_rewards_is_read_and_scored_as_the_training_one():
     train = {"source": [source("a.csv", prompt_column="question", system_prompt="Be brief.")]}
     _, (named,) = load_sources(OrchestratorConfig(train=train, eval={"source": [{"data": {"path": "b.csv"}}]}))
     assert [message["content"] for message in opening_of(eval_tasks(named, None)[0])] == ["Be brief.", "b.csv?"]
-    assert (named.name, named.env.taskset.rewards.functions[0].config.label) == ("b", "exact_match")
+    assert (named.name, named.config.rewards[0].label) == ("b", "exact_match")
 
 
 def test_a_conversational_table_differs_only_in_what_the_rewards_get():

@@ -44,6 +44,22 @@ TRANSCRIPTS = [
 ]
 
 
+def _put_a_folder_at(path):
+    """Unlike a file's mode, this keeps root from reading it too."""
+    path.unlink()
+    path.mkdir()
+
+
+DAMAGES = {  # each with what its notice says
+    "metrics": (lambda folder: _put_a_folder_at(folder.metrics), "metrics.jsonl: Is a directory"),
+    "config": (lambda folder: _put_a_folder_at(folder.config), "resolved.toml"),
+    "syntax": (lambda folder: folder.config.write_text("["), "resolved.toml is damaged"),
+    "type": (lambda folder: folder.config.write_text('max_steps = "6"'), "max_steps"),
+    "shape": (lambda folder: folder.config.write_text("orchestrator = 3"), "resolved.toml is damaged"),
+    "marker": (lambda folder: folder.marker.write_text("[]"), "run.json is missing or damaged"),
+}
+
+
 def sequence(episode, prompt, reply, masks, *, with_probabilities=True):
     """`masks` has, for each character of the reply, each candidate's probability."""
     probabilities = [mask[each] for mask in masks for each in sorted(mask)]

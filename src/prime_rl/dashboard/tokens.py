@@ -130,7 +130,8 @@ def _sequences(folder: RunFolder, place: Place, transcript: Transcript) -> list[
         kept = settings_of(folder).keep_batches
         raise UserError(
             f"The batch of {place} is not kept, so its tokens and masks can't be shown. "
-            f"The run keeps its last {'few' if kept is None else kept} batches: raise `trainer.keep_batches` to keep more."
+            f"The run keeps its last {'few' if kept is None else kept} batches: "
+            "raise `trainer.keep_batches` to keep more."
         )
     with _READING:
         batch = _batch(path, current)

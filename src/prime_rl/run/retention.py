@@ -18,10 +18,13 @@ class TranscriptFiles:
         self._total = sum(self._sizes.values())
 
     def add(self, step: int, content: bytes, *, is_eval: bool) -> None:
-        """Delete the oldest steps' files until this one fits. It is written whole, even if it alone is too large."""
+        """Delete the oldest steps' files until this one fits. It is written whole, even if it alone is too large.
+
+        Evals go only when no step is left, and that of the starting model last of all.
+        """
         self._total += len(content) - self._sizes.pop((step, is_eval), 0)
         while self._total > self._max_bytes and self._sizes:
-            oldest, was_eval = min(self._sizes)
+            oldest, was_eval = min(self._sizes, key=lambda file: (file[1], file[0] == 0, file[0]))
             remove(self._folder.transcript(oldest, is_eval=was_eval))
             self._total -= self._sizes.pop((oldest, was_eval))
         write_atomically(self._folder.transcript(step, is_eval=is_eval), content)

@@ -1,11 +1,17 @@
 """What the dashboard reads from a run folder, also while the run writes and prunes it."""
 
+import json
+import os
 import shutil
 import socket
 
 import msgspec
 import pytest
 
+from prime_rl.compare.baselines import baseline_first
+from prime_rl.compare.charts import pens, series
+from prime_rl.compare.report_colors import COLORS
+from prime_rl.compare.runs import find_runs, group_arms
 from prime_rl.dashboard import search as searching
 from prime_rl.dashboard import server
 from prime_rl.dashboard.api import routes
@@ -21,10 +27,10 @@ from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row, as_initia
 from prime_rl.monitors.reading import plain
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.reports import read_report
+from prime_rl.run.reports import EvalScores, read_report, write_report
 from prime_rl.run.run import RunInfo
-from tests.dashboard_runs import STORED, TRANSCRIPTS, ids, store_readable_run, transcript
-from tests.stored_runs import store_eval, store_run
+from tests.dashboard_runs import DAMAGES, STORED, TRANSCRIPTS, ids, store_readable_run, transcript
+from tests.stored_runs import store_eval, store_pair, store_run
 
 
 @pytest.fixture
@@ -69,14 +75,87 @@ def test_a_port_in_use_is_passed_over_unless_it_was_asked_for(monkeypatch):
         server.listen(70000)
 
 
-def test_progress_is_the_last_whole_line_and_a_damaged_config_is_named(folder):
+def finish(folder, step, **keys):
+    write_record(folder.marker, RunInfo(prime_rl_run_id="id", finished_step=step, **keys))
+
+
+def test_progress_is_the_last_whole_line_until_the_run_has_finished(folder):
     with folder.metrics.open("ab") as file:
         file.write(b'{"step": 4, "lo')
-    assert (progress("run", folder).step, progress("run", folder).finished) == (3, False)
-    write_record(folder.marker, RunInfo(prime_rl_run_id="id", finished_step=3))
-    assert progress("run", folder).finished
-    folder.config.write_text("[")
-    assert "is damaged" in progress("run", folder).problem
+    assert (progress(folder).step, progress(folder).finished, progress(folder).problems) == (3, False, [])
+    finish(folder, 2)  # and it was resumed with more steps
+    assert not progress(folder).finished
+    finish(folder, 3)
+    assert (progress(folder).step, progress(folder).finished, progress(folder).problems) == (3, True, [])
+
+
+def test_a_run_that_ended_early_and_the_eval_of_a_single_model_are_finished(tmp_path):
+    early = RunFolder(store_run(tmp_path / "early", [{}] * 2, max_steps=30))
+    finish(early, 2, early_finish="Nothing is left to learn.")
+    shown = progress(early)
+    assert (shown.step, shown.finished, shown.early_finish) == (2, True, "Nothing is left to learn.")
+    scored = RunFolder(store_run(tmp_path / "evals", []))
+    store_eval(scored.path, 0, {("words", ""): [1]}, in_training=False)
+    finish(scored, 1)
+    assert (progress(scored).step, progress(scored).finished, progress(scored).problems) == (0, True, [])
+
+
+@pytest.mark.parametrize("line", [1, 3, 6])
+def test_a_damaged_line_is_named_and_the_step_stays_true(tmp_path, line):
+    folder = RunFolder(store_run(tmp_path / "run", [{REWARD: 0.5}] * 6))
+    finish(folder, 6)
+    metrics, lines = MetricsFile(folder.metrics), folder.metrics.read_bytes().splitlines(keepends=True)
+    assert not metrics.curves([]).problem
+    lines[line - 1] = b"?" + lines[line - 1][1:]
+    folder.metrics.write_bytes(b"".join(lines))
+    os.utime(folder.metrics, (0, 0))  # the clock may not have moved since it was first written
+    curves = metrics.curves([])
+    assert f"damaged at line {line}." in curves.problem and len(curves.points[REWARD]) == 5
+    assert (progress(folder).step, progress(folder).finished) == (6, True)
+    folder.metrics.write_bytes(b"".join(lines[:2]) + b'{"st')
+    assert progress(folder).step == 6 and "no whole line for the steps after 2" in progress(folder).problems[0]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_what_is_wrong_with_one_run_is_told_of_that_run_alone(tmp_path, damage):
+    for name in "abc":
+        store_readable_run(tmp_path / name)
+    spoil, complaint = DAMAGES[damage]
+    spoil(RunFolder(tmp_path / "b"))
+    api = routes(Runs([tmp_path]))
+    problems = {entry.name: " ".join(entry.progress.problems) for entry in api["runs"][1](None)}
+    assert problems["a"] == problems["c"] == "" and complaint in problems["b"]
+    query, curves = api["curves"]
+    assert bool(curves(query("b")).points) == (damage != "metrics")
+    assert page(RunFolder(tmp_path / "b")).totals[0].rollouts == 6
+
+
+def test_a_run_keeps_its_colour_when_another_appears_and_an_arm_has_that_of_its_report(tmp_path):
+    def numbers():
+        return {entry.name: entry.color.number for entry in runs.entries()}
+
+    for name in "mn":
+        store_run(tmp_path / name, [])
+    pair = store_pair(tmp_path / "pair", arms={"on": {}, "off": {}, "half": {}}, baseline="off")
+    for arm in ("off", "on"):
+        store_run(pair / arm, [{}], arm=arm)
+    runs = Runs([tmp_path])
+    assert numbers() == {"m": 2, "n": 3, "pair/off": 1, "pair/on": 0}
+    store_run(tmp_path / "a", [])
+    assert list(numbers().items()) == [("m", 2), ("n", 3), ("pair/off", 1), ("pair/on", 0), ("a", 4)]
+    arms = baseline_first(group_arms(find_runs([pair])), None)
+    assert {arm.name: pen.color for arm, pen in zip(arms, pens(arms), strict=True)} == {
+        "off": COLORS[1],
+        "on": COLORS[0],
+    }
+
+
+def test_a_fine_tunes_validation_loss_is_drawn_beside_its_loss_from_step_0(tmp_path):
+    rows = [{"loss/mean": 3, "val/initial/loss": 4}, {"loss/mean": 2, "val/loss": 2.5}]
+    points = MetricsFile(RunFolder(store_run(tmp_path / "run", rows)).metrics).curves([]).points
+    assert list(points.items()) == [("loss/mean", [(1, 3), (2, 2)]), ("val/loss", [(0, 4), (2, 2.5)])]
+    (arm,) = group_arms(find_runs([tmp_path / "run"]))
+    assert series(arm, "val/loss")[:, :2].tolist() == [[0, 4], [2, 2.5]]
 
 
 def test_the_first_curves_include_each_sampling_of_the_evals(tmp_path):
@@ -122,7 +201,7 @@ def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):
 
 def test_a_step_sums_up_its_rollouts_and_knows_its_neighbours(folder):
     shown = page(folder)
-    totals = shown.totals
+    (totals,) = shown.totals
     assert (totals.rollouts, totals.groups, totals.dropped) == (6, 3, {"error": 1})
     assert (totals.reward, totals.no_signal, totals.truncated) == (0.55, 0.5, 0.2)
     assert (totals.rewards["correct"], totals.rewards["short"]) == (0.5, 0.25)
@@ -130,15 +209,36 @@ def test_a_step_sums_up_its_rollouts_and_knows_its_neighbours(folder):
     assert (shown.previous, shown.next, shown.other) == (Place(2), None, Place(3, True))
     assert page(folder, None) == shown
     scored = page(folder, 3, True, source="sums (greedy)")
-    assert (scored.previous, scored.sources, scored.totals.reward) == (Place(0, True), ["sums", "sums (greedy)"], 1)
+    assert (scored.previous, scored.sources) == (Place(0, True), ["sums", "sums (greedy)"])
+    assert [each.reward for each in scored.totals] == [1]
+
+
+def test_an_eval_has_a_mean_for_each_sampling_in_which_a_failure_scores_the_lowest_reward(folder):
+    def means():
+        shown = page(folder, 3, True)
+        return {each.sampling: each.reward for each in shown.totals}, [group.reward for group in shown.groups]
+
+    failed = {"reward": None, "dropped": "error"}
+    played = [transcript(0, "", 1), transcript(0, "", **failed), transcript(1, "", -3), transcript(1, "", 2)]
+    played += [transcript(2, "", 1, sampling="greedy"), transcript(3, "", sampling="greedy", **failed)]
+    write_transcripts(folder.transcript(3, is_eval=True), played)
+    assert means() == ({"": -0.75, "greedy": 0.5}, [-1, -0.5, 1, 0])
+    assert [each.failed_score for each in page(folder, 3, True).totals] == [-3, 0]
+    write_report(folder, 3, "eval", {}, scores=[EvalScores("sums", "", {})])  # of a release that left failures out
+    assert means() == ({"": 0.25, "greedy": 1}, [1, -0.5, 1, None])
+
+
+def test_a_pruned_step_has_the_mean_of_its_curve_and_not_that_of_its_samples(folder):
+    write_report(folder, 1, "orchestrator", {REWARD: 0.1}, samples=read_report(folder, 1, "orchestrator").samples)
+    assert (page(folder, 1).totals[0].reward, page(folder, 1).groups[0].reward) == (0.1, 1)
 
 
 @pytest.mark.parametrize(
     ("listing", "expected"),
     [
         ({}, [0, 3, 5]),
-        ({"sort": "worst"}, [5, 0, 3]),
-        ({"sort": "best"}, [3, 1, 5]),
+        ({"sort": "worst"}, [0, 5, 3]),
+        ({"sort": "best"}, [1, 3, 5]),
         ({"source": "words"}, [3]),
         ({"only": "dropped"}, [2]),
         ({"only": "truncated"}, [0]),
@@ -160,7 +260,7 @@ def test_a_group_that_a_teacher_trains_has_signal_whatever_its_rewards(tmp_path)
     equal = [transcript(0, "", 1, advantage=0.0, source=name) for name in ("sums", "words")]
     write_transcripts(folder.transcript(1), equal * 2)
     shown = page(folder, 1, only="no_signal")
-    assert ([group.source for group in shown.groups], shown.totals.no_signal) == (["sums"], 0.5)
+    assert ([group.source for group in shown.groups], shown.totals[0].no_signal) == (["sums"], 0.5)
 
 
 def test_pages_hold_every_group_once(folder):
@@ -175,11 +275,11 @@ def test_a_step_that_is_cut_short_pruned_or_absent_shows_what_is_left_and_says_s
     path = folder.transcript(3)
     assert not page(folder).notice
     path.write_bytes(path.read_bytes()[:-20])
-    assert page(folder).totals.rollouts == 5 and "the 5 rollouts that can be read" in page(folder).notice
-    write_transcripts(path, [msgspec.structs.replace(TRANSCRIPTS[0], format_version=2)])
-    assert page(folder).totals.rollouts == 0 and "newer prime_rl" in page(folder).notice
+    assert page(folder).totals[0].rollouts == 5 and "the 5 rollouts that can be read" in page(folder).notice
+    write_transcripts(path, [msgspec.structs.replace(TRANSCRIPTS[0], format_version=3)])
+    assert not page(folder).totals and "newer prime_rl" in page(folder).notice
     path.unlink()
-    assert [group.excerpt for group in page(folder).groups] == ["two"]
+    assert [group.excerpt.text for group in page(folder).groups] == ["two"]
     assert "`orchestrator.transcripts.max_bytes`" in page(folder).notice
     with pytest.raises(UserError, match=r"no rollout 4 .*max_bytes"):
         conversation(read_step(folder, Place(3)), 4)
@@ -220,6 +320,43 @@ def test_a_search_in_slices_covers_each_step_once_while_the_run_grows(folder, mo
         slices.append(searching.search(folder, query, slices[-1].before))
     assert [each.left for each in slices] == [4, 3, 2, 1, 0]
     assert [(found.place, found.matches) for each in slices for found in each.steps] == list(expected.items())
+    assert sum(each.incomplete for each in slices) == 1  # step 1, which has only samples
+
+
+@pytest.mark.parametrize(
+    ("query", "label", "text", "message"),
+    [
+        ("what is", "prompt", "What is 2+3?", 2),
+        ("for instance", "prompt", "For instance", 1),
+        ("5", "reply", "It is 5", 5),
+        ('"city": "москва"', "tool call", 'tide({"city": "Москва"})', 3),
+        ("HIGH", "tool result", "high", 4),
+        ("hmm", "reasoning", "Hmm", 3),
+        ("brest", "field ports", "Brest", None),
+        ("STRASSE", "field street", "…" + "ß" * 24 + "Straße", None),
+    ],
+)
+def test_a_hit_says_where_in_its_rollout_it_is(folder, query, label, text, message):
+    call = {"function": {"name": "tide", "arguments": json.dumps({"city": "Москва"})}}  # as version 1 has them
+    between = [
+        {"role": "assistant", "content": "For instance"},
+        {"role": "user", "content": "What is 2+3?"},
+        {"role": "assistant", "reasoning_content": "Hmm", "tool_calls": [call]},
+        {"role": "tool", "content": "high"},
+    ]
+    task = {"ports": ["Brest"], "street": "ß" * 500 + "Straße"}
+    played = transcript(0, "It is 5", 1, prompt="An example?", between=between, task=task, given_replies=1)
+    write_transcripts(folder.transcript(4), [played])
+    newest = searching.search(folder, query, None).steps[0]
+    assert (newest.place, newest.first[0].excerpt.label, newest.first[0].excerpt.text) == (Place(4), label, text)
+    assert conversation(read_step(folder, Place(4)), 0, query).found_in == message
+
+
+def test_a_search_does_not_count_a_file_that_is_cut_short_as_searched(folder, monkeypatch):
+    monkeypatch.setattr(searching, "SLICE_S", 60)
+    assert searching.search(folder, "nowhere", None).incomplete == 1
+    folder.transcript(3).write_bytes(folder.transcript(3).read_bytes()[:-20])
+    assert searching.search(folder, "nowhere", None).incomplete == 2
 
 
 def test_tokens_span_an_episodes_sequences_and_a_mask_has_each_ids_probability(folder):
@@ -278,4 +415,4 @@ def test_a_stored_run_opens_with_its_curves_and_samples(version):
     assert conversation(read_step(folder, Place(2)), 1).messages[1].content == samples[1].answer
     assert tokens_of(folder, Place(2), 1).tokens[0].mask_size == samples[1].tokens[0].mask_size
     assert [each.text for each in mask_of(folder, Place(2), 1, 0, 50).ids] == samples[1].tokens[0].candidates
-    assert page(folder, 0, True).totals.rollouts == len(read_report(folder, 0, "eval").samples)
+    assert page(folder, 0, True).totals[0].rollouts == len(read_report(folder, 0, "eval").samples)

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,11 @@ import verifiers.v1 as vf
 from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.transcripts import TranscriptsConfig
 from prime_rl.errors import UserError
-from prime_rl.monitors.reading import split
 from prime_rl.orchestrator.batching import GATED, NO_SIGNAL, Batcher
 from prime_rl.orchestrator.collecting import Collector
 from prime_rl.orchestrator.groups import Dropped, Group
 from prime_rl.orchestrator.transcribing import Transcriber
-from prime_rl.rollouts.transcripts import read_transcripts
+from prime_rl.rollouts.transcripts import MAX_DETAIL_CHARS, MAX_TEXT_CHARS, read_transcripts
 from prime_rl.run.folder import RunFolder
 from tests.unit.orchestrator.test_orchestrator_batching import CONFIG, SOURCE, episode, turn
 
@@ -116,7 +116,7 @@ def test_few_shot_examples_are_not_shown_as_what_the_model_wrote(folder):
 
     with pytest.raises(UserError, match=r'"The question\?"\s+assistant +"worth 1"'):
         step(folder, play, max_top_ups=0)
-    assert list(map(len, split(read_transcripts(folder.transcript(1))[0]))) == [3, 1]
+    assert list(map(len, read_transcripts(folder.transcript(1))[0].split())) == [3, 1]
 
 
 def test_transcripts_that_cannot_be_written_do_not_hide_why_the_run_stops(folder):
@@ -139,6 +139,31 @@ def test_a_task_may_hold_what_json_cannot(folder):
     task = read_transcripts(folder.transcript(1))[0].task
     assert (task.keys(), task["grid"]) == ({"prompt", "grid", "anything", "level"}, [[1, 0], [0, 1]])
     assert task["anything"] == {"(1, 2)": "/w==", "half": "\\ud83d", "kind": "range(0, 3)", "nan": None}
+
+
+def test_a_huge_column_prompt_or_exception_does_not_swell_a_step(folder):
+    class Data(vf.TaskData):
+        document: str
+        numbers: list[int]
+
+    huge = "begin" + "x" * 2**21 + "end"
+
+    async def play(group, member):
+        messages = [{"role": "user", "content": huge}, *said(member).messages]
+        if member == 0:
+            return [Dropped("error", huge, messages)]
+        return [replace(said(member), messages=messages)]
+
+    task = vf.Task(Data(prompt="?", document=huge, numbers=[7] * 2**20), vf.TaskConfig())
+    step(folder, play, replace(SOURCE, group_size=8), task, batch_size=16, max_failed_fraction=1)
+    played = read_transcripts(folder.transcript(1))
+    groups = len({each.group for each in played})
+    assert len(played) == 8 * groups
+    assert folder.transcript(1).stat().st_size < groups * (3 * MAX_TEXT_CHARS + MAX_DETAIL_CHARS + 4000)
+    for each in played:
+        for text in (each.task["document"], each.messages[0]["content"], *[each.detail] * bool(each.dropped)):
+            assert re.fullmatch(r"beginx+ \[[\d,]+ characters are left out of the transcript\] x+end", text)
+        assert each.task["numbers"].startswith("[7,7,") and each.task["prompt"] == "?"
 
 
 def test_failures_that_stop_the_run_between_two_steps_are_all_written(folder):

@@ -17,7 +17,13 @@ from prime_rl.errors import UserError
 from prime_rl.launcher.resume import rewind
 from prime_rl.monitors.wandb_samples import sample_tables
 from prime_rl.rollouts.selection import sample
-from prime_rl.rollouts.transcripts import Transcript, write_transcripts
+from prime_rl.rollouts.transcripts import (
+    MAX_TEXT_CHARS,
+    Transcript,
+    read_transcripts,
+    salvage_transcripts,
+    write_transcripts,
+)
 from prime_rl.run.folder import RunFolder, stored_transcripts
 from prime_rl.run.reports import write_report
 from prime_rl.run.retention import TranscriptFiles
@@ -138,7 +144,7 @@ def test_what_is_missing_is_explained(folder, rollouts, place, flags, complaint)
         rollouts(folder.path.parent / place, flags)
 
 
-@pytest.mark.parametrize(("content", "complaint"), [(b'{"format_version": 2}\n', "newer"), (b'{"\xff', "step_2.jsonl")])
+@pytest.mark.parametrize(("content", "complaint"), [(b'{"format_version": 3}\n', "newer"), (b'{"\xff', "step_2.jsonl")])
 def test_a_file_that_cannot_be_read_is_named_and_a_search_goes_on(folder, rollouts, content, complaint):
     folder.transcript(2).write_bytes(content)
     with pytest.raises(UserError, match=complaint):
@@ -169,6 +175,58 @@ def test_stored_transcripts_open_whole(rollouts):
         written = folder.transcript(step, is_eval=is_eval).read_text().splitlines()
         read = rollouts(folder.path, f"--step {step} --json").splitlines()
         assert all(json.loads(old).items() <= json.loads(new).items() for old, new in zip(written, read, strict=True))
+
+
+def test_what_is_written_is_read_back_whatever_a_groups_rollouts_share(tmp_path):
+    rng, path = random.Random(0), tmp_path / "step.jsonl"
+
+    def made_up():
+        roles = rng.choices(["system", "user", "user", "assistant", "tool"], k=rng.randrange(5))
+        return Transcript(
+            source=rng.choice("ab"),
+            sampling=rng.choice(["", "greedy"]),
+            group=rng.randrange(2),
+            messages=[{"role": role, "content": rng.choice("xxy")} for role in roles],
+            task=rng.choice([{}, {"answer": 1}, {"answer": 1}, {"answer": True}]),
+            given_replies=rng.randrange(2),
+        )
+
+    for _ in range(50):
+        write_transcripts(path, played := [made_up() for _ in range(40)])
+        assert repr(read_transcripts(path)) == repr(played)
+
+
+def test_a_row_and_a_prompt_are_stored_once_a_group_and_a_reply_is_never_cut(tmp_path):
+    path, reply = tmp_path / "step.jsonl", "r" * (MAX_TEXT_CHARS + 1)
+    played = [transcript(text, group=group) for group in (0, 1) for text in ("12", reply, "13")]
+    played[2].messages.append({"role": "tool", "content": reply})
+    write_transcripts(path, played)
+    assert (path.read_text().count('"answer"'), path.read_text().count('"user"')) == (2, 2)
+    read = read_transcripts(path)
+    assert read[3:] == played[3:] and "[1 characters are left out" in read[2].messages[-1]["content"]
+
+    path.write_bytes(path.read_bytes().partition(b"\n")[2])
+    with pytest.raises(UserError, match="a group's first line"):
+        read_transcripts(path)
+    assert salvage_transcripts(path) == played[3:]
+
+
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [
+        ('{"city": "Москва 😀"}', '{"city": "Москва 😀"}'),
+        (json.dumps({"city": "Москва 😀"}), '{"city": "Москва 😀"}'),
+        (
+            json.dumps({"city": "Москва", "code": '\\u041c\0"\ud83d'}),
+            r'{"city": "Москва", "code": "\\u041c\u0000\"\ud83d"}',
+        ),
+    ],
+)
+def test_a_tool_calls_arguments_are_shown_and_found_as_written(folder, rollouts, stored, shown):
+    played = transcript("")
+    played.messages[1]["tool_calls"] = [{"function": {"name": "tide", "arguments": stored}}]
+    write_transcripts(folder.transcript(11), [played])
+    assert f"tide({shown})" in rollouts(folder.path, "--text москва")
 
 
 def test_the_example_in_the_docs_is_what_the_command_prints(rollouts):
@@ -205,9 +263,20 @@ def test_the_folder_keeps_the_newest_files_that_fit_also_across_resumes(tmp_path
         gone = before.keys() - after.keys()
         assert after[key] == size and (sum(after.values()) <= limit or len(after) == 1)
         if gone:
-            assert sum(after.values()) + before[max(gone)] > limit
-            assert all(kept > max(gone) for kept in after.keys() - {key})
+            in_turn = sorted(before.keys() - {key}, key=lambda file: (file[1], file == (0, True), file[0]))
+            assert gone == set(in_turn[: len(gone)])
+            assert sum(after.values()) + before[in_turn[len(gone) - 1]] > limit
     assert notes.exists()
+
+
+def test_evals_are_deleted_last_and_the_starting_models_last_of_all(tmp_path):
+    folder = RunFolder(tmp_path)
+    files = TranscriptFiles(folder, 40)
+    for step, is_eval in [(0, True), (1, False), (1, True), (2, False), (2, True), (3, False), (4, False)]:
+        files.add(step, b"x" * 10, is_eval=is_eval)
+    assert stored_transcripts(folder) == [(0, True), (1, True), (2, True), (4, False)]
+    files.add(5, b"x" * 30, is_eval=False)
+    assert stored_transcripts(folder) == [(0, True), (5, False)]
 
 
 def test_the_eval_of_a_single_model_has_a_sample_for_wandb(folder):

@@ -1,29 +1,35 @@
-"""A model that calls a real tool server with its own tokens, and the trainer's step on those rollouts."""
+"""A model that calls a real tool server with its own tokens, trained by `rl` with the dashboard open beside it."""
 
 import itertools
 import json
+import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
+from playwright.sync_api import expect
 from safetensors.torch import load_file
 from tokenizers import Regex, pre_tokenizers
 
 from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
-from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.data.conversations import Conversation
 from prime_rl.rollouts.transcripts import read_transcripts
-from prime_rl.run.run import Run
+from prime_rl.run.folder import RunFolder
 from prime_rl.tiny_model import character_tokenizer, save_random_model
-from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
-from tests.integration.orchestrating import metrics, play, rollouts, settings
-from tests.integration.servers import start_server
+from tests.integration.dashboards import search, serving, watched_page
+from tests.integration.orchestrating import metrics, rollouts
+from tests.integration.runs import BIN, running
 
 TOOLS = Path(__file__).with_name("tool_taskset.py")
 QWEN3 = {"name": "qwen3"}
+SCHEMAS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+OPENING = '{"name": "add", "arguments": {"a": '
+MALFORMED = f"<tool_call>\n{OPENING}oops\n</tool_call>"
 
 
 @pytest.fixture
@@ -31,44 +37,87 @@ def tokenizer():
     """Qwen3's marks, with characters. A long text is one unknown token, which makes the prompt about tools short."""
     tokenizer = character_tokenizer(vocab_size=0)
     tags = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")]
-    phrases = ['{"name": "add", "arguments": {"a": ', ', "b": ', "The sum is "]
+    phrases = [OPENING, ', "b": ', ', "city": "Москва"', "The sum is "]
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>", *tags, *phrases, "assistant", "user"])
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]{20,}|[\s\S]"), "isolated")
     return tokenizer
 
 
 def demonstration(a, b):
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"a": a, "b": b}}}]}
+    function = {"name": "add", "arguments": {"a": a, "b": b, "city": "Москва"}}
+    call = {"role": "assistant", "tool_calls": [{"function": function}]}
     call["reasoning_content"] = "!"  # with none, the template would render the call otherwise than it is sampled
     result, answer = {"role": "tool", "content": f"The sum is {a + b}."}, {"role": "assistant", "content": str(a + b)}
-    tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
-    return Conversation([{"role": "user", "content": "Add."}, call, result, answer], tools=tools)
+    return Conversation([{"role": "user", "content": "Add."}, call, result, answer], tools=SCHEMAS)
+
+
+def slip():
+    call = {"role": "assistant", "reasoning_content": "!", "content": MALFORMED}
+    return Conversation([{"role": "user", "content": "Slip."}, call], tools=SCHEMAS)
 
 
 @pytest.fixture
 def caller(tokenizer, tmp_path):
-    """A tiny model that has learnt to call `add` with two numbers of its choice."""
+    """A tiny model that has learnt to call `add` with two numbers of its choice, and to botch the call when told to."""
     save_random_model(RandomModelConfig(num_layers=2, hidden_size=64), tmp_path / "random")
     tokenizer.save_pretrained(tmp_path / "random")
-    shown = itertools.cycle([demonstration(a, b) for a in range(1, 4) for b in range(1, 4)])
+    shown = itertools.cycle([slip(), *(demonstration(a, b) for a in range(1, 4) for b in range(1, 4))])
     config = FineTuneConfig(
-        max_steps=300, batch_size=9, optim={"lr": 4e-3}, scheduler={"type": "linear"}, renderer=QWEN3
+        max_steps=300, batch_size=10, optim={"lr": 4e-3}, scheduler={"type": "linear"}, renderer=QWEN3
     )
     model = ModelConfig(name=str(tmp_path / "random"), dtype="float32")
     fine_tune(config, model, shown, tmp_path / "caller", seq_len=256, seed=0, on_step=lambda *_: None)
     return tmp_path / "caller"
 
 
-def test_a_multi_turn_environment_with_a_real_tool_trains(caller, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(TOOLS.parent), prepend=":")  # verifiers starts the server as a module
-    source, sampling = {"env": {"taskset": {"id": str(TOOLS)}}}, {"min_p": 0.3, "max_completion_tokens": 24}
-    with start_server(caller, dtype="float32") as server:
-        config = settings(source, sampling=sampling, batch_size=3, group_size=3, renderer=QWEN3)
-        folder = play(server, tmp_path / "run", config, seq_len=256)
+def read_both_calls(page, url):
+    page.goto(url)
+    page.locator(".runs li", has_text="Step 1 of 2").get_by_text("Search").click()
+    search(page, "москва")
+    expect(page.locator(".result .flag").first).to_have_text("tool call")
+    page.locator(".result .entry").first.click()
+    expect(page.locator(".call .text")).to_contain_text('"city": "Москва"')
+    expect(page.locator(".call mark")).to_have_text("Москва")
+    page.go_back()
+    search(page, "oops")
+    page.locator(".result .entry", has_text="oops").first.click()
+    expect(page.locator("h1 .flag")).to_have_text("1 malformed tool call")
+    expect(page.locator("[data-role=assistant] .text:not(.reasoning)")).to_have_text(MALFORMED)
 
-    batch = rollouts(folder)
-    transcripts = [each for each in read_transcripts(folder.transcript(1)) if each.episode is not None]
-    assert len(batch) == 3 and metrics(folder)["train/turns/mean"] == 2
+
+def test_a_multi_turn_environment_with_a_real_tool_trains_and_is_read_live(caller, tokenizer, browser, tmp_path):
+    sampling = {"min_p": 0.3, "max_completion_tokens": 24}
+    train = {"sampling": sampling, "source": [{"name": "tools", "env": {"taskset": {"id": str(TOOLS)}}}]}
+    config = {
+        **{"max_steps": 2, "seq_len": 256, "model": {"name": str(caller), "dtype": "float32"}},
+        "orchestrator": {"batch_size": 8, "group_size": 4, "renderer": QWEN3, "train": train},
+        **{"trainer": {"optim": {"lr": 1e-5}}, "inference": {"kv_cache_bytes": 2**26}},
+        **{"deployment": {"cpu_threads": 1}, "monitors": {"wandb": {"mode": "disabled"}}},
+    }
+    (tmp_path / "tools.toml").write_text(tomli_w.dumps(config))
+    (hold := tmp_path / "hold").touch()
+    folder = RunFolder(tmp_path / "run")
+    # verifiers starts the tool's server as a module.
+    env = {"HELD_RUN": str(folder.path), "PYTHONPATH": f"{TOOLS.parent}:{os.environ.get('PYTHONPATH', '')}"}
+    with running("rl", ["@", tmp_path / "tools.toml"], tmp_path, env=env) as run, watched_page(browser) as page:
+        run.wait_for(folder.marker.exists)
+        with serving(folder.path) as url:
+            run.wait_for_step(1)
+            read_both_calls(page, url)
+            page.get_by_role("link", name="Curves").click()
+            expect(page.locator(".runs li")).to_contain_text("Step 1 of 2")
+            hold.unlink()
+            assert run.process.wait(240) == 0, run.output
+            expect(page.locator(".runs li")).to_contain_text("Finished at step 2")
+
+    for text, shown in {"москва": '"city": "Москва"})', "oops": f"{OPENING}oops"}.items():
+        assert shown in subprocess.check_output([BIN / "rollouts", folder.path, "--text", text], text=True)
+
+    batch, played = rollouts(folder), read_transcripts(folder.transcript(1))
+    transcripts = [each for each in played if each.episode is not None]
+    slips = [each for each in played if each.task["prompt"] == "Slip."]
+    assert len(batch) == 8 and metrics(folder)["train/malformed_tool_calls"] == len(slips) > 0
+    assert metrics(folder)["train/turns/mean"] == pytest.approx(2 - len(slips) / len(played))
     for rollout, transcript in zip(batch, transcripts, strict=True):
         own, given = (tokenizer.decode(rollout.token_ids[part]) for part in (rollout.sampled, ~rollout.sampled))
         arguments = json.loads(re.search("<tool_call>(.*)</tool_call>", own, re.DOTALL)[1])["arguments"]
@@ -79,8 +128,6 @@ def test_a_multi_turn_environment_with_a_real_tool_trains(caller, tokenizer, tmp
         assert (answer["role"], answer["content"]) == ("tool", result)
         assert transcript.rewards == {"letters": rollout.reward}
 
-    model = ModelConfig(name=str(caller), dtype="float32")
-    train(TrainerConfig(optim={"lr": 1e-3}), Run(folder, model, id="run", max_steps=1, seq_len=256, solo=True))
     trained = metrics(folder, part="trainer")
     assert trained["perf/tokens"] == sum(len(rollout.token_ids) for rollout in batch)
     assert trained["mismatch_kl/all/mean"] < 1e-8 and trained["optim/grad_norm"] > 0

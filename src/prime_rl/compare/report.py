@@ -79,7 +79,7 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
         crowded=len(arms) > MAX_ARMS_IN_FULL,
         curves=_curves(comparison, arms),
         histogram=charts.histogram(comparison.arms, pens),
-        samples=[latest_samples(arm.counted[0].folder, arm.steps) for arm in arms],
+        samples=[latest_samples(arm.counted[0].folder, arm.counted[0].steps) for arm in arms],
         shades=SHADES,
         max_tokens=MAX_TOKENS_SHOWN,
     )

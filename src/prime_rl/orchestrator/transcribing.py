@@ -8,9 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from prime_rl.configs.secrets import scrub, scrub_values
 from prime_rl.configs.transcripts import TranscriptsConfig
 from prime_rl.errors import UserError
-from prime_rl.monitors.reading import glimpse, rollouts_command
+from prime_rl.monitors.reading import PROMPT_FIELDS, glimpse, rollouts_command
 from prime_rl.orchestrator.batching import Batcher, Weighed
 from prime_rl.orchestrator.collecting import Collector
 from prime_rl.orchestrator.environments.tasks import fields_of
@@ -82,7 +83,7 @@ def _transcripts(
 ) -> Iterator[Transcript]:
     """`places` are those in the batch."""
     for group in groups:
-        source, task = group.source, fields_of(group.task)
+        source, task = group.source, _without_secrets(fields_of(group.task))
         line = partial(_transcript, source=source.name, sampling=source.sampling_name, group=group.number, task=task)
         line = partial(line, given_replies=sum(message["role"] == "assistant" for message in group.opening))
         weights = {id(each.episode): each for each in weighed.get(group, [])}
@@ -92,7 +93,13 @@ def _transcripts(
                 advantage = float(weight.advantage) if source.algo.uses_rewards else None
                 known = {"advantage": advantage, "detail": weight.left_out, "episode": places.get(weight)}
             yield line(episode, reward=episode.reward, **known)
-        yield from (line(dropped, dropped=dropped.reason, detail=dropped.detail) for dropped in group.drops)
+        yield from (line(dropped, dropped=dropped.reason, detail=scrub(dropped.detail)) for dropped in group.drops)
+
+
+def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+    """Others can read transcripts, and a taskset may copy a key from its config into each task."""
+    texts = {name: value for name, value in fields.items() if isinstance(value, str) and name not in PROMPT_FIELDS}
+    return fields | {name: scrub_values(text) for name, text in texts.items()}
 
 
 def _transcript(played: Episode | Dropped, **fields: Any) -> Transcript:

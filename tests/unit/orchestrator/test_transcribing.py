@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import verifiers.v1 as vf
 
+from prime_rl.configs import secrets
 from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.transcripts import TranscriptsConfig
 from prime_rl.errors import UserError
@@ -164,6 +165,21 @@ def test_a_huge_column_prompt_or_exception_does_not_swell_a_step(folder):
         for text in (each.task["document"], each.messages[0]["content"], *[each.detail] * bool(each.dropped)):
             assert re.fullmatch(r"beginx+ \[[\d,]+ characters are left out of the transcript\] x+end", text)
         assert each.task["numbers"].startswith("[7,7,") and each.task["prompt"] == "?"
+
+
+def test_a_configs_secret_reaches_no_transcript_by_an_error_or_a_tasks_field(folder, monkeypatch):
+    class Data(vf.TaskData):
+        judge_key: str
+
+    async def play(group, member):
+        return [Dropped("error", "sk-0123456789 was refused by http://judge/v1?key=0123456789")]
+
+    monkeypatch.setattr(secrets, "_loaded", {})
+    secrets.remember_secrets({"env_vars": {"JUDGE": "sk-0123456789"}})
+    with pytest.raises(UserError, match="Too many"):
+        step(folder, play, task=vf.Task(Data(prompt="?", judge_key="sk-0123456789"), vf.TaskConfig()))
+    stored = folder.transcript(1).read_text()
+    assert "was refused by http://judge/v1" in stored and "0123456789" not in stored
 
 
 def test_failures_that_stop_the_run_between_two_steps_are_all_written(folder):

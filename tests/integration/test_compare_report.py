@@ -1,8 +1,10 @@
 """A published comparison: its report in a real browser, and its offline W&B run."""
 
 import json
+import re
 
 import pytest
+from playwright.sync_api import expect
 
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import WandbConfig
@@ -78,6 +80,26 @@ def test_the_report_gives_the_verdicts_and_draws_each_interval(page):
         zero = axis.bounding_box()["x"] + axis.evaluate("e => parseFloat(getComputedStyle(e, ':before').left)")
         box = bar.bounding_box()
         assert box["x"] < zero and (box["x"] + box["width"] > zero) == spans_zero
+
+
+@pytest.mark.parametrize("width", [1280, 1020, 768, 390, 320])
+def test_each_verdict_lies_within_the_window(page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    cells = page.locator("#verdicts td").evaluate_all("all => all.map(cell => cell.getBoundingClientRect().right)")
+    assert cells and max(cells) <= width
+
+
+def test_the_top_says_why_an_unfinished_arm_has_no_verdict(page, tmp_path):
+    tokens = [SampleToken(text, 1, [text]) for text in ("<0xE6><0xBD>", "<0xAE>")]
+    samples = [Sample("words", "?", "潮", 1, tokens)]
+    for arm, steps in {"whole": 6, "cut": 2}.items():
+        store_run(tmp_path / arm, [{REWARD: 0.5}] * steps, arm=arm, max_steps=6, samples=samples)
+    publish([tmp_path / "whole", tmp_path / "cut"], tmp_path, WandbConfig(mode="disabled"))
+    page.set_viewport_size({"width": 390, "height": 600})
+    page.goto((tmp_path / "report.html").as_uri())
+    expect(page.locator("#no-verdict")).to_contain_text(re.compile("no verdict on cut.*unfinished"))
+    expect(page.locator("#no-verdict")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".token > bdi")).to_have_text(["…", "潮"] * 2)
 
 
 def test_there_is_a_curve_for_each_sampling_and_one_arm_can_be_picked_out_or_hidden(page):

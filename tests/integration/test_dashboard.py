@@ -160,7 +160,7 @@ def test_an_unreadable_run_has_a_notice_and_the_others_go_on(page, tmp_path):
                 update()
                 expect(page.locator("g[style]").first.locator("circle")).to_have_count(step)
                 expect(page.locator(".runs li:has(.notice) b")).to_have_text(["b"])
-                expect(page.locator(".runs .notice")).to_contain_text(complaint)
+                expect(page.locator(".runs .notice")).to_contain_text([complaint])
                 expect(page.get_by_role("alert")).to_be_hidden()
 
 

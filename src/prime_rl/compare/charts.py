@@ -52,6 +52,8 @@ def pens(arms: Sequence[Arm]) -> list[Pen]:
     numbers: Sequence[int] = range(len(arms))
     names = [name for arm in arms if (name := arm.runs[0].info.arm)]
     if len(names) == len(arms) and len({arm.home for arm in arms}) == 1:
+        # An edit to code or data can split an arm in two.
+        names = [arms[at].name if name in names[:at] else name for at, name in enumerate(names)]
         by_name = color_numbers(arms[0].pair, names)
         numbers = [by_name[name] for name in names]
     return [Pen(COLORS[each % len(COLORS)], DASHES[each // len(COLORS) % len(DASHES)]) for each in numbers]

@@ -108,7 +108,3 @@ def _labelled(label: str, text: str) -> str:
 
 def _number(value: float | None) -> str:
     return "none" if value is None else f"{value:.4g}"
-
-
-def split(transcript: Transcript) -> tuple[list[Message], list[Message]]:
-    return transcript.split()

@@ -113,11 +113,10 @@ def test_a_multi_turn_environment_with_a_real_tool_trains_and_is_read_live(calle
     for text, shown in {"москва": '"city": "Москва"})', "oops": f"{OPENING}oops"}.items():
         assert shown in subprocess.check_output([BIN / "rollouts", folder.path, "--text", text], text=True)
 
-    batch, played = rollouts(folder), read_transcripts(folder.transcript(1))
-    transcripts = [each for each in played if each.episode is not None]
-    slips = [each for each in played if each.task["prompt"] == "Slip."]
-    assert len(batch) == 8 and metrics(folder)["train/malformed_tool_calls"] == len(slips) > 0
-    assert metrics(folder)["train/turns/mean"] == pytest.approx(2 - len(slips) / len(played))
+    batch = rollouts(folder)
+    transcripts = [each for each in read_transcripts(folder.transcript(1)) if each.episode is not None]
+    assert len(batch) == 4  # the slips all earn the same, so they have no signal
+    assert (metrics(folder)["train/malformed_tool_calls"], metrics(folder)["train/turns/mean"]) == (4, 1.5)
     for rollout, transcript in zip(batch, transcripts, strict=True):
         own, given = (tokenizer.decode(rollout.token_ids[part]) for part in (rollout.sampled, ~rollout.sampled))
         arguments = json.loads(re.search("<tool_call>(.*)</tool_call>", own, re.DOTALL)[1])["arguments"]

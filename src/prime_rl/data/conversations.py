@@ -100,7 +100,10 @@ def as_messages(prompt: str | list[Any]) -> list[Any]:
 
 def conversation_of(row: Row, messages: list[Any], config: RowsConfig) -> Conversation:
     """The messages, with the system message, the tools and the template's variables from the row's other columns."""
-    tools = _list(row, column) if (column := _filled(row, config, "tools", "functions")) else None
+    try:
+        tools = _list(row, column) if (column := _filled(row, config, "tools", "functions")) else None
+    except UserError as error:
+        raise UserError(f"{error} If the column has another meaning, add it to `data.ignore_columns`.") from None
     if row.padded or has_padding(tools):
         messages, tools = without_nulls(messages), without_nulls(tools)
     conversation = Conversation(messages, row.place, tools, _variables(row, config))

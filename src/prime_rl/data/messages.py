@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 Message = dict[str, Any]
@@ -118,8 +119,11 @@ def _call(value: object) -> dict[str, Any]:
 
 
 def _name_of_call(messages: list[Message], call_id: object) -> str | None:
-    calls = (call for message in reversed(messages) for call in message.get("tool_calls", ()))
-    return next((call["function"]["name"] for call in calls if call.get("id") == call_id), None) if call_id else None
+    """The function whose result comes next. Results without ids come in the order of their calls."""
+    results = sum(1 for _ in takewhile(lambda message: message["role"] == "tool", reversed(messages)))
+    calls = messages[-results - 1].get("tool_calls", []) if results < len(messages) else []
+    answered = [call for call in calls if call.get("id") == call_id] if call_id else calls[results:]
+    return answered[0]["function"]["name"] if answered else None
 
 
 def _is_learned(message: Message) -> bool:

@@ -117,9 +117,10 @@ class Chat:
                 f"Set `orchestrator.renderer.name` to your model's: {', '.join(model_renderers())}.{own}"
             )
         tool = {"type": "function", "function": {"name": "f", "description": "Some text.", "parameters": {}}}
-        result = {"role": "tool", "content": "1", "name": "f", "tool_call_id": "call00001"}
+        call = CALL["tool_calls"][0] | ({} if self._template else {"id": "functions.f:0"})
+        result = {"role": "tool", "content": "1", "name": "f", "tool_call_id": call["id"]}
         with self.blaming("The environment has tools"):
-            self.proof.require([QUESTION, CALL, result], [tool])
+            self.proof.require([QUESTION, CALL | {"tool_calls": [call]}, result], [tool])
 
     def render(self, messages: Messages, tools: Tools = None) -> list[int]:
         """The prompt for the assistant's next turn."""
@@ -143,7 +144,15 @@ class Chat:
             return prompt_ids, whole_ids[len(prompt_ids) :]
         # Also where a token spans the boundary, which it can't when the model is prompted.
         text = reasoning.continuation(self.decode(prompt_ids), self.decode(whole_ids), thought)
-        return prompt_ids, encode(self.tokenizer, text)
+        if text is not None:
+            return prompt_ids, encode(self.tokenizer, text)
+        # An answer changes how some templates write the history: gpt-oss's drops its reasoning, and Mistral's the
+        # system message. The answer itself is the same after any history.
+        if history != [QUESTION]:
+            short_prompt_ids, answer_ids = self.render_turn([QUESTION, messages[-1]])
+            if short_prompt_ids[-1] == prompt_ids[-1]:
+                return prompt_ids, answer_ids
+        raise ValueError("it does not write the answer after its own prompt, which is what a model is given")
 
     def bridge(
         self,
@@ -256,7 +265,8 @@ class Chat:
     def _find_unshown(self) -> tuple[set[int], list[str]]:
         """The tokens that a reply's text lacks, and the texts of those that go once its reasoning has been found."""
         reasoning, texts = self._reasoning(), {each.content for each in self._added.values()}
-        pairs = {tag for text in texts if (end := f"{text[0]}/{text[1:]}") in texts for tag in (text, end)}
+        closers = ((text, end) for text in texts for end in (f"{text[0]}/{text[1:]}", f"<{text[2:-1]}|>"))  # or Gemma's
+        pairs = {tag for pair in closers if pair[1] in texts for tag in pair}
         shown = pairs - {self.tokenizer.bos_token, self.tokenizer.eos_token} | {OPEN, CLOSE}
         special = {n: each.content for n, each in self._added.items() if each.special and each.content not in shown}
         marks = reasoning.opener + reasoning.closer + reasoning.lead

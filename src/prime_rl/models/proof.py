@@ -124,7 +124,13 @@ class _Words:
         name, arguments = self.word(part, advice), {}
         if call["function"]["arguments"]:
             arguments = {"a": self.word(f"the arguments of {part}", advice)}
-        return call | {"function": {"name": name, "arguments": arguments}}
+        own_id = {"id": f"functions.{name}:{number}"} if _is_named_by_id(call) else {}
+        return call | own_id | {"function": {"name": name, "arguments": arguments}}
+
+
+def _is_named_by_id(call: dict[str, Any]) -> bool:
+    """Kimi's templates write a call's id, which holds the name, in place of the name."""
+    return str(call.get("id")).startswith(f"functions.{call['function']['name']}:")
 
 
 def _is_a_final_answer(message: Message) -> bool:
@@ -133,7 +139,9 @@ def _is_a_final_answer(message: Message) -> bool:
 
 def _shape(message: Message) -> Hashable:
     pieces = tuple(each if n % 2 else bool(each.strip()) for n, each in enumerate(_TAGS.split(message["content"])))
-    calls = tuple((bool(call["function"]["arguments"]), "id" in call) for call in message.get("tool_calls", ()))
+    calls = tuple(
+        (bool(c["function"]["arguments"]), "id" in c, _is_named_by_id(c)) for c in message.get("tool_calls", ())
+    )
     return message["role"], pieces, calls, "reasoning_content" in message, "weight" in message
 
 

@@ -67,10 +67,10 @@ class ReasoningFormat:
         thought, answer = self.inline(message["content"])
         return thought, message | {"content": answer}
 
-    def continuation(self, prompt: str, finished: str, thought: str) -> str:
+    def continuation(self, prompt: str, finished: str, thought: str) -> str | None:
         """What a model writes after `prompt` to give the last answer of `finished`, with `thought` as its reasoning.
 
-        The two may differ in the reasoning tags at the prompt's end. Raises ValueError if they differ before those.
+        The two may differ in the reasoning tags at the prompt's end. If they differ before those, it gives None.
         """
         if finished.startswith(prompt) and not thought:
             return finished[len(prompt) :]
@@ -79,7 +79,7 @@ class ReasoningFormat:
         opened, closed = self.opening(prompt), re.search(rf"{empty}\Z", prompt)
         stem = prompt if finished.startswith(prompt) else prompt.removesuffix(closed[0] if closed else opened)
         if not finished.startswith(stem):
-            raise ValueError("it does not write the answer after its own prompt, which is what a model is given")
+            return None
         reply = re.sub(rf"\A{empty}", "", thought) + re.sub(rf"\A\s*{empty}", "", finished[len(stem) :])
         reasons = re.match(rf"\s*{opener}\s*", reply)
         if closed and reasons:

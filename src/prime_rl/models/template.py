@@ -11,7 +11,7 @@ from typing import Any
 from prime_rl.models.reasoning import ANSWER, QUESTION
 from prime_rl.models.tokenizer import Tokenizer, encode
 
-CALL = {
+CALL: dict[str, Any] = {
     "role": "assistant",
     "content": "",
     # Mistral's templates insist on an id of nine characters.
@@ -40,15 +40,18 @@ class ChatTemplate:
         special = {text.content: n for n, text in self._tokenizer.added_tokens_decoder.items() if text.special}
         ends = []
         with suppress(Exception):  # there may be no template, or one that insists on other messages
-            _, found, after = self.write([QUESTION, {"role": "assistant", "content": ANSWER}], None, False).partition(
-                ANSWER
-            )
-            ends += [token for text, token in special.items() if found and after.lstrip().startswith(text)]
-            _, found, after = self.write([QUESTION, CALL], None, False).partition(ANSWER)
-            closing = [token for token in encode(self._tokenizer, after) if token in special.values()]
-            if found and not {*ends, self._tokenizer.eos_token_id} & set(closing):
+            after = self._after_answer({"role": "assistant", "content": ANSWER}).lstrip()
+            ends += [token for text, token in special.items() if after.startswith(text)]
+            # A template that ends no answer, such as GLM's, ends no call either: its last tag is part of the call.
+            closing = [
+                token for token in encode(self._tokenizer, self._after_answer(CALL)) if token in special.values()
+            ]
+            if ends and not {*ends, self._tokenizer.eos_token_id} & set(closing):
                 ends += closing[-1:]
         return ends
+
+    def _after_answer(self, message: dict[str, Any]) -> str:
+        return self.write([QUESTION, message], None, False).partition(ANSWER)[2]
 
     @cached_property
     def _takes_text(self) -> bool:

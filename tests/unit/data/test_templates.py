@@ -10,7 +10,7 @@ from prime_rl.configs.data import TableConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig, LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.conversations import load_conversations
+from prime_rl.data.conversations import Conversation, load_conversations
 from prime_rl.data.demonstrations import validation_set
 from prime_rl.data.tables import load_table
 from prime_rl.envs.table import TableTaskset, TableTasksetConfig
@@ -213,14 +213,20 @@ def test_a_part_that_one_template_cannot_write_is_refused_by_both(family, messag
     assert sft("qwen", row)[-1][0] == rl("qwen", row)[0]
 
 
-def test_a_template_that_forgets_the_history_is_refused(models, refusal):
+def test_an_answer_that_does_not_follow_the_templates_prompt_is_refused():
+    with open(save_family("plain", "odd") + "/chat_template.jinja", "a") as file:
+        file.write("{% if add_generation_prompt %}Sure:{% endif %}")
+    with pytest.raises(UserError, match=r"line 1: .* does not write the answer after its own prompt"):
+        check_demonstrations(DemonstrationsConfig(path=write(HELLO)), RendererConfig(), 64, ModelConfig(name="odd"))
+
+
+def test_a_template_that_forgets_the_history_is_refused():
     forgetful = save_family("plain", "forgetful")
     with open("forgetful/chat_template.jinja", "w") as file:
         file.write(FAMILIES["plain"][0].replace("in messages", "in messages[-5 if add_generation_prompt else -6:]"))
-    models = models | {"plain": ModelConfig(name=forgetful)}
     data = DemonstrationsConfig(path=write({"messages": [ASK, LOW] * 3}, {"messages": [ASK, LOW] * 4}))
     with pytest.raises(UserError, match=r"line 2, message 1: .* leave out this user message"):
-        check_demonstrations(data, RendererConfig(), 4096, models["plain"])
+        check_demonstrations(data, RendererConfig(), 4096, ModelConfig(name=forgetful))
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
@@ -232,6 +238,25 @@ def test_a_field_of_reasoning_is_learned_or_refused(key, family, sft, rl, refusa
     turns = sft(family, row)
     assert learned(turns) == [REASONED[family]] * 2
     assert rl(family, row) == [turns[1][0]] and "Moon." not in turns[1][0]
+
+
+@pytest.mark.parametrize("family", REASONED)
+def test_an_answer_follows_a_call_whose_reasoning_only_the_prompt_keeps(family, sft, rl):
+    call = calls(BREST) | {"reasoning_content": "Look it up."}
+    row = {"prompt": [ASK, call, said("tool", "0.4 m")], "completion": [LOW | {"reasoning_content": "Moon."}]}
+    (_, first), (prompt, second) = sft(family, row)
+    assert "Look it up." in first and "Брест" in first and second == REASONED[family]
+    assert rl(family, row) == [prompt] and ("Look it up." in prompt) == (family != "r1")
+
+
+def test_a_result_is_named_after_its_call_with_or_without_ids():
+    plain, results = calls(BREST, TWO), [said("tool", "0.4 m"), said("tool", "4")]
+    with_ids = plain | {"tool_calls": [call | {"id": f"c{n}"} for n, call in enumerate(plain["tool_calls"])]}
+    swapped = [results[1] | {"tool_call_id": "c1"}, results[0] | {"tool_call_id": "c0"}]
+    assert [each["name"] for each in Conversation([ASK, plain, *results])[2:]] == ["tide", "double"]
+    assert [each["name"] for each in Conversation([ASK, with_ids, *swapped])[2:]] == ["double", "tide"]
+    parts = [said("assistant", "Wait."), *(said("tool_call", json.dumps(each)) for each in (BREST, TWO))]
+    assert Conversation([ASK, *parts]) == [ASK, calls(BREST, TWO, content="Wait.")]
 
 
 def test_reasoning_in_the_text_is_learned_where_the_template_has_it(family, sft, rl):
@@ -265,6 +290,7 @@ def test_an_answer_of_weight_zero_is_context_and_is_not_learned(flag, family, sf
         ({"messages": [ASK, said("function_call", "tide(Brest)")]}, "a tool call must be JSON"),
         ({"messages": [ASK, calls({"name": "tide", "args": {"port": "Brest"}})]}, "this one has `args`"),
         ({"messages": [said("system", "One."), ASK, LOW], "system": "Two."}, "another in the column `system`"),
+        (HELLO | {"tools": "hammer"}, "add it to `data.ignore_columns`"),
         (HELLO | {"tools": ["tide"]}, "a tool must be a function"),
         (HELLO | {"chat_template_kwargs": {"tokenize": True}}, "not a variable that can be set"),
         (HELLO | {"prompt": "a" * 4_000_000}, "4,000,0.. characters, and the limit .* is 4,000,000"),

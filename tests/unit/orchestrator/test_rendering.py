@@ -16,6 +16,7 @@ from prime_rl.orchestrator.environments.conversation import Conversation, openin
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.rollouts.turns import Completion
 from prime_rl.trainer.conversations import Turns
+from tests.chat_cases import with_tokens
 from tests.chat_templates import save_family
 
 
@@ -113,6 +114,19 @@ def test_a_harness_gets_the_prompt_that_sft_learned_after(family, tmp_path):
 def test_the_tools_of_a_harness_are_refused_if_the_template_drops_them(family, tmp_path):
     with pytest.raises(UserError, match=r"has tools.*would leave out"):
         sent(renderer_of(family, tmp_path, tool_parser="qwen3"), MESSAGES[:1], TOOLS)
+
+
+def test_a_renderer_that_names_a_call_by_its_id_has_tools_and_needs_such_ids(tmp_path):
+    marks = "im_user im_assistant im_system im_middle im_end tool_calls_section_begin tool_calls_section_end"
+    marks += " tool_call_begin tool_call_argument_begin tool_call_end"
+    tokenizer = with_tokens(tmp_path, [f"<|{mark}|>" for mark in marks.split()])
+    turns = Turns(tokenizer, kimi := RendererConfig(name="kimi-k2"), LossMaskConfig())
+    Renderer(kimi, ModelConfig(name=str(tmp_path))).chat.require_tools()
+    call = {"id": "functions.tide:0", "function": {"name": "tide", "arguments": {"port": "Brest"}}}
+    (turn,) = turns.of([MESSAGES[0], {"role": "assistant", "tool_calls": [call]}])
+    assert "tide" in tokenizer.decode(turn.targets)
+    with pytest.raises(UserError, match="would leave out its tool call"):
+        turns.of([MESSAGES[0], {"role": "assistant", "tool_calls": [call | {"id": "1"}]}])
 
 
 def test_what_the_policy_wrote_never_stops_the_run_and_what_the_harness_wrote_does(tmp_path):

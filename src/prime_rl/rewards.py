@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
@@ -45,7 +46,10 @@ def exact_match(
     completions: Completions, column: str = "answer", ignore_case: bool = False, as_text: bool = False, **columns: Any
 ) -> list[float | None]:
     """Whether the reply is the answer, apart from the white space around it. `as_text` allows answers like [1, 2]."""
-    plain = str.casefold if ignore_case else str
+
+    def plain(text: str) -> str:
+        return unicodedata.normalize("NFC", text.casefold() if ignore_case else text)  # macOS may save ü as u and ¨
+
     return [
         float(plain(reply) in map(plain, answers)) if answers else None
         for reply, answers in _with_answers(completions, column, columns, None if as_text else _SAVED)
@@ -214,18 +218,23 @@ def _value(number: re.Match[str]) -> Fraction | None:
 
 
 def _is_equal_in_maths(reply: str, answers: list[str]) -> bool:
+    boxed = list(map(_boxed, answers))
     if not reply:
         return False
     from math_verify import parse, verify  # it imports SymPy, which takes a second
 
     said = parse(_with_latex_marked(reply), extraction_mode="first_match")  # never an earlier guess
-    return any(verify(parse(_boxed(answer), extraction_mode="first_match"), said) for answer in answers)
+    return any(verify(parse(answer, extraction_mode="first_match"), said) for answer in boxed)
 
 
 def _boxed(answer: str) -> str:
     """math-verify would take only the first number of an answer that is not marked as LaTeX."""
     if "\\boxed" in (answer := _stated(answer)):
         return answer
+    if re.search(r"\d", answer) and re.search(r"(?<![\\\w])(?:[A-Za-z]{2,} ){3}", _LATEX_UNITS.sub("", answer)):
+        raise UserError(f"the answer {answer!r:.60} is a sentence. Give the result alone, or put it in `\\boxed{{}}`")
+    if re.fullmatch(r"[A-Za-z ]{4,}", answer):  # as a product of letters, it would equal its anagrams
+        return f"\\boxed{{\\text{{{answer}}}}}"
     answer = re.sub(r"(?<!\\)\$|\\[()]", "", answer)
     if re.fullmatch(r"-?\d(\.\d+)?e[-+]\d\d", answer):  # as Python prints a float; in LaTeX, e is Euler's number
         answer = f"{Decimal(answer):f}"
@@ -234,6 +243,7 @@ def _boxed(answer: str) -> str:
 
 def _with_latex_marked(reply: str) -> str:
     """Unmarked, 2\\sqrt{3} and 2x would be read as 2."""
+    reply = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])|</?answer>|####", " ", reply).strip()  # bold, but not a power
     if re.search(r"\\boxed|\$|\\[(\[]", reply):
         return reply
     if not re.search(r"(?<![\\{\w])[^\W\d]{2,}", reply):  # it has no words

@@ -85,6 +85,9 @@ def test_last_number_pays_nothing_for_a_part_of_an_expression(reply):
         (r"2\sqrt{3}", r"It is 2\sqrt{3}.", r"It is $2\sqrt{2}$."),
         ("2", "The answer is 2.", r"The answer is 2\sqrt{3}"),
         ("2", "2.", "2x"),
+        ("18", "**18**", "**8**"),
+        ("18", "<answer>18</answer>", "#### 8"),
+        ("Paris", r"\boxed{Paris}", r"\boxed{Pairs}"),
         (r"$\frac{1}{2}$", "0.5", r"\boxed{2}"),
         ("1,250", r"\boxed{1{,}250}", r"\boxed{250}"),
         ("[1, 2]", r"\boxed{[1,2]}", r"\boxed{[1,2)}"),
@@ -100,6 +103,12 @@ def test_last_number_pays_nothing_for_a_part_of_an_expression(reply):
 )
 def test_math_answer(answer, right, wrong):
     assert math_answer([right, wrong, "", right], answer=[answer] * 3 + [None]) == [1, 0, 0, None]
+
+
+def test_math_answer_refuses_a_solution_whose_result_is_not_marked():
+    with pytest.raises(UserError, match="is a sentence"):
+        math_answer([""], answer=["Add 2 and 3, and the sum is 5."])
+    assert math_answer(["5"], answer=[r"5 \text{ miles in an hour}"]) == [1]
 
 
 def test_cells_as_pandas_gives_them():
@@ -161,6 +170,7 @@ def test_an_answer_that_last_number_would_misread_is_refused(answer):
 
 
 def test_exact_match_and_regex():
+    assert exact_match(["Zürich"], answer=["Zu\N{COMBINING DIAERESIS}rich"]) == [1]
     assert exact_match([" 007\n", "7", "a", "7"], answer=["007", "007", "A", 7]) == [1, 0, 0, 1]
     assert exact_match([[{"role": "assistant", "content": "a"}]], "key", ignore_case=True, key=["A"]) == [1]
     assert last_number(["3.14", "3.2"], tolerance=0.01, answer=["3.15"] * 2) == [1, 0]

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,7 +72,7 @@ def file_layers(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     try:
         data = _read_toml(text, str(path))
     except ValueError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
+        raise UserError(f"{path} is not valid TOML: {error}{_stray_character(text, error)}") from error
     extends = data.pop("extends", [])
     bases = extends if isinstance(extends, list) else [extends]
     if not all(isinstance(base, str) for base in bases):
@@ -92,6 +93,16 @@ def _read_toml(text: str, origin: str) -> dict[str, Any]:
     if _is_deeper(data, MAX_DEPTH):
         raise _too_deep(origin)
     return data
+
+
+def _stray_character(text: str, error: ValueError) -> str:
+    """Text from a web page or a chat may have a curly quote, a no-break space or a code fence where TOML failed."""
+    if not (place := re.search(r"line (\d+), column (\d+)", str(error))):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if found == "`":
+        return ". Remove the Markdown code fence."
+    return "" if found.isascii() else f". The character there is a {unicodedata.name(found, ascii(found))}."
 
 
 def _is_deeper(data: Any, limit: int) -> bool:

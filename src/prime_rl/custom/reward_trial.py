@@ -36,8 +36,9 @@ def _made_up(example: Example, count: int, state: TrainerState) -> Replies:
 
 async def _try_on_all(function: RewardFunction, examples: list[Example], state: TrainerState) -> None:
     """An empty reply checks each row's answer, and takes no time to score."""
-    for example in examples:
-        await function(Replies(example, [""], [[]], state), {})
+    scores = [await function(Replies(example, [""], [[]], state), {}) for example in examples]
+    if all(score == [None] for score in scores):
+        raise function.fault(f"has no answer in any row: its column is empty, as in {examples[0].row.place}")
 
 
 def _try_once(function: RewardFunction, replies: Replies, limit_s: float) -> None:

@@ -75,3 +75,16 @@ def test_a_chain_of_files_has_a_limit(load, tmp_path):
         (tmp_path / f"{n}.toml").write_text(f'extends = "{n + 1}.toml"')
     with pytest.raises(UserError, match="chain of more than 64 files"):
         load('extends = "0.toml"')
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("seed =\N{NO-BREAK SPACE}1", "NO-BREAK SPACE"),
+        ("run.name = “a”", "LEFT DOUBLE QUOTATION"),
+        ("```", "code fence"),
+    ],
+)
+def test_a_character_that_was_pasted_into_a_config_is_named(load, text, cause):
+    with pytest.raises(UserError, match=f"not valid TOML.*line 3.*{cause}"):
+        load(text)

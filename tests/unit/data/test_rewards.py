@@ -156,11 +156,12 @@ def test_a_built_in_reward_reads_a_dotted_column(source, function, table, json_c
     [
         (VERL, "reward_model", 'line 1.* is a dict.*"reward_model.ground_truth"'),
         (VERL, "reward_model.truth", "has no key 'truth', only: style, ground_truth"),
+        ("prompt,answer\nWhy?,\nHow?, \n", "answer", "no answer in any row"),
         (SAVED, "answer", "line 2.* looks like a list.*data.json_columns"),
         (SAVED, "reward_model", "looks like a list or a dict"),
         (SAVED, "reward_model.ground_truth", 'add "reward_model" to `data.json_columns`'),
     ],
-    ids=["dict", "misspelt key", "list as text", "dict as text", "key of text"],
+    ids=["dict", "misspelt key", "empty", "list as text", "dict as text", "key of text"],
 )
 def test_an_answer_that_no_reply_could_match_is_named_at_the_start(source, function, table, column, complaint):
     sources = [source("", {"function": function, "kwargs": {"column": column}}, table)]

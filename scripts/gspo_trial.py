@@ -28,7 +28,7 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.reverse_text import load_prompts, prompt_messages, score
 from prime_rl.inference.sampler import sample
 from prime_rl.launcher.models import local_model
-from prime_rl.launcher.sft import warm_start
+from prime_rl.launcher.warm_start import warm_start
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer, named_end_tokens
 from prime_rl.rollouts.batch import Batch, Rollout
@@ -157,9 +157,9 @@ def measure_noise(folder: Path, episodes: int) -> None:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["learn", results]:
-            compare_arms(warm_start(TINY, local_model(TINY.model, TINY.seed), print), Path(results))
+            compare_arms(warm_start(TINY, local_model(TINY.model, TINY.seed)), Path(results))
         case ["noise"]:
-            measure_noise(warm_start(TINY, local_model(TINY.model, TINY.seed), print), 512)
+            measure_noise(warm_start(TINY, local_model(TINY.model, TINY.seed)), 512)
         case ["noise", model]:
             measure_noise(local_model(ModelConfig(name=model), TINY.seed), 32)
         case _:

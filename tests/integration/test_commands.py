@@ -104,7 +104,9 @@ def test_sft_learns_on_two_ranks_while_a_server_scores_it_and_one_rank_resumes_i
     assert len(lines) == 8 and lines[-1]["loss/mean"] < lines[0]["loss/mean"] - 0.5
     assert lines[-1]["val/loss"] < lines[0]["val/initial/loss"] - 0.5 and "Validation loss after step 8" in tuned.output
     assert "eval/initial/reward/mean" in lines[0]
-    assert [line["step"] for line in lines if "eval/reward/mean" in line] == [3, 6, 8]
+    assert [line["step"] for line in lines if "eval/reverse-text/reward/mean" in line] == [3, 6, 8]
+    assert [line["step"] for line in lines if "eval/reward/mean" in line] == [6, 8]  # the steps that score all sources
+    assert "Held-out reward of reverse-text after step 3: " in tuned.output
     assert [len(read_report(folder, step, "eval").scores) for step in (0, 3, 6, 8)] == [2, 1, 2, 2]
     assert json.loads(folder.transcript(6, is_eval=True).read_text().splitlines()[0])["policy_version"] == 6
     assert steps_in(folder.checkpoints) == [4, 8] and not steps_in(folder.broadcasts)

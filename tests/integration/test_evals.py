@@ -123,6 +123,7 @@ def test_a_model_is_scored_by_a_training_config_with_no_eval_table(tiny_server, 
     scored = run("evals", ["@", config, *flags], tmp_path, env={TOKEN_VARIABLE: tiny_server.token})
 
     (line,), (sampled, _) = scored.metrics, read_report(RunFolder(scored.folder), 0, "eval").scores
-    assert line["eval/probe/avg@4"] == pytest.approx(np.mean(list(sampled.rewards.values())))
+    assert line["eval/probe/avg@4"] == pytest.approx(np.sum(list(sampled.rewards.values())) / 16)
+    assert list(sampled.failed.values()) == [4]
     assert f"{line['eval/probe/avg@4']:.3f} ± {line['eval/probe/avg@4/stderr']:.3f}" in scored.output
     assert all(word in scored.output for word in ("pass@4", "probe, greedy", "25.0% of the rollouts of probe were"))

@@ -78,7 +78,9 @@ class CommandConfig(Settings):
         description="How long the trainer may take to save and stop before it is killed. "
         "Unset: 10 s, and the time to write a checkpoint at 20 MB/s.",
     )
-    dry_run: bool = Field(False, description="Check the config and the files that it names, save it, and stop.")
+    dry_run: bool = Field(
+        False, description="Make every check that needs no server or download, save the config, and stop."
+    )
     clean: bool = Field(False, description="Delete the run's folder first.")
     defaults: Literal["own", "prime-rl"] | None = Field(
         None,
@@ -100,7 +102,8 @@ class CommandConfig(Settings):
 
     def as_data(self) -> dict[str, Any]:
         """The settings as plain data that validates back to them."""
-        return self.model_dump(mode="json", exclude_none=True, exclude=ACTIONS)
+        data = self.model_dump(mode="json", exclude_none=True, exclude=ACTIONS)
+        return {**data, "ckpt": data.get("ckpt", False)}  # left out, it would be on
 
     def env_vars_of(self, part: str) -> dict[str, str]:
         """`part` is "trainer", "orchestrator" or "inference". Its own table, if there is one, has the last word."""
@@ -135,7 +138,23 @@ class RLConfig(CommandConfig):
     def captures_routes(self) -> bool:
         """Whether the servers that start from this config do."""
         asked = any(sampling.wants_routes for sampling in self.orchestrator.samplings().values())
-        return self.inference.routed_experts or self.trainer.enable_router_replay or asked
+        return bool(self.inference.routed_experts or self.trainer.enable_router_replay or asked)
+
+    @property
+    def obstacle_to_routes(self) -> str:
+        """The setting, if any, under which the servers can't send a mixture of experts' routes."""
+        vllm = self.inference.vllm
+        parallel = (f"{kind}_parallel_size" for kind in ("pipeline", "decode_context", "prefill_context"))
+        keys = [key for key in parallel if vllm.get(key, 1) != 1]
+        keys += [
+            key for key in ("kv_transfer_config", "kv_offloading_size", "no_enable_prefix_caching") if vllm.get(key)
+        ]
+        keys += ["enable_prefix_caching"] * (vllm.get("enable_prefix_caching") is False)
+        found = [f"inference.vllm.{key}" for key in keys]
+        found += ["inference.mask_path"] * (self.inference.mask_path == "stock")
+        samplings = self.orchestrator.samplings().items()
+        found += [f"{key}.routed_experts" for key, each in samplings if getattr(each, "routed_experts", None) is False]
+        return f"`{found[0]}` rules that out" if found else ""
 
     @property
     def starting_seed(self) -> int:
@@ -144,11 +163,8 @@ class RLConfig(CommandConfig):
 
     @property
     def keeps_base(self) -> bool:
-        """Whether the run's folder holds the adapter's base, which exists nowhere else but in the cache."""
-        return bool(self.trainer.model.lora and self.warm_start)
-
-    def as_data(self) -> dict[str, Any]:
-        return {**super().as_data(), **({} if self.ckpt else {"ckpt": False})}  # left out, it would be on
+        """Whether the run's folder holds its warm start, as the base of its adapter or as its reference."""
+        return bool(self.warm_start and (self.trainer.model.lora or self.trainer.loss.needs_reference))
 
     def as_rl(self) -> Self:
         return self
@@ -195,7 +211,7 @@ class RLConfig(CommandConfig):
         needs_probabilities = self.trainer.loss.needs_sampler_probabilities
         return {
             f"{key}.max_completion_tokens leaves no room for a prompt; raise seq_len": (
-                sampling.max_completion_tokens >= self.seq_len
+                (sampling.max_completion_tokens or 0) >= self.seq_len
             ),
             f'inference.logprobs = "raw" scores the whole vocabulary; set {key}.replay = false': (
                 raw and sampling.replays
@@ -312,7 +328,7 @@ class SFTConfig(CommandConfig, FineTuneConfig):
     val: ValConfig | None = None
     eval: SFTEvalConfig | None = None
     inference: InferenceConfig | None = None
-    ckpt: CheckpointConfig | None = None
+    ckpt: CheckpointConfig | None = CheckpointConfig()
     resume: ResumeConfig | None = None
     slurm: SlurmConfig | None = None
 

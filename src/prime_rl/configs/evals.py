@@ -12,16 +12,14 @@ SamplingName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 
 class EvalConfig(Section):
-    """Score held-out prompts before the first step, after the last, and every `interval` steps.
-
-    In a run that trains on a table, an unset `sampling.max_completion_tokens` is the largest of training.
-    """
+    """Score held-out prompts before the first step, after the last, and every `interval` steps."""
 
     interval: int | None = Field(None, ge=1, description="Steps between evals.")
     skip_first_step: bool = Field(False, description="Don't score the starting weights.")
     num_examples: Annotated[int, SomeOrAll] = Field(128, description="Prompts from each source. -1: all.")
     group_size: int = Field(1, ge=1, description="Rollouts of each prompt: the k of avg@k, and the largest of pass@k.")
     pass_threshold: float = Field(1.0, description="For pass@k, a rollout passes if its reward is at least this.")
+    include_trained: bool = Field(False, description="Also score prompts that the model has been trained on.")
     sampling: SamplingConfig = SamplingConfig()
     samplings: dict[SamplingName, OpenTable] = Field(
         {},

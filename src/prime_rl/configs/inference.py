@@ -50,7 +50,7 @@ class InferenceConfig(Section):
         "processed", description="Report the logprob that a token was drawn from, or the model's own."
     )
     routed_experts: bool = Field(
-        False, description="Capture a mixture of experts' routes. `trainer.enable_router_replay` also turns it on."
+        False, description="Capture a mixture of experts' routes. Routing replay also turns it on."
     )
     max_mask_bytes: int = Field(
         DEFAULT_MAX_MASK_BYTES, ge=1, description="A request whose packed masks, with their logprobs, pass this fails."

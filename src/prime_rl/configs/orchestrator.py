@@ -58,7 +58,7 @@ class ClientConfig(Section):
         urls = [value] if isinstance(value, str) else value
         for url in urls if isinstance(urls, list) else ():
             if not str(url).startswith(("http://", "https://")):
-                raise ValueError(f"{url!r} must begin with http:// or https://")
+                raise ValueError("each address must begin with http:// or https://")
         return urls
 
 
@@ -97,15 +97,24 @@ class OrchestratorConfig(Section):
     max_top_ups: int = Field(
         9,
         ge=0,
-        description="Further `batch_size` rollouts that a step may play for want of signal.",
+        description="Further `batch_size` rollouts that a step may play for want of signal. If none has any, the run "
+        "finishes early if its reward has risen since step 1, and fails otherwise.",
     )
     env_timeout_s: float = Field(
         600, gt=0, description="A rollout is dropped if its environment takes this long before or after a model call."
     )
     max_failed_fraction: float = Field(
-        0.5, ge=0, le=1, description="The run stops if over this share of a step's rollouts fail or time out."
+        0.5,
+        ge=0,
+        le=1,
+        description="The run stops if over this share of a step's rollouts fail or time out, and doesn't start if "
+        "over this share of a source's prompts are too long for `seq_len`.",
     )
-    env_vars: EnvVars = Field({}, description="Environment variables for the orchestrator and its environments.")
+    env_vars: EnvVars = Field(
+        {},
+        description="Environment variables for the orchestrator, its environments, and the tools and harnesses that "
+        "they start, which don't get the shell's.",
+    )
     algo: AlgoConfig = AlgoConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig | None = None
@@ -138,6 +147,17 @@ class OrchestratorConfig(Section):
         """Those to train on and those that `eval` names, with the defaults of their tables."""
         return with_table_defaults(self.train.source, self.eval.source if self.eval else [], self.algo)
 
+    def with_eval_limit(self) -> Self:
+        """Give evals that have no `max_completion_tokens` the largest of training, so that they cut off no more.
+
+        It is never saved, so that it follows a resume or an arm that changes training's.
+        """
+        limits = [source.own_sampling(self.train.sampling).max_completion_tokens for source in self.train.source]
+        if self.eval is None or self.eval.sampling.max_completion_tokens or not limits or None in limits:
+            return self
+        sampling = self.eval.sampling.model_copy(update={"max_completion_tokens": max(filter(None, limits))})
+        return self.model_copy(update={"eval": self.eval.model_copy(update={"sampling": sampling})})
+
     def with_mask_logprobs(self) -> Self:
         """For a loss that needs them. It is never saved, so that a resume or an arm can change the loss alone."""
         return self._asking_for("mask_logprobs")
@@ -167,19 +187,6 @@ class OrchestratorConfig(Section):
                 key = f"orchestrator.eval.samplings.{name}" + (f" (with source {index})" if index else "")
                 found[key] = self.eval.further_sampling(name, base)
         return found
-
-    @model_validator(mode="after")
-    def _evals_have_as_long_as_training(self) -> Self:
-        """Or else an eval would cut off replies that training lets finish.
-
-        A config with no table keeps 128, as it was released, so that its scores stay comparable with earlier runs'.
-        """
-        has_table = any(source.data for source in self.train.source)
-        if has_table and self.eval and "max_completion_tokens" not in self.eval.sampling.model_fields_set:
-            samplings = [source.own_sampling(self.train.sampling) for source in self.train.source]
-            length = {"max_completion_tokens": max(each.max_completion_tokens for each in samplings)}
-            self.eval = self.eval.model_copy(update={"sampling": self.eval.sampling.model_copy(update=length)})
-        return self
 
     @model_validator(mode="after")
     def _eval_metrics_are_distinct(self) -> Self:

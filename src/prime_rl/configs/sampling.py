@@ -40,7 +40,11 @@ class SamplingConfig(Section):
         le=MAX_TOKENS_TO_KEEP,
         description="Keep at least this many tokens, whatever top_p and min_p say, so that a mask has alternatives.",
     )
-    max_completion_tokens: int = Field(128, ge=1, description="Most tokens in one reply.")
+    max_completion_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Most tokens in one reply. Unset: what `seq_len` leaves, or in an eval training's limit.",
+    )
 
     @property
     def truncates(self) -> bool:
@@ -89,7 +93,7 @@ class TrainSamplingConfig(SamplingConfig):
         None, description="Send the sampler's logprob of each id of each mask. Unset: only if the loss needs them."
     )
     routed_experts: bool | None = Field(
-        None, description="Send the experts that each token took. Unset: only under `trainer.enable_router_replay`."
+        None, description="Send the experts that each token took. Unset: only under routing replay."
     )
 
     @property

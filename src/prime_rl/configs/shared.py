@@ -18,7 +18,7 @@ RESERVED_VARIABLES = {
 def _settable(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if not name or "=" in name or "\0" in name + value:
-            raise ValueError(f"{name!r} = {value!r} can't be an environment variable")
+            raise ValueError(f"{name!r} can't be an environment variable, or its value has a NUL")
         if reason := RESERVED_VARIABLES.get(name):
             raise ValueError(f"{name} can't be set here: {reason}")
     return variables
@@ -78,11 +78,13 @@ class CheckpointConfig(Section):
         "Unset: keep all but the timed ones that two newer checkpoints have followed.",
     )
     keep_interval: int | None = Field(None, ge=1, description="Never prune steps that are a multiple of this.")
-    skip_optimizer: bool = Field(False, description="Each resume starts the optimiser afresh, and may change its type.")
-    skip_scheduler: bool = Field(
-        False, description="Each resume starts the learning rate's schedule afresh, over the steps that are left."
+    skip_optimizer: bool = Field(
+        False, description="A resume starts the optimiser afresh, and may change its type. A requeue by SLURM does not."
     )
-    skip_dataloader: bool = Field(False, description="Only in `sft`: each resume reads the data from its start.")
+    skip_scheduler: bool = Field(
+        False, description="A resume starts the learning rate's schedule afresh, over the steps that are left."
+    )
+    skip_dataloader: bool = Field(False, description="Only in `sft`: a resume reads the data from its start.")
 
 
 class WeightBroadcastConfig(Section):

@@ -124,9 +124,10 @@ class TrainerConfig(OptimizationConfig):
 
     model: TrainerModelConfig = TrainerModelConfig()
     loss: LossConfig = LossConfig()
-    enable_router_replay: bool = Field(
-        False,
-        description="Routing replay: in a mixture of experts, each token takes the experts that the server chose.",
+    enable_router_replay: bool | None = Field(
+        None,
+        description="Routing replay: in a mixture of experts, each token takes the experts that the server chose. "
+        "Unset: wherever that can be done.",
     )
     full_vocab_tokens: int = Field(
         128, ge=0, description="With replay: tokens a step on which to measure kept mass and full-vocabulary entropy."

@@ -235,8 +235,7 @@ RULES: tuple[Rule, ...] = (
 # Those that differ from ours and change the result.
 DEFAULTS = (
     Default("max_steps", None, command="both"),
-    Default(f"{TRAIN}.sampling.max_completion_tokens", UNBOUNDED, TRAIN),
-    Default(f"{EVAL}.sampling.max_completion_tokens", UNBOUNDED, EVAL, command="both"),
+    Default(f"{EVAL}.sampling.max_completion_tokens", UNBOUNDED, EVAL),
     Default(f"{EVAL}.num_examples", -1, EVAL, command="both"),
     Default(f"{EVAL}.interval", 100, EVAL, command="both"),
     Default("orchestrator.group_size", 1, TRAIN),
@@ -432,15 +431,17 @@ def _left_out(model: type[BaseModel], data: Table, layers: Sequence[Layer]) -> T
                 left_out[key] = default.theirs
     files = [layer for layer in layers if layer.text is not None and "wait_timeout_s" not in layer.data]  # not saved
     marked = any(rule.found(model, layer.data) for rule in (*RULES, *MARKS) for layer in files)
-    cut_short = f"{TRAIN}.sampling.max_completion_tokens" in left_out and any(find(data, f"{TRAIN}.source.N.env"))
-    return left_out if data.get("defaults") or marked or (files and cut_short) else {}
+    limits = Rule(f"{TRAIN}.{{sampling,source.N.sampling}}.max_completion_tokens", when=lambda value: bool(value))
+    if not limits.found(model, data):  # then ours is unbounded too
+        left_out.pop(f"{EVAL}.sampling.max_completion_tokens", None)
+    return left_out if data.get("defaults") or marked else {}
 
 
 def _bound_replies(model: type[BaseModel], data: Table) -> None:
-    """A reply with no bound of its own may fill the sequence."""
+    """`None` lets a reply fill the sequence, also where an unset key would take its limit from another table."""
     lengths = (data.get("seq_len", model.model_fields["seq_len"].default), value_at(data, ["data", "seq_len"]), 2)
     most = max(int(float(length)) for length in lengths if re.fullmatch(r"\d+(\.0)?", str(length))) - 1
-    shared = Rule("orchestrator.{train,eval}.sampling.max_completion_tokens", command="both", when=_is(None, UNBOUNDED))
+    shared = Rule(f"{EVAL}.sampling.max_completion_tokens", command="both", when=_is(None, UNBOUNDED))
     own = Rule("orchestrator.{train,eval}.source.N.sampling.max_completion_tokens", command="both", when=_is(UNBOUNDED))
     for key, _ in (*shared.found(model, data), *own.found(model, data)):
         value_at(data, key[:-1])[key[-1]] = most

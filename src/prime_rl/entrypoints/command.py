@@ -11,7 +11,8 @@ from types import FrameType, TracebackType
 
 from prime_rl.configs.loading import C, load_config
 from prime_rl.configs.reference import help_text
-from prime_rl.errors import UserError
+from prime_rl.configs.secrets import refuse_marks, scrub
+from prime_rl.errors import MAX_LOGGED_CHARS, UserError, shortened
 from prime_rl.monitors.console import printable_lines
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -28,7 +29,11 @@ def _stop(number: int, frame: FrameType | None) -> None:
 
 
 def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    print(printable_lines("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
+    print(_fit_to_print("".join(traceback.format_exception(kind, error, trace))), end="", file=sys.stderr)
+
+
+def _fit_to_print(text: str) -> str:
+    return printable_lines(shortened(scrub(text), MAX_LOGGED_CHARS))
 
 
 @contextmanager
@@ -38,11 +43,11 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        sys.exit(printable_lines(f"error: {error}"))
+        sys.exit(_fit_to_print(f"error: {error}"))
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):
             raise
-        sys.exit(printable_lines(f"error: Can't use {error.filename or 'the run folder'}: {error.strerror}."))
+        sys.exit(_fit_to_print(f"error: Can't use {error.filename or 'the run folder'}: {error.strerror}."))
 
 
 def allow_bytecode() -> None:
@@ -83,4 +88,5 @@ def command(
     config: C | None = None
     with stoppable(lambda: advice(config) if advice and config else ""):
         config = load(model, arguments)
+        refuse_marks(config.as_data())
         action(config)

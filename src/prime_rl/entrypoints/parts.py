@@ -12,9 +12,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from prime_rl.configs.commands import EvalsConfig, RLConfig, ServerOnlyConfig, SFTConfig, TrainerOnlyConfig
+from prime_rl.configs.commands import (
+    EvalsConfig,
+    RLConfig,
+    ServerOnlyConfig,
+    SFTConfig,
+    TrainerOnlyConfig,
+    TrainingConfig,
+)
 from prime_rl.configs.loading import C, load_config
+from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.descendants import exiting
 from prime_rl.entrypoints.command import allow_bytecode, command, plain_errors
+from prime_rl.errors import MAX_LOGGED_CHARS, shortened
 from prime_rl.files.records import read_record
 from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.launcher.saved_run import is_sft
@@ -22,15 +32,12 @@ from prime_rl.monitors.console import printable_lines
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run, RunInfo
 from prime_rl.transport.ports import LOOPBACK
+from prime_rl.transport.wire import withhold_token
 
 # The other roles read an RLConfig.
 CONFIGS = {
     "trainer": TrainerOnlyConfig,
-    "loss": TrainerOnlyConfig,
-    "teacher": TrainerOnlyConfig,
-    "routers": TrainerOnlyConfig,
     "inference": ServerOnlyConfig,
-    "rewards": ServerOnlyConfig,  # it serves `evals` too, and either launcher has applied its own rules
     "evals": EvalsConfig,
     "checkpoints": EvalsConfig,
 }
@@ -38,7 +45,7 @@ CONFIGS = {
 
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return printable_lines(super().format(record))
+        return printable_lines(shortened(super().format(record), MAX_LOGGED_CHARS))
 
 
 def trainer() -> None:
@@ -51,8 +58,8 @@ def orchestrator() -> None:
 
 def _alone(role: str, summary: str) -> None:
     if sys.argv[1:2] == ["--join"] and len(sys.argv) == 3:
-        join(role, sys.argv[2])
-        return
+        with exiting():
+            join(role, sys.argv[2])
     from prime_rl.launcher.resume import advice_after_stop
     from prime_rl.launcher.rl import run_rl
 
@@ -62,17 +69,24 @@ def _alone(role: str, summary: str) -> None:
 
 def join(role: str, path: str, *arguments: str) -> None:
     allow_bytecode()
+    if role != "inference":
+        withhold_token()
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler])
     with plain_errors():
         folder = RunFolder(Path(path).absolute())
-        if is_sft(folder):
+        if role == "preflight":
+            from prime_rl.entrypoints.checks import run_checks
+
+            model: type[TrainingConfig] = SFTConfig if is_sft(folder) else ServerOnlyConfig
+            run_checks(load_config(model, ["@", str(folder.config)]), folder)  # type: ignore[arg-type]
+        elif is_sft(folder):
             _join_sft(_adopt(SFTConfig, folder, role), role, folder, *arguments)
-            return
-        config = _adopt(CONFIGS.get(role, RLConfig), folder, role)
-        with _signing_in(folder, role) if role in config.deployment.remote else nullcontext():
-            ROLES[role](config, folder, *arguments)
+        else:
+            config = _adopt(CONFIGS.get(role, RLConfig), folder, role)
+            with _signing_in(folder, role) if role in config.deployment.remote else nullcontext():
+                ROLES[role](read_record(launch_path(folder), Launch).settle(config), folder, *arguments)
 
 
 def _adopt(model: type[C], folder: RunFolder, role: str) -> C:
@@ -115,7 +129,7 @@ def _run(config: RLConfig, folder: RunFolder) -> Run:
         seq_len=config.seq_len,
         seed=config.seed,
         id=read_record(folder.marker, RunInfo).prime_rl_run_id,
-        servers=launch.servers,
+        servers=launch.servers + config.orchestrator.client.base_url,
         start_step=launch.start_step,
         data_position=launch.data_position,
         ckpt=config.ckpt,
@@ -142,12 +156,16 @@ def _train(config: RLConfig, folder: RunFolder) -> None:
     train(config.trainer, _run(config, folder), sender, algos)
 
 
+def _orchestrator_settings(config: RLConfig) -> OrchestratorConfig:
+    return config.orchestrator.model_copy(update={"env_vars": config.env_vars_of("orchestrator")})
+
+
 def _orchestrate(config: RLConfig, folder: RunFolder) -> None:
     with _importing():
         from prime_rl.orchestrator.loop import orchestrate
 
-    loss = config.trainer.loss
-    settings = config.orchestrator.with_mask_logprobs() if loss.needs_sampler_probabilities else config.orchestrator
+    loss, settings = config.trainer.loss, _orchestrator_settings(config)
+    settings = settings.with_mask_logprobs() if loss.needs_sampler_probabilities else settings
     settings = settings.with_routes() if config.trainer.enable_router_replay else settings
     orchestrate(settings, _run(config, folder), loss.learns_without_signal)
 
@@ -157,7 +175,7 @@ def _evaluate(config: RLConfig, folder: RunFolder, *, only_due: bool = False) ->
         from prime_rl.orchestrator.loop import evaluate_only
 
     steps = read_record(launch_path(folder), Launch).eval_steps
-    evaluate_only(config.orchestrator, _run(config, folder), steps, only_due=only_due)
+    evaluate_only(_orchestrator_settings(config), _run(config, folder), steps, only_due=only_due)
 
 
 def _broadcast_checkpoints(config: RLConfig, folder: RunFolder) -> None:
@@ -169,56 +187,15 @@ def _broadcast_checkpoints(config: RLConfig, folder: RunFolder) -> None:
     broadcast_checkpoints(saved, steps, _run(config, folder))
 
 
-def _check_sources(config: RLConfig, folder: RunFolder, model_dir: str | None = None) -> None:
-    with _importing():
-        from prime_rl.models.chat import Chat
-        from prime_rl.orchestrator.environments.sources import check_sources
-
-    model = config.model.model_copy(update={"name": model_dir})
-    check_sources(config.orchestrator, Chat(model, config.orchestrator.renderer) if model_dir else None)
-
-
-def _check_advantages(config: RLConfig, folder: RunFolder) -> None:
-    from prime_rl.custom.advantage import try_advantage
-
-    for source in config.orchestrator.train.source:
-        try_advantage(source.algo or config.orchestrator.algo, source.group_size or config.orchestrator.group_size)
-
-
-def _check_rewards(config: RLConfig, folder: RunFolder) -> None:
-    from prime_rl.custom.reward_trial import try_rewards
-
-    try_rewards(config.orchestrator, config.max_steps)
-
-
-def _check_loss(config: RLConfig, folder: RunFolder) -> None:
-    with _importing():
-        from prime_rl.custom.loss import try_loss
-
-    try_loss(config.trainer.loss, config.orchestrator.train.replays)
-
-
-def _check_teachers(config: RLConfig, folder: RunFolder, model_dir: str, *teacher_dirs: str) -> None:
-    from prime_rl.models.teacher import check_teacher
-
-    for teacher in teacher_dirs:
-        check_teacher(teacher, config.model.model_copy(update={"name": model_dir}), config.seq_len)
-
-
-def _check_routers(config: RLConfig, folder: RunFolder, model_dir: str) -> None:
-    with _importing():
-        from prime_rl.trainer.routing_probe import check_routers
-
-    check_routers(config.model.model_copy(update={"name": model_dir}))
-
-
 def _serve(config: RLConfig, folder: RunFolder, host: str, port: str) -> None:
     from prime_rl.inference.server import serve
 
     launch = read_record(launch_path(folder), Launch)
     routes = config.captures_routes and not launch.eval_steps  # evals never ask for them
-    settings = {"host": host, "port": int(port), "vllm": launch.vllm, "routed_experts": routes}
-    serve(config.inference.model_copy(update=settings), launch.model(config.model), folder.broadcasts)
+    settings = {"host": host, "port": int(port), "vllm": launch.vllm | config.inference.vllm, "routed_experts": routes}
+    held = config.inference.port is None and not (config.slurm and config.slurm.num_infer_nodes)
+    own = config.inference.model_copy(update=settings)
+    serve(own, launch.model(config.model), folder.broadcasts, port_is_held=held)
 
 
 def _join_sft(config: SFTConfig, role: str, folder: RunFolder, *arguments: str) -> None:
@@ -250,13 +227,8 @@ ROLES: dict[str, Callable[..., None]] = {
     "inference": _serve,
     "evals": _evaluate,
     "checkpoints": _broadcast_checkpoints,
-    "sources": _check_sources,
-    "advantage": _check_advantages,
-    "rewards": _check_rewards,
-    "loss": _check_loss,
-    "teacher": _check_teachers,
-    "routers": _check_routers,
 }
 
 if __name__ == "__main__":
-    join(*sys.argv[1:])
+    with nullcontext() if sys.argv[1] == "inference" else exiting():  # vLLM has a shutdown of its own
+        join(*sys.argv[1:])

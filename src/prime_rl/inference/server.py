@@ -5,6 +5,7 @@ import difflib
 import gc
 import json
 import os
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -27,11 +28,15 @@ NCCL_GPU_FRACTION = 0.9
 _CACHE_SIZES = {"kv_cache_memory_bytes", "gpu_memory_utilization", "device_memory_utilization"}
 
 
-def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path) -> None:
-    """Serve `model` until a signal comes, and raise if the engine dies first. Updates load from under `weights_dir`."""
+def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path, *, port_is_held: bool = False) -> None:
+    """Serve `model` until a signal comes, and raise if the engine dies first. Updates load from under `weights_dir`.
+
+    `port_is_held` says that a launcher keeps the port for this server, with `hold_port`.
+    """
     require_supported_vllm()
     require_token_for(config.host)
-    usable_port(config.host, config.port or DEFAULT_PORT)
+    if not port_is_held:
+        usable_port(config.host, config.port or DEFAULT_PORT)
     os.environ.update(_defaults(config) | dict(os.environ) | _switches(config, weights_dir))
 
     gc.disable()  # imports make millions of objects and no garbage, yet looking for it takes seconds
@@ -46,13 +51,14 @@ def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path) -> Non
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     arguments = parse_options(vllm_options(config, model, on_cpu=on_cpu))
 
-    from vllm.entrypoints.launchers.api_server.entry import run_server
+    from vllm.entrypoints.launchers.api_server.entry import run_server_worker, setup_server
 
     gc.freeze()
     gc.enable()
     loop = _SignalledLoop()
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.run(run_server(arguments))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # until it is up, so that it ends its engine too
+        runner.run(run_server_worker(*setup_server(arguments, reuse_port=port_is_held), arguments))
     if not loop.signalled:
         raise UserError("The server's engine has died. If no cause is logged above, it was killed, as for memory.")
 

@@ -13,7 +13,7 @@ from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.launcher.resume import changes_since_launch, describe_change
+from prime_rl.launcher.resume import as_resumed, changes_since_launch, describe_change
 from prime_rl.launcher.rl import require_inputs
 from prime_rl.launcher.saved_run import stored_config
 from prime_rl.run.folder import RunFolder, steps_in
@@ -36,12 +36,15 @@ def arm_configs(config: RLConfig, paired: PairedConfig, group: str) -> Iterator[
     for seed in paired.seeds or [config.seed]:
         for arm in arms:
             name = _run_name(config.run_dir, arm.name, seed, is_only_seed=len(paired.seeds) < 2)
-            wandb = {"group": group, "name": f"{config.monitors.wandb.name or config.run.name}-{name}"}
+            wandb = {
+                "group": group,
+                "name": f"{config.monitors.wandb.with_environment().name or config.run.name}-{name}",
+            }
             place = {"seed": seed, "run": {"name": name}, "resume": {}, "monitors": {"wandb": wandb}}
-            yield arm.name, _arm_config(config, arm, place)
+            yield arm.name, arm_config(config, arm, place)
 
 
-def _arm_config(config: RLConfig, arm: PlannedArm, place: dict[str, Any]) -> RLConfig:
+def arm_config(config: RLConfig, arm: PlannedArm, place: dict[str, Any]) -> RLConfig:
     base: dict[str, Any] = {**config.as_data(), "output_dir": os.fspath(config.run_dir)}
     del base["paired"]
     if config.warm_start is not None:
@@ -67,7 +70,7 @@ def require_valid_arms(config: RLConfig, paired: PairedConfig) -> None:
     mistakes = defaultdict(list)
     for arm in paired.planned_arms():
         try:
-            require_inputs(_arm_config(config, arm, {"dry_run": config.dry_run}))
+            require_inputs(arm_config(config, arm, {"dry_run": config.dry_run}))
         except UserError as error:
             mistakes[str(error)].append(arm.name)
     if mistakes:
@@ -86,7 +89,8 @@ def by_cause(names: Mapping[str, Sequence[str]]) -> str:
 
 def is_finished(config: RLConfig) -> bool:
     marker = RunFolder(config.run_dir).marker
-    return marker.exists() and read_record(marker, RunInfo).finished_step == config.max_steps
+    info = read_record(marker, RunInfo) if marker.exists() else None
+    return info is not None and (info.finished_step == config.max_steps or info.early_finish is not None)
 
 
 def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
@@ -96,7 +100,9 @@ def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
         folder = RunFolder(run.run_dir)
         if not folder.config.exists() or not (is_finished(run) or steps_in(folder.checkpoints)):
             continue  # with nothing to go on from, it starts again under the new settings
-        for key, old, new in changes_since_launch(run, folder):  # its refusal comes before any other run starts
+        for key, old, new in changes_since_launch(
+            as_resumed(run), folder
+        ):  # its refusal comes before any other run starts
             if any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE):
                 continue
             change = describe_change(key, old, new)

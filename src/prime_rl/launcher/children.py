@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from prime_rl.configs.secrets import scrub
 from prime_rl.errors import UserError
 from prime_rl.files.polling import exists_now
 from prime_rl.launcher.logs import OUR_ERROR, Log, causes
@@ -31,6 +33,7 @@ class Process:
     grace_s: float = GRACE_S  # from being asked to stop until it is killed
     after: Sequence[Path] = ()  # if there are any, it starts once one of these files exists
     remote: bool = False  # the user runs the command, on another host
+    holder: socket.socket | None = None  # of a server's port, which is its own for as long as this is open
 
     @property
     def is_server(self) -> bool:
@@ -38,10 +41,8 @@ class Process:
 
     @property
     def part(self) -> str:
-        """The part of the run that it is, or whose settings it checks."""
-        if self.is_server:
-            return "inference"
-        return "orchestrator" if self.name in ("orchestrator", "sources", "rewards", "advantage") else "trainer"
+        """The part of the run whose `env_vars` it gets."""
+        return "inference" if self.is_server else "orchestrator" if self.name == "orchestrator" else "trainer"
 
 
 class Remote:
@@ -193,7 +194,7 @@ class Children:
         for name, child in self._children.items():
             with suppress(OSError):
                 if child is not dead and (what := self._folder.status(name).read_text()):
-                    yield f"The {name} was waiting for {what}."
+                    yield f"The {name} was waiting for {scrub(what)}."
 
     def stop(self, say: Callable[[str], None] = lambda text: None) -> None:
         """The trainer has a step to save, and the orchestrator sandboxes to clear. The servers go at once."""

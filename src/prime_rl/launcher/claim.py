@@ -1,5 +1,6 @@
 """Taking hold of a run folder without harming anything in it."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,45 +9,62 @@ from pathlib import Path
 import tomli_w
 from filelock import FileLock, Timeout
 
-from prime_rl.configs.commands import CommandConfig, RLConfig
+from prime_rl.configs.commands import CommandConfig
+from prime_rl.configs.secrets import hide_secrets
+from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, write_atomically
 from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher.saying import say
 from prime_rl.run.folder import RunFolder, inner_runs
-from prime_rl.run.run import RunInfo
+from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 
 LOCK_FILE = ".lock"
+INPUT_KEYS = (
+    *("model.name", "teacher.name", "data.name", "data.conversations", ".path", ".dataset"),
+    *(".taskset.id", ".import_path", ".function"),
+)
 
 
 @contextmanager
-def claim(
-    config: CommandConfig, *, resume: bool = False, arm: str | None = None
-) -> Iterator[tuple[RunFolder, RunInfo]]:
-    """Lock the run's folder, and make it new unless this is a resume or a dry run."""
+def claim(config: CommandConfig) -> Iterator[RunFolder]:
+    """Lock the run's folder, if this command may use it. Nothing in it changes until `begin`."""
     folder = RunFolder(config.run_dir)
     _refuse_foreign(folder)
     with _locked(folder):
-        if is_used(folder) and not (resume or config.clean or config.dry_run):
+        if is_used(folder) and not (getattr(config, "resume", None) or config.clean or config.dry_run):
             again = "--resume to go on, " if config.resumes else ""
             raise UserError(f"{folder.path} already holds a run. Add {again}--clean to delete it, or --run.name NAME.")
-        if not (folder.marker.exists() and (resume or config.dry_run)):
+        if not getattr(config, "resume", None):
             _refuse_busy_arms(folder)
-            _refuse_to_delete_the_model(config, folder)
-            # The marker is replaced first and never removed, so that a kill half way leaves the folder ours.
-            write_record(folder.marker, RunInfo(prime_rl_run_id=uuid.uuid4().hex[:12], arm=arm))
-            for entry in list(folder.path.iterdir()):
-                if entry.name not in (LOCK_FILE, folder.marker.name):
-                    remove(entry)
-        yield folder, read_record(folder.marker, RunInfo)
+            _refuse_to_delete_inputs(config, folder)
+        yield folder
+
+
+def begin(config: CommandConfig, folder: RunFolder, arm: str | None = None) -> RunInfo:
+    """Make a claimed folder that of a new run, unless this is a resume or a dry run. Call it after every check."""
+    if not (folder.marker.exists() and (getattr(config, "resume", None) or config.dry_run)):
+        # The marker is replaced first and never removed, so that a kill half way leaves the folder ours.
+        run_id = uuid.uuid4().hex[:12]
+        write_record(folder.marker, RunInfo(prime_rl_run_id=run_id, arm=arm, defaults_version=DEFAULTS_VERSION))
+        for entry in list(folder.path.iterdir()):
+            if entry.name not in (LOCK_FILE, folder.marker.name):
+                remove(entry)
+    return read_record(folder.marker, RunInfo)
 
 
 def save_config(config: CommandConfig, folder: RunFolder) -> None:
     """A dry run never replaces the config that a run was made with."""
     path = folder.config.with_name("dry_run.toml") if config.dry_run and is_used(folder) else folder.config
-    write_atomically(path, tomli_w.dumps(config.as_data()).encode())
+    write_config(config, path)
+    if path == folder.config:
+        write_atomically(folder.shown_config, tomli_w.dumps(hide_secrets(config.as_data())).encode())
     if config.dry_run:
         say(f"The config is valid. Resolved: {path}")
+
+
+def write_config(config: CommandConfig, path: Path) -> None:
+    write_atomically(path, tomli_w.dumps(config.as_data()).encode(), private=True)
 
 
 def is_used(folder: RunFolder) -> bool:
@@ -61,15 +79,14 @@ def _names_in(directory: Path) -> set[str]:
     return {entry.name for entry in directory.glob("*") if not entry.name.endswith(PARTIAL_SUFFIX)}
 
 
-def _refuse_to_delete_the_model(config: CommandConfig, folder: RunFolder) -> None:
-    model = Path(config.model.name).expanduser()
-    if config.model.random is None and model.exists() and model.resolve().is_relative_to(folder.path.resolve()):
-        raise UserError(
-            f"--clean would delete {model}, the model that this run starts from. Choose another --run.name."
-        )
-    for name in config.orchestrator.local_teachers if isinstance(config, RLConfig) else ():
-        if (teacher := Path(name).expanduser()).exists() and teacher.resolve().is_relative_to(folder.path.resolve()):
-            raise UserError(f"--clean would delete {teacher}, this run's teacher. Choose another --run.name.")
+def _refuse_to_delete_inputs(config: CommandConfig, folder: RunFolder) -> None:
+    """Models, data and code may all lie in the folder of an earlier run."""
+    for key, value in flatten(config.as_data()).items():
+        if not (isinstance(value, str) and key.endswith(INPUT_KEYS)) or (key == "model.name" and config.model.random):
+            continue
+        path = Path(value.rsplit(".py:", 1)[0] + ".py" * (".py:" in value)).expanduser()
+        if os.path.exists(path) and path.resolve().is_relative_to(folder.path.resolve()):
+            raise UserError(f"--clean would delete {path}, which this run needs as `{key}`. Choose another --run.name.")
 
 
 def _refuse_foreign(folder: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""Checks of the files and names in a config. They come before anything long, and are all that a dry run can check."""
+"""Checks of the files and names in a config. They are instant, and come before the preflight."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -9,7 +9,6 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.reverse_text import REVERSE_TEXT_IDS
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.configs.tree import flatten
-from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 from prime_rl.launcher.models import is_hub_id, local_model, local_teacher
 from prime_rl.models.chat import check_renderer
@@ -26,7 +25,7 @@ def require_sft_inputs(config: SFTConfig) -> None:
     check_renderer(config.renderer)
     if config.eval:
         _require_code(config.as_data()["eval"], "eval")
-        _require_source_data(config.as_rl().orchestrator, config.dry_run, prefix="")
+        _require_source_data(config.as_rl().orchestrator, prefix="")
 
 
 def require_rl_inputs(config: RLConfig, roles: Collection[str]) -> None:
@@ -44,7 +43,7 @@ def require_rl_inputs(config: RLConfig, roles: Collection[str]) -> None:
     for role in local:
         _require_code(config.as_data()[role], role)
     if "orchestrator" in local:
-        _require_source_data(config.orchestrator, config.dry_run)
+        _require_source_data(config.orchestrator)
 
 
 def served_length(config: RLConfig) -> int:
@@ -52,19 +51,13 @@ def served_length(config: RLConfig) -> int:
     return 0 if "max_model_len" in config.inference.vllm and not config.warm_start else config.seq_len
 
 
-def has_tables(config: OrchestratorConfig) -> bool:
-    return any(source.data for source in (*config.train.source, *(config.eval.source if config.eval else ())))
-
-
-def _require_source_data(config: OrchestratorConfig, dry_run: bool, prefix: str = "orchestrator.") -> None:
+def _require_source_data(config: OrchestratorConfig, prefix: str = "orchestrator.") -> None:
     train, evals = config.sources()
     for section, sources in {"train": train, "eval": evals}.items():
         for index, source in enumerate(sources):
             key = f"{prefix}{section}.source.{index}"
             if source.data:
                 _require_prompts(source.data.model_dump(), f"{key}.data")
-                if dry_run and source.data.path:  # a real run reads it as it tries the rewards
-                    load_table(source.data)
             elif source.env["taskset"]["id"] in REVERSE_TEXT_IDS:  # in another taskset, these keys may mean anything
                 _require_prompts(source.env["taskset"].get("prompts"), f"{key}.env.taskset.prompts")
 

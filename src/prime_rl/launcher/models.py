@@ -38,6 +38,11 @@ def local_model(config: ModelConfig, seed: int) -> Path:
     return _checked(_download(config) if is_hub_id(config.name) else Path(config.name).expanduser())
 
 
+def model_at_hand(config: ModelConfig, seed: int) -> Path | None:
+    """`local_model`, unless that would download it."""
+    return _cached(config) if config.random is None and is_hub_id(config.name) else local_model(config, seed)
+
+
 def local_teacher(name: str, student: ModelConfig) -> Path:
     try:
         return local_model(student.model_copy(update={"name": name, "random": None}), seed=0)
@@ -82,13 +87,19 @@ def is_whole(directory: Path) -> bool:
 
 
 def _download(config: ModelConfig) -> Path:
+    if config.trust_remote_code:
+        return fetch(config.name, [*HUB_FILES, "*.py"])
+    return _cached(config) or fetch(config.name, HUB_FILES)
+
+
+def _cached(config: ModelConfig) -> Path | None:
     from huggingface_hub import try_to_load_from_cache  # slow to import
 
     with suppress(ValueError, OSError, UserError):  # a bad id or a damaged cache, which `fetch` explains or mends
         cached = try_to_load_from_cache(config.name, "tokenizer.json")
-        if isinstance(cached, str) and is_whole(Path(cached).parent) and not config.trust_remote_code:
+        if isinstance(cached, str) and is_whole(Path(cached).parent):
             return Path(cached).parent
-    return fetch(config.name, [*HUB_FILES, "*.py"] if config.trust_remote_code else HUB_FILES)
+    return None
 
 
 def _random_model(config: RandomModelConfig, seed: int) -> Path:

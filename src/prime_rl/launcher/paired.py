@@ -9,19 +9,28 @@ from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import WARM_UP, PairedConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
-from prime_rl.launcher.arms import arm_configs, by_cause, is_finished, require_valid_arms, resume_warnings
-from prime_rl.launcher.claim import claim, save_config
-from prime_rl.launcher.rl import run_rl, try_custom_functions
+from prime_rl.launcher.arms import arm_config, arm_configs, by_cause, is_finished, require_valid_arms, resume_warnings
+from prime_rl.launcher.claim import begin, claim, save_config
+from prime_rl.launcher.plan import plan
+from prime_rl.launcher.preflight import preflight
+from prime_rl.launcher.resume import as_resumed
+from prime_rl.launcher.rl import BOTH, run_rl
 from prime_rl.launcher.saying import say
-from prime_rl.run.folder import RunFolder
+from prime_rl.launcher.starting import check_without_downloads
+from prime_rl.run.folder import RunFolder, stored_settings
 
 Runs = Sequence[tuple[str, RLConfig]]  # each with the name of its arm
 
 
 def run_pair(config: RLConfig, paired: PairedConfig) -> None:
+    config = as_resumed(config)
     require_valid_arms(config, paired)
-    with claim(config, resume=config.resume is not None) as (folder, info):
-        wandb = config.monitors.wandb
+    with claim(config) as folder:
+        if config.resume and (before := stored_settings(folder).get("paired")):
+            paired.refuse_moved_secrets(before.get("grid", {}))
+        _check_each(config, paired, folder)
+        info = begin(config, folder)
+        wandb = config.monitors.wandb.with_environment()
         wandb = wandb.model_copy(update={"group": wandb.group or f"{config.run.name}-{info.prime_rl_run_id[:6]}"})
         runs = list(arm_configs(config, paired, wandb.group or ""))
         if warnings := "\n".join(resume_warnings(run for _, run in runs) if config.resume else ()):
@@ -33,7 +42,6 @@ def run_pair(config: RLConfig, paired: PairedConfig) -> None:
         if config.dry_run:
             say("\n  ".join([f"Runs to do: {len(pending)}", *(run.run.name for _, run in pending)]))
             return
-        _try_custom_functions(pending)
         if paired.warm_up and not any(run.run_dir.exists() for _, run in runs):
             _warm_caches(runs[0][1])
         failures = _run_each(pending, total=len(runs))
@@ -41,7 +49,8 @@ def run_pair(config: RLConfig, paired: PairedConfig) -> None:
         if started := [run.run_dir for _, run in runs if RunFolder(run.run_dir).metrics.exists()]:
             from prime_rl.compare.publish import publish  # slow to import
 
-            publish(started, folder.path, wandb)
+            samples = min(run.monitors.wandb.samples for _, run in runs)
+            publish(started, folder.path, wandb.model_copy(update={"samples": samples}))
         if warnings and pending:  # they bear on the verdicts, and have scrolled out of sight
             say(warnings)
         if failures:
@@ -69,19 +78,24 @@ def _run_each(pending: Runs, total: int) -> dict[str, list[str]]:
     return failures
 
 
-def _try_custom_functions(runs: Runs) -> None:
-    """A try costs a process that imports torch, so arms that call the same functions in the same way share one."""
+def _check_each(config: RLConfig, paired: PairedConfig, folder: RunFolder) -> None:
+    """A preflight takes seconds, so arms that load the same code, data and models share one."""
 
-    def calls(config: RLConfig) -> str:
-        sources = config.orchestrator.train.source
-        algos = config.orchestrator.algos.values()
-        evaluated = config.orchestrator.eval.source if config.orchestrator.eval else []
-        tables = [(source.data, source.rewards) for source in (*sources, *evaluated) if source.data]
-        loss = config.trainer.loss
-        return repr([loss.type == "custom" and loss, *(algo for algo in algos if algo.type == "custom"), *tables])
+    def loads(run: RLConfig) -> str:
+        train, evals = run.orchestrator.sources()
+        algos = [algo for algo in run.orchestrator.algos.values() if algo.type == "custom" or algo.teacher]
+        tasks = [(source.env, source.data, source.rewards) for source in (*train, *evals)]
+        rendering = run.model, run.seq_len, run.orchestrator.renderer, run.warm_start and run.warm_start.data
+        loss = run.trainer.loss
+        return repr([tasks, algos, rendering, loss.type == "custom" and loss, run.trainer.enable_router_replay])
 
-    for config in {calls(run): run for _, run in runs}.values():
-        try_custom_functions(config)
+    runs = [arm_config(config, arm, {"dry_run": config.dry_run}) for arm in paired.planned_arms()]
+    for run in {loads(run): run for run in runs}.values():
+        if config.dry_run:
+            check_without_downloads(run, BOTH, folder, set())
+        else:
+            planned = plan(run, folder, BOTH)
+            preflight(run, BOTH, planned.model, planned.teachers, set(), thorough=True)
 
 
 def _warm_caches(first: RLConfig) -> None:

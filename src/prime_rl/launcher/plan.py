@@ -27,7 +27,7 @@ from prime_rl.launcher.processes import (
 from prime_rl.launcher.slurm import Nodes, allocated_nodes
 from prime_rl.models.folder import require_positions
 from prime_rl.run.folder import RunFolder
-from prime_rl.transport.ports import LOOPBACK, usable_port
+from prime_rl.transport.ports import LOOPBACK, hold_port, usable_port
 from prime_rl.transport.wire import TOKEN_VARIABLE
 
 
@@ -41,17 +41,25 @@ class Plan:
     teachers: dict[str, Path] = field(default_factory=dict)  # those that the trainer holds, by their names
 
 
-def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step: int = 0) -> Plan:
-    """`roles` holds "trainer", "orchestrator" or both. The servers come with the orchestrator."""
-    nodes = allocated_nodes(config.slurm)
-    local = {role for role in roles if role not in config.deployment.remote}
-    num_servers = config.num_servers if "orchestrator" in roles else 0
+def place_processes(config: RLConfig, roles: Collection[str]) -> Placement:
     placement = place(
-        config.deployment, visible_gpus(), num_servers=num_servers, trains="trainer" in local, apart=bool(nodes.infer)
+        config.deployment,
+        visible_gpus(),
+        num_servers=config.num_servers if "orchestrator" in roles else 0,
+        trains="trainer" in roles and "trainer" not in config.deployment.remote,
+        apart=bool(allocated_nodes(config.slurm).infer),
     )
     on_gpus = any(placement.server_gpus) and (placement.train_gpus or "trainer" in config.deployment.remote)
     if config.weight_broadcast.type == "nccl" and (placement.shared or not on_gpus):
         raise UserError('weight_broadcast.type = "nccl" needs GPUs of their own for both sides. Use "filesystem".')
+    return placement
+
+
+def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step: int = 0) -> Plan:
+    """`roles` holds "trainer", "orchestrator" or both. The servers come with the orchestrator."""
+    nodes, placement = allocated_nodes(config.slurm), place_processes(config, roles)
+    local = {role for role in roles if role not in config.deployment.remote}
+    num_servers = len(placement.server_gpus)
     if "orchestrator" in roles:
         _settle_token(config)
     addresses = _addresses(config, num_servers, nodes)
@@ -91,8 +99,11 @@ def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step
     processes += [
         remote_process(role, folder, grace_s if role == "trainer" else 0) for role in roles if role not in local
     ]
-    urls = [address.url for address in addresses] + config.orchestrator.client.base_url
-    return Plan(model, placement.on_cpu, urls, vllm_options(config, placement), processes, teachers)
+    # Others may read `launch.json`, so the user's own addresses and arguments stay in the config.
+    vllm = {
+        key: value for key, value in vllm_options(config, placement).items() if config.inference.vllm.get(key) is None
+    }
+    return Plan(model, placement.on_cpu, [address.url for address in addresses], vllm, processes, teachers)
 
 
 def frozen_bytes(config: RLConfig, model: Path, teachers: Iterable[Path], on_cpu: bool) -> int:
@@ -143,5 +154,7 @@ def _addresses(config: RLConfig, num_servers: int, nodes: Nodes) -> list[ServerA
         first = first or DEFAULT_PORT
         return [ServerAddress("0.0.0.0", first + index, node) for node in nodes.infer for index in range(num_servers)]
     name = socket.gethostname() if "orchestrator" in config.deployment.remote else LOOPBACK
-    ports = [usable_port(host, first and first + index) for index in range(num_servers)]
-    return [ServerAddress(host, port, own_name=name) for port in ports]
+    if first:
+        return [ServerAddress(host, usable_port(host, first + index), own_name=name) for index in range(num_servers)]
+    holders = [hold_port(host) for _ in range(num_servers)]
+    return [ServerAddress(host, holder.getsockname()[1], own_name=name, holder=holder) for holder in holders]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class ServerAddress:
     port: int
     node: str | None = None  # a SLURM node other than ours
     own_name: str = LOOPBACK  # of this machine, to the orchestrator
+    holder: socket.socket | None = None  # keeps a port that we chose for the server
 
     @property
     def url(self) -> str:
@@ -56,9 +58,9 @@ def _on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> 
     return [*srun, f"--nodelist={','.join(nodes)}", "env", f"CUDA_VISIBLE_DEVICES={','.join(gpus)}", *command]
 
 
-def part_process(role: str, folder: RunFolder, *arguments: str) -> Process:
-    """The orchestrator, or a check of the sources, a model or a user's function."""
-    return Process(role, [sys.executable, "-m", PART_MODULE, role, str(folder.path), *arguments], environment([], 1))
+def part_process(role: str, folder: RunFolder) -> Process:
+    """The orchestrator, the preflight, or another process that needs no GPU."""
+    return Process(role, [sys.executable, "-m", PART_MODULE, role, str(folder.path)], environment([], 1))
 
 
 def remote_process(role: str, folder: RunFolder, grace_s: float) -> Process:
@@ -73,6 +75,7 @@ def server_process(
         f"inference_{index}" if index else "inference",
         _on_nodes([address.node] if address.node else [], gpus, command),
         environment(gpus, _threads(config, max(config.num_servers or 1, len(gpus)), cores)),
+        holder=address.holder,
     )
 
 
@@ -98,7 +101,7 @@ def trainer_process(
         meeting = f"{nodes[0]}:{usable_port('0.0.0.0', None)}"
         torchrun += [f"--nnodes={len(nodes)}", "--rdzv-backend=c10d", f"--rdzv-endpoint={meeting}"]
     elif ranks > 1:
-        torchrun += [f"--master-addr={LOOPBACK}", f"--master-port={usable_port(LOOPBACK, None)}"]
+        torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={LOOPBACK}:0", f"--local-addr={LOOPBACK}"]  # any port
         env |= {"GLOO_SOCKET_IFNAME": "lo"}
     else:
         torchrun = []

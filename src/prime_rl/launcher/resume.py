@@ -1,20 +1,23 @@
 """Bringing a run folder back to a checkpoint."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from prime_rl.adapter_info import is_adapter
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig, TrainingConfig
+from prime_rl.configs.commands import ResumeConfig, RLConfig, ServerOnlyConfig, SFTConfig, TrainingConfig
+from prime_rl.configs.secrets import hide_secrets
+from prime_rl.configs.shared import ACTIONS
+from prime_rl.configs.tree import value_at
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
 from prime_rl.launcher.claim import is_used
 from prime_rl.launcher.saved_run import is_sft
-from prime_rl.monitors.settings import hide_secrets
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts, stored_settings
 from prime_rl.run.run import RunInfo
@@ -22,7 +25,52 @@ from prime_rl.run.run import RunInfo
 # The stored weights would not fit, or would be another model's.
 FIXED_KEYS = ("model.name", "model.random", "model.lora", "trainer.model.lora")
 
+# Those that are now unset by default, and had a value in version 1 of the defaults.
+CHANGED_DEFAULTS = (
+    *(f"{table}.sampling.max_completion_tokens" for table in ("orchestrator.train", "orchestrator.eval", "eval")),
+    "trainer.enable_router_replay",
+    "monitors.wandb.project",
+)
+
+T = TypeVar("T", RLConfig, SFTConfig)
 Change = tuple[str, Any, Any]  # a dotted key, its old value and its new
+
+
+def as_resumed(config: T) -> T:
+    """The config, with what follows from the run that its folder already holds."""
+    folder = RunFolder(config.run_dir)
+    try:
+        info = read_record(folder.marker, RunInfo)
+    except UserError:  # there is no run of ours, which `claim` deals with
+        return config
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) and info.slurm_job and info.slurm_job == slurm_job():
+        config = _as_requeued(config, folder, info)
+    return _with_stored_defaults(config, folder) if config.resume and info.defaults_version < 2 else config
+
+
+def slurm_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def _as_requeued(config: T, folder: RunFolder, info: RunInfo) -> T:
+    """SLURM repeats the command, but what the user asked of its first start has been done."""
+    ckpt = config.ckpt
+    if ckpt and max(steps_in(folder.checkpoints), default=0) > info.launched_at_step:
+        ckpt = ckpt.model_copy(update=dict.fromkeys(("skip_optimizer", "skip_scheduler", "skip_dataloader"), False))
+    return config.model_copy(update={"clean": False, "resume": ResumeConfig(), "ckpt": ckpt})
+
+
+def _with_stored_defaults(config: T, folder: RunFolder) -> T:
+    """A key that is unset keeps the run's own value, where its default has changed since the run began."""
+    stored, data = stored_settings(folder), config.as_data()
+    for key in (key.split(".") for key in CHANGED_DEFAULTS):
+        if (table := value_at(data, key[:-1])) is not None and (value := value_at(stored, key)) is not None:
+            table.setdefault(key[-1], value)
+    if "paired" in data and "paired" in stored:
+        data["paired"]["plain_names"] = True  # its arms keep their folders
+    if data == config.as_data():
+        return config
+    return config.model_validate(data | {action: getattr(config, action) for action in ACTIONS})
 
 
 def changed_settings(config: TrainingConfig, folder: RunFolder) -> list[str]:
@@ -42,7 +90,10 @@ def changes_since_launch(config: TrainingConfig, folder: RunFolder) -> list[Chan
     if (trainer.model.lora or trainer.loss.needs_reference) and steps_in(folder.checkpoints):
         _require_same_start(before, config.as_data(), "base" if trainer.model.lora else "reference")
     changes = list(_differences(before, config.as_data()))
-    if (fixed := [change for change in changes if change[0].startswith(FIXED_KEYS)]) and steps_in(folder.checkpoints):
+    fixed = [change for change in changes if change[0].startswith(FIXED_KEYS)]
+    if not folder.provenance.exists():  # or else a teacher is known by its weights, wherever they lie
+        fixed += [change for change in changes if change[0].endswith("teacher.name")]
+    if fixed and steps_in(folder.checkpoints):
         change = describe_change(*fixed[0])
         raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
     return changes
@@ -84,7 +135,7 @@ def describe_change(key: str, old: Any, new: Any) -> str:
 
 
 def _shown(key: str, value: Any) -> str:
-    return "unset" if value is None else "set" if isinstance(value, dict) else str(hide_secrets({key: value})[key])
+    return "unset" if value is None else "set" if isinstance(value, dict) else str(hide_secrets(value, key.split(".")))
 
 
 def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:
@@ -131,7 +182,7 @@ def rewind(folder: RunFolder, step: int) -> list[Path]:
     remove(folder.broadcast(step))  # the trainer writes it anew from the checkpoint, maybe in another dtype
     signs = [sign(role) for role in RLConfig.roles for sign in (folder.joined, folder.done)]
     partials = [*folder.path.glob(f".*{PARTIAL_SUFFIX}"), *folder.path.glob(f"*/.*{PARTIAL_SUFFIX}")]
-    for path in (folder.stop_request, *signs, *partials):
+    for path in (folder.stop_request, folder.notices, folder.early_finish(step), *signs, *partials):
         remove(path)
     return [aside for aside in asides if aside]
 
@@ -140,12 +191,12 @@ def _later(directory: Path, step: int) -> list[Path]:
     return [path for its_step, path in step_entries(directory) if its_step > step]
 
 
-def advice_after_stop(config: RLConfig) -> str:
+def advice_after_stop(config: TrainingConfig) -> str:
     """What `--resume` would do, going by what the folder holds now."""
     folder = RunFolder(config.run_dir)
     replaced = "--clean" if config.clean else "--resume.step" if config.resume and config.resume.step else ""
     resume = f"--resume in place of {replaced}" if replaced else "--resume"
-    if config.paired:
+    if config.as_rl().paired:
         return f"With {resume}, finished arms are kept, and the others go on from their checkpoints or start again."
     saved = max(steps_in(folder.checkpoints), default=0)
     advice = f"There is no checkpoint, so with {resume} the run starts again from step 1."

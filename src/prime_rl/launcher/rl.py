@@ -2,34 +2,32 @@
 
 from collections.abc import Collection
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.errors import UserError
+from prime_rl.files.polling import exists_now
 from prime_rl.files.records import write_record
-from prime_rl.launcher.claim import save_config
-from prime_rl.launcher.inputs import has_tables, require_experts, require_rl_inputs
+from prime_rl.launcher.inputs import require_experts, require_rl_inputs
 from prime_rl.launcher.launch_record import Launch, launch_path, resolve_dtype
-from prime_rl.launcher.plan import plan
-from prime_rl.launcher.processes import part_process
+from prime_rl.launcher.resume import as_resumed
 from prime_rl.launcher.saying import say
-from prime_rl.launcher.sft import starting_weights
-from prime_rl.launcher.starting import go_back, start_run
-from prime_rl.launcher.watching import run_check, watch
+from prime_rl.launcher.starting import Start, start_run
+from prime_rl.launcher.warm_start import is_still_to_do, starting_weights
+from prime_rl.launcher.watching import watch
 from prime_rl.models.folder import has_experts
-from prime_rl.run.checkpoints import CheckpointInfo
+from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.reports import Part
-from prime_rl.run.run import RunInfo
+from prime_rl.run.trained_prompts import prompts_of_model, record_for_run
 
 BOTH: tuple[Part, ...] = ("orchestrator", "trainer")
 
 
 def run_rl(config: RLConfig, roles: Collection[str] = BOTH, arm: str | None = None) -> None:
+    config = as_resumed(config)
     require_inputs(config, roles)
-    if start_run(config, lambda folder, info, checkpoint: _launch(config, folder, info, roles, checkpoint), arm):
+    if start_run(config, roles, partial(_launch, config, roles), arm, long_wait=partial(is_still_to_do, config)):
         say(f"Finished. The run is in {config.run_dir}")
 
 
@@ -53,64 +51,45 @@ def require_inputs(config: RLConfig, roles: Collection[str] = BOTH) -> None:
         require_experts(config)
 
 
-def _launch(
-    config: RLConfig, folder: RunFolder, info: RunInfo, roles: Collection[str], checkpoint: CheckpointInfo | None
-) -> None:
-    start_step = checkpoint.step if checkpoint else 0
-    planned = plan(config, folder, roles, start_step)
-    go_back(config, folder, info, checkpoint)
-    _try_custom_functions(config, folder, roles)
-    _check_routers(config, folder, roles, planned.model)
-    teachers = {name: str(path) for name, path in planned.teachers.items()}
-    if teachers:
-        run_check(config, folder, part_process("teacher", folder, str(planned.model), *teachers.values()))
-    # A mistake in the sources should show in seconds, not once a long warm start is over.
-    checks = [part_process("sources", folder, str(planned.model))] if "orchestrator" in roles else []
+def _launch(config: RLConfig, roles: Collection[str], start: Start) -> None:
+    folder, planned = start.folder, start.plan
+    routes = _replays_routes(config, start)
+    weights = starting_weights(config, folder, planned.model, start.earlier_model)
+    record_for_run(folder, prompts_of_model(weights))
     launch = Launch(
-        model_dir=str(starting_weights(config, folder, planned.model, checks, resumed=checkpoint is not None)),
+        model_dir=str(weights),
         dtype=resolve_dtype(config.model, on_cpu=planned.on_cpu),
         servers=planned.server_urls,
         vllm=planned.vllm,
-        start_step=start_step,
-        data_position=checkpoint.data_position if checkpoint else {},
+        start_step=start.step,
+        data_position=start.checkpoint.data_position if start.checkpoint else {},
         solo=len(roles) == 1,
-        teachers=teachers,
+        teachers={name: str(path) for name, path in planned.teachers.items()},
+        replays_routes=routes,
     )
     write_record(launch_path(folder), launch)
-    overdue = overdue_evals(folder, config.orchestrator.eval, start_step, config.max_steps)
-    parts = partial(_parts, config, folder, roles, start_step, overdue)
-    watch(config, folder, info, planned.processes, phase="Starting", parts=parts, start_step=start_step)
+    overdue = overdue_evals(folder, config.orchestrator.eval, start.step, config.max_steps)
+    parts = partial(_parts, config, folder, roles, start.step, overdue)
+    watch(config, folder, start.info, planned.processes, phase="Starting", parts=parts, start_step=start.step)
 
 
-def _check_routers(config: RLConfig, folder: RunFolder, roles: Collection[str], model: Path) -> None:
-    if "trainer" not in roles:
-        return
-    if config.trainer.enable_router_replay:
-        run_check(config, folder, part_process("routers", folder, str(model)))
-    elif has_experts(model):
+def _replays_routes(config: RLConfig, start: Start) -> bool:
+    """Unless the config says otherwise, the routes of a mixture of experts are replayed wherever they can be."""
+    if config.trainer.enable_router_replay is not None or not has_experts(start.plan.model):
+        return bool(config.trainer.enable_router_replay)
+    obstacle = start.findings.unreplayable or config.obstacle_to_routes
+    if origin := config.trainer.batches_from:
+        saved = RunFolder(origin.expanduser())
+        if "routed_experts" not in read_batch(saved.batch(steps_in(saved.batches)[-1])).rollouts[0].fields:
+            obstacle = "the saved batches have none"
+    if obstacle:
         say(
-            "Warning: the model is a mixture of experts, and the trainer may choose other experts than the server "
-            "did, which makes the importance ratio wrong. Set `trainer.enable_router_replay = true`."
+            f"Warning: the routes of this mixture of experts can't be replayed: {obstacle}. Where the trainer chooses "
+            "other experts than the server did, the importance ratio is wrong."
         )
-
-
-def try_custom_functions(config: RLConfig) -> None:
-    """Of a run that has no folder yet."""
-    with TemporaryDirectory() as scratch:
-        save_config(config, folder := RunFolder(Path(scratch)))
-        _try_custom_functions(config, folder, BOTH)
-
-
-def _try_custom_functions(config: RLConfig, folder: RunFolder, roles: Collection[str]) -> None:
-    """Those that will run on this host are tried on made-up inputs, before any server starts."""
-    local = set(roles) - set(config.deployment.remote)
-    algos = config.orchestrator.algos.values()
-    if "orchestrator" in local and any(algo.type == "custom" for algo in algos):
-        run_check(config, folder, part_process("advantage", folder))
-    if "orchestrator" in local and has_tables(config.orchestrator):
-        run_check(config, folder, part_process("rewards", folder))
-    if "trainer" in local and config.trainer.loss.type == "custom":
-        run_check(config, folder, part_process("loss", folder))
+    elif config.trainer.model.compile:
+        say("The trainer replays the routes of this mixture of experts, so it runs uncompiled.")
+    return not obstacle
 
 
 def _parts(
@@ -119,7 +98,8 @@ def _parts(
     """The reports that a step has, or will have."""
     parts: list[Part] = [role for role in BOTH if role in roles and step > 0]
     evals = config.orchestrator.eval
-    due = "orchestrator" in roles and evals is not None and evals.due(step, config.max_steps)
+    last_step = step if exists_now(folder.early_finish(step)) else config.max_steps
+    due = "orchestrator" in roles and evals is not None and evals.due(step, last_step)
     served = step in (*overdue, start_step) or (step > start_step and "trainer" in roles)  # no trainer, no new weights
     if (due and served) or folder.report(step, "eval").exists():
         parts.append("eval")

@@ -27,21 +27,12 @@ class SavedRun:
                 f"It has: {listed(self.steps) or 'none'}. To keep more of them, train with --ckpt.interval N."
             )
 
-    def starting_model(self) -> Path | None:
-        """The weights before step 1, warm start included, if they are still where the run found them."""
-        if self.config.keeps_base and is_whole(self.folder.base):
-            return self.folder.base
-        if not launch_path(self.folder).exists():
-            return None
-        path = Path(read_record(launch_path(self.folder), Launch).model_dir)
-        return path if is_whole(path) else None
-
     def base_model(self) -> Path:
         """A model folder that the checkpoints fit. They hold only tensors, so it gives the config and the tokenizer."""
         if is_whole(self.folder.weights):
             return self.folder.weights
         try:
-            return self.starting_model() or local_model(self.config.model, self.config.starting_seed)
+            return starting_model_of(self.folder) or local_model(self.config.model, self.config.starting_seed)
         except UserError as error:
             if any(map(is_adapter, (self.folder.weights, *map(self.folder.checkpoint, self.steps)))):
                 raise UserError(
@@ -50,10 +41,20 @@ class SavedRun:
             raise
 
 
+def starting_model_of(folder: RunFolder) -> Path | None:
+    """The weights before step 1, warm start included, if they are still where the run found them."""
+    if is_whole(folder.base):
+        return folder.base
+    if not launch_path(folder).exists():
+        return None
+    path = Path(read_record(launch_path(folder), Launch).model_dir)
+    return path if is_whole(path) else None
+
+
 def open_run(path: Path) -> SavedRun:
     folder = require_run(path)
     if not (steps := steps_in(folder.checkpoints)):
-        advice = "Checkpoints come at the last step (in `sft`, with --ckpt), and every N with --ckpt.interval N."
+        advice = "Checkpoints come at the last step, unless `ckpt = false`, and every N with --ckpt.interval N."
         if is_adapter(folder.weights):
             advice = "`export-model` merges its final adapter into a model, which `evals` takes as --model.name."
         elif folder.weights.exists():
@@ -78,7 +79,7 @@ def stored_config(folder: RunFolder) -> RLConfig:
     """A key that is newer than the run has its default."""
     if not folder.config.is_file():
         raise UserError(f"{folder.config} is missing, and only it says which model the run trained.")
-    arguments = ["@", str(folder.config)]
+    arguments = ["@", str(folder.readable_config)]
     return load_config(SFTConfig, arguments).as_rl() if is_sft(folder) else load_config(ServerOnlyConfig, arguments)
 
 

@@ -13,9 +13,9 @@ from prime_rl.run.reports import Part
 from prime_rl.run.run import RunInfo
 
 
-def run_check(config: RLConfig, folder: RunFolder, check: Process) -> None:
-    with supervising(folder, config.wait_timeout_s) as children:
-        children.start(with_env_vars(check, config))
+def run_to_its_end(process: Process, folder: RunFolder, wait_timeout_s: float) -> None:
+    with supervising(folder, wait_timeout_s) as children:
+        children.start(process)
         while not children.done:
             children.check(step=0)
             time.sleep(POLL_S)
@@ -30,7 +30,6 @@ def watch(
     phase: str,
     parts: Callable[[int], list[Part]],
     start_step: int = 0,
-    beside: Sequence[Process] = (),
 ) -> None:
     """`phase` is shown until the first step, and `parts(N)` names the reports that step N will have."""
     monitor = Monitor(
@@ -43,7 +42,7 @@ def watch(
         parts=parts,
         arm=info.arm,
     )
-    follow(config, folder, processes, monitor, phase=phase, start_step=start_step, beside=beside)
+    follow(config, folder, processes, monitor, phase=phase, start_step=start_step)
 
 
 def follow(
@@ -54,20 +53,17 @@ def follow(
     *,
     phase: str,
     start_step: int = 0,
-    beside: Sequence[Process] = (),
 ) -> None:
-    """Those `beside` belong to another run, so they don't get this one's `env_vars`."""
-    restarts = config.deployment.max_server_restarts
+    restarts, notices_said = config.deployment.max_server_restarts, 0
     with monitor, supervising(folder, config.wait_timeout_s, restarts, monitor.say) as children:
-        for process in (*(with_env_vars(own, config) for own in processes), *beside):
-            children.start(process)
+        for process in processes:
+            children.start(replace(process, env={**process.env, **config.env_vars_of(process.part)}))
         monitor.phase(phase)
         while not children.done:
-            step = monitor.poll()
+            notices = folder.notices.read_text().split("\n")[:-1] if folder.notices.exists() else []
+            for notice in notices[notices_said:]:
+                monitor.say(notice)
+            step, notices_said = monitor.poll(), len(notices)
             for news in children.check(step, servers_have_worked=step > start_step):
                 monitor.say(news)
             time.sleep(POLL_S)
-
-
-def with_env_vars(process: Process, config: CommandConfig) -> Process:
-    return replace(process, env={**process.env, **config.env_vars_of(process.part)})

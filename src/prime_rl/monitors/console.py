@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
+from prime_rl.errors import shortened
 from prime_rl.monitors.metrics import (
     EVAL_REWARD,
     INITIAL_EVAL_REWARD,
@@ -25,6 +26,7 @@ from prime_rl.run.reports import Sample
 
 QUIET_S = 5  # supervised steps can be so quick that a line for each would bury everything else
 MAX_SAMPLE_CHARS = 400
+SOURCE_PROMPTS = re.compile(r"eval/(?!initial/)([^/]+)/prompts")
 # Control characters drive a terminal, and direction overrides reorder what stands beside them.
 UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -36,10 +38,6 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(printable(line.expandtabs()) for line in text.split("\n"))
-
-
-def shortened(text: str, max_chars: int) -> str:
-    return text if len(text) <= max_chars else f"{text[: max_chars // 2]} [...] {text[-(max_chars // 2) :]}"
 
 
 def encodable(console: Console, text: str) -> str:
@@ -116,6 +114,11 @@ class Display:
             self.say(f"Validation loss after step {step}: {row['val/loss']:.4f}", "cyan")
         if EVAL_REWARD in row:
             self.say(f"Held-out reward after step {step}: {self._scores(row, 'eval')}", "cyan")
+        else:  # only some sources were due
+            for source in (match[1] for name in row if (match := SOURCE_PROMPTS.fullmatch(name))):
+                self.say(
+                    f"Held-out reward of {source} after step {step}: {self._scores(row, f'eval/{source}')}", "cyan"
+                )
 
     def samples(self, samples: Sequence[Sample]) -> None:
         for sample in samples:

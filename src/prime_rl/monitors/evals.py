@@ -14,7 +14,6 @@ from prime_rl.configs.commands import EvalsConfig
 from prime_rl.monitors.console import Display, encodable, printable
 from prime_rl.monitors.health import MAX_TRUNCATED_FRACTION
 from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, write_rows
-from prime_rl.monitors.settings import hide_secrets
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
@@ -22,7 +21,7 @@ from prime_rl.run.reports import Report, read_report
 
 # By metric: the share above which to warn, and what to say.
 WARNINGS = {
-    "dropped_fraction": (0, "were dropped: avg@k leaves them out, and pass@k counts them as failures."),
+    "dropped_fraction": (0, "were dropped, and count as failures: they score 0, or the lowest reward if lower."),
     "truncated_fraction": (
         MAX_TRUNCATED_FRACTION,
         "were cut off. Raise `orchestrator.eval.sampling.max_completion_tokens`, or `seq_len`.",
@@ -45,7 +44,8 @@ class EvalsMonitor:
     def __enter__(self) -> Self:
         write_rows(self._folder.metrics, [])
         wandb, path = self._config.monitors.wandb, self._folder.path
-        self._wandb.start(wandb, path, self._run_id, path.name, hide_secrets(self._config.as_data()))
+        name = f"{own}-evals" if (own := wandb.with_environment().name) else path.name
+        self._wandb.start(wandb, path, self._run_id, name, self._config.as_data())
         self._display.start()
         return self
 

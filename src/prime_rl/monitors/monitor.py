@@ -10,8 +10,6 @@ from prime_rl.files.polling import exists_now
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
 from prime_rl.monitors.metrics import (
-    EVAL_REWARD,
-    INITIAL_EVAL_REWARD,
     Row,
     append_row,
     as_initial,
@@ -19,7 +17,7 @@ from prime_rl.monitors.metrics import (
     write_rows,
 )
 from prime_rl.monitors.reading import rollouts_command
-from prime_rl.monitors.settings import eval_samplings, hide_secrets
+from prime_rl.monitors.settings import eval_samplings
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Part, Report, Sample, read_report
@@ -64,10 +62,10 @@ class Monitor:
     def __enter__(self) -> Self:
         self._rewind()
         self._health.recall(row for step, row in self._logged.items() if step <= self._start_step)
-        name = self._config.wandb.name or self._folder.path.absolute().name
+        name = self._config.wandb.with_environment().name or self._folder.path.absolute().name
         if self._arm and self._arm not in name:
             name = f"{name}-{self._arm}"
-        config = hide_secrets(self._settings) | ({"arm": self._arm} if self._arm else {})
+        config = self._settings | ({"arm": self._arm} if self._arm else {})
         self._wandb.start(self._config.wandb, self._folder.path, self._run_id, name, config, self._step)
         self._display.start()
         return self
@@ -117,7 +115,9 @@ class Monitor:
         return [(reported, part) for reported in ([1, 0] if step == 1 else [step]) for part in self._parts(reported)]
 
     def _is_complete(self, step: int) -> bool:
-        return all(exists_now(self._folder.report(*key)) for key in self._expected(step))
+        """An early finish adds an eval to a step just before its first report, so the parts are asked for again."""
+        expected = self._expected(step)
+        return all(exists_now(self._folder.report(*key)) for key in expected) and expected == self._expected(step)
 
     def _rewind(self) -> None:
         """Leave each step up to the starting one in `metrics.jsonl` once, and no later step.
@@ -141,7 +141,7 @@ class Monitor:
     def _unlogged_evals(self, step: int) -> list[int]:
         """The steps whose evals belong in this step's line, and are not in the one that was written."""
         line, evals = self._logged.get(step, {}), (each for each, part in self._expected(step) if part == "eval")
-        return [each for each in evals if (EVAL_REWARD if each else INITIAL_EVAL_REWARD) not in line]
+        return [each for each in evals if ("time/eval" if each else as_initial("time/eval")) not in line]
 
     def _awaits_eval(self, step: int) -> bool:
         return not all(exists_now(self._folder.report(each, "eval")) for each in self._unlogged_evals(step))

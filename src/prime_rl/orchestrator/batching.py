@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -18,6 +18,7 @@ from prime_rl.rollouts.batch import Rollout
 
 logger = logging.getLogger(__name__)
 
+ROUNDING = 1e-9  # the means of equal rewards can differ
 NO_SIGNAL = "no signal: every advantage in its group is zero"
 GATED = "its group was rejected by `curriculum.gates`"
 
@@ -32,11 +33,18 @@ class Weighed:
 
 
 class Batcher:
-    """The batch of one step. With `keep_all`, the loss learns from groups whose advantages are all zero too."""
+    """The batch of one step. With `keep_all`, the loss learns from groups whose advantages are all zero too.
 
-    def __init__(self, config: OrchestratorConfig, step: int, keep_all: bool = False) -> None:
-        self._config, self._step, self._keep_all = config, step, keep_all
+    If no group has signal because rewards have risen above `first_reward`, that of step 1, the model has learnt what
+    the tasks can teach. The step is then the run's last, and `early_finish` says why.
+    """
+
+    def __init__(
+        self, config: OrchestratorConfig, step: int, keep_all: bool = False, first_reward: float = math.inf
+    ) -> None:
+        self._config, self._step, self._keep_all, self._first_reward = config, step, keep_all, first_reward
         self.weighed: dict[Group, list[Weighed]] = {}  # of the groups that it has looked at
+        self.early_finish = ""
 
     def wanted(self, groups: Sequence[Group]) -> int:
         """How many more episodes to play. None once there is something to train on, or with `refill` a whole batch."""
@@ -44,9 +52,11 @@ class Batcher:
         budget = (1 + self._config.max_top_ups) * size - plays_of([group for group in groups if not group.is_stale])
         any_trained = any(map(self.trained, groups))
         if not any_trained and budget <= 0:
-            raise UserError(self._nothing_to_learn(groups))
+            self._finish(groups)
+            return 0
         if not self._config.refill:
-            return 0 if any_trained else size
+            fitting = plays_of([group for group in groups if not (group.is_stale or group.is_too_long)])
+            return min(size - fitting, budget) if any_trained else size
         missing = size - plays_of([group for group in groups if self.has_signal(group)])
         if missing > 0 >= budget:
             logger.warning(
@@ -89,6 +99,18 @@ class Batcher:
                 left_out = GATED
             weighed += [Weighed(*each, left_out) for each in zip(episodes, advantages, strict=True)]
         return self.weighed.setdefault(group, weighed)
+
+    def _finish(self, groups: Sequence[Group]) -> None:
+        """The last batch holds one group, whose advantages are zero, so that the step ends as any other does."""
+        scored = [group for group in groups if group.episodes]
+        mean = fmean(rewards_of(episodes_of(scored)) or [-math.inf])
+        if mean <= self._first_reward + ROUNDING or any(map(_rewards_differ, scored)):
+            raise UserError(self._nothing_to_learn(groups))
+        self.weighed[scored[0]] = [replace(each, left_out="") for each in self._weigh(scored[0])]
+        self.early_finish = (
+            f"nothing is left to learn: in each of {len(scored)} groups all rewards were equal, "
+            f"and their mean has risen from {self._first_reward:.3g} to {mean:.3g}"
+        )
 
     def _nothing_to_learn(self, groups: Sequence[Group]) -> str:
         findings, scored = describe_drops(groups), [group for group in groups if group.episodes]

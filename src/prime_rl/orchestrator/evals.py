@@ -11,7 +11,7 @@ from typing import Any
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
-from prime_rl.orchestrator.environments.tasks import HeldOut, derive_seed, eval_tasks
+from prime_rl.orchestrator.environments.tasks import derive_seed
 from prime_rl.orchestrator.groups import Group, Source, describe_drops, plays_of, rewards_of
 from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.scores import eval_metrics
@@ -27,26 +27,23 @@ class Evals:
         self,
         config: OrchestratorConfig,
         run: Run,
-        sources: Sequence[Source],
+        tasks: Sequence[tuple[Source, Sequence[Any]]],
         tokenizer: Any,
-        transcriber: Transcriber | None = None,
+        transcriber: Transcriber,
     ) -> None:
-        self._transcriber = transcriber or Transcriber(config.transcripts, run.folder)
-        self._config, self._run, self._tokenizer = config, run, tokenizer
+        self._config, self._run, self._tokenizer, self._transcriber = config, run, tokenizer, transcriber
         self._settings = config.eval or EvalConfig()
-        tasks = [eval_tasks(each, config.eval.max_examples(each.name)) for each in sources] if config.eval else []
-        self.held_out = HeldOut(tasks)
-        self.tasks = [task for its_tasks in tasks for task in its_tasks]
+        self.last_step = run.max_steps  # every source is due then
         # Every eval has the same seeds, so that two of them differ by their weights alone.
         self._seeded = [
             (sampled, task, derive_seed(run.seed, "eval", source.name, index))
-            for source, its_tasks in zip(sources, tasks, strict=False)
+            for source, its_tasks in tasks
             for sampled in _under_each_sampling(source, self._settings)
             for index, task in enumerate(its_tasks)
         ]
 
     def is_due(self, version: int) -> bool:
-        due = self._config.eval is not None and self._config.eval.due(version, self._run.max_steps)
+        due = self._config.eval is not None and self._config.eval.due(version, self.last_step)
         return due and not self._run.folder.report(version, "eval").exists()
 
     async def evaluate(
@@ -62,7 +59,7 @@ class Evals:
         started = time.perf_counter()
         unplayed = [Group(*seeded, {"eval": number}, in_eval=True) for number, seeded in enumerate(self._seeded)]
         if only_due:
-            unplayed = [each for each in unplayed if self._settings.due(version, self._run.max_steps, each.source.name)]
+            unplayed = [each for each in unplayed if self._settings.due(version, self.last_step, each.source.name)]
         collector = Collector(self._config, play, iter(unplayed), score=score, slots=slots)
         try:
             with self._transcriber.eval(version, collector):
@@ -71,7 +68,8 @@ class Evals:
             await collector.close()
         for line in describe_drops(groups):
             logger.warning("Eval of step %d: %s", version, line)
-        metrics = {**eval_metrics(groups, self._settings.pass_threshold), "time/eval": time.perf_counter() - started}
+        metrics = eval_metrics(groups, self._settings.pass_threshold, all_sources=len(groups) == len(self._seeded))
+        metrics["time/eval"] = time.perf_counter() - started
         shown = samples(groups, self._tokenizer)
         write_report(self._run.folder, version, "eval", metrics, samples=shown, scores=task_scores(groups))
 
@@ -85,14 +83,17 @@ def _under_each_sampling(source: Source, config: EvalConfig) -> Iterator[Source]
 
 
 def task_scores(groups: Sequence[Group]) -> list[EvalScores]:
-    """A task that is listed twice has a key for each time, and one with only dropped rollouts has none."""
+    """A task that is listed twice has a key for each time."""
     scores: dict[tuple[str, str], EvalScores] = {}
     times: Counter[tuple[str, str, str]] = Counter()
     for group in groups:
         source, sampling, key = group.source.name, group.source.sampling_name, group.task.key
-        rewards = scores.setdefault((source, sampling), EvalScores(source, sampling, {})).rewards
+        own = scores.setdefault((source, sampling), EvalScores(source, sampling, rewards={}, failed={}))
         earlier = times[source, sampling, key]
         times[source, sampling, key] += 1
+        key = f"{key}#{earlier}" if earlier else key
         if group.episodes:
-            rewards[f"{key}#{earlier}" if earlier else key] = rewards_of(group.episodes)
+            own.rewards[key] = rewards_of(group.episodes)
+        if group.drops and own.failed is not None:
+            own.failed[key] = len(group.drops)
     return list(scores.values())

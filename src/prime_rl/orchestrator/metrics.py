@@ -8,20 +8,25 @@ from typing import get_args
 import numpy as np
 
 from prime_rl.masks.layout import MAX_NARROW_IDS
+from prime_rl.monitors.metrics import REWARD
 from prime_rl.orchestrator.groups import DropReason, Group, episodes_of
 
 
-def reward_metrics(groups: Sequence[Group], prefix: str, overall: str) -> dict[str, float]:
-    rewards, drops = defaultdict(list), Counter(dropped.reason for group in groups for dropped in group.drops)
+def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    rewards = defaultdict(list)
     for episode in episodes_of(groups):
         if episode.reward is not None:
-            rewards[overall].append(episode.reward)
-            rewards[f"{prefix}/{episode.source}/reward/mean"].append(episode.reward)
-    dropped = {f"{prefix}/dropped/{reason}": drops[reason] for reason in get_args(DropReason)}
-    return {**{name: fmean(values) for name, values in rewards.items()}, **_part_metrics(groups, prefix), **dropped}
+            rewards[REWARD].append(episode.reward)
+            rewards[f"train/{episode.source}/reward/mean"].append(episode.reward)
+    return {name: fmean(values) for name, values in rewards.items()}
 
 
-def _part_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+def drop_counts(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+    drops = Counter(dropped.reason for group in groups for dropped in group.drops)
+    return {f"{prefix}/dropped/{reason}": drops[reason] for reason in get_args(DropReason)}
+
+
+def part_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     """Each reward before its weight, over the episodes that it applied to, and what reward functions logged."""
     parts, logged = defaultdict(list), defaultdict(list)
     for group in groups:
@@ -44,7 +49,9 @@ def rollout_metrics(
     episodes = episodes_of(groups)
     staleness = [newest_version - episode.policy_version for episode in episodes]
     return {
-        **reward_metrics(groups, "train", "train/agg/all/agent/reward/mean"),
+        **_reward_metrics(groups),
+        **part_metrics(groups, "train"),
+        **drop_counts(groups, "train"),
         "train/rollouts": len(episodes),
         "train/no_signal_fraction": fmean(not has_signal(group) for group in groups if group.episodes),
         "train/completion_tokens/mean": fmean(episode.output_tokens for episode in episodes),

@@ -1,14 +1,18 @@
 """The scores of an eval: avg@k and pass@k, each with its standard error.
 
 Rollouts of one prompt are not independent. So each prompt gives one value, and the error is that of the mean of those.
+A rollout that was dropped, for whatever reason, has failed: it never passes, and its reward is 0, or the lowest that
+its source got in the eval if that is lower.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import fmean, stdev
 
-from prime_rl.orchestrator.groups import Group, episodes_of, rewards_of
-from prime_rl.orchestrator.metrics import reward_metrics
+from prime_rl.orchestrator.groups import Episode, Group, episodes_of, rewards_of
+from prime_rl.orchestrator.metrics import drop_counts, part_metrics
 from prime_rl.run.evals import metric_prefix
 
 ROUNDING = 1e-9  # weights that add up to the threshold on paper may fall just short of it in floats
@@ -24,44 +28,57 @@ def standard_error(values: Sequence[float]) -> float:
     return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
-def eval_metrics(groups: Sequence[Group], pass_threshold: float) -> dict[str, float]:
+def eval_metrics(groups: Sequence[Group], pass_threshold: float, *, all_sources: bool = True) -> dict[str, float]:
+    """Of each source under each sampling. Those of the sources together need `all_sources`, to keep one meaning."""
     metrics: dict[str, float] = {}
     for sampling in dict.fromkeys(group.source.sampling_name for group in groups):
         prefix, sampled = metric_prefix(sampling), [g for g in groups if g.source.sampling_name == sampling]
-        metrics |= reward_metrics(sampled, prefix, f"{prefix}/reward/mean") | _reward(sampled, prefix)
+        together: list[Group] = []
         for source in dict.fromkeys(group.source.name for group in sampled):
             own, name = [group for group in sampled if group.source.name == source], f"{prefix}/{source}"
-            metrics |= _reward(own, name) | _at_k(own, name, pass_threshold)
+            together += (scored := _with_failures_scored(own))
+            metrics |= _shares(own, name) | _reward(scored, name) | _at_k(own, scored, name, pass_threshold)
+        metrics |= part_metrics(together, prefix) | drop_counts(sampled, prefix)
+        if all_sources:
+            metrics |= _shares(sampled, prefix) | _reward(together, prefix)
     return metrics
 
 
-def _reward(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+def _with_failures_scored(groups: Sequence[Group]) -> list[Group]:
+    """One source's groups, with an episode of the lowest score in the place of each dropped rollout."""
+    episodes, parts = episodes_of(groups), defaultdict[str, float](float)
+    for episode in episodes:
+        for name, part in episode.rewards.items():
+            parts[name] = min(parts[name], part or 0.0)
+    failure = Episode(groups[0].source.name, "", "", min([0.0, *rewards_of(episodes)]), [], rewards={**parts})
+    return [replace(group, episodes=[*group.episodes, *[failure] * len(group.drops)], drops=[]) for group in groups]
+
+
+def _shares(groups: Sequence[Group], prefix: str) -> dict[str, float]:
     episodes, drops = episodes_of(groups), sum(len(group.drops) for group in groups)
-    metrics: dict[str, float] = {
-        f"{prefix}/prompts": len(groups),
-        f"{prefix}/dropped_fraction": drops / max(1, len(episodes) + drops),
-    }
-    if means := _mean_rewards(groups):
-        metrics |= {f"{prefix}/reward/mean": fmean(means), f"{prefix}/reward/stderr": standard_error(means)}
+    metrics = {f"{prefix}/prompts": len(groups), f"{prefix}/dropped_fraction": drops / (len(episodes) + drops)}
+    if episodes:
         metrics[f"{prefix}/truncated_fraction"] = fmean(episode.truncated for episode in episodes)
     return metrics
 
 
-def _at_k(groups: Sequence[Group], prefix: str, pass_threshold: float) -> dict[str, float]:
-    """Of one source. A dropped rollout counts as a failure in pass@k, so that drops can never raise it."""
+def _reward(scored: Sequence[Group], prefix: str) -> dict[str, float]:
+    means = _mean_rewards(scored)
+    return {f"{prefix}/reward/mean": fmean(means), f"{prefix}/reward/stderr": standard_error(means)}
+
+
+def _at_k(groups: Sequence[Group], scored: Sequence[Group], prefix: str, pass_threshold: float) -> dict[str, float]:
     size = groups[0].source.group_size
-    rollouts = [max(size, len(group.episodes) + len(group.drops)) for group in groups]  # one for each agent
+    rollouts = [max(size, len(group.episodes)) for group in scored]  # one for each agent
     passes = [sum(reward >= pass_threshold - ROUNDING for reward in rewards_of(group.episodes)) for group in groups]
-    by_prompt = {f"avg@{size}": _mean_rewards(groups)}
+    by_prompt = {f"avg@{size}": _mean_rewards(scored)}
     for k in (*(2**power for power in range(size.bit_length())), size):
         by_prompt[f"pass@{k}"] = [pass_at_k(count, passed, k) for count, passed in zip(rollouts, passes, strict=True)]
     metrics: dict[str, float] = {}
     for name, values in by_prompt.items():
-        if values:
-            metrics |= {f"{prefix}/{name}": fmean(values), f"{prefix}/{name}/stderr": standard_error(values)}
+        metrics |= {f"{prefix}/{name}": fmean(values), f"{prefix}/{name}/stderr": standard_error(values)}
     return metrics
 
 
-def _mean_rewards(groups: Sequence[Group]) -> list[float]:
-    """A dropped rollout has no reward to count. Its prompt keeps its full weight as long as one rollout is left."""
-    return [fmean(rewards_of(group.episodes)) for group in groups if group.episodes]
+def _mean_rewards(scored: Sequence[Group]) -> list[float]:
+    return [fmean(rewards_of(group.episodes)) for group in scored]

@@ -1,5 +1,6 @@
 """The layout of a run folder."""
 
+import os
 import re
 import tomllib
 from dataclasses import dataclass
@@ -44,6 +45,16 @@ class RunFolder:
         return self.path / "configs" / "resolved.toml"
 
     @property
+    def shown_config(self) -> Path:
+        """The same with its secrets hidden. Only the run's owner can read `config`."""
+        return self.config.with_name("shown.toml")
+
+    @property
+    def readable_config(self) -> Path:
+        is_withheld = not os.access(self.config, os.R_OK, effective_ids=True) and os.path.exists(self.shown_config)
+        return self.shown_config if is_withheld else self.config
+
+    @property
     def provenance(self) -> Path:
         return self.path / "configs" / "provenance.json"
 
@@ -82,13 +93,18 @@ class RunFolder:
 
     @property
     def base(self) -> Path:
-        """With LoRA, the result of the warm start, which the adapter is of no use without."""
+        """The result of the warm start, if it is the base of an adapter or the reference."""
         return self.path / "base"
 
     @property
     def stop_request(self) -> Path:
         """Asks the trainer to save and stop. Unlike a signal, it reaches ranks on other hosts."""
         return self.logs / "stop"
+
+    @property
+    def notices(self) -> Path:
+        """Lines that the processes have for the console."""
+        return self.logs / "notices"
 
     def batch(self, step: int) -> Path:
         return self.batches / f"step_{step}.batch"
@@ -101,6 +117,10 @@ class RunFolder:
 
     def report(self, step: int, part: str) -> Path:
         return self.reports / f"step_{step}.{part}.json"
+
+    def early_finish(self, step: int) -> Path:
+        """Exists before that step's batch and reports do, if the run ends with it. It holds the reason."""
+        return self.reports / f"step_{step}.finish.txt"
 
     def transcript(self, step: int, *, is_eval: bool = False) -> Path:
         return self.transcripts / f"step_{step}{'.eval' if is_eval else ''}.jsonl"
@@ -120,7 +140,7 @@ class RunFolder:
 def stored_settings(folder: RunFolder) -> dict[str, Any]:
     """Its resolved config as plain data. Empty for a run that stopped before it saved one."""
     try:
-        return tomllib.loads(read_text(folder.config)) if folder.config.exists() else {}
+        return tomllib.loads(read_text(folder.readable_config)) if folder.config.exists() else {}
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{folder.config} is damaged: {error}") from error
 

@@ -1,6 +1,7 @@
 """What a run was made from, besides its settings: digests of its data, its users' code and its frozen models."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
@@ -19,6 +20,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True):
     code: Digests = {}
     models: Digests = {}  # by role: "starting model", or "teacher NAME"
     scoring: list[str] = []  # the names, in `data` and `code`, of those that decide an eval's prompts and rewards
+    rewards: dict[str, Any] = {}  # the settings of each eval table's rewards, without their secrets
 
     @property
     def digests(self) -> Digests:

@@ -57,6 +57,7 @@ class Report(Record, frozen=True, kw_only=True):
     samples: list[Sample] = []
     groups: list[TakenGroup] = []  # for a resumed orchestrator
     scores: list[EvalScores] = []
+    prompts: list[str] = []  # the digests of those that the step has trained on
 
 
 def write_report(
@@ -68,6 +69,7 @@ def write_report(
     samples: Sequence[Sample] = (),
     groups: Sequence[TakenGroup] = (),
     scores: Sequence[EvalScores] = (),
+    prompts: Sequence[str] = (),
 ) -> None:
     """JSON has no NaN or infinity, so such a metric is left out."""
     finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
@@ -77,6 +79,7 @@ def write_report(
         samples=list(samples),
         groups=list(groups),
         scores=list(scores),
+        prompts=list(prompts),
     )
     write_record(folder.report(step, part), report)
 
@@ -84,6 +87,14 @@ def write_report(
 def read_report(folder: RunFolder, step: int, part: Part) -> Report | None:
     path = folder.report(step, part)
     return read_record(path, Report) if exists_now(path) else None
+
+
+def notify(folder: RunFolder, line: str) -> None:
+    """Have the launcher print a line."""
+    logger.warning("%s", line)
+    folder.logs.mkdir(parents=True, exist_ok=True)
+    with folder.notices.open("a") as file:
+        print(line, file=file)
 
 
 def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterator[TakenGroup]:

@@ -6,6 +6,8 @@ from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadca
 from prime_rl.files.records import Record
 from prime_rl.run.folder import RunFolder
 
+DEFAULTS_VERSION = 2  # raise it when a default changes, and list the key in `launcher/resume.py`
+
 
 class RunInfo(Record, frozen=True, kw_only=True):
     """The content of `run.json`."""
@@ -14,6 +16,9 @@ class RunInfo(Record, frozen=True, kw_only=True):
     arm: str | None = None  # the name of the arm, in a paired run
     finished_step: int | None = None  # set once the run has ended well
     early_finish: str | None = None  # why that was before `max_steps`, if it was
+    defaults_version: int = 1  # of the release that began it
+    slurm_job: str | None = None  # the id of the job that launched it last
+    launched_at_step: int = 0  # the step that this launch went on from
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class _Step:
         self.scorer = Scorer(batch, self.sampled, config.loss, frozen)
         columns = {name for group in self.scorer.groups(everyone) for name in self.scorer.columns(group)}
         self.objective = Objective(config.loss, batch, self.sampled, self.scores, policy.ranks, sorted(columns))
-        if config.enable_router_replay != (policy.routers is not None):
+        if bool(config.enable_router_replay) != (policy.routers is not None):
             raise ValueError("the policy was built with another `enable_router_replay` than this config has")
         self.routes = None if policy.routers is None else policy.routers.read(batch)
         self.means = Means()

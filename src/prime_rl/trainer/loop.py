@@ -11,6 +11,7 @@ from prime_rl.files.polling import exists_now
 from prime_rl.models.tokenizer import Tokenizer
 from prime_rl.run.checkpoints import keep_checkpoint
 from prime_rl.run.run import Run
+from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
 from prime_rl.run.waiting import wait_until
 from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
 from prime_rl.trainer.export import save_model
@@ -42,6 +43,8 @@ class TrainingLoop(ABC):
                 for step in range(run.start_step + 1, run.max_steps + 1):
                     self.take_step(step, stop)
                     self.checkpoint_if_due()
+                    if self.ranks.max(int(exists_now(run.folder.early_finish(step)))):
+                        break
             except (Stopped, UserError):
                 self.checkpoint_if_possible()
                 raise
@@ -49,6 +52,8 @@ class TrainingLoop(ABC):
             if self.ranks.first:
                 set_aside([run.folder.weights])  # of a finished run that has been taken further
             save_model(self.policy, tokenizer, run.folder.weights)
+            if self.ranks.first:
+                record_for_model(run.folder.weights, prompts_of_run(run.folder, self.done))
 
     def resume(self, stop: StopRequest) -> None:
         self.data_position = load_checkpoint(self.optimizer, self.run.folder.checkpoint(self.done), self.run.ckpt)

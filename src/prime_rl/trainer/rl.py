@@ -58,24 +58,13 @@ class Trainer(TrainingLoop):
     ) -> None:
         self.config, algos = config, algos or {}
         try_centering(config.loss)
-        for name in dict.fromkeys(local_teachers(algos).values()):
-            check_teacher(name, run.model, run.seq_len)
+        ends = {name: check_teacher(name, run.model, run.seq_len) for name in local_teachers(algos).values()}
         self.batches, self.sink = batch_source(config, run), WeightSink(run, ranks, send_weights)
         policy = Policy(run.model, config, run.seq_len, ranks, config.model.lora, config.model.compile)
-        self.frozen = FrozenModels.load(run.model, config.loss, algos, policy.vocab_size, run.seq_len, ranks, policy)
+        self.frozen = FrozenModels.load(
+            run.model, config.loss, algos, policy.vocab_size, run.seq_len, ranks, policy, end_tokens=ends
+        )
         super().__init__(Optimizer(policy, config, run.max_steps), run)
-
-    @property
-    def alone(self) -> bool:
-        return self.run.solo or self.config.batches_from is not None
-
-    @property
-    def send_weights(self) -> WeightSender | None:
-        return self.sink.sender
-
-    @send_weights.setter
-    def send_weights(self, sender: WeightSender | None) -> None:
-        self.sink.sender = sender
 
     def resume(self, stop: StopRequest) -> None:
         super().resume(stop)

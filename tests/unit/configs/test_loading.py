@@ -8,9 +8,10 @@ import tomli_w
 from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig, TrainerOnlyConfig
 from prime_rl.configs.layers import SHIPPED_CONFIGS
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.errors import UserError
 from prime_rl.launcher.paired import arm_configs
-from prime_rl.launcher.sft import warm_start_settings
+from prime_rl.launcher.warm_start import fine_tuning_of
 
 SAMPLING = "--orchestrator.train.sampling"
 PRIME_RL_KEYS = """
@@ -57,15 +58,18 @@ def test_a_shipped_config_resolves_by_name_and_survives_being_saved(path, tmp_pa
 
 
 def test_qwen3s_warm_start_is_its_sft_config():
-    config = load("@", "reverse_text/qwen3")
-    warm_start, sft = warm_start_settings(config, config.warm_start), ["@", "reverse_text/qwen3_sft"]
-    assert load_config(SFTConfig, sft).model_dump(mode="json", include=set(warm_start)) == warm_start
+    warm_start, sft = (
+        fine_tuning_of(load("@", "reverse_text/qwen3")),
+        load_config(SFTConfig, ["@", "reverse_text/qwen3_sft"]),
+    )
+    keys = {*FineTuneConfig.model_fields, "seed", "seq_len"}
+    assert sft.model_dump(include=keys) == warm_start.model_dump(include=keys)
 
 
 def test_a_warm_start_renders_as_the_orchestrator_does_unless_it_sets_its_own():
     for flags, name in (([], "qwen3"), (["--warm-start.renderer.name", "default"], "default")):
         config = RLConfig(**load("@", "reverse_text/qwen3", *flags).as_data())
-        assert warm_start_settings(config, config.warm_start)["renderer"]["name"] == name
+        assert fine_tuning_of(config).renderer.name == name
 
 
 @pytest.mark.parametrize("off", ["--no-ckpt", "@ off.toml"])

@@ -87,8 +87,8 @@ def left_out(caplog):
         ),
         ('monitors.wandb = "None"', 'monitors.wandb.mode = "disabled"'),
         (
-            'seq_len = 500\norchestrator.train.sampling.max_completion_tokens = "None"',
-            "seq_len = 500\norchestrator.train.sampling.max_completion_tokens = 499",
+            'seq_len = 500\norchestrator.eval.sampling.max_completion_tokens = "None"',
+            "seq_len = 500\norchestrator.eval.sampling.max_completion_tokens = 499",
         ),
         (f'{SOURCE}sampling.max_completion_tokens = "None"', f"{SOURCE}sampling.max_completion_tokens = 2047"),
     ],
@@ -185,7 +185,7 @@ def test_one_notice_lists_every_key_that_has_no_effect(load, caplog, model):
     config = load("\n".join(f"{key} = 1" for key in keys), model=model)
     assert without_effect(caplog) == keys
     asked_for = {key: value for key, value in flatten(config.as_data()).items() if value is True}
-    tables = "ckpt = {}\nval.data = {}\n" if model is SFTConfig else ""  # any key in one switches it on
+    tables = "monitors.wandb = {}\n" + "val.data = {}\n" * (model is SFTConfig)  # any key in one switches it on
     assert config == load(tables + "\n".join(f"{key} = true" for key in asked_for if "val." not in key), model=model)
 
 
@@ -261,22 +261,23 @@ def test_their_nodes_become_our_job(load, caplog, tmp_path, monkeypatch):
 
 def test_defaults_that_differ_are_named_and_can_be_taken(load, caplog):
     text = f"max_steps = 5\nseq_len = 4096\norchestrator.group_size = 4\n[orchestrator.eval]{SOURCE}"
+    text += "sampling.max_completion_tokens = 99\nenv.agent.runtime.type = 'subprocess'"
     ours = load(text)
-    assert "  orchestrator.train.sampling.max_completion_tokens is 128 here, and unbounded there" in caplog.text
+    assert "  orchestrator.eval.sampling.max_completion_tokens is unset here, and unbounded there" in caplog.text
     named = left_out(caplog)
     assert load(text, "--defaults own").as_data() == ours.as_data() and not caplog.messages
     theirs = flatten(load(text, "--defaults prime-rl").as_data())
     assert not caplog.messages
     changed = {key: value for key, value in theirs.items() if flatten(ours.as_data()).get(key) != value}
-    assert named == changed.keys()
+    assert named == changed.keys() - {"monitors.wandb.samples"}
     assert changed == {
-        "orchestrator.train.sampling.max_completion_tokens": 4095,
         "orchestrator.eval.sampling.max_completion_tokens": 4095,
         "orchestrator.eval.num_examples": -1,
         "orchestrator.eval.interval": 100,
         "orchestrator.renderer.name": "auto",
         "trainer.loss.max_ratio": 10_000,
         "monitors.wandb.mode": "disabled",
+        "monitors.wandb.samples": 8,
     }
     load(tomli_w.dumps(ours.as_data()))  # as each process of the run does
     assert not caplog.messages
@@ -284,7 +285,7 @@ def test_defaults_that_differ_are_named_and_can_be_taken(load, caplog):
 
 def test_a_key_that_is_set_in_another_way_is_not_named(load, caplog):
     text = "trainer.loss.max_importance_ratio = 5\ntrainer.scheduler.type = 'cosine'\n[monitors.wandb]"
-    load(f"{text}{SOURCE}group_size = 4\nsampling.max_completion_tokens = 9")
+    load(f"{text}{SOURCE}group_size = 4\n")
     assert left_out(caplog) == {"max_steps", "orchestrator.renderer.name", "trainer.scheduler.warmup_steps"}
 
 

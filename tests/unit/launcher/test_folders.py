@@ -8,7 +8,7 @@ from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, write_atomically
-from prime_rl.launcher.claim import claim, save_config
+from prime_rl.launcher.claim import begin, claim, save_config
 from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose_checkpoint, rewind, unfinished_evals
 from prime_rl.launcher.rl import require_inputs
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints, seal_checkpoint
@@ -25,7 +25,8 @@ def config(tmp_path):
 @pytest.fixture
 def folder(config):
     """A run that stopped after step 5, while writing its checkpoint."""
-    with claim(config()) as (folder, info):
+    with claim(config()) as folder:
+        info = begin(config(), folder)
         save_config(config(), folder)
     for step in range(1, 6):
         write_atomically(folder.batch(step), b"")
@@ -44,6 +45,8 @@ def test_a_used_folder_is_refused_until_it_is_cleaned(config, folder):
         pass
     assert steps_in(folder.checkpoints) == [2, 4]
     with claim(config(clean=True)):
+        assert folder.checkpoints.exists()  # the checks come here
+        begin(config(clean=True), folder)
         assert not folder.checkpoints.exists()
 
 
@@ -64,6 +67,7 @@ def test_a_dry_run_changes_nothing_of_a_run(config, folder):
     before = folder.config.read_text()
     dry = config(dry_run=True, clean=True, seed=9)
     with claim(dry):
+        begin(dry, folder)
         save_config(dry, folder)
     assert (folder.config.read_text(), steps_in(folder.checkpoints)) == (before, [2, 4])
 
@@ -141,13 +145,19 @@ def test_no_resume_deletes_weights_that_its_checkpoint_lacks(config, folder):
         pass
 
 
-def test_clean_does_not_delete_the_model_that_the_run_starts_from(config, folder):
-    with (
-        pytest.raises(UserError, match="would delete"),
-        claim(config(clean=True, model={"name": str(folder.broadcast(5))})),
-    ):
+@pytest.mark.parametrize("kind", ["model", "table", "reward", "taskset"])
+def test_clean_does_not_delete_what_the_run_is_made_from(config, folder, kind):
+    (file := folder.path / "mine.py").touch()
+    sources = {
+        "table": {"data": {"path": file}, "rewards": ["exact_match"]},
+        "reward": {"data": {"path": "sums.csv"}, "rewards": [f"{file}:correct"]},
+        "taskset": {"env": {"taskset": {"id": str(file)}}},
+    }
+    own = (
+        {"orchestrator": {"train": {"source": [sources[kind]]}}} if kind in sources else {"model": {"name": str(file)}}
+    )
+    with pytest.raises(UserError, match=f"would delete {file}"), claim(config(clean=True, **own)):
         pass
-    assert folder.broadcast(5).exists()
 
 
 @pytest.mark.parametrize("origin", ["~/run", "~/run/arm"])

@@ -18,7 +18,7 @@ COMMANDS = {
 
 
 @pytest.fixture
-def dry_run(tmp_path, monkeypatch):
+def dry_run(tmp_path, monkeypatch, no_preflight):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
 
@@ -80,18 +80,6 @@ def test_routing_replay_is_refused_for_a_dense_model(dry_run, command, tiny_mode
     with pytest.raises(UserError, match=r"leave orchestrator\.train\.sampling\.routed_experts unset"):
         dry_run(command, f"{on} --model.random.num-experts 4 --orchestrator.train.sampling.routed-experts false")
     dry_run(command, f"{on} --model.random.num-experts 4")
-
-
-def test_a_dry_run_reads_a_table(tmp_path):
-    (tmp_path / "sums.csv").write_text("question,answer\n1 + 1,2\n2 + 2,4\n")
-
-    def dry_run(**data):
-        source = {"data": {"path": tmp_path / "sums.csv", **data}, "rewards": ["exact_match"]}
-        run_rl(RLConfig(dry_run=True, output_dir=tmp_path, orchestrator={"train": {"source": [source]}}))
-
-    with pytest.raises(UserError, match=r"no column 'prompt'.*data\.prompt_column"):
-        dry_run()
-    dry_run(prompt_column="question")
 
 
 def test_a_server_alone_needs_none_of_the_orchestrators_files(dry_run, capsys):

@@ -12,8 +12,8 @@ from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.launcher import machine, sft
-from prime_rl.launcher.claim import claim, is_used, save_config
+from prime_rl.launcher import machine
+from prime_rl.launcher.claim import begin, claim, save_config
 from prime_rl.launcher.models import local_model, parameter_count
 from prime_rl.launcher.plan import frozen_bytes, plan
 from prime_rl.launcher.resume import changed_settings
@@ -74,27 +74,6 @@ def test_a_resume_with_another_adapter_or_base_is_refused_before_anything_is_cha
     assert len(changed_settings(load(f"{LORA} --trainer.optim.lr 0.1"), folder)) == 1
 
 
-def test_a_warm_start_trains_all_weights_and_its_result_outlives_the_cache(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setenv("PRIME_RL_CACHE", str(tmp_path / "cache"))
-    config, asked = load(f"{LORA} --output-dir {tmp_path}"), []
-
-    def run_sft(config, beside):
-        asked.append(config)
-        return shutil.copytree(tiny_model, RunFolder(config.run_dir).weights)
-
-    monkeypatch.setattr(sft, "run_sft", run_sft)
-    with claim(config) as (folder, _):
-        save_config(config, folder)
-        assert sft.starting_weights(config, folder, tiny_model, resumed=False) == folder.base and not is_used(folder)
-    assert sft.starting_weights(load(), folder, tiny_model, resumed=False).is_relative_to(tmp_path / "cache")
-    shutil.rmtree(tmp_path / "cache")
-    folder.checkpoint(1).mkdir(parents=True)
-    assert sft.starting_weights(config, folder, tiny_model, resumed=True) == folder.base
-    assert [each.model.lora for each in asked] == [None]  # one warm start, which the run without LoRA shared
-    moved = RunFolder(folder.path.rename(tmp_path / "moved"))
-    assert open_run(moved.path).base_model() == moved.base and parameter_count(moved.base)
-
-
 def test_a_stored_run_is_exported_for_transformers_peft_and_vllm(tmp_path, monkeypatch):
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.peft_helper import PEFTHelper
@@ -131,7 +110,8 @@ def test_the_adapter_of_sft_is_exported_and_a_moved_base_can_be_named(tiny_model
     base = shutil.copytree(tiny_model, tmp_path / "base")
     flags = f"--model.name {base} --model.dtype float32 --model.lora --optim.lr 0.01 --max-steps 2 --batch-size 1"
     config = load_config(SFTConfig, [*flags.split(), "--output-dir", str(tmp_path)])
-    with claim(config) as (folder, _):
+    with claim(config) as folder:
+        begin(config, folder)
         save_config(config, folder)
     options = {"seq_len": 64, "seed": 0, "on_step": lambda *_: None, "lora": config.model.lora}
     fine_tune(config, config.model, cycle([chat("abc", "cba")]), folder.weights, **options)

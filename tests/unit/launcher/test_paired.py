@@ -4,7 +4,6 @@ import json
 import re
 import tomllib
 
-import msgspec
 import pytest
 import tomli_w
 
@@ -12,11 +11,10 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.grid import point_name
 from prime_rl.configs.loading import load_config
 from prime_rl.errors import UserError
-from prime_rl.files.records import write_record
 from prime_rl.launcher import paired, rl
 from prime_rl.launcher.arms import arm_configs
-from prime_rl.launcher.claim import save_config
 from prime_rl.monitors.metrics import REWARD, write_rows
+from prime_rl.run.folder import RunFolder
 
 LR = "paired.grid.trainer.optim.lr"
 STUDY = """
@@ -46,18 +44,16 @@ def planned(config):
 
 
 @pytest.fixture
-def launch(load, monkeypatch):
+def launch(load, monkeypatch, no_preflight):
     """Runs a pair with the processes of each run left out, and with faults in some. Gives the runs that started."""
     monkeypatch.setattr("prime_rl.compare.publish.render_report", lambda *_: "")
 
     def launch(flags, faults=None):
-        def without_processes(config, folder, info, *_):
+        def without_processes(config, roles, start):
             launch.started.append(config.run.name)
-            save_config(config, folder)
-            write_rows(folder.metrics, [{"step": 1, REWARD: 0.5}])
+            write_rows(start.folder.metrics, [{"step": 1, REWARD: 0.5}])
             if fault := (faults or {}).get(config.run.name):
                 raise fault
-            write_record(folder.marker, msgspec.structs.replace(info, finished_step=config.max_steps))
 
         launch.started = []
         monkeypatch.setattr(rl, "_launch", without_processes)
@@ -211,12 +207,13 @@ def test_more_steps_go_to_every_run_with_a_warning_of_the_schedule(launch, tmp_p
     assert "In lr=1: max_steps was 1, and is now 2, so the learning rates" in said and "Runs to do: 2" in said
 
 
-def test_the_reward_functions_of_every_arm_are_tried_first(load, monkeypatch):
-    monkeypatch.setattr(paired, "try_custom_functions", (tried := []).append)
+def test_each_arm_with_code_of_its_own_is_checked_first(load, monkeypatch, no_preflight):
+    tried = []
+    monkeypatch.setattr(paired, "preflight", lambda run, *_, thorough: tried.append(run))
     text = """orchestrator.train.source = [{ data.path = "a.csv", rewards = ["exact_match"] }]
     paired.grid.orchestrator.train.source.0.rewards = [["a.py:f"], ["b.py:g"]]"""
     config = load(f"--{LR} 1,2", text)
-    paired._try_custom_functions(list(arm_configs(config, config.paired, "group")))
+    paired._check_each(config, config.paired, RunFolder(config.run_dir))
     assert [run.orchestrator.train.source[0].rewards[0].function for run in tried] == ["a.py:f", "b.py:g"]
 
 

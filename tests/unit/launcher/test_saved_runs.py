@@ -103,7 +103,9 @@ def test_a_named_model_is_scored_as_it_is(stored):
         assert (config.model.random, config.warm_start, config.from_run) == (None, None, None)
 
 
-def test_a_dense_model_is_scored_by_a_config_that_trains_with_routing_replay(tiny_model, tmp_path, capsys):
+def test_a_dense_model_is_scored_by_a_config_that_trains_with_routing_replay(
+    tiny_model, tmp_path, capsys, no_preflight
+):
     (file := tmp_path / "moe.toml").write_text('extends = "reverse_text/tiny"\ntrainer.enable_router_replay = true')
     run_evals(configured("@", file, "--model.name", tiny_model, "--output-dir", tmp_path, "--dry-run"))
     assert "The config is valid" in capsys.readouterr().out
@@ -113,35 +115,6 @@ def test_a_run_is_scored_with_its_own_settings_unless_others_follow(stored):
     config = configured(stored.path, "--steps", "0,2", "--orchestrator.eval.group-size", 4)
     assert (config.evals.num_examples, config.evals.group_size, config.steps) == (4, 4, [0, 2])
     assert config.run_dir == stored.path.with_name("old-evals")
-
-
-@pytest.mark.parametrize(("count", "warns"), [(4, False), (5, True), (-1, True)])
-def test_scoring_more_tasks_than_the_run_held_out_draws_a_warning(stored, capsys, count, warns):
-    run_evals(configured(stored.path, "--orchestrator.eval.num-examples", count, "--dry-run"))
-    assert ("held out 4 tasks of unscramble" in capsys.readouterr().out) == warns
-
-
-@pytest.mark.parametrize(
-    ("own", "other", "warning"),
-    [
-        ("", "", ""),
-        ("", "[[orchestrator.eval.source]]\ndata.path = 'test.csv'", "2 of the 5 prompts of test are among"),
-        ("", "[[orchestrator.eval.source]]\ndata = { path = 'sums.csv', system_prompt = 'Hi' }", ""),
-        ("", "[[orchestrator.eval.source]]\ndata = { path = 'sums.csv', eval_fraction = 1 }", "of the 40 prompts"),
-        ("[[orchestrator.eval.source]]\ndata.path = 'test.csv'", "orchestrator.eval.source = []", "prompts of sums"),
-    ],
-    ids=["its own", "an overlap", "the same rows", "more rows", "none was held out"],
-)
-def test_scoring_rows_that_the_run_trained_on_draws_a_warning(stored, capsys, monkeypatch, own, other, warning):
-    monkeypatch.chdir(stored.path.parent)
-    for name, numbers in {"sums.csv": range(40), "test.csv": range(38, 43)}.items():
-        Path(name).write_text("prompt,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in numbers))
-    table = "[[orchestrator.train.source]]\ndata.path = 'sums.csv'\nrewards = 'exact_match'"
-    stored.config.write_text(f"seq_len = 128\n[model.random]\n{table}\n{own}")
-    Path("other.toml").write_text(other)
-    run_evals(configured(stored.path, "@", "other.toml", "--dry-run"))
-    said = capsys.readouterr().out
-    assert warning in said and ("Warning" in said) == bool(warning)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from prime_rl.data.demonstrations import demonstrations
 from prime_rl.entrypoints import evals
 from prime_rl.errors import UserError
 from prime_rl.launcher import machine, sft
-from prime_rl.launcher.children import Process
 from prime_rl.launcher.models import parameter_count
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.resume import changed_settings
@@ -87,18 +86,3 @@ def test_a_missing_file_is_named_by_its_key_in_a_dry_run(key, tmp_path):
     config = load_config(SFTConfig, f"--model.random --{key} ./gone.py --dry-run --output-dir {tmp_path}".split())
     with pytest.raises(UserError, match=f"^{key}: .*gone.py does not exist"):
         sft.run_sft(config)
-
-
-def test_the_check_of_the_sources_beside_a_warm_start_has_the_orchestrators_variables(tmp_path, monkeypatch):
-    monkeypatch.setenv("PRIME_RL_CACHE", str(tmp_path))
-    monkeypatch.setattr(sft, "plan", lambda *given: replace(plan(*given), processes=[]))  # only the check has to run
-    config = RLConfig(
-        seq_len=256,
-        env_vars={"OWN": "shared", "SHARED": "shared"},
-        orchestrator={"env_vars": {"OWN": "orchestrator"}},
-        trainer={"env_vars": {"OTHER": "trainer"}},
-        warm_start={},
-    )
-    check = Process("sources", ["sh", "-c", f"echo $OWN $SHARED $OTHER > {tmp_path}/seen"])
-    sft.warm_start(config, SMALL_MODEL, print, [check])
-    assert (tmp_path / "seen").read_text().split() == ["orchestrator", "shared"]

@@ -8,7 +8,7 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.launcher.claim import claim, save_config
+from prime_rl.launcher.claim import begin, claim, save_config
 from prime_rl.launcher.models import parameter_count
 from prime_rl.launcher.plan import frozen_bytes
 from prime_rl.launcher.resume import changed_settings
@@ -47,10 +47,11 @@ def test_settings_that_cannot_work_together_are_refused(flags, complaint):
 
 
 def test_a_teacher_must_be_a_model_folder_that_the_run_will_not_replace(tiny_model, tmp_path):
-    with claim(load(f"--output-dir {tmp_path}")) as (folder, _):
+    with claim(config := load(f"--output-dir {tmp_path}")) as folder:
+        begin(config, folder)
         own = shutil.copytree(tiny_model, folder.weights)
     pair = load(f"--output-dir {tmp_path} {ALGO}.teacher.name {own} --clean")  # its arms' own folders lie further in
-    with pytest.raises(UserError, match="this run's teacher"), claim(pair):
+    with pytest.raises(UserError, match=r"needs as `orchestrator\.algo\.teacher\.name`"), claim(pair):
         pass
     require_inputs(load(f"--output-dir {tmp_path} {ALGO}.teacher.name {tiny_model}"))
     for name, complaint in ((tmp_path / "gone", "Check `teacher.name`"), (own, "in this run's own folder")):

@@ -70,13 +70,28 @@ def test_the_standard_error_is_the_spread_of_repeated_evals():
     assert np.mean(errors) == pytest.approx(np.std(means), rel=0.12)  # over rollouts, it would be under half
 
 
-def test_drops_neither_shift_weight_to_other_prompts_nor_raise_pass_at_k():
+def test_a_dropped_rollout_scores_zero_and_never_passes():
     metrics = eval_metrics(groups([[1, 1, 1, 1], [0, None, None, None], [1, None, None, None], [None] * 4]), 1)
-    assert metrics["eval/sums/avg@4"] == metrics["eval/reward/mean"] == pytest.approx(2 / 3)
-    assert (metrics["eval/sums/pass@1"], metrics["eval/sums/pass@4"]) == (5 / 16, 0.5)
+    assert metrics["eval/sums/avg@4"] == metrics["eval/reward/mean"] == metrics["eval/sums/pass@1"] == 5 / 16
+    assert (metrics["eval/sums/pass@4"], metrics["eval/prompts"]) == (0.5, 4)
     assert (metrics["eval/dropped_fraction"], metrics["eval/dropped/error"]) == (10 / 16, 10)
-    nothing = eval_metrics(groups([[None], [None]]), 1)
-    assert "eval/reward/mean" not in nothing and nothing["eval/sums/dropped_fraction"] == 1
+    nothing = eval_metrics(groups([[None], [None]]), 0)
+    assert (nothing["eval/reward/mean"], nothing["eval/sums/pass@1"], nothing["eval/dropped_fraction"]) == (0, 0, 1)
+
+
+def test_a_dropped_rollout_scores_its_sources_lowest_reward_if_that_is_below_zero():
+    played = [*groups([[-3, None], [-1, -1]]), *groups([[2, None]], "words")]
+    for episode in played[0].episodes + played[1].episodes:
+        episode.rewards.update(penalty=episode.reward, bonus=1)
+    metrics = eval_metrics(played, 1)
+    assert (metrics["eval/sums/reward/mean"], metrics["eval/words/reward/mean"]) == (-2, 1)
+    assert (metrics["eval/sums/rewards/penalty/mean"], metrics["eval/sums/rewards/bonus/mean"]) == (-2, 0.75)
+
+
+def test_the_mean_of_all_sources_is_left_out_when_only_some_are_scored():
+    metrics = eval_metrics(groups([[1, 0]]), 1, all_sources=False)
+    assert metrics["eval/sums/reward/mean"] == 0.5
+    assert not {"eval/reward/mean", "eval/reward/stderr", "eval/prompts", "eval/truncated_fraction"} & metrics.keys()
 
 
 def test_weights_that_add_up_to_the_threshold_pass():
@@ -87,30 +102,35 @@ def test_sources_and_samplings_are_scored_apart():
     played = [*groups([[0, 0], [0, 1]]), *groups([[1]], "words"), *groups([[1], [1], [None]], "sums", "greedy", "aab")]
     metrics = eval_metrics(played, 1)
     assert (metrics["eval/reward/mean"], metrics["eval/sums/avg@2"], metrics["eval/words/avg@1"]) == (0.5, 0.25, 1)
-    assert (metrics["eval/greedy/reward/mean"], metrics["eval/greedy/sums/avg@1"]) == (1, 1)
+    assert (metrics["eval/greedy/reward/mean"], metrics["eval/greedy/sums/avg@1"]) == (2 / 3, 2 / 3)
     assert (metrics["eval/dropped/error"], metrics["eval/greedy/dropped/error"]) == (0, 1)
     assert {(each.source, each.sampling): each.rewards for each in task_scores(played)} == {
         ("sums", ""): {"0": [0, 0], "1": [0, 1]},
         ("words", ""): {"0": [1]},
         ("sums", "greedy"): {"a": [1], "a#1": [1]},
     }
+    assert [each.failed for each in task_scores(played)] == [{}, {}, {"b": 1}]
 
 
 def test_the_first_eval_can_be_skipped():
     assert [step for step in range(6) if EvalConfig(interval=2, skip_first_step=True).due(step, 5)] == [2, 4, 5]
 
 
-def test_an_eval_takes_its_length_from_training_and_further_samplings_from_the_eval():
-    table = {"data": {"path": "sums.csv"}, "rewards": ["exact_match"]}
-    train = {"source": [table], "sampling": {"max_completion_tokens": 700}}
-    evals = {"sampling": {"top_p": 0.5}, "samplings": {"greedy": {"temperature": 0}}}
-    greedy = OrchestratorConfig(train=train, eval=evals).samplings()["orchestrator.eval.samplings.greedy"]
+@pytest.mark.parametrize("source", [SOURCE, {"data": {"path": "sums.csv"}, "rewards": ["exact_match"]}])
+def test_an_eval_takes_its_length_from_training_and_further_samplings_from_the_eval(source):
+    def limit(train, evals):
+        return OrchestratorConfig(train=train, eval=evals).with_eval_limit().eval.sampling.max_completion_tokens
+
+    train = {"source": [source], "sampling": {"max_completion_tokens": 700}}
+    config = OrchestratorConfig(
+        train=train, eval={"sampling": {"top_p": 0.5}, "samplings": {"greedy": {"temperature": 0}}}
+    )
+    greedy = config.with_eval_limit().samplings()["orchestrator.eval.samplings.greedy"]
     assert (greedy.temperature, greedy.top_p, greedy.max_completion_tokens) == (0, 0.5, 700)
-    own = OrchestratorConfig(train=train, eval={"sampling": {"max_completion_tokens": 128}})
-    longer = train | {"source": [table | {"sampling": {"max_completion_tokens": 900}}]}
-    assert OrchestratorConfig(train=longer, eval={}).eval.sampling.max_completion_tokens == 900
-    released = OrchestratorConfig(train=train | {"source": [SOURCE]}, eval={})
-    assert own.eval.sampling.max_completion_tokens == released.eval.sampling.max_completion_tokens == 128
+    assert "max_completion_tokens" not in config.model_dump(exclude_none=True)["eval"]["sampling"]  # it is not saved
+    assert limit(train, {"sampling": {"max_completion_tokens": 128}}) == 128
+    assert limit(train | {"source": [source | {"sampling": {"max_completion_tokens": 900}}]}, {}) == 900
+    assert limit({"source": [source]}, {}) is None
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.orchestrator.batching import Batcher
 from prime_rl.orchestrator.collecting import Collector
 from prime_rl.orchestrator.environments.harness_settings import read_settings
-from prime_rl.orchestrator.groups import Episode, Group, Source, Turn
+from prime_rl.orchestrator.groups import Dropped, Episode, Group, Source, Turn
 from prime_rl.orchestrator.servers.generation import Completion, server_sent_events
 
 CONFIG = OrchestratorConfig(batch_size=4, group_size=2)
@@ -57,11 +57,11 @@ def test_a_reply_that_the_template_strips_hides_none_of_the_next_prompt():
     assert {r.advantage for r in Batcher(CONFIG, 1).rollouts([Group(source, None, 0, {}, episodes)])} == {115}
 
 
-def collect(config, play, oldest_version=0, spare=0):
+def collect(config, play, oldest_version=0, spare=0, batcher=None):
     async def main():
         collector = Collector(config, play, (group(number=number) for number in itertools.count()), spare)
         try:
-            return await collector.play_rounds(Batcher(config, 1).wanted, oldest_version)
+            return await collector.play_rounds((batcher or Batcher(config, 1)).wanted, oldest_version)
         finally:
             await collector.close()
 
@@ -89,6 +89,28 @@ def test_a_refill_plays_no_more_than_it_needs_or_may(max_top_ups, played, traine
     config = CONFIG.model_copy(update={"refill": True, "max_top_ups": max_top_ups})
     groups = collect(config, play)
     assert (len(groups), len(Batcher(config, 1).rollouts(groups))) == (played, trained)
+
+
+def test_groups_whose_prompts_are_too_long_are_replaced_so_that_the_batch_is_whole():
+    async def play(group, member):
+        return [Dropped("too_long", "") if group.number % 3 else episode(member)]
+
+    assert [rollout.group for rollout in Batcher(CONFIG, 1).rollouts(collect(CONFIG, play))] == [0, 0, 3, 3]
+
+
+@pytest.mark.parametrize(("reward", "finishes"), [(1, True), (0.4, False), (0, False)])
+def test_a_step_without_signal_is_the_last_if_rewards_have_risen_and_an_error_otherwise(reward, finishes):
+    async def play(group, member):
+        return [episode(reward)]
+
+    batcher = Batcher(CONFIG, 24, first_reward=0.4)
+    if not finishes:
+        with pytest.raises(UserError, match="Step 24 has nothing to learn from"):
+            collect(CONFIG, play, batcher=batcher)
+        return
+    groups = collect(CONFIG, play, batcher=batcher)
+    assert len(groups) == 20 and [rollout.advantage for rollout in batcher.rollouts(groups)] == [0, 0]
+    assert "risen from 0.4 to 1" in batcher.early_finish
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,8 @@ def with_table_defaults(
             return source
         shared = [each for each in tables if each.data and each.data.has_rows_of(source.data)]
         if not source.rewards and len(models := shared or tables) == 1 and (data := models[0].data):
-            taken = data.model_dump(include={"prompt_column", "system_prompt", "json_columns", "conversational"})
+            reading = {"prompt_column", "system_prompt", "ignore_columns", "json_columns", "conversational"}
+            taken = data.model_dump(include=reading)
             source = _with_data(source, **taken | source.data.model_dump(exclude_defaults=True))
             source = source.model_copy(update={"rewards": models[0].rewards})
         if source.data and source.data.eval_fraction is None:

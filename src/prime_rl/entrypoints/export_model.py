@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
             folder = arguments.base.expanduser().absolute() if arguments.base else saved.base_model()
             trusted = saved.config.model.trust_remote_code
             base = ModelConfig(name=str(folder), dtype=arguments.dtype, trust_remote_code=trusted)
-            export_checkpoint(source, base, scratch)
+            export_checkpoint(source, base, scratch, saved.config.orchestrator.renderer)
         record_for_model(scratch, prompts_of_run(saved.folder, saved.config.max_steps if step is None else step))
     say(f"The {what} of {'the last step' if step is None else f'step {step}'} is in {arguments.output_dir}")
 

@@ -12,25 +12,18 @@ from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.commands import ResumeConfig, RLConfig, ServerOnlyConfig, SFTConfig, TrainingConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.shared import ACTIONS
-from prime_rl.configs.tree import value_at
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
 from prime_rl.launcher.claim import is_used
 from prime_rl.launcher.saved_run import is_sft
+from prime_rl.launcher.stored_defaults import upgraded_settings, with_stored_defaults
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
-from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts, stored_settings
-from prime_rl.run.run import RunInfo
+from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
+from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 
 # The stored weights would not fit, or would be another model's.
 FIXED_KEYS = ("model.name", "model.random", "model.lora", "trainer.model.lora")
-
-# Those that are now unset by default, and had a value in version 1 of the defaults.
-CHANGED_DEFAULTS = (
-    *(f"{table}.sampling.max_completion_tokens" for table in ("orchestrator.train", "orchestrator.eval", "eval")),
-    "trainer.enable_router_replay",
-    "monitors.wandb.project",
-)
 
 T = TypeVar("T", RLConfig, SFTConfig)
 Change = tuple[str, Any, Any]  # a dotted key, its old value and its new
@@ -45,7 +38,10 @@ def as_resumed(config: T) -> T:
         return config
     if int(os.environ.get("SLURM_RESTART_COUNT", 0)) and info.slurm_job and info.slurm_job == slurm_job():
         config = _as_requeued(config, folder, info)
-    return _with_stored_defaults(config, folder) if config.resume and info.defaults_version < 2 else config
+    if not config.resume or info.defaults_version == DEFAULTS_VERSION:
+        return config
+    actions = {action: getattr(config, action) for action in ACTIONS}
+    return config.model_validate(with_stored_defaults(config.as_data(), folder) | actions)
 
 
 def slurm_job() -> str | None:
@@ -60,19 +56,6 @@ def _as_requeued(config: T, folder: RunFolder, info: RunInfo) -> T:
     return config.model_copy(update={"clean": False, "resume": ResumeConfig(), "ckpt": ckpt})
 
 
-def _with_stored_defaults(config: T, folder: RunFolder) -> T:
-    """A key that is unset keeps the run's own value, where its default has changed since the run began."""
-    stored, data = stored_settings(folder), config.as_data()
-    for key in (key.split(".") for key in CHANGED_DEFAULTS):
-        if (table := value_at(data, key[:-1])) is not None and (value := value_at(stored, key)) is not None:
-            table.setdefault(key[-1], value)
-    if "paired" in data and "paired" in stored:
-        data["paired"]["plain_names"] = True  # its arms keep their folders
-    if data == config.as_data():
-        return config
-    return config.model_validate(data | {action: getattr(config, action) for action in ACTIONS})
-
-
 def changed_settings(config: TrainingConfig, folder: RunFolder) -> list[str]:
     """A line for each of the `changes_since_launch`."""
     return [f"Changed: {describe_change(*change)}." for change in changes_since_launch(config, folder)]
@@ -82,7 +65,7 @@ def changes_since_launch(config: TrainingConfig, folder: RunFolder) -> list[Chan
     """The settings that differ from those of the run's last launch. One that can't work is refused."""
     if not folder.config.exists():
         return []
-    before, trainer = stored_settings(folder), config.as_rl().trainer
+    before, trainer = upgraded_settings(folder), config.as_rl().trainer
     if is_sft(folder) != isinstance(config, SFTConfig) and is_used(folder):
         raise UserError(f"{folder.path} is a run of `{'sft' if is_sft(folder) else 'rl'}`. Choose another --run.name.")
     with suppress(ValidationError):  # a key that is newer than the run had its default there

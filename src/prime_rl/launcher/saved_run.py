@@ -6,11 +6,13 @@ from pathlib import Path
 
 from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig
-from prime_rl.configs.loading import load_config
+from prime_rl.configs.layers import Layer
+from prime_rl.configs.loading import validate
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.launcher.models import is_whole, local_model
+from prime_rl.launcher.stored_defaults import upgraded_settings
 from prime_rl.run.folder import RunFolder, inner_runs, steps_in, stored_settings
 
 
@@ -79,8 +81,8 @@ def stored_config(folder: RunFolder) -> RLConfig:
     """A key that is newer than the run has its default."""
     if not folder.config.is_file():
         raise UserError(f"{folder.config} is missing, and only it says which model the run trained.")
-    arguments = ["@", str(folder.readable_config)]
-    return load_config(SFTConfig, arguments).as_rl() if is_sft(folder) else load_config(ServerOnlyConfig, arguments)
+    layers = [Layer(str(folder.config), upgraded_settings(folder))]
+    return validate(SFTConfig, layers).as_rl() if is_sft(folder) else validate(ServerOnlyConfig, layers)
 
 
 def is_sft(folder: RunFolder) -> bool:

@@ -6,7 +6,7 @@ from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadca
 from prime_rl.files.records import Record
 from prime_rl.run.folder import RunFolder
 
-DEFAULTS_VERSION = 2  # raise it when a default changes, and list the key in `launcher/resume.py`
+DEFAULTS_VERSION = 2  # raise it when a default changes, and extend `launcher/stored_defaults.py`
 
 
 class RunInfo(Record, frozen=True, kw_only=True):

@@ -69,7 +69,7 @@ def test_workers_share_the_groups_evenly_and_change_no_result(tiny_server, tmp_p
     source, size = probe("nan", *"abcde"), {"batch_size": 18, "group_size": 3}
     one = play(tiny_server, tmp_path / "one", settings(source, **size))
     monkeypatch.setenv("PROBE_WORKERS", str(tmp_path / "noted"))
-    np.random.seed(0)  # as an environment may, while it loads
+    np.random.seed(0)  # a fork inherits it
     three = play(tiny_server, tmp_path / "three", settings(source, **size, concurrency={"env_workers": 3}))
     assert three.transcript(1).read_bytes() == one.transcript(1).read_bytes()
     assert by_prompt(three) == by_prompt(one) and [r.masks for r in rollouts(three)] == [r.masks for r in rollouts(one)]
@@ -85,7 +85,7 @@ def test_slow_rewards_that_block_in_turn_are_not_taken_for_a_hang(tiny_server, t
 
 def test_a_worker_that_ends_runs_its_exit_hooks_and_flushes_its_files(tiny_server, tmp_path, monkeypatch):
     monkeypatch.setenv("PROBE_LOG", str(tmp_path / "log"))
-    with (tmp_path / "early").open("w") as early:  # opened before the fork, as on import
+    with (tmp_path / "early").open("w") as early:  # what it holds at the fork must not be written twice
         early.write("once")
         monkeypatch.setattr(sys, "stdout", early)
         play(tiny_server, tmp_path, settings(probe("write")))
@@ -179,9 +179,7 @@ def test_a_harness_that_asks_for_what_cannot_be_replayed_stops_the_run(tiny_serv
         play(tiny_server, tmp_path, settings(sending(tmp_path, frequency_penalty=0.5)))
 
 
-def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(
-    tiny_server, tmp_path, monkeypatch, capsys
-):
+def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(tiny_server, tmp_path, capsys):
     tokenizer = character_tokenizer(vocab_size=0)
     tags = [f"<{end}{tag}>" for tag in ("think", "tool_call", "tool_response") for end in ("", "/")]
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|endoftext|>", *tags])
@@ -196,7 +194,6 @@ def test_a_tool_call_runs_on_a_real_tool_server_and_a_malformed_one_is_counted(
             choice["logprobs"] = {"content": [{"logprob": -1.0}] * len(choice["token_ids"])}
             return json.dumps(parsed).encode()
 
-    monkeypatch.setenv("PYTHONPATH", str(TOOLS.parent), prepend=":")  # verifiers starts the server as a module
     source = {"name": "tools", "env": {"taskset": {"id": str(TOOLS)}}}
     options = {"batch_size": 2, "group_size": 2, "renderer": {"name": "qwen3"}}
     with proxy(tiny_server, speak) as between:

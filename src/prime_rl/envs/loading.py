@@ -37,8 +37,7 @@ def load_env(source: SourceConfig) -> vf.Env:
     try:
         config = loaders.resolve_env_config(_with_local_defaults(source.env or _env_of_table(source)))
         _refuse_own_sampling(config)
-        (env := loaders.load_environment(config)).source_config = source
-        return env
+        return loaders.load_environment(config)
     except ValidationError as error:
         problems = (f"env.{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
         raise UserError(f"The source {source.name!r} is not valid: {'; '.join(problems)}") from error

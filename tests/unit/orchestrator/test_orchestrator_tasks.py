@@ -15,14 +15,16 @@ from prime_rl.configs.sources import SourceConfig
 from prime_rl.envs.loading import load_env
 from prime_rl.errors import UserError
 from prime_rl.guards import fingerprint
-from prime_rl.models.chat import Chat
 from prime_rl.orchestrator import process
 from prime_rl.orchestrator.environments import interception
 from prime_rl.orchestrator.environments.conversation import Conversation
-from prime_rl.orchestrator.environments.sources import check_sources
+from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks
 from prime_rl.orchestrator.groups import Source
+from prime_rl.orchestrator.prompts import load_tasks
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.run import Run
 
 REVERSE_TEXT = {"id": "reverse-text", "prompts": {"generate": {"count": 300}, "eval_fraction": 0.2}}
 
@@ -40,6 +42,10 @@ def source(name="a", ratio=1, count=20, prompt="prompt {}"):
                 yield vf.Task(Data(prompt=prompt.format(n), secret=n))
 
     return Source(name, ratio, SimpleNamespace(taskset=Numbers(vf.TasksetConfig())))
+
+
+def check(config, folder, renderer=None):
+    load_tasks(config, Run(RunFolder(folder), ModelConfig(), 1, 2048), renderer, trains=True)
 
 
 def take(stream, count):
@@ -118,9 +124,9 @@ def test_reverse_text_evals_on_its_held_out_split_and_runs_on_this_machine():
         ({"taskset": REVERSE_TEXT, "agent": {"sampling": {"temperature": 0.5}}}, "env.agent.sampling.temperature"),
     ],
 )
-def test_a_mistake_in_a_source_is_named(env, complaint):
+def test_a_mistake_in_a_source_is_named(tmp_path, env, complaint):
     with pytest.raises(UserError, match=complaint):
-        check_sources(OrchestratorConfig(train={"source": [{"name": "mine", "env": env}]}))
+        check(OrchestratorConfig(train={"source": [{"name": "mine", "env": env}]}), tmp_path)
 
 
 def test_a_taskset_with_tools_gets_a_harness_that_can_call_them_and_needs_a_renderer_that_has_them(
@@ -130,7 +136,7 @@ def test_a_taskset_with_tools_gets_a_harness_that_can_call_them_and_needs_a_rend
         "import verifiers.v1 as vf\n"
         "__all__ = ['Tooled']\n"
         "class Tooled(vf.Taskset):\n"
-        "    load = list\n"
+        "    def load(self): return [vf.Task(vf.TaskData(prompt='p'))]\n"
         "    toolsets = classmethod(lambda cls, config: [])\n"
     )
     env = load_env(SourceConfig(name="t", env={"taskset": {"id": str(tmp_path / "tooled.py")}}))
@@ -139,7 +145,7 @@ def test_a_taskset_with_tools_gets_a_harness_that_can_call_them_and_needs_a_rend
         train={"source": [{"name": "t", "env": {"taskset": {"id": str(tmp_path / "tooled.py")}}}]}
     )
     with pytest.raises(UserError, match=r"has tools.* qwen3,"):
-        check_sources(config, Chat(ModelConfig(name=str(tiny_model)), RendererConfig()))
+        check(config, tmp_path, Renderer(RendererConfig(), ModelConfig(name=str(tiny_model))))
 
 
 def taskset_file(path, name):

@@ -22,7 +22,8 @@ class Scoring:
     def __init__(self, rewards: Rewards, task: TableTask, asked: ScoreGroup, renderer: Renderer) -> None:
         async def run() -> Scores:
             current_scoring.set(self)
-            texts, state = list(map(renderer.text, asked.token_ids)), TrainerState(asked.version, asked.max_steps)
+            texts = [renderer.text(ids, task) for ids in asked.token_ids]
+            state = TrainerState(asked.version, asked.max_steps)
             return await rewards.score(Replies(task.example, texts, asked.token_ids, state))
 
         self.running = asyncio.create_task(run())

@@ -73,11 +73,7 @@ class WorkerLost(Exception):
 class Workers:
     """Make it before any of the user's code is loaded or an event loop starts, and use it within `running`."""
 
-    def __init__(self, config: OrchestratorConfig, renderer: Renderer, run: Run, *old) -> None:
-        if old:
-            self._old = [Source("", 1, env, config=env.source_config) for env in config]
-            config = OrchestratorConfig(env_timeout_s=old[1], concurrency={"env_workers": old[2]})
-            renderer, run = run, old[0]
+    def __init__(self, config: OrchestratorConfig, renderer: Renderer, run: Run) -> None:
         require_supported_verifiers()
         self._config, self._renderer = config, renderer
         self._seq_len, self._max_steps, self._start_timeout_s = run.seq_len, run.max_steps, run.wait_timeout_s
@@ -91,10 +87,10 @@ class Workers:
         self._lone_workers: dict[_Worker, Load] = {}
 
     @asynccontextmanager
-    async def running(self, sources: Iterable[Source] = ()) -> AsyncIterator[None]:
+    async def running(self, sources: Iterable[Source]) -> AsyncIterator[None]:
         close_s: float = HURRIED_CLOSE_S
         try:
-            for source in sources or self._old:
+            for source in sources:
                 env, taskset = id(source.env), source.env.taskset
                 columns = taskset.table.columns if isinstance(taskset, TableTaskset) else None
                 self._loads[env] = Load(env, cloudpickle.dumps(source.config), columns)

@@ -148,7 +148,7 @@ def _evals_of(arm: Arm, step: int, metric: str) -> list[tuple[StoredRun, int]]:
 
 
 def _objection_to_evals(evals: Sequence[Scored], reward: HeldOutReward) -> str | None:
-    if _unlike_rewards([each.run.reward_settings(in_evals=True) for each in evals], reward.source):
+    if _unlike_rewards(list(map(_reward_settings, evals)), reward.source):
         return f"the evals have different `rewards`. {SCORE_ANEW} Give both the same rewards."
     recorded = [inputs for each in evals if (inputs := inputs_of_eval(each.run.launches, each.step))]
     if unlike := sorted({name for pair in combinations(recorded, 2) for name in unlike_scoring(*pair)}):
@@ -156,6 +156,14 @@ def _objection_to_evals(evals: Sequence[Scored], reward: HeldOutReward) -> str |
     if any(not each.by_prompt and each.run.evals.omits_failures(each.step, reward.metric) for each in evals):
         return f"an eval left out its failed rollouts, and has no record of which they were. {SCORE_ANEW}"
     return None
+
+
+def _reward_settings(scored: Scored) -> dict[str, list[dict[str, Any]]]:
+    """The run's config has those of its last launch, with marks that are comparable between machines."""
+    run, inputs = scored.run, inputs_of_eval(scored.run.launches, scored.step)
+    return (
+        inputs.rewards if inputs and inputs.rewards != run.launches[-1].rewards else run.reward_settings(in_evals=True)
+    )
 
 
 def _unlike_rewards(settings: Sequence[Mapping[str, list[dict[str, Any]]]], source: str = "") -> bool:

@@ -95,6 +95,8 @@ class StoredRun:
         flat.pop("trainer.model", None)  # empty without LoRA, where the keys of `lora` already show the difference
         if sampling := train_sampling(self.settings):
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
+        if isinstance(self.config, ServerOnlyConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
+            flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}
 
     def reward_settings(self, *, in_evals: bool) -> dict[str, list[dict[str, Any]]]:

@@ -28,7 +28,7 @@ CHOICE_KEY = re.compile(  # within those tables, the choices that users compare 
     re.VERBOSE,
 )
 URL = re.compile(  # a `Path` keeps only one of the two slashes
-    r"""(?P<scheme>\w://|https?:/(?!/)) (?:(?P<login>[^\s/?:\[]+:(?!\d+[/?])\S+|[^\s/?]+)@)?
+    r"""(?P<scheme>\w://|https?:/(?!/)) (?:(?P<login>[^\s/?:\[]+:(?!\d+[/?])\S{1,256}|[^\s/?]+)@)?
     (?P<place>[^\s?#]*) (?:[?#](?P<query>\S*[^\s'".,;:)]))?""",
     re.VERBOSE,
 )

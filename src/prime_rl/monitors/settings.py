@@ -5,7 +5,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from prime_rl.configs.sampling import TrainSamplingConfig
-from prime_rl.configs.secrets import hide_secrets as hide_secrets
 
 
 def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:

@@ -129,6 +129,7 @@ def sync_command(run: "wandb.Run") -> str:
 
 def run_session(job_type: str, work: Callable[["wandb.Run", WandbJob, Parent], None]) -> NoReturn:
     os.nice(5)
+    sync = None
     try:
         job = msgspec.json.decode(sys.stdin.buffer.readline(), type=WandbJob)
         parent = Parent()
@@ -146,6 +147,8 @@ def run_session(job_type: str, work: Callable[["wandb.Run", WandbJob, Parent], N
             tell(f"W&B ran offline. To upload: {sync}")
     except BaseException as error:
         traceback.print_exc()
+        if sync:  # the route may have been lost on the way
+            tell(f"To upload what was recorded: {sync}")
         tell(f"{FAILURE_PREFIX}{(str(error) or type(error).__name__).rstrip('.')[:300]}")
         leave(1)
     leave(0)

@@ -155,6 +155,24 @@ def test_other_settings_of_a_reward_leave_no_verdict(tmp_path, reward, verdict):
     assert [each.verdict for each in compared(tmp_path).differences] == [verdict]
 
 
+def test_a_run_is_not_ahead_of_its_start_by_another_weight(tmp_path):
+    def launch(weight, **keys):
+        return Inputs(rewards={"a": [{"function": "a.py:f", "weight": weight, "kwargs": {}, "name": None}]}, **keys)
+
+    store_arm(tmp_path, "a", {0: 0.1, 4: 0.8}, seeds=[0], overrides=rewarded(weight=2))
+    for first, verdict in {1.0: "no verdict", 2.0: "ahead"}.items():
+        record(tmp_path / "a-0", launch(first), launch(2.0, start_step=2, earlier_evals=[0]))
+        assert compared(tmp_path, baseline_step=0).differences[0].verdict == verdict
+
+
+def test_an_evals_limit_that_follows_trainings_is_remarked_on(tmp_path):
+    for limit in (10, 20):
+        orchestrator = rewarded()["orchestrator"] | {"eval": {}}
+        orchestrator["train"]["sampling"] = {"max_completion_tokens": limit}
+        store_lone(tmp_path / str(limit), 0.1, overrides={"orchestrator": orchestrator})
+    assert "weights do: orchestrator.eval.sampling.max_completion_tokens." in said(compared(tmp_path))
+
+
 def test_training_rewards_are_not_compared_across_an_edit(tmp_path):
     for seed in range(3):
         for name, level in {"1": 0.1, "2": 0.6 + seed / 100}.items():

@@ -177,6 +177,25 @@ def test_stored_transcripts_open_whole(rollouts):
         assert all(json.loads(old).items() <= json.loads(new).items() for old, new in zip(written, read, strict=True))
 
 
+def test_stored_transcripts_of_version_2_open_with_each_row_and_prompt(rollouts):
+    """Those of real runs. Every release must open them."""
+    folder = RunFolder(STORED / "transcripts_v2")
+    played = read_transcripts(folder.transcript(1))
+    assert [(each.task["prompt"], each.messages[0]["content"], len(each.messages)) for each in played] == [
+        *[("Slip.", "Slip.", 2)] * 4,
+        *[("Add.", "Add.", 4)] * 4,
+    ]
+    scored = read_transcripts(folder.transcript(0, is_eval=True))
+    assert [each.sampling for each in scored] == [""] * 6 + ["greedy"] * 3
+    assert all(each.messages[0]["content"] == f"Count to {each.task['answer']}." for each in scored)
+    for step, is_eval in stored_transcripts(folder):
+        written = folder.transcript(step, is_eval=is_eval).read_text().splitlines()
+        read = rollouts(folder.path, f"--step {step} --json").splitlines()
+        for old, new in zip(map(json.loads, written), map(json.loads, read), strict=True):
+            assert new["messages"][old.pop("shared_messages", 0) :] == old.pop("messages")
+            assert (old.pop("shared_task", False) or "task" in old) and old.items() <= new.items()
+
+
 def test_what_is_written_is_read_back_whatever_a_groups_rollouts_share(tmp_path):
     rng, path = random.Random(0), tmp_path / "step.jsonl"
 

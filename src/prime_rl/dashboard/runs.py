@@ -33,7 +33,7 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
-    step: int  # at which it finished, or else the last that was logged
+    step: int | None  # at which it finished, or else the last that was logged. None if that can't be read
     written: float  # when the run last wrote something that the page shows, in seconds since 1970
     max_steps: int | None
     finished: bool
@@ -125,7 +125,7 @@ def _colors_of_arms(runs: dict[str, RunFolder]) -> dict[str, Color]:
 def progress(folder: RunFolder) -> Progress:
     """Whatever is wrong with the run's files is among its `problems`, and keeps no other run from being shown."""
     written = max(map(_modified, (folder.marker, folder.metrics, folder.transcripts, folder.reports)))
-    settings, info, logged = settings_of(folder), RunInfo(prime_rl_run_id=""), None
+    settings, info = settings_of(folder), RunInfo(prime_rl_run_id="")
     problems = [settings.problem] if settings.problem else []
     try:
         info = read_record(folder.marker, RunInfo)
@@ -135,13 +135,15 @@ def progress(folder: RunFolder) -> Progress:
     end = info.finished_step if info.early_finish or (info.finished_step or 0) >= (settings.max_steps or 0) else None
     try:
         logged = _last_step(folder.metrics)
+    except OSError as error:
+        problems.append(f"Can't read {folder.metrics}: {error.strerror}")
+        step = end
+    else:
         if (logged, end) == (0, 1):  # `evals` of the starting model alone, which counts as one step
             end = 0
         if end is not None and (logged or 0) < end:
             problems.append(f"{folder.metrics} has no whole line for the steps after {logged or 0}.")
-    except OSError as error:
-        problems.append(f"Can't read {folder.metrics}: {error.strerror}")
-    step = (logged or 0) if end is None else end
+        step = (logged or 0) if end is None else end
     return Progress(step, written, settings.max_steps, end is not None, info.early_finish, problems)
 
 

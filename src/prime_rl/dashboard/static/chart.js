@@ -46,16 +46,16 @@ function reading({ run, color, value, error, isChosen }) {
     h("span", number(value), error != null && ` ± ${number(error)}`));
 }
 
-/** Shows the values at one step, or with no points, nothing. `drag` is the stretch that a drag has covered. */
+/** Shows the values at one step, or with no points, nothing. A pointer also gives the stretch of its `drag`. */
 function readout({ x, y }, cursor, tip) {
   return (found = [], drag = null) => {
-    const step = found[0]?.step;
+    const [step, how] = [found[0]?.step, drag ? "click to open" : "arrows move, Enter opens"];
     fill(cursor, step != null && [
       drag && svg("rect.drag", { x: drag.from, width: drag.to - drag.from, y: BOX.top, height: FLOOR - BOX.top }),
       svg("line.cursor", { x1: x(step), x2: x(step), y1: BOX.top, y2: FLOOR }),
       found.map((at) => svg("circle", { cx: x(step), cy: y(at.value), r: at.isChosen ? 5 : 3, "--run": at.color })),
     ]);
-    fill(tip, step != null && [h("div.soft", `Step ${step} · click or press Enter to open`), found.map(reading)]);
+    fill(tip, step != null && [h("div.soft", `Step ${step} · ${how}`), found.map(reading)]);
     if (step != null) placeInSight(tip);
   };
 }

@@ -1,6 +1,6 @@
 // Which run is drawn in which colour. No two that are overlaid look alike, and none changes while it is shown.
 
-const SHADES = ["black 42%", "white 50%", "black 20%", "white 28%", "black 60%", "white 68%"];
+const SHADES = ["black 32%", "white 48%", "black 16%", "white 25%", "black 45%", "white 66%"];
 const given = new Map(); // to each run that is shown: its family, its hue's place in the palette, and its shade
 
 function choose({ number, family }, hues) {

@@ -8,7 +8,7 @@ import { ask, changeDetector, go, link, readState, Refusal, stepKeys } from "./s
 const RUNS_AT_FIRST = 8;
 const SMOOTHING = { "": "No smoothing", 0.6: "Smoothing 0.6", 0.9: "Smoothing 0.9", 0.99: "Smoothing 0.99" };
 const SCALES = { "": "Linear scale", 1: "Log scale where wide" };
-const KEY = "Click a point, or use the arrow keys and Enter, to read its rollouts. Drag to zoom. A band is one standard error.";
+const KEY = "Click a point to read its rollouts. Drag to zoom. A band is one standard error.";
 const EVAL_METRIC = /^(time\/)?eval\b/;
 
 /** A box that puts `name` in or out of a list in the address. */
@@ -24,11 +24,12 @@ function toggle(key, chosen, name, label) {
 }
 
 function status({ step, max_steps, finished, early_finish, written }) {
-  if (finished && early_finish) return `Finished early, at step ${step} of ${max_steps ?? "more"}`;
-  if (finished) return `Finished at step ${step}`;
+  const place = `${step}${max_steps ? ` of ${max_steps}` : ""}`;
+  if (step == null) return "";
+  if (finished) return early_finish ? `Finished early, at step ${place}` : `Finished at step ${step}`;
   const date = new Date(written * 1000);
   const style = date.toDateString() === new Date().toDateString() ? { timeStyle: "short" } : { dateStyle: "short" };
-  return `Step ${step}${max_steps ? ` of ${max_steps}` : ""} · updated ${date.toLocaleString([], style)}`;
+  return `Step ${place} · updated ${date.toLocaleString([], style)}`;
 }
 
 function runEntry(run, chosen, { color, problem } = {}) {

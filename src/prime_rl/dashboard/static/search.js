@@ -27,8 +27,8 @@ function progress({ steps, left, total, incomplete }) {
 }
 
 function whyIncomplete({ incomplete }) {
-  return incomplete > 0 && notice(`The transcripts of ${number(incomplete)} are deleted, damaged or were never written, `
-    + "so only the few rollouts that are left of them were searched. "
+  return incomplete > 0 && notice("Where transcripts are deleted, damaged or were never written, "
+    + "only the few rollouts that are left can be searched. "
     + "A run keeps transcripts within `orchestrator.transcripts.max_bytes`.");
 }
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from prime_rl.dashboard.steps import Step
-from prime_rl.monitors.console import shortened
+from prime_rl.errors import shortened
 from prime_rl.rollouts.messages import ShownMessage, as_text
 from prime_rl.rollouts.selection import Selection, find
 from prime_rl.rollouts.transcripts import Transcript

@@ -41,7 +41,7 @@ class Totals(msgspec.Struct, frozen=True):
     rollouts: int
     groups: int
     reward: float | None  # the mean, as its curve has it
-    failed_score: float | None  # the least that an eval has scored a failed rollout, if it has any
+    failed_score: float | None  # the least that a dropped rollout has scored, in an eval that has any
     rewards: dict[str, float | None]
     no_signal: float | None  # a share of the groups. This and the next are None where the step doesn't tell
     truncated: float | None
@@ -77,20 +77,32 @@ class StepPage(msgspec.Struct, frozen=True):
     groups: list[GroupRow]
 
 
+@dataclass
+class _Score:
+    reward: float
+    rewards: dict[str, float]  # its parts
+
+
 @dataclass(frozen=True)
 class _Group:
     rollouts: dict[int, Transcript]  # by index
     matching: list[int]  # in the listing's order
     has_teacher: bool
-    failed_score: float | None  # of each dropped rollout, in an eval that counts them
+    failure: _Score | None  # of each dropped rollout, in an eval that counts them
 
     @property
     def first(self) -> Transcript:
         return next(iter(self.rollouts.values()))
 
     @property
+    def counted(self) -> list[Transcript | _Score]:
+        """What its means are taken over."""
+        scores = (self.failure if each.dropped else each for each in self.rollouts.values())
+        return [each for each in scores if each is not None]
+
+    @property
     def reward(self) -> float | None:
-        return _mean(self.failed_score if each.dropped else each.reward for each in self.rollouts.values())
+        return _mean(each.reward for each in self.counted)
 
     @property
     def no_signal(self) -> bool | None:
@@ -108,8 +120,8 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
     other, step = Place(place.step, not place.is_eval), read_step(folder, place)
     report = report_of(folder, place)
     taught = () if place.is_eval else settings_of(folder).sources_with_teachers
-    failed_scores = _failed_scores(step.transcripts, report) if place.is_eval else {}
-    groups = _groups(step.transcripts, listing, taught, failed_scores)
+    failures = _failures(step.transcripts, report) if place.is_eval else {}
+    groups = _groups(step.transcripts, listing, taught, failures)
     matched = [group for group in groups if group.matching and (listing.only != "no_signal" or group.no_signal)]
     matched.sort(key=lambda group: _rank(group, listing))
     by_sampling = defaultdict(list)
@@ -133,18 +145,23 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
     )
 
 
-def _failed_scores(transcripts: Sequence[Transcript], report: Report) -> dict[str, float]:
-    """By source and sampling: 0, or the lowest reward if that is lower. Earlier releases left failed rollouts out."""
-    if any(scores.failed is None for scores in report.scores):
+def _failures(transcripts: Sequence[Transcript], report: Report) -> dict[str, _Score]:
+    """What a dropped rollout scores in an eval, by source and sampling: 0, or the lowest reward if that is lower."""
+    if any(scores.failed is None for scores in report.scores):  # the release that made it left them out
         return {}
-    lowest = dict.fromkeys(map(source_name, transcripts), 0.0)
+    failures = {source_name(each): _Score(0.0, {}) for each in transcripts}
     for each in transcripts:
-        lowest[source_name(each)] = min([lowest[source_name(each)], *_rewards([each])])
-    return lowest
+        if not each.dropped:
+            lowest = failures[source_name(each)]
+            lowest.reward = min(lowest.reward, each.reward or 0.0)
+            lowest.rewards |= {
+                name: min(lowest.rewards.get(name, 0.0), part or 0.0) for name, part in each.rewards.items()
+            }
+    return failures
 
 
 def _groups(
-    transcripts: Sequence[Transcript], listing: Listing, taught: Container[str], failed_scores: Mapping[str, float]
+    transcripts: Sequence[Transcript], listing: Listing, taught: Container[str], failures: Mapping[str, _Score]
 ) -> list[_Group]:
     selection = Selection(
         text=listing.q,
@@ -162,7 +179,7 @@ def _groups(
         source = source_name(next(iter(rollouts.values())))
         matching = [index for index, each in rollouts.items() if selection.holds(each)]
         matching.sort(key=lambda index: selection.rank(transcripts[index]))
-        groups.append(_Group(rollouts, matching, source in taught, failed_scores.get(source)))
+        groups.append(_Group(rollouts, matching, source in taught, failures.get(source)))
     return groups
 
 
@@ -198,14 +215,14 @@ def _totals(groups: Sequence[_Group], place: Place, report: Report, listing: Lis
         metric, mean = HeldOutReward(sampling, source).metric, _mean(group.reward for group in groups)
     else:
         metric, mean = f"train/{source}/reward/mean" if source else REWARD, _mean(rewards)
-    with_failures = (group for group in groups if any(each.dropped for each in group.rollouts.values()))
+    counted = [each for group in groups for each in group.counted]
     return Totals(
         sampling=sampling,
         rollouts=len(rollouts),
         groups=len(groups),
         reward=report.metrics.get(metric, mean),  # the transcripts may be pruned
-        failed_score=min((each.failed_score for each in with_failures if each.failed_score is not None), default=None),
-        rewards={name: _mean(each.rewards.get(name) for each in scored) for name in parts},
+        failed_score=min((each.reward for each in counted if isinstance(each, _Score)), default=None),
+        rewards={name: _mean(each.rewards.get(name) for each in counted) for name in parts},
         no_signal=_mean(group.no_signal for group in groups),
         truncated=_mean(each.finish_reason == "length" for each in scored if each.finish_reason),
         dropped=Counter(each.dropped for each in rollouts if each.dropped),

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from prime_rl.monitors.console import printable, printable_lines, shortened
+from prime_rl.errors import shortened
+from prime_rl.monitors.console import printable, printable_lines
 from prime_rl.rollouts.messages import ShownMessage, as_json
 from prime_rl.rollouts.transcripts import Message, Transcript
 from prime_rl.run.folder import RunFolder

@@ -219,11 +219,12 @@ def test_an_eval_has_a_mean_for_each_sampling_in_which_a_failure_scores_the_lowe
         return {each.sampling: each.reward for each in shown.totals}, [group.reward for group in shown.groups]
 
     failed = {"reward": None, "dropped": "error"}
-    played = [transcript(0, "", 1), transcript(0, "", **failed), transcript(1, "", -3), transcript(1, "", 2)]
+    played = [transcript(0, "", 1, rewards={"a": 1}), transcript(0, "", **failed)]
+    played += [transcript(1, "", reward, rewards={"a": reward}) for reward in (-3, 2)]
     played += [transcript(2, "", 1, sampling="greedy"), transcript(3, "", sampling="greedy", **failed)]
     write_transcripts(folder.transcript(3, is_eval=True), played)
     assert means() == ({"": -0.75, "greedy": 0.5}, [-1, -0.5, 1, 0])
-    assert [each.failed_score for each in page(folder, 3, True).totals] == [-3, 0]
+    assert [(each.failed_score, each.rewards) for each in page(folder, 3, True).totals] == [(-3, {"a": -0.75}), (0, {})]
     write_report(folder, 3, "eval", {}, scores=[EvalScores("sums", "", {})])  # of a release that left failures out
     assert means() == ({"": 0.25, "greedy": 1}, [1, -0.5, 1, None])
 

@@ -91,7 +91,8 @@ def regex(
     if column is None:
         return [float(bool(found)) for found in matches]
     said = [_answer_in(found[-1]) if found else "" for found in matches]
-    return exact_match(said, column, as_text=as_text, **columns | {"prompts": None})
+    columns.pop("prompts", None)  # `said` is past the reasoning that they may open
+    return exact_match(said, column, as_text=as_text, **columns)
 
 
 BUILT_IN = {function.__name__: function for function in (exact_match, last_number, math_answer, regex)}

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from prime_rl.configs.commands import SFTConfig, TrainingConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.custom.function import LoadedFunction
 from prime_rl.data import reverse_text
 from prime_rl.data.conversations import asked_in
 from prime_rl.data.demonstrations import validation_set
@@ -57,6 +58,9 @@ class _Checker:
         from prime_rl.custom.reward_trial import try_rewards
 
         train, evals = self.config.orchestrator.sources()
+        for function in (reward.function for source in (*train, *evals) for reward in source.rewards):
+            if not function.isidentifier():  # first, since a table may be one that a dry run can't read
+                LoadedFunction(f"reward `{function}`", function)
         for source in (*train, *evals):
             if source.data:
                 table, name = load_table(source.data), table_name(source, is_eval=source not in train)

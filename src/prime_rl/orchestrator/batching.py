@@ -55,8 +55,10 @@ class Batcher:
             self._finish(groups)
             return 0
         if not self._config.refill:
+            if not any_trained:
+                return size
             fitting = plays_of([group for group in groups if not (group.is_stale or group.is_too_long)])
-            return min(size - fitting, budget) if any_trained else size
+            return min(size - fitting, budget) if any(group.is_too_long for group in groups) else 0
         missing = size - plays_of([group for group in groups if self.has_signal(group)])
         if missing > 0 >= budget:
             logger.warning(

@@ -261,7 +261,7 @@ def test_their_nodes_become_our_job(load, caplog, tmp_path, monkeypatch):
 
 def test_defaults_that_differ_are_named_and_can_be_taken(load, caplog):
     text = f"max_steps = 5\nseq_len = 4096\norchestrator.group_size = 4\n[orchestrator.eval]{SOURCE}"
-    text += "sampling.max_completion_tokens = 99\nenv.agent.runtime.type = 'subprocess'"
+    text += "sampling.max_completion_tokens = 99"
     ours = load(text)
     assert "  orchestrator.eval.sampling.max_completion_tokens is unset here, and unbounded there" in caplog.text
     named = left_out(caplog)

@@ -1,3 +1,4 @@
+import socket
 import zlib
 
 import numpy as np
@@ -13,6 +14,7 @@ from prime_rl.rollouts.batch import Batch, Rollout, read_batch, write_batch
 from prime_rl.run.checkpoints import prune_checkpoints
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.waiting import wait_until
+from prime_rl.transport.ports import LOOPBACK, hold_port
 
 ROWS = [[3, 7], list(range(0, 4000, 2))]
 
@@ -84,3 +86,15 @@ def test_a_record_from_a_newer_release_is_refused(tmp_path):
 def test_a_wait_ends_by_saying_who_waited_for_what(tmp_path):
     with pytest.raises(UserError, match=r"The trainer waited 0\.01 s for batch 3"):
         wait_until(lambda: False, RunFolder(tmp_path), "trainer", "batch 3", 0.01)
+
+
+def test_no_other_program_gets_a_port_that_is_held_for_a_server():
+    with hold_port(LOOPBACK) as holder:
+        address = holder.getsockname()
+        with pytest.raises(OSError, match="already in use"):
+            socket.create_server(address)
+        with pytest.raises(ConnectionRefusedError):  # so a client knows that the server is not up
+            socket.create_connection(address)
+        for _ in range(2):  # it may be restarted
+            with socket.create_server(address, reuse_port=True) as server, socket.create_connection(address):
+                server.accept()[0].close()

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from prime_rl.configs.commands import SFTConfig, TrainingConfig
+from prime_rl.configs.secrets import scrub
 from prime_rl.errors import UserError
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.launcher.claim import write_config
@@ -78,9 +79,9 @@ def preflight(
         run_to_its_end(replace(process, env={**process.env, **variables}), folder, config.wait_timeout_s)
         findings = read_record(findings_path(folder), Findings)
         if findings.error:
-            raise UserError(findings.error)
+            raise UserError(scrub(findings.error))
         if not downloads and folder.notices.exists():  # a run that starts now will have them again
-            say(folder.notices.read_text().rstrip())
+            say("\n".join(dict.fromkeys(folder.notices.read_text().splitlines())))
     return findings
 
 

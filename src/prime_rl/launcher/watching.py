@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from prime_rl.configs.commands import CommandConfig, RLConfig, SFTConfig
+from prime_rl.configs.secrets import scrub
 from prime_rl.launcher.children import POLL_S, Process, supervising
 from prime_rl.monitors.evals import EvalsMonitor
 from prime_rl.monitors.monitor import Monitor
@@ -62,7 +63,7 @@ def follow(
         while not children.done:
             notices = folder.notices.read_text().split("\n")[:-1] if folder.notices.exists() else []
             for notice in notices[notices_said:]:
-                monitor.say(notice)
+                monitor.say(scrub(notice))
             step, notices_said = monitor.poll(), len(notices)
             for news in children.check(step, servers_have_worked=step > start_step):
                 monitor.say(news)

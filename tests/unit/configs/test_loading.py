@@ -93,7 +93,13 @@ def test_an_arm_is_dropped_by_a_flag_or_a_later_file(tmp_path):
 
 
 @pytest.mark.parametrize("model", [ServerOnlyConfig, TrainerOnlyConfig])
-@pytest.mark.parametrize("flags", ["--seq-len 128 --orchestrator.train.sampling.max-completion-tokens 128", f"--inference.logprobs raw {SAMPLING}.top-p 0.9"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--seq-len 128 --orchestrator.train.sampling.max-completion-tokens 128",
+        f"--inference.logprobs raw {SAMPLING}.top-p 0.9",
+    ],
+)
 def test_the_orchestrators_rules_do_not_stop_a_command_that_runs_none(model, flags):
     assert load_config(model, flags.split()) != model()
     with pytest.raises(UserError, match="orchestrator"):

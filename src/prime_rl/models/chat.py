@@ -20,7 +20,7 @@ from prime_rl.errors import UserError
 from prime_rl.models.folder import origin
 from prime_rl.models.growing_text import GrowingText
 from prime_rl.models.proof import LeftOut, Proof
-from prime_rl.models.reasoning import CLOSE, OPEN, QUESTION, ReasoningFormat
+from prime_rl.models.reasoning import ANSWER, CLOSE, OPEN, QUESTION, REPLY, ReasoningFormat
 from prime_rl.models.template import CALL, ChatTemplate, RawText
 from prime_rl.models.tokenizer import Tokenizer, encode, load_tokenizer, named_end_tokens, source_folder
 
@@ -132,27 +132,16 @@ class Chat:
             self._template.write(self._with_reasoning_fields(messages), tools, False)
 
     def render_turn(self, messages: Messages, tools: Tools = None) -> tuple[list[int], list[int]]:
-        """The prompt for the last message, and what a model writes after that prompt to give it."""
-        *history, answer = self._with_reasoning_fields(messages)
-        prompt_ids, reasoning, thought = self._ids(history, tools, True), self._reasoning(), ""
-        if reasoning.writes or reasoning.strips or self._opening(prompt_ids):
-            if answer["content"].lstrip().startswith(OPEN) and CLOSE not in answer["content"]:
-                raise ValueError(f"an answer opens its reasoning with {OPEN}, and never closes it")
-            thought, answer = ("", answer) if reasoning.writes else reasoning.detached(answer)
-        whole_ids = self._ids([*history, answer], tools, False)
-        if whole_ids[: len(prompt_ids)] == prompt_ids and not thought:
-            return prompt_ids, whole_ids[len(prompt_ids) :]
-        # Also where a token spans the boundary, which it can't when the model is prompted.
-        text = reasoning.continuation(self.decode(prompt_ids), self.decode(whole_ids), thought)
-        if text is not None:
-            return prompt_ids, encode(self.tokenizer, text)
-        # An answer changes how some templates write the history: gpt-oss's drops its reasoning, and Mistral's the
-        # system message. The answer itself is the same after any history.
-        if history != [QUESTION]:
-            short_prompt_ids, answer_ids = self.render_turn([QUESTION, messages[-1]])
-            if short_prompt_ids[-1] == prompt_ids[-1]:
-                return prompt_ids, answer_ids
-        raise ValueError("it does not write the answer after its own prompt, which is what a model is given")
+        """The prompt for the last message, and what a model writes after that prompt to give it and stop.
+
+        What follows the end token, such as a newline or a second end token, is the template's and never sampled.
+        """
+        prompt_ids, answer = self._turn(messages, tools)
+        if not (ends := [index for index, token in enumerate(answer) if token in self.stop_token_ids]):
+            return prompt_ids, [*answer, self._missing_end("tool_calls" in messages[-1])]
+        while len(ends) > 1 and not self.decode(answer[ends[-2] + 1 : ends[-1]]).strip():
+            ends.pop()
+        return prompt_ids, answer[: ends[-1] + 1]
 
     def bridge(
         self,
@@ -219,17 +208,48 @@ class Chat:
             settings = self._config.model_copy(update=filled).for_renderer(self.name)
         self._renderer, self.proof = renderers.create_renderer(tokenizer, settings), Proof(self._written)
         self._reasoning, self._markers = cache(self._find_reasoning), cache(self._find_markers)
-        self._unshown = cache(self._find_unshown)
+        self._unshown, self._missing_end = cache(self._find_unshown), cache(self._find_missing_end)
 
     def _variant(self, variables: str) -> "Chat":
         variant = copy.copy(self)
         variant._configure(json.loads(variables))
         return variant
 
+    def _turn(self, messages: Messages, tools: Tools) -> tuple[list[int], list[int]]:
+        *history, answer = self._with_reasoning_fields(messages)
+        prompt_ids, reasoning, thought = self._ids(history, tools, True), self._reasoning(), ""
+        if reasoning.writes or reasoning.strips or self._opening(prompt_ids):
+            if answer["content"].lstrip().startswith(OPEN) and CLOSE not in answer["content"]:
+                raise ValueError(f"an answer opens its reasoning with {OPEN}, and never closes it")
+            thought, answer = ("", answer) if reasoning.writes else reasoning.detached(answer)
+        whole_ids = self._ids([*history, answer], tools, False)
+        if whole_ids[: len(prompt_ids)] == prompt_ids and not thought:
+            return prompt_ids, whole_ids[len(prompt_ids) :]
+        # Also where a token spans the boundary, which it can't when the model is prompted.
+        text = reasoning.continuation(self.decode(prompt_ids), self.decode(whole_ids), thought)
+        if text is not None:
+            return prompt_ids, encode(self.tokenizer, text)
+        # An answer changes how some templates write the history: gpt-oss's drops its reasoning, and Mistral's the
+        # system message. The answer itself is the same after any history.
+        if history != [QUESTION]:
+            short_prompt_ids, answer_ids = self._turn([QUESTION, messages[-1]], None)
+            if short_prompt_ids[-1] == prompt_ids[-1]:
+                return prompt_ids, answer_ids
+        raise ValueError("it does not write the answer after its own prompt, which is what a model is given")
+
     def _ids(self, messages: Messages, tools: Tools, prompts: bool) -> list[int]:
         if self._template:
             return self._encode(self._template.write(messages, tools, prompts))
         return self._renderer.render_ids(list(messages), tools=tools or None, add_generation_prompt=prompts)
+
+    def _find_missing_end(self, after_a_call: bool) -> int:
+        """The end token for a template that writes none. GLM's models end a turn by beginning the next role's."""
+        answer, then = (CALL, {"role": "tool", "content": "1"}) if after_a_call else (REPLY, QUESTION)
+        following = encode(self.tokenizer, self._sample([QUESTION, answer, then], True).partition(ANSWER)[2])
+        ends = [token for token in following if token in self.stop_token_ids] or self.stop_token_ids
+        if not ends:
+            raise ValueError("neither it nor the model names an end token, so the model could not learn to stop")
+        return ends[0]
 
     def _sample(self, messages: Messages, prompts: bool) -> str:
         """The text for messages of our own. Empty if the renderer insists on others, with any exception."""
@@ -258,7 +278,7 @@ class Chat:
 
     def _find_reasoning(self) -> ReasoningFormat:
         def finished(answer: dict[str, Any]) -> str:
-            return self._sample([QUESTION, {"role": "assistant", **answer}], False)
+            return self._sample([QUESTION, REPLY | answer], False)
 
         return ReasoningFormat.of(self._sample([QUESTION], True), finished)
 

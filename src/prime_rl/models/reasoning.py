@@ -8,6 +8,7 @@ from typing import Any, Self
 OPEN, CLOSE = "<think>", "</think>"
 QUESTION = {"role": "user", "content": "zqaskqz"}
 THOUGHT, ANSWER = "zqthoughtqz", "zqanswerqz"
+REPLY = {"role": "assistant", "content": ANSWER}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from prime_rl.models.reasoning import ANSWER, QUESTION
+from prime_rl.models.reasoning import ANSWER, QUESTION, REPLY
 from prime_rl.models.tokenizer import Tokenizer, encode
 
 CALL: dict[str, Any] = {
@@ -40,7 +40,7 @@ class ChatTemplate:
         special = {text.content: n for n, text in self._tokenizer.added_tokens_decoder.items() if text.special}
         ends = []
         with suppress(Exception):  # there may be no template, or one that insists on other messages
-            after = self._after_answer({"role": "assistant", "content": ANSWER}).lstrip()
+            after = self._after_answer(REPLY).lstrip()
             ends += [token for text, token in special.items() if after.startswith(text)]
             # A template that ends no answer, such as GLM's, ends no call either: its last tag is part of the call.
             closing = [

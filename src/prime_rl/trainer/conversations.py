@@ -1,6 +1,5 @@
 """From conversations to the tokens that fine-tuning learns."""
 
-import logging
 from itertools import chain, islice, pairwise, takewhile
 
 import numpy as np
@@ -15,8 +14,6 @@ from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
 from prime_rl.models.tokenizer import Tokenizer, load_tokenizer
 from prime_rl.trainer.examples import MAX_TOO_LONG_IN_A_ROW, Example, ExampleStream
-
-logger = logging.getLogger(__name__)
 
 
 def check_demonstrations(
@@ -44,7 +41,6 @@ class Turns:
     def __init__(self, tokenizer: Tokenizer, renderer: RendererConfig, loss_mask: LossMaskConfig) -> None:
         self._chat, self._loss_mask = Chat(tokenizer, renderer, turn_by_turn=True), loss_mask
         self.end_token_ids = self._chat.stop_token_ids
-        self._warned = False
 
     def check(self, conversation: list[Message]) -> None:
         """Raise UserError if the renderer refuses it, or would drop a part. It is much quicker than `of`."""
@@ -77,7 +73,6 @@ class Turns:
             prompt_ids = chat.render(history, messages.tools)
         else:
             prompt_ids, answer = chat.render_turn(messages[: new.stop + 1], messages.tools)
-            answer = self._up_to_its_end(answer)
         loss_mask = (np.arange(len(prompt_ids) + len(answer)) >= len(prompt_ids)) & self._loss_mask.assistant
         for index in new:
             role = messages[index]["role"]
@@ -85,18 +80,6 @@ class Turns:
                 others = [_with_content(history, index, text) for text in ("a", "z")]
                 loss_mask[_differing(prompt_ids, [chat.render(each, messages.tools) for each in others])] = True
         return Example(np.array(prompt_ids + answer, np.int64), len(prompt_ids), loss_mask)
-
-    def _up_to_its_end(self, answer: list[int]) -> list[int]:
-        """What follows the end token, such as a newline or a second end token, is the template's and never sampled."""
-        ends = [index for index, token in enumerate(answer) if token in self._chat.stop_token_ids]
-        if not ends:
-            if not self._warned:
-                logger.warning("The chat template puts no end token after an answer: the model won't learn to stop.")
-            self._warned = True
-            return answer
-        while len(ends) > 1 and not self._chat.decode(answer[ends[-2] + 1 : ends[-1]]).strip():
-            ends.pop()
-        return answer[: ends[-1] + 1]
 
 
 def _with_content(messages: list[Message], index: int, text: str) -> list[Message]:

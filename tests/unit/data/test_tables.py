@@ -10,14 +10,18 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.demonstrations import demonstrations
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 from prime_rl.launcher.inputs import require_rl_inputs
-from prime_rl.launcher.sft import warm_start_settings
+from prime_rl.launcher.warm_start import fine_tuning_of
 from prime_rl.orchestrator.environments.conversation import opening_of
-from prime_rl.orchestrator.environments.sources import check_sources, load_sources, sources_to_evaluate
+from prime_rl.orchestrator.environments.sources import load_sources, sources_to_evaluate
 from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks, fields_of
+from prime_rl.orchestrator.prompts import load_tasks
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.run import Run
 
 ASK = [{"role": "user", "content": "2 + 2?"}]
 
@@ -145,9 +149,10 @@ def test_a_prompt_may_be_messages_in_any_format():
         ([], "has no rows"),
     ],
 )
-def test_a_table_that_cannot_be_used_is_refused_with_its_place(rows, complaint):
+def test_a_table_that_cannot_be_used_is_refused_with_its_place(rows, complaint, tmp_path):
+    config = OrchestratorConfig(train={"source": [source(write("t.jsonl", *rows))]}, eval={})
     with pytest.raises(UserError, match=complaint):
-        check_sources(OrchestratorConfig(train={"source": [source(write("t.jsonl", *rows))]}, eval={}))
+        load_tasks(config, Run(RunFolder(tmp_path), ModelConfig(), 1, 2048), None, trains=True)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +198,7 @@ def test_a_warm_start_never_sees_a_prompt_that_a_table_holds_out(remote):
     own = {"data": {"path": "sums.csv", "completion_column": "answer"}}
     hosts = {"deployment": {"remote": remote}, "inference": {"host": "0.0.0.0"}}
     config = RLConfig(warm_start=own, orchestrator={"train": {"source": [source("sums.csv")]}}, **hosts)
-    data = DemonstrationsConfig(**warm_start_settings(config, config.warm_start)["data"])
+    data = fine_tuning_of(config).data
     assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained
 
 
@@ -204,5 +209,5 @@ def test_a_held_out_row_is_not_trained_on_through_another_column():
     assert len(trained) > 70 and held and trained.isdisjoint(prompt[4:] + "?" for prompt in held)
     own = {"data": {"path": "t.csv", "prompt_column": "question", "completion_column": "answer"}}
     config = RLConfig(warm_start=own, orchestrator={"train": {"source": [train]}, "eval": {"source": [evals]}})
-    data = DemonstrationsConfig(**warm_start_settings(config, config.warm_start)["data"])
+    data = fine_tuning_of(config).data
     assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained

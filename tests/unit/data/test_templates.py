@@ -220,6 +220,18 @@ def test_an_answer_that_does_not_follow_the_templates_prompt_is_refused():
         check_demonstrations(DemonstrationsConfig(path=write(HELLO)), RendererConfig(), 64, ModelConfig(name="odd"))
 
 
+@pytest.mark.parametrize(("named", "end"), [([], "<|im_end|>"), (["<|im_start|>"], "<|im_start|>")])
+def test_an_answer_ends_though_its_template_writes_no_end_token(named, end, tmp_path):
+    model = ModelConfig(name=save_family("plain", tmp_path))
+    (tmp_path / "chat_template.jinja").write_text(FAMILIES["plain"][0].replace("<|im_end|>{{ '\\n' }}", ""))
+    tokenizer = load_tokenizer(model)
+    (tmp_path / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": tokenizer.convert_tokens_to_ids(named)})
+    )
+    (turn,) = Turns(tokenizer, RendererConfig(), LossMaskConfig()).of([ASK, LOW])
+    assert tokenizer.decode(turn.token_ids) == f"<|im_start|>user\nTide?<|im_start|>assistant\nLow.{end}"
+
+
 def test_a_template_that_forgets_the_history_is_refused():
     forgetful = save_family("plain", "forgetful")
     with open("forgetful/chat_template.jinja", "w") as file:

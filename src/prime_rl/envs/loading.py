@@ -37,6 +37,7 @@ def load_env(source: SourceConfig) -> vf.Env:
     try:
         config = loaders.resolve_env_config(_with_local_defaults(source.env or _env_of_table(source)))
         _refuse_own_sampling(config)
+        _import_plugged_functions(config.taskset.task)
         return loaders.load_environment(config)
     except ValidationError as error:
         problems = (f"env.{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
@@ -48,6 +49,13 @@ def load_env(source: SourceConfig) -> vf.Env:
 
 def _file_module(path: Path | str) -> ModuleType:
     return import_file(Path(path).resolve())
+
+
+def _import_plugged_functions(task: vf.TaskConfig) -> None:
+    """verifiers would import each in the first episode that calls it, under the event loop."""
+    for each in (*task.rewards.values(), *task.metrics.values(), *task.stops.values()):
+        if each.fn:
+            loaders.plugged_fn(each.fn)
 
 
 def _env_of_table(source: SourceConfig) -> dict[str, Any]:

@@ -120,6 +120,7 @@ def test_reverse_text_evals_on_its_held_out_split_and_runs_on_this_machine():
         ({"taskset": {"id": "nowhere/tasks.py"}}, "no file nowhere/tasks.py"),
         ({"taskset": REVERSE_TEXT | {"instructon": ""}}, "env.taskset.instructon"),
         ({"taskset": {"id": "reverse-text", "prompts": {"path": "nowhere.txt"}}}, "nowhere.txt"),
+        ({"taskset": REVERSE_TEXT | {"task": {"rewards": {"r": {"fn": "json:lods"}}}}}, "'json:lods' is not a"),
         ({"taskset": REVERSE_TEXT, "agent": {"harness": {"id": "nul"}}}, "'nul' not found"),
         ({"taskset": REVERSE_TEXT, "agent": {"sampling": {"temperature": 0.5}}}, "env.agent.sampling.temperature"),
     ],

@@ -88,12 +88,12 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
         requests.close()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         adopt_orphans()
-        if not os.fork():
+        if not (worker := os.fork()):
             _as_child(lambda: work(socket.socket(fileno=connection), Pulse.at(shared)))
-        os.close(connection)
         with suppress(ChildProcessError):
             while True:
-                os.wait()
+                if os.wait()[0] == worker:  # a pool that it forked still holds the connection, which would hide that
+                    socket.socket(fileno=connection).shutdown(socket.SHUT_RDWR)
 
     def work(connection: socket.socket, pulse: Pulse) -> None:
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -44,7 +44,7 @@ async def _try_on_all(function: RewardFunction, examples: list[Example], state: 
 def _try_once(function: RewardFunction, replies: Replies, limit_s: float) -> None:
     """One that is slow has passed."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)  # `except Exception` can't catch that
-    signal.setitimer(signal.ITIMER_REAL, limit_s)
+    signal.setitimer(signal.ITIMER_REAL, limit_s, 1)  # it repeats: a pool waits for its threads as it unwinds
     try:
         with suppress(KeyboardInterrupt):
             asyncio.run(function(replies, {}))

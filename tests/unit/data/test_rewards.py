@@ -138,6 +138,25 @@ def test_the_trial_leaves_to_the_run_what_a_made_up_reply_may_have_caused(source
     assert (tmp_path / "called").exists()
 
 
+def test_the_trial_ends_though_a_reward_hangs_in_a_pool(source):
+    code = """
+        import concurrent.futures, threading
+        def f(completions):
+            release = threading.Event()
+            try:
+                with concurrent.futures.ThreadPoolExecutor() as pool:
+                    pool.submit(release.wait, 60).result()
+            except KeyboardInterrupt as error:
+                f.interrupted_twice = isinstance(error.__context__, KeyboardInterrupt)
+                raise
+            finally:
+                release.set()
+    """
+    made = source(code)
+    try_rewards(OrchestratorConfig(train={"source": [made]}, env_timeout_s=0.2), max_steps=1)
+    assert Rewards(made.rewards, []).functions[0].function.interrupted_twice
+
+
 VERL = '{"prompt": "2 + 2?", "Reward Model": {"style": "rule", "ground_truth": "4"}}\n'
 SAVED = """prompt,answer,reward_model\n2 + 2?,"[""4"", ""four""]","{'style': 'rule', 'ground_truth': '4'}"\n"""
 FLATTENED = "prompt,reward_model.ground_truth\n2 + 2?,4\n"

@@ -9,12 +9,14 @@ import multiprocessing.util
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+POOLS_S = 2  # for process pools to end in order, since a process that is killed leaves its semaphores behind
 
 
 def adopt_orphans() -> None:
@@ -36,7 +38,10 @@ def kill_all_below(ancestor: psutil.Process) -> bool:
 
 
 def run_exit_hooks() -> None:
-    """Do what Python does as it exits, but wait for no thread or process: one of a user's may never end."""
+    """Do what Python does as it exits, but don't wait for threads and processes: a user's may never end."""
+    if pools := sys.modules.get("concurrent.futures.process"):
+        (ending := threading.Thread(target=pools._python_exit, daemon=True)).start()
+        ending.join(POOLS_S)
     end_multiprocessing = multiprocessing.util._exit_function  # type: ignore[attr-defined]
     atexit.unregister(end_multiprocessing)
     atexit._run_exitfuncs()

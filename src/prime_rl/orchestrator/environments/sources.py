@@ -14,7 +14,6 @@ from prime_rl.envs.loading import has_tools, load_env
 from prime_rl.envs.table import keep_apart
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
-from prime_rl.orchestrator.environments.tasks import eval_tasks
 from prime_rl.orchestrator.groups import Source
 
 
@@ -48,18 +47,6 @@ def sources_to_evaluate(config: OrchestratorConfig, train: Sequence[Source], nam
         )
     evals = config.eval
     return [replace(each, group_size=evals.group_size, sampling=evals.sampling, algo=AlgoConfig()) for each in scored]
-
-
-def check_sources(config: OrchestratorConfig, chat: Chat | None = None) -> None:
-    """Raise UserError if a taskset, its data or its harness can't be loaded. It needs no server."""
-    train, evals = load_sources(config)
-    if chat is not None:
-        require_tools([*train, *evals], chat)
-    for source in train:
-        if next(iter(source.env.taskset), None) is None:
-            raise UserError(f"The source {source.name!r} has no tasks to train on.")
-    for source in sources_to_evaluate(config, train, evals):
-        eval_tasks(source, 1)
 
 
 def require_tools(sources: Sequence[Source], chat: Chat) -> None:

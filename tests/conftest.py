@@ -23,7 +23,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def pytest_collection_finish():
-    gc.freeze()  # as our processes do after their imports: an orchestrator looks through all other objects as it forks
+    gc.freeze()  # as our processes do after their imports, so that no collection walks those objects again
 
 
 def pytest_runtest_setup(item):

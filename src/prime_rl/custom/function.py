@@ -15,11 +15,11 @@ from prime_rl.errors import UserError, shortened
 
 
 class LoadedFunction:
-    """Whatever is wrong with it becomes a `UserError` with its file and line."""
+    """A function, or its import path, whose faults become a `UserError` with its file and line."""
 
-    def __init__(self, title: str, import_path: str) -> None:
+    def __init__(self, title: str, function: str | Callable[..., Any]) -> None:
         self.title = title
-        self.function = self._load(import_path)
+        self.function = self._load(function) if isinstance(function, str) else function
         self.file, self.line = _definition(self.function)
 
     def fault(self, problem: str, line: int | None = None) -> UserError:
@@ -68,10 +68,11 @@ class LoadedFunction:
 
 
 class UserFunction(LoadedFunction):
-    """It takes one argument, and `kwargs`."""
+    """A custom loss or advantage, which takes one argument and `kwargs`."""
 
-    def __init__(self, role: str, import_path: str, kwargs: Mapping[str, Any]) -> None:
-        super().__init__(f"custom {role} `{import_path}`", import_path)
+    def __init__(self, role: str, function: str | Callable[..., Any], kwargs: Mapping[str, Any]) -> None:
+        name = function if isinstance(function, str) else getattr(function, "__name__", type(function).__name__)
+        super().__init__(f"custom {role} `{name}`", function)
         self.kwargs = kwargs
         if inspect.iscoroutinefunction(self.function):
             raise self.fault("must be a plain function, not `async`")

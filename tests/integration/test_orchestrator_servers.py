@@ -15,8 +15,8 @@ import pytest
 
 from prime_rl.configs.shared import RandomModelConfig, WeightBroadcastConfig
 from prime_rl.errors import UserError
+from prime_rl.orchestrator.servers.client import Affinity
 from prime_rl.orchestrator.servers.generation import Request
-from prime_rl.orchestrator.servers.pool import Affinity
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
@@ -343,7 +343,7 @@ def test_a_weight_update_has_a_time_limit_of_its_own(servers, folder, first):
             for version in (2,) if first else (1, 2):
                 await pool.serve(version)
 
-    stuck = pytest.RaisesExc(UserError, match="waited 2 s .* to load policy version 2.*`weight_broadcast.timeout`")
+    stuck = pytest.RaisesExc(UserError, match="Waited 2 s .* to load policy version 2.*`weight_broadcast.timeout`")
     with proxy(servers[0], hang) as between, pytest.RaisesGroup(stuck, flatten_subgroups=True):
         asyncio.run(check(between.url))
 
@@ -363,7 +363,7 @@ def test_a_frozen_server_ends_the_run_with_who_waits_for_what(servers, folder):
     finally:
         for process in engine:
             process.resume()
-    assert f"orchestrator waited 2 s for the server at {between.url} to get on with 1 requests" in str(failure.value)
+    assert f"Waited 2 s for the server at {between.url} to get on with 1 requests" in str(failure.value)
 
 
 def kill_at_work(server):

@@ -85,6 +85,7 @@ async def status(request: Request) -> Response:
         unproven=request.app.state.policy.unproven,
         weight_bits=weight_bits(),
         replicas=parallel.data_parallel_size_local if parallel.local_engines_only else parallel.data_parallel_size,
+        max_model_len=model.max_model_len,
     )
     return Response(msgspec.json.encode(reply), media_type="application/json")
 

@@ -50,6 +50,7 @@ class ServerStatus(msgspec.Struct, frozen=True):
     unproven: str | None = None  # why the last update could not be checked against the trainer's checksums
     weight_bits: int | None = None  # to which it rounds its matrices
     replicas: int = 1  # data-parallel engines that a request can choose from. Each has its own prefix cache
+    max_model_len: int | None = None  # tokens in a prompt and its completion together
 
 
 class Claim(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ import pytest
 from prime_rl.configs.commands import ServerOnlyConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.compatibility import check_server, needed_patches
+from prime_rl.orchestrator.servers.compatibility import Requirements
 from prime_rl.transport.wire import ServerStatus
 
 
@@ -13,6 +13,14 @@ def with_second_source(shared=1.0, **sampling):
     env = {"taskset": {"id": "reverse-text"}}
     sources = [{"name": "plain", "env": env}, {"name": "own", "env": env, "sampling": sampling}]
     return OrchestratorConfig(train={"sampling": {"top_p": shared}, "source": sources})
+
+
+def needed_patches(config, mask_path):
+    return Requirements(config.samplings(), 128).patches(mask_path)
+
+
+def check_server(url, status, config, token_count, trains=True):
+    Requirements(config.samplings(), token_count, trains=trains).check(url, status)
 
 
 def test_a_patch_is_needed_for_the_source_that_has_no_top_k_bound():

@@ -1,17 +1,14 @@
-"""Which of the run's servers are up: each is watched, lost when it fails, and let in again when it is back."""
+"""Which servers are up: each is watched, lost when it fails, and let in again when it is back."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
-from prime_rl.configs.orchestrator import ClientConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.hangs import patience
-from prime_rl.orchestrator.servers.metrics import parse_metrics, tokens_done
+from prime_rl.orchestrator.servers.metrics import tokens_done
 from prime_rl.orchestrator.servers.server import Server, ServerLost, ServerStuck
-from prime_rl.orchestrator.servers.waiting import ROLE, wait_until
-from prime_rl.run.run import Run
+from prime_rl.orchestrator.servers.timeouts import idle_timeout
 
 logger = logging.getLogger(__name__)
 
@@ -23,15 +20,14 @@ Prepare = Callable[[Server], Awaitable[bool]]
 
 
 class Roster:
-    def __init__(self, config: ClientConfig, run: Run) -> None:
-        self._config, self._run = config, run
-        self._servers = [Server(url, config) for url in run.servers]
+    def __init__(self, servers: Sequence[Server], timeout_s: float) -> None:
+        self._servers, self._timeout_s = servers, timeout_s
         self._lost = {server: asyncio.Event() for server in self._servers}
         self._frozen: set[Server] = set()
         self.up: list[Server] = []
 
     async def keep_watch(self, prepare: Prepare) -> None:
-        """Until cancelled; then the servers are free for other runs. Raises if no server can go on."""
+        """Watch the servers until cancelled, and then free them for other runs. Raises if no server can go on."""
         try:
             async with asyncio.TaskGroup() as watchers:
                 for server in self._servers:
@@ -39,11 +35,6 @@ class Roster:
                     watchers.create_task(self._keep_claim(server))
         finally:
             await asyncio.gather(*(server.close() for server in self._servers))
-
-    async def wait_for_a_server(self) -> None:
-        if not self.up:
-            what = f"a server at {' or '.join(self._run.servers)}"
-            await wait_until(self._run, lambda: bool(self.up), what, RECONNECT_S / 2)
 
     async def on_each(self, work: Callable[[Server], Awaitable[None]]) -> None:
         """Do `work` on all the servers that are up. One that fails at it is lost."""
@@ -67,7 +58,7 @@ class Roster:
     async def _is_ready(self, server: Server, prepare: Prepare) -> bool:
         try:
             # A server that is starting may accept a connection long before it answers.
-            async with patience(self._config.timeout_s, excused=lambda: server.updating):
+            async with idle_timeout(self._timeout_s, excused=lambda: server.updating):
                 return await prepare(server)
         except ServerStuck as error:
             await self._give_up(server, error)
@@ -84,40 +75,39 @@ class Roster:
                 self.lose(server, error)
 
     async def _until_lost(self, server: Server) -> None:
-        """A server with work to do must show progress: replies, or else a rising count of tokens."""
-        heard, tokens, limit_s = server.heard, None, self._config.timeout_s
+        """Return when the server is lost. While it has work, it must reply, or its count of tokens must rise."""
+        heard, tokens, limit_s = server.heard, None, self._timeout_s
         try:
-            async with patience(limit_s, excused=lambda: not server.requests or server.updating) as restart_clock:
+            async with idle_timeout(limit_s, lambda: server.updating or not server.in_flight.total()) as restart_clock:
                 while server in self.up:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._lost[server].wait(), limit_s / 4)
                     if server.heard != heard:
                         heard = server.heard
                         restart_clock()
-                    elif server.requests and server in self.up:
-                        before, tokens = tokens, tokens_done(parse_metrics(await server.metrics()))
+                    elif server.in_flight.total() and server in self.up:
+                        before, tokens = tokens, tokens_done(await server.read_metrics())
                         if before not in (None, tokens):
                             restart_clock()
         except ServerLost as error:
             self.lose(server, error)
         except TimeoutError:
-            await self._give_up(server, ServerStuck(f"to get on with {server.requests} requests", limit_s))
+            await self._give_up(server, ServerStuck(f"to get on with {server.in_flight.total()} requests", limit_s))
 
     async def _unless_lost(self, server: Server, work: Awaitable[None]) -> None:
         try:
-            async with patience(self._config.timeout_s, excused=lambda: server.updating):
+            async with idle_timeout(self._timeout_s, excused=lambda: server.updating):
                 await work
         except ServerLost as error:
             self.lose(server, error)
         except ServerStuck as error:
             await self._give_up(server, error)
         except TimeoutError:
-            await self._give_up(server, ServerStuck("to answer", self._config.timeout_s))
+            await self._give_up(server, ServerStuck("to answer", self._timeout_s))
 
     async def _give_up(self, server: Server, stuck: ServerStuck) -> None:
         message = (
-            f"The {ROLE} waited {stuck.limit_s:g} s for the server at {server.url} {stuck.task}. "
-            f"The limit is `{stuck.setting}`"
+            f"Waited {stuck.limit_s:g} s for the server at {server.url} {stuck.task}. The limit is `{stuck.setting}`"
         )
         self._frozen.add(server)
         if len(self._frozen) == len(self._servers):

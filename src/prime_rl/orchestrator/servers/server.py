@@ -1,4 +1,4 @@
-"""One inference server, as the orchestrator sees it."""
+"""The connection to one inference server."""
 
 import asyncio
 import logging
@@ -14,7 +14,6 @@ import msgspec
 
 from prime_rl.configs.orchestrator import ClientConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.hangs import patience
 from prime_rl.orchestrator.servers.generation import (
     GENERATE_ROUTE,
     Chunk,
@@ -27,6 +26,8 @@ from prime_rl.orchestrator.servers.generation import (
     parse_reply,
     server_sent_events,
 )
+from prime_rl.orchestrator.servers.metrics import Reading, parse_metrics
+from prime_rl.orchestrator.servers.timeouts import idle_timeout
 from prime_rl.rollouts.turns import Completion
 from prime_rl.transport.wire import (
     CLAIM_HEADER,
@@ -41,7 +42,6 @@ from prime_rl.transport.wire import (
     Claim,
     ServerStatus,
     WeightUpdate,
-    secret_in,
 )
 
 logger = logging.getLogger(__name__)
@@ -68,20 +68,17 @@ class _NoToken(UserError):
 
 
 class Server:
-    def __init__(self, url: str, config: ClientConfig) -> None:
+    def __init__(self, url: str, config: ClientConfig, token: str | None) -> None:
         self.url, self._config = url.rstrip("/").removesuffix("/v1"), config
-        self.vocab_size = 0
+        self.status: ServerStatus  # as last read, from the first call of `read_status` on
         self.policy_version = 0
         self.unproven: str | None = None  # why its weights are not known to be the trained ones
         self.updating = False
-        self.replicas = 1
-        self.requests = 0  # under way
-        self.requests_at: Counter[int] = Counter()  # the same, by replica
+        self.in_flight: Counter[int] = Counter()  # requests, by replica
         self.heard = 0  # replies and chunks so far: a sign of life
         self._loads: list[int] = []  # every version that it was asked to load
         self._holder = secrets.token_hex(16)
         self._claimed = self._may_be_claimed = False  # they differ while a claim awaits its answer
-        token = secret_in(TOKEN_VARIABLE)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_S),
             timeout=aiohttp.ClientTimeout(),
@@ -89,7 +86,7 @@ class Server:
         )
 
     async def close(self) -> None:
-        """Frees the server for other runs. Requests under way end with ServerLost."""
+        """Free the server for other runs. Requests in flight end with ServerLost."""
         try:
             if self._may_be_claimed:
                 with suppress(ServerLost, UserError, TimeoutError):  # then the lease runs out instead
@@ -106,30 +103,30 @@ class Server:
         except _NoToken:
             # Such a client can't load weights either. It may sample the starting ones, as any program may.
             self._claimed = self._may_be_claimed = False
-            if (other := (await self.status()).claimed_by) is not None:
+            if (other := (await self.read_status()).claimed_by) is not None:
                 raise UserError(f"The server at {self.url} is in use by run {other}.") from None
         else:
-            self._read_status(CLAIM_ROUTE, *answer)
+            self._parse_status(CLAIM_ROUTE, *answer)
             self._claimed = True
 
     async def renew_claim(self) -> None:
-        """Raises UserError if the claim is lost. A server that is slow to answer is for others to judge."""
+        """Renew the lease, and raise UserError if the claim is lost. A slow answer is for the roster to judge."""
         if self._claimed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(RENEW_TIMEOUT_S):
                     await self._call("GET", STATUS_ROUTE, headers=self._as_holder())
 
-    async def status(self) -> ServerStatus:
-        return self._read_status(STATUS_ROUTE, *await self._call("GET", STATUS_ROUTE))
+    async def read_status(self) -> ServerStatus:
+        return self._parse_status(STATUS_ROUTE, *await self._call("GET", STATUS_ROUTE))
 
-    def _read_status(self, route: str, code: int, content: bytes) -> ServerStatus:
+    def _parse_status(self, route: str, code: int, content: bytes) -> ServerStatus:
         try:
             status = msgspec.json.decode(content, type=ServerStatus)
         except msgspec.DecodeError as error:
             if code >= 500:
                 raise ServerLost(f"it answers {code}") from error
             raise UserError(f"{self.url} has no {route} ({code}). Start it with this version's `inference`.") from error
-        self.vocab_size, self.policy_version, self.replicas = status.vocab_size, status.policy_version, status.replicas
+        self.status, self.policy_version = status, status.policy_version
         return status
 
     async def check_health(self) -> None:
@@ -137,12 +134,12 @@ class Server:
         if code != 200:
             raise ServerLost(f"its health check answers {code}")
 
-    async def metrics(self) -> str:
+    async def read_metrics(self) -> Reading:
         code, content = await self._call("GET", "/metrics")
-        return content.decode() if code == 200 else ""
+        return parse_metrics(content.decode()) if code == 200 else {}
 
     async def load_weights(self, version: int, path: Path | None) -> None:
-        """With no path, version 0: the server's own starting weights."""
+        """Have the server load and verify a broadcast folder, or with no path its starting weights."""
         self.updating = True
         self._loads.append(version)
         try:
@@ -154,22 +151,21 @@ class Server:
             await self.check_health()
             what = path or "its starting weights"
             raise UserError(f"The server at {self.url} can't load {what}: {error_message(content)}")
-        unproven = self._read_status(WEIGHTS_ROUTE, code, content).unproven
+        unproven = self._parse_status(WEIGHTS_ROUTE, code, content).unproven
         if unproven and unproven != self.unproven:
             logger.warning("The server at %s has no proof that it holds the trained weights: %s.", self.url, unproven)
         self.policy_version, self.unproven = version, unproven
 
-    async def generate(self, request: Request, run_id: str, replica: int | None = None) -> Completion:
+    async def generate(self, request: Request, run_id: str, replica: int) -> Completion:
         version, stream = self.policy_version, self._config.stream
         loads_done = len(self._loads) - self.updating
         request = replace(request, packed_logprobs=True, hold_s=min(HOLD_S, self._config.timeout_s / 8))
         # The salt keeps what was cached under other weights from being used, and lets a group share its prompt.
         body = request.body(cache_salt=f"{run_id}:{version}", stream=stream)
         headers = {MIN_VERSION_HEADER: str(version), **self._as_holder()}
-        if replica is not None and self.replicas > 1:
+        if self.status.replicas > 1:
             headers[REPLICA_HEADER] = str(replica)
-        self.requests += 1
-        self.requests_at[replica or 0] += 1
+        self.in_flight[replica] += 1
         try:
             async with self._open("POST", GENERATE_ROUTE, body, headers) as response:
                 chunks = await self._stream(response) if stream and response.ok else parse_reply(await response.read())
@@ -177,20 +173,19 @@ class Server:
                     raise RequestFailed(f"the server answers {response.status}")
             self.heard += 1
             asked = {version, *self._loads[loads_done:]}
-            return join_chunks(request, chunks, self.vocab_size, oldest_version(request, chunks, asked))
+            return join_chunks(request, chunks, self.status.vocab_size, oldest_version(request, chunks, asked))
         except RequestFailed:
             await self.check_health()  # a dying engine fails every request, and those are worth doing again
             raise
         finally:
-            self.requests -= 1
-            self.requests_at[replica or 0] -= 1
+            self.in_flight[replica] -= 1
 
     async def _stream(self, response: aiohttp.ClientResponse) -> list[Chunk]:
         chunks: list[Chunk] = []
         limit_s = self._config.stall_timeout_s
         try:
             # Before its first token a request may only be queued.
-            async with patience(limit_s, excused=lambda: not chunks or self.updating) as restart_clock:
+            async with idle_timeout(limit_s, excused=lambda: not chunks or self.updating) as restart_clock:
                 async for event in server_sent_events(response.content.iter_any()):
                     chunks += parse_reply(event)
                     self.heard += 1

@@ -114,7 +114,7 @@ def _colors_of_arms(runs: dict[str, RunFolder]) -> dict[str, Color]:
         with suppress(UserError):  # `progress` tells of it
             if arm := read_record(folder.marker, RunInfo).arm:
                 pairs.setdefault(folder.path.parent, {})[name] = arm
-    colors = {}
+    colors: dict[str, Color] = {}
     for home, arms in pairs.items():
         with suppress(UserError, OSError, RecursionError):
             numbers = color_numbers(pair_table(RunFolder(home)), arms.values())

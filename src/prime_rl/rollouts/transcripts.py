@@ -160,5 +160,5 @@ def _whole(lines: Iterable[_Line]) -> Iterator[Transcript]:
             firsts.setdefault(line.group_key, line)
             yield Transcript(**fields)
         elif first := firsts.get(line.group_key):
-            messages = first.messages[: line.shared_messages] + line.messages
-            yield Transcript(**fields | {"task": first.task, "messages": messages})
+            fields.update(task=first.task, messages=first.messages[: line.shared_messages] + line.messages)
+            yield Transcript(**fields)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from prime_rl.models.tokenizer import Tokenizer
 from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE, Logprob
 from prime_rl.orchestrator.servers.teacher_checks import check_end_tokens, check_model, check_tokenizer
-from prime_rl.orchestrator.servers.teacher_connection import Refused, TeacherConnection
+from prime_rl.orchestrator.servers.teacher_connection import TeacherConnection, TeacherRefusal
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.fields import read_field
 
@@ -175,7 +175,7 @@ class TeacherServer:
             try:
                 await self._ask(prompt, position, [[0] * middle])
                 self._max_logprobs = middle
-            except Refused:
+            except TeacherRefusal:
                 most = middle - 1
         if self._top_k > most:
             raise self._error(f"gives its top {most} ids at most. Lower teacher.top_k, or {RAISE_MAX_LOGPROBS}")

@@ -9,7 +9,7 @@ from prime_rl.errors import UserError
 from prime_rl.models.teacher import ends_to_merge
 from prime_rl.models.tokenizer import Tokenizer, named_end_tokens
 from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE
-from prime_rl.orchestrator.servers.teacher_connection import Refused, TeacherConnection
+from prime_rl.orchestrator.servers.teacher_connection import TeacherConnection, TeacherRefusal
 
 IDS_PER_DETOKENIZE = 4096
 
@@ -54,7 +54,7 @@ async def check_tokenizer(teacher: TeacherConnection, name: str | None, tokenize
         ids = list(range(start, min(start + IDS_PER_DETOKENIZE, len(tokenizer))))
         try:
             text = (await teacher.call("/detokenize", {"model": name, "tokens": ids}, _Text)).prompt
-        except Refused as error:
+        except TeacherRefusal as error:
             raise UserError(f"Can't compare the teacher's tokenizer with the student's. {error}") from error
         # Classes that load one tokenizer differ in the spaces that they put between tokens, or tidy away.
         ours, theirs = str(tokenizer.decode(ids)).replace(" ", ""), text.replace(" ", "")

@@ -1,11 +1,11 @@
 """Requests to a teacher's server, which may be any vLLM: the key, the retries, and errors that name the teacher."""
 
 import asyncio
-import time
 from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.generation import GENERATE_ROUTE, error_message
@@ -14,11 +14,12 @@ from prime_rl.transport.wire import secret_in
 
 MAX_CONNECTIONS = 64
 RETRY_S = 0.5
+TRANSIENT = (aiohttp.ClientError, TimeoutError)
 
 Reply = TypeVar("Reply")
 
 
-class Refused(UserError):
+class TeacherRefusal(UserError):
     """The server answered 400."""
 
 
@@ -48,29 +49,34 @@ class TeacherConnection:
             raise self.error(f"has no {route}. Start it with `inference`, or with `vllm serve --enable-scale-out`")
         if status != 200:
             message = f"The teacher at {self.url} answers {route} with {status}: {error_message(content)[:1000]}"
-            raise Refused(message) if status == 400 else UserError(message)
+            raise TeacherRefusal(message) if status == 400 else UserError(message)
         try:
             return msgspec.json.decode(content, type=kind)
         except msgspec.DecodeError as error:
             raise self.error(f"answers {route} with what vLLM would not ({error})") from error
 
     async def _send(self, route: str, body: dict[str, Any] | None) -> tuple[int, bytes]:
-        """Scoring changes nothing, so a request can be sent again while the server starts, restarts or is too busy."""
+        """Send a request, and again while the server starts, restarts or is too busy: scoring changes nothing."""
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        async with self._connections:
-            deadline = time.monotonic() + self._timeout_s
-            while True:
-                try:
-                    async with self._session.request(method, self.url + route, data=data) as response:
-                        content = await response.read()
-                    if response.status < 500 and response.status != 429:
-                        return response.status, content
-                    fault = f"{response.status}: {error_message(content)[:1000]}"
-                except (aiohttp.ClientError, TimeoutError) as error:
-                    fault = str(error) or type(error).__name__
-                if time.monotonic() >= deadline:
-                    raise self.error(f"has not answered {route} in {self._timeout_s:g} s ({fault})")
-                await asyncio.sleep(RETRY_S)
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(TRANSIENT),
+            stop=stop_after_delay(self._timeout_s),
+            wait=wait_fixed(RETRY_S),
+            reraise=True,
+        )
+        try:
+            async with self._connections:
+                return await retrying(self._send_once, method, route, data)
+        except TRANSIENT as error:
+            fault = str(error) or type(error).__name__
+            raise self.error(f"has not answered {route} in {self._timeout_s:g} s ({fault})") from error
+
+    async def _send_once(self, method: str, route: str, data: bytes | None) -> tuple[int, bytes]:
+        async with self._session.request(method, self.url + route, data=data) as response:
+            content = await response.read()
+        if response.status >= 500 or response.status == 429:
+            raise aiohttp.ClientError(f"{response.status}: {error_message(content)[:1000]}")
+        return response.status, content
 
     def error(self, fault: str) -> UserError:
         return UserError(f"The teacher at {self.url} {fault}.")

@@ -21,8 +21,8 @@ from prime_rl.inference.patches.settings import active_mask_path
 from prime_rl.inference.plugins import require_supported_vllm
 from prime_rl.inference.refusals import refuse_on_arrival
 from prime_rl.inference.validation import bound_validation
-from prime_rl.inference.weights import NO_VERSION, LoadError, ServedPolicy
 from prime_rl.inference.weights.rounding import weight_bits
+from prime_rl.inference.weights.served import NO_VERSION, LoadError, ServedPolicy
 from prime_rl.transport.wire import (
     CLAIM_HEADER,
     CLAIM_ROUTE,

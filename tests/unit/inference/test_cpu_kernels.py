@@ -10,7 +10,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from prime_rl.errors import UserError
 from prime_rl.inference.cpu import layers
-from prime_rl.inference.cpu.attention import BLOCK_SIZE, PagedAttention, Step, paged_attention
+from prime_rl.inference.cpu.attention import BLOCK_SIZE, AttentionPlan, PagedAttention, paged_attention
 from prime_rl.inference.cpu.head import EXACT_LOGITS, float32_logits
 from prime_rl.inference.cpu.runner_ops import draw, token_seeds
 from prime_rl.inference.cpu.sampler import top_logprobs
@@ -50,7 +50,7 @@ def attend_in_chunks(sequences, chunks, window):
         query, key, value = map(torch.cat, zip(*parts, strict=True))
         done += sizes
         output = torch.empty_like(query)
-        step = Step.plan(np.cumsum([0, *sizes]), done, table)
+        step = AttentionPlan.plan(np.cumsum([0, *sizes]), done, table)
         paged_attention(query, key, value, cache, step, output, scale=0.2, window=window)
         outputs.append(output.split(list(sizes)))
     return [torch.cat(pieces) for pieces in zip(*outputs, strict=True)]

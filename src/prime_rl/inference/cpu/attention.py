@@ -20,7 +20,7 @@ BLOCK_SIZE = LANES
 PAIRS_PER_THREAD = 96
 
 
-class Step(NamedTuple):
+class AttentionPlan(NamedTuple):
     """Where each token of one forward pass belongs; the same for all layers."""
 
     requests: np.ndarray  # [tokens] the token's row of `block_table`
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     block_table: np.ndarray  # [requests, blocks] of pages
 
     @classmethod
-    def plan(cls, query_starts: np.ndarray, seq_lens: np.ndarray, block_table: np.ndarray) -> "Step":
+    def plan(cls, query_starts: np.ndarray, seq_lens: np.ndarray, block_table: np.ndarray) -> "AttentionPlan":
         requests = np.repeat(np.arange(len(seq_lens)), np.diff(query_starts))
         return cls(requests, np.arange(len(requests)) + (seq_lens - query_starts[1:])[requests], block_table)
 
@@ -111,7 +111,7 @@ def paged_attention(
     key: torch.Tensor,
     value: torch.Tensor,
     kv_cache: torch.Tensor,
-    step: Step,
+    step: AttentionPlan,
     output: torch.Tensor,
     *,
     scale: float,
@@ -163,7 +163,7 @@ class PagedAttention(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        step: Step | None,
+        step: AttentionPlan | None,
         output: torch.Tensor,
         **unused: Any,
     ) -> torch.Tensor:
@@ -179,9 +179,11 @@ class StepPlanner(AttentionMetadataBuilder):
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> Step:
+    ) -> AttentionPlan:
         batch = common_attn_metadata
-        return Step.plan(batch.query_start_loc.numpy(), batch.seq_lens.numpy(), batch.block_table_tensor.numpy())
+        return AttentionPlan.plan(
+            batch.query_start_loc.numpy(), batch.seq_lens.numpy(), batch.block_table_tensor.numpy()
+        )
 
 
 class PagedAttentionBackend(CPUAttentionBackend):

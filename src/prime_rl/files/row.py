@@ -1,9 +1,10 @@
 """A row of a user's file, whatever the file's format."""
 
 import ast
+import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,12 +16,17 @@ from prime_rl.files.text import require_whole_characters
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """The same for `Final answer`, `final-answer` and ` final_answer `."""
+    """Normalise a column's name: `Final answer`, `final-answer` and ` final_answer ` give the same."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def has_any(names: Iterable[str], columns: Iterable[str]) -> bool:
     return not set(map(plain_name, columns)).isdisjoint(map(plain_name, names))
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield the lines that are not blank, with their numbers."""
+    return ((number, line.rstrip("\n")) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Row:
         return None if (name := self.name_of(column)) is None else self.cells[name]
 
     def text(self, column: str) -> str:
-        """A cell that has to hold some text."""
+        """Return a cell's text, and refuse one that is blank or not text."""
         value = self[column]
         if not isinstance(value, str) or not value.strip():
             raise UserError(f"{self.place}: {column!r} must be text that is not blank, and is {value!r:.60}.")
@@ -51,7 +57,7 @@ class Row:
         return value
 
     def parsed(self, column: str) -> Any:
-        """A cell's text as JSON, or as Python prints a list, a dict or a truth value, which is how pandas saves one."""
+        """Parse a cell as JSON, or as a Python literal, which is how pandas saves a list, a dict or a truth value."""
         text = self[column].strip()
         try:
             return json.loads(text)

@@ -5,14 +5,12 @@ import io
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 from prime_rl.errors import UserError
-from prime_rl.files.row import Row, has_any, plain_name
-from prime_rl.files.text import numbered_lines
+from prime_rl.files.row import Row, has_any, numbered_lines, plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +38,12 @@ def looks_like_a_table(text: str, columns: Sequence[str]) -> bool:
         return len(lines) == 2
     if (header := _find_header(text, columns, DELIMITERS)) is None or header.width < 2:
         return False
-    below = [line for _, line in islice(_lines(text), header.titles + 1, 2 * MAX_TITLE_ROWS)]
+    below = [line for _, line in islice(numbered_lines(text), header.titles + 1, 2 * MAX_TITLE_ROWS)]
     return any(below) and 2 * sum(header.delimiter in line for line in below) >= len(below)
 
 
 def table_rows(text: str, path: Path, columns: Sequence[str], usual_delimiter: str) -> Iterator[Row]:
-    """The header is the first line that names one of `columns`. It also shows which delimiter the file uses."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    """Yield a row for each record below the header."""
     header = _find_header(text, columns, usual_delimiter + DELIMITERS)
     if header is None:
         for line, content in islice(numbered_lines(text), 1):
@@ -58,9 +55,9 @@ def table_rows(text: str, path: Path, columns: Sequence[str], usual_delimiter: s
         return
     if header.titles:
         logger.warning("%s: the header is on line %d, and the lines above it are left out.", path, header.line)
-    names = _names(header, f"{path}, line {header.line}")
+    names = _column_names(header, f"{path}, line {header.line}")
     short = []
-    for line, cells in _records(text, header, path):
+    for line, cells in _csv_records(text, header, path):
         place, is_short = f"{path}, line {line}", len(cells) < len(names)
         while cells and not cells[-1].strip():
             cells.pop()
@@ -82,40 +79,26 @@ def table_rows(text: str, path: Path, columns: Sequence[str], usual_delimiter: s
 
 
 def _find_header(text: str, columns: Sequence[str], delimiters: str) -> _Header | None:
-    found: _Header | None = None
-    titles = 0
-    for line, content in islice(_lines(text), MAX_TITLE_ROWS + 1):
-        if not titles and (declared := _SEP_LINE.match(content)):
-            delimiters = declared[1]
-            continue
-        if not content.strip(f'{delimiters}" '):
-            continue
-        readings = [_Header(line, each, _split(content, each), titles) for each in delimiters]
-        best = max((each for each in readings if has_any(each.cells, columns)), key=_fit, default=None)
-        if found:  # a lone name may have been the sheet's title
-            return best if best and best.width > 1 else found
-        if best and best.width > 1:
-            return best
-        found, titles = best, titles + 1
-    return found
+    """Find the first line that names one of `columns`, and the delimiter that splits it into the most names."""
+    lines = list(islice(numbered_lines(text), MAX_TITLE_ROWS + 1))
+    if lines and (declared := _SEP_LINE.match(lines[0][1])):
+        delimiters, lines = declared[1], lines[1:]
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    lone_name = None  # it is the sheet's title if the next line is a header, and otherwise the only column
+    for titles, (line, content) in enumerate(each for each in lines if each[1].strip(f'{delimiters}" ')):
+        splits = {each: next(csv.reader([content], delimiter=each, skipinitialspace=True)) for each in delimiters}
+        headers = [_Header(line, each, cells, titles) for each, cells in splits.items() if has_any(cells, columns)]
+        header = max(headers, key=lambda each: (each.width, len(each.cells)), default=None)
+        if header and header.width > 1:
+            return header
+        if lone_name:
+            break
+        lone_name = header
+    return lone_name
 
 
-def _fit(header: _Header) -> tuple[int, int]:
-    return header.width, len(header.cells)
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line.rstrip("\n")) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    with suppress(csv.Error):
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return []
-
-
-def _names(header: _Header, place: str) -> list[str]:
-    """A column with no name, such as the index that pandas writes, is called by its number."""
+def _column_names(header: _Header, place: str) -> list[str]:
+    """Name the columns. One with no name, such as the index that pandas writes, is called by its number."""
     names = [cell.strip() for cell in header.cells]
     while not names[-1]:
         names.pop()
@@ -124,8 +107,8 @@ def _names(header: _Header, place: str) -> list[str]:
     return [name or f"column {number}" for number, name in enumerate(names, 1)]
 
 
-def _records(text: str, header: _Header, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The records below the header, each with the line that it starts on."""
+def _csv_records(text: str, header: _Header, path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield the records below the header, each with the line that it starts on."""
     lines = islice(io.StringIO(text), header.line - 1, None)
     is_padded = f"{header.delimiter} " in next(lines)  # then the spaces are layout, and no part of a cell
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from prime_rl.launcher.machine import fastest_cpu_dtype
+from prime_rl.local_models import fastest_cpu_dtype
 from prime_rl.masks import SamplingMasks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

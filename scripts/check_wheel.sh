@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Install into a fresh venv outside the checkout, and train the README's quick start there to a good reward.
+# Install into a fresh venv outside the checkout, and there train the README's quick start and the example notebook.
 #
 #   check_wheel.sh [wheel | git] [tutorial]    from a built wheel, or from the local git URL, which has only what is committed
 #   check_wheel.sh all                         from each in turn, with the tutorial, which downloads SmolLM2
@@ -46,6 +46,19 @@ assert got["reward"] >= max(0.85, got["first_reward"] + 0.2), got
 assert abs(got["first_ratio"] - 1) <= 0.005 and got["first_mismatch_kl"] <= 0.002, got
 PYTHON
 test -f outputs/tiny/weights/model.safetensors
+
+uv pip install --quiet --python venv ipykernel nbclient
+cp "$checkout/examples/train.ipynb" .
+timeout 600 jupyter execute --inplace train.ipynb
+python - <<'PYTHON'
+import json
+import re
+
+cells = json.load(open("train.ipynb"))["cells"]
+printed = "".join("".join(output.get("text", "")) for cell in cells for output in cell.get("outputs", []))
+first, last = re.search(r"reward went from (\S+) to (\S+) in 8 steps", printed).groups()
+assert float(last) > float(first) and "Step 8/8" in printed, printed
+PYTHON
 
 if [ "${2:-}" = tutorial ]; then
     mkdir tutorial

@@ -26,6 +26,7 @@ from unittest.mock import patch
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
 from prime_rl.configs.layers import SHIPPED_CONFIGS, Layer, find_config
 from prime_rl.configs.loading import load_config, validate
+from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.tree import nest, tables, type_at
 from prime_rl.entrypoints.command import command
 from prime_rl.errors import UserError
@@ -150,10 +151,12 @@ def _tables():
     return [(model, prefix.replace(".N.", ".0.").split(".")[:-1]) for model, prefix in prefixes]
 
 
-def _check_config(config):
+def _check_config(config, command=None):
     """What the launcher and the server check later."""
+    compile_spec(config, command)
     if isinstance(config, RLConfig) and config.paired:
-        list(arm_configs(config, config.paired, group="docs"))
+        for _, arm in arm_configs(config, config.paired, group="docs"):
+            compile_spec(arm)
     if isinstance(config, RLConfig) and config.inference.vllm:
         server.parse_options(config.inference.vllm)
 
@@ -231,7 +234,7 @@ def _check_our_command(name, arguments):
             words[index] = _config_file(words[index])
         if not issubclass(model, RLConfig):  # the stand-in is a config of `rl`
             Path("stand_in.toml").write_text("")
-        _check_config(given.arguments["load"](model, words))
+        _check_config(given.arguments["load"](model, words), name)
 
     def join_nothing(role, path):
         pass

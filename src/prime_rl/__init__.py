@@ -2,10 +2,11 @@
 
 TYPE_CHECKING = False  # as `typing`'s, whose import would take most of this one's time
 if TYPE_CHECKING:
+    from prime_rl.launcher.train import train
     from prime_rl.sampler import Sampler
 
-__all__ = ["Sampler"]
-_MODULES = {"Sampler": "sampler"}
+__all__ = ["Sampler", "train"]
+_MODULES = {"Sampler": "sampler", "train": "launcher.train"}
 
 
 def __getattr__(name: str) -> object:

@@ -33,8 +33,8 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.conversations import Conversation, as_messages
 from prime_rl.errors import UserError
 from prime_rl.files.text import require_whole_characters
-from prime_rl.launcher.models import local_model
 from prime_rl.launcher.server_process import LocalServer
+from prime_rl.local_models import local_model
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.chat import Chat
 from prime_rl.models.folder import model_folder

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
-from prime_rl.files.records import read_record
-from prime_rl.launcher.launch_record import Launch, launch_path
+from prime_rl.launcher.claim import load_spec
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
@@ -63,7 +62,7 @@ def assert_fresh_and_distinct(config, batches):
 
 def train_again(config, folder, scratch):
     """The folder of each version's weights, from one unbroken pass over the run's batches."""
-    again, model = RunFolder(Path(scratch)), read_record(launch_path(folder), Launch).model(config.model)
+    again, model = RunFolder(Path(scratch)), load_spec(folder).model
     run = Run(again, model, config.max_steps, config.seq_len, config.seed, keep_broadcasts=config.max_steps)
     threads = torch.get_num_threads()
     torch.set_num_threads(config.deployment.cpu_threads)

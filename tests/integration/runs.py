@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 BIN = Path(sys.executable).parent
+SERVER = ["prime_rl.launcher.server_process"]
 # tiny.toml cut down: a warm start just long enough for rewards to differ, and small steps.
 SHORT = [
     *("@", "reverse_text/tiny"),
@@ -59,7 +60,7 @@ class Command:
         """The process of "trainer", "orchestrator" or "inference"."""
         for process in self.descendants():
             with suppress(psutil.Error):
-                if process.cmdline()[2:4] == ["prime_rl.entrypoints.parts", role]:
+                if process.cmdline()[2:4] == (SERVER if role == "inference" else ["prime_rl.entrypoints.parts", role]):
                     return process
         return None
 

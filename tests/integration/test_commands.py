@@ -43,7 +43,7 @@ def test_a_dry_run_writes_the_config_and_imports_nothing_slow(tmp_path):
     code = "import sys; from prime_rl.entrypoints.rl import main; main(); print(*sys.modules)"
     arguments = ["@", "reverse_text/qwen3", "--dry-run", "--slurm", "--output-dir", tmp_path]
     modules = subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).split()
-    assert "prime_rl.launcher.rl" in modules
+    assert "prime_rl.launcher.launch" in modules
     assert not {"torch", "vllm", "transformers", "verifiers", "wandb"} & set(modules)
     assert "top_k = 512" in (tmp_path / "qwen3/configs/resolved.toml").read_text()
     assert "#SBATCH --gpus-per-node=2" in (tmp_path / "qwen3/configs/job.sbatch").read_text()

@@ -120,7 +120,7 @@ def test_prompts_too_long_for_seq_len_are_counted_and_never_cut(tiny_server, tmp
         ([{"role": "user", "content": "long" * 40}], None)
     ] * 4
     assert {rollout.sampled.argmax() for rollout in rollouts(folder)} == {len("short") + 3}
-    with pytest.raises(UserError, match="1 of 1 prompts .* The longest has 163 tokens"):
+    with pytest.raises(UserError, match=r"1 of 1 prompts .* The longest has 163 tokens"):
         play(tiny_server, tmp_path / "all", settings(probe("long" * 40)))
 
 

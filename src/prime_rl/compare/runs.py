@@ -15,9 +15,10 @@ from pydantic import ValidationError
 
 from prime_rl.compare.edits import History, history
 from prime_rl.compare.evals import HeldOutReward, StoredEvals
-from prime_rl.configs.commands import ServerOnlyConfig, SFTConfig
+from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.paired import PairedConfig, PlannedArm
 from prime_rl.configs.secrets import hide_secrets
+from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
@@ -80,9 +81,9 @@ class StoredRun:
         return history(self.launches)
 
     @cached_property
-    def config(self) -> ServerOnlyConfig | SFTConfig | None:
+    def config(self) -> RLConfig | SFTConfig | None:
         """None if this version can't read its settings."""
-        for model in (ServerOnlyConfig, SFTConfig):
+        for model in (RLConfig, SFTConfig):
             with suppress(ValidationError, UserError):
                 return model.model_validate(self.settings)
         return None
@@ -95,14 +96,15 @@ class StoredRun:
         flat.pop("trainer.model", None)  # empty without LoRA, where the keys of `lora` already show the difference
         if sampling := train_sampling(self.settings):
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
-        if isinstance(self.config, ServerOnlyConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
+        if isinstance(self.config, RLConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
             flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}
 
     def reward_settings(self, *, in_evals: bool) -> dict[str, list[dict[str, Any]]]:
         """The `rewards` of each source. Evals with no sources of their own use those of training."""
         with suppress(UserError):
-            train, named = self.config.as_rl().orchestrator.sources() if self.config else ([], [])
+            orchestrator = self.config and compile_spec(self.config, check=False).orchestrator
+            train, named = orchestrator.sources() if orchestrator else ([], [])
             sources = named if in_evals and named else train
             return {source.name: [each.model_dump(mode="json") for each in source.rewards] for source in sources}
         return {}

@@ -69,10 +69,19 @@ class InferenceConfig(Section):
         description="Round the served matrices to this many bits, from 2 to 8, to study mismatch. It saves no memory.",
     )
     env_vars: EnvVars = Field({}, description="Environment variables for the servers alone.")
-    # None asks for vLLM's own default. TOML can't store it, so it reaches a run's servers only through `launch.json`.
-    vllm: Annotated[dict[str, Any], PlainSerializer(without_none)] = Field(
-        {}, description="Further vLLM arguments, such as `max_num_seqs`."
-    )
+    # None asks for vLLM's own default. TOML can't store it, so it is left out where unset keys are.
+    vllm: Annotated[
+        dict[str, Any], PlainSerializer(lambda table, info: without_none(table) if info.exclude_none else table)
+    ] = Field({}, description="Further vLLM arguments, such as `max_num_seqs`.")
+
+    @property
+    def obstacle_to_routes(self) -> str:
+        """The key, if any, under which the server can't send a mixture of experts' routes."""
+        parallel = (f"{kind}_parallel_size" for kind in ("pipeline", "decode_context", "prefill_context"))
+        keys = [key for key in parallel if self.vllm.get(key, 1) != 1]
+        keys += filter(self.vllm.get, ("kv_transfer_config", "kv_offloading_size", "no_enable_prefix_caching"))
+        keys += ["enable_prefix_caching"] * (self.vllm.get("enable_prefix_caching") is False)
+        return f"inference.vllm.{keys[0]}" if keys else "inference.mask_path" if self.mask_path == "stock" else ""
 
     @field_validator("vllm")
     @classmethod

@@ -137,21 +137,12 @@ class OrchestratorConfig(Section):
         """By the name of each training source."""
         return {source.name: source.algo or self.algo for source in self.train.source} or {"": self.algo}
 
-    @property
-    def local_teachers(self) -> list[str]:
-        """The names of those that the trainer holds, each once."""
-        teachers = (algo.teacher for algo in self.algos.values())
-        return list(dict.fromkeys(teacher.name for teacher in teachers if teacher and not teacher.served))
-
     def sources(self) -> tuple[list[SourceConfig], list[SourceConfig]]:
         """Those to train on and those that `eval` names, with the defaults of their tables."""
         return with_table_defaults(self.train.source, self.eval.source if self.eval else [], self.algo)
 
     def with_eval_limit(self) -> Self:
-        """Give evals that have no `max_completion_tokens` the largest of training, so that they cut off no more.
-
-        It is never saved, so that it follows a resume or an arm that changes training's.
-        """
+        """Give evals that have no `max_completion_tokens` the largest of training, so that they cut off no more."""
         limits = [source.own_sampling(self.train.sampling).max_completion_tokens for source in self.train.source]
         if self.eval is None or self.eval.sampling.max_completion_tokens or not limits or None in limits:
             return self
@@ -159,16 +150,15 @@ class OrchestratorConfig(Section):
         return self.model_copy(update={"eval": self.eval.model_copy(update={"sampling": sampling})})
 
     def with_mask_logprobs(self) -> Self:
-        """For a loss that needs them. It is never saved, so that a resume or an arm can change the loss alone."""
         return self._asking_for("mask_logprobs")
 
     def with_routes(self) -> Self:
-        """Likewise, for routing replay."""
         return self._asking_for("routed_experts")
 
     def _asking_for(self, field: str) -> Self:
-        sampling = self.train.sampling.model_copy(update={field: True})
-        return self.model_copy(update={"train": self.train.model_copy(update={"sampling": sampling})})
+        """Each source asks for itself, since the shared sampling alone may have no masks."""
+        sources = [each.model_copy(update={"sampling": each.sampling | {field: True}}) for each in self.train.source]
+        return self.model_copy(update={"train": self.train.model_copy(update={"source": sources})})
 
     def samplings(self) -> dict[str, SamplingConfig]:
         """Each way in which the run samples, by the key of its table."""

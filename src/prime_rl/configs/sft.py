@@ -180,11 +180,6 @@ class SFTModelConfig(ModelConfig):
     compile: Compile = False
     lora: LoRAConfig | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_any_model(cls, given: Any) -> Any:
-        return {name: getattr(given, name) for name in given.model_fields_set} if type(given) is ModelConfig else given
-
 
 class FineTuneConfig(OptimizationConfig):
     """Supervised fine-tuning."""

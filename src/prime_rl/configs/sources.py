@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
+from prime_rl import script
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.base import OpenTable, Section
 from prime_rl.configs.curriculum import CurriculumConfig
@@ -71,7 +72,7 @@ class SourceConfig(Section):
                 'needs a table, such as data.path = "sums.csv", or a taskset, such as env.taskset.id = "reverse-text"'
             )
         origin = Path(self.data.origin if self.data else self.env["taskset"]["id"]).absolute()
-        self.name = self.name or origin.name.lstrip(".").partition(".")[0]
+        self.name = self.name or origin.name.removeprefix(script.PREFIX).lstrip(".").partition(".")[0]
         return self
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from prime_rl.configs.commands import SFTConfig
+from prime_rl.configs.commands import EvalsConfig, SFTConfig
 from prime_rl.configs.layers import Layer, located
 from prime_rl.configs.tree import Key, dotted, expand, find, is_table, leaves, type_at, value_at
 from prime_rl.errors import UserError
@@ -427,7 +427,7 @@ def _left_out(model: type[BaseModel], data: Table, layers: Sequence[Layer]) -> T
                 each_has_it = sources and len(list(find(data, f"{within}.source.N.{own}"))) == len(sources)
                 if each_has_it or _is_off(value_at(data, within.split("."))):
                     continue
-            if default.within == EVAL or name == "name" or getattr(model, "roles", True):  # else nothing trains
+            if default.within == EVAL or name == "name" or not issubclass(model, EvalsConfig):
                 left_out[key] = default.theirs
     files = [layer for layer in layers if layer.text is not None and "wait_timeout_s" not in layer.data]  # not saved
     marked = any(rule.found(model, layer.data) for rule in (*RULES, *MARKS) for layer in files)

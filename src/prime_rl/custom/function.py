@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from prime_rl import script
 from prime_rl.custom.files import import_file
 from prime_rl.errors import UserError, shortened
 
@@ -46,6 +47,8 @@ class LoadedFunction:
             raise self.fault(problem, lines[-1] if lines else None) from error
 
     def _load(self, import_path: str) -> Callable[..., Any]:
+        if script.is_reference(import_path):
+            return script.resolve(import_path)
         source, _, name = import_path.rpartition(":" if ":" in import_path else ".")
         if not source or import_path.endswith(".py") or not name.isidentifier():
             raise UserError(f"The {self.title} must be given as `file.py:function` or `module.function`.")

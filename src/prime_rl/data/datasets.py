@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+from prime_rl import script
 from prime_rl.configs.data import RowsConfig
 from prime_rl.errors import UserError
 from prime_rl.files.reader import SUFFIXES, read_rows
@@ -22,6 +23,8 @@ def rows_of(config: RowsConfig, column: str, *alternatives: str) -> list[Row]:
 
 def dataset_rows(name: str, split: str, *columns: str, subset: str | None = None) -> list[Row]:
     """`datasets` says which of a folder's files are in the split, and `read_rows` reads them."""
+    if script.is_reference(name):
+        return [Row(f"`data`, row {number}", cells) for number, cells in enumerate(script.resolve(name), 1)]
     if Path(name).is_file():
         raise UserError(f"{name} is a file, and `dataset` takes a folder or a hub id. Set `path` to it.")
     import datasets  # slow to import, and most runs on a CPU never need it

@@ -3,21 +3,23 @@
 import hashlib
 import random
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from prime_rl.configs.commands import SFTConfig, TrainingConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.custom.function import LoadedFunction
 from prime_rl.data import reverse_text
 from prime_rl.data.conversations import asked_in
 from prime_rl.data.demonstrations import validation_set
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
-from prime_rl.files.records import read_record, write_record
-from prime_rl.launcher.preflight import Checks, Findings, checks_path, findings_path
+from prime_rl.files.records import write_record
+from prime_rl.launcher.preflight import Findings, findings_path
 from prime_rl.launcher.provenance import held_out_name, table_name
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import notify
@@ -25,9 +27,9 @@ from prime_rl.run.run import Run
 from prime_rl.run.trained_prompts import prompt_digest
 
 
-def run_checks(config: TrainingConfig, folder: RunFolder) -> None:
-    checker = _Checker(config, folder, read_record(checks_path(folder), Checks))
-    for name in checker.checks.names:
+def run_checks(spec: Spec, folder: RunFolder, *names: str) -> None:
+    checker = _Checker(spec, folder)
+    for name in names:
         try:
             getattr(checker, name)()
         except UserError as error:
@@ -49,36 +51,35 @@ def _needs_download(error: BaseException | None) -> bool:
 class _Checker:
     """A method for each `Check`."""
 
-    def __init__(self, config: TrainingConfig, folder: RunFolder, checks: Checks) -> None:
-        self.own, self.config, self.folder, self.checks = config, config.as_rl(), folder, checks
-        self.model = self.config.model.model_copy(update={"name": checks.model_dir}) if checks.model_dir else None
-        self.findings = Findings()
+    def __init__(self, spec: Spec, folder: RunFolder) -> None:
+        self.spec, self.folder, self.findings = spec, folder, Findings()
+        self.orchestrator = spec.orchestrator or OrchestratorConfig()
+        self.model = spec.model if Path(spec.model.name).is_dir() else None  # or it would have to be downloaded
 
     def tables(self) -> None:
         from prime_rl.custom.reward_trial import try_rewards
 
-        train, evals = self.config.orchestrator.sources()
+        train, evals = self.orchestrator.sources()
         for function in (reward.function for source in (*train, *evals) for reward in source.rewards):
             if not function.isidentifier():  # first, since a table may be one that a dry run can't read
                 LoadedFunction(f"reward `{function}`", function)
-        for source in (*train, *evals):
+        for source, is_eval in (*((each, False) for each in train), *((each, True) for each in evals)):
             if source.data:
-                table, name = load_table(source.data), table_name(source, is_eval=source not in train)
+                table, name = load_table(source.data), table_name(source, is_eval=is_eval)
                 self._note_data(name, (example.key for example in (*table.train, *table.held_out)))
                 self._note_data(held_out_name(name), (example.key for example in table.held_out))
-        try_rewards(self.config.orchestrator, self.config.max_steps)
+        try_rewards(self.orchestrator, self.spec.max_steps)
 
     def advantage(self) -> None:
         from prime_rl.custom.advantage import try_advantage
 
-        orchestrator = self.config.orchestrator
-        for source in orchestrator.train.source:
-            try_advantage(source.algo or orchestrator.algo, source.group_size or orchestrator.group_size)
+        for source in self.orchestrator.train.source:
+            try_advantage(self.spec.algos[source.name], source.group_size or self.orchestrator.group_size)
 
     def demonstrations(self) -> None:
-        config = self.own
-        assert isinstance(config, SFTConfig)
-        if (data := config.train_data).type == "fake":
+        config = self.spec.sft
+        assert config is not None
+        if (data := config.data).type == "fake":
             return
         self._check_conversations(data, config.renderer, config.train_seq_len)
         if config.val:
@@ -93,31 +94,29 @@ class _Checker:
         self.findings = replace(self.findings, trained_prompts=[prompt_digest(asked_in(turn)) for turn in turns])
 
     def warm_start(self) -> None:
-        from prime_rl.launcher.warm_start import fine_tuning_of
-
-        config = fine_tuning_of(self.config)
+        config = self.spec.warm_start
+        assert config is not None
         self._check_conversations(config.data, config.renderer, config.train_seq_len)
 
     def loss(self) -> None:
         from prime_rl.custom.loss import try_loss
 
-        try_loss(self.config.trainer.loss, self.config.orchestrator.train.replays)
+        assert self.spec.trainer is not None
+        try_loss(self.spec.trainer.loss, self.spec.replays)
 
     def teachers(self) -> None:
         from prime_rl.models.teacher import check_teacher
 
-        assert self.model is not None
-        for teacher in self.checks.teacher_dirs:
-            check_teacher(teacher, self.model, self.config.seq_len)
+        for teacher in self.spec.local_teachers:
+            check_teacher(teacher, self.spec.model, self.spec.seq_len)
 
     def routers(self) -> None:
         from prime_rl.trainer.routing_probe import check_routers
 
-        assert self.model is not None
         try:
-            check_routers(self.model)
+            check_routers(self.spec.model)
         except UserError as error:
-            if self.config.trainer.enable_router_replay:
+            if self.spec.replays_routes:
                 raise
             self.findings = replace(self.findings, unreplayable=str(error.__cause__))
 
@@ -125,10 +124,8 @@ class _Checker:
         from prime_rl.orchestrator.environments.rendering import Renderer
         from prime_rl.orchestrator.prompts import load_tasks
 
-        config = self.config
-        run = Run(self.folder, self.model or config.model, config.max_steps, config.seq_len, config.seed)
-        renderer = Renderer(config.orchestrator.renderer, self.model) if self.model else None
-        load_tasks(config.orchestrator, run, renderer, trains=self.checks.trains and config is self.own)
+        renderer = Renderer(self.orchestrator.renderer, self.model) if self.model else None
+        load_tasks(self.orchestrator, Run.of(self.spec, self.folder), renderer, trains=self.spec.makes_batches)
 
     def _check_conversations(self, data: DemonstrationsConfig, renderer: RendererConfig, seq_len: int) -> None:
         if data.rows:

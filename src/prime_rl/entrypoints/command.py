@@ -7,25 +7,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType, TracebackType
+from types import TracebackType
 
 from prime_rl.configs.loading import C, load_config
 from prime_rl.configs.reference import help_text
 from prime_rl.configs.secrets import refuse_marks, scrub
 from prime_rl.errors import MAX_LOGGED_CHARS, UserError, shortened
+from prime_rl.launcher.signals import Interrupted, interruptible
 from prime_rl.monitors.console import printable_lines
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal asked us to stop."""
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    for each in STOP_SIGNALS:
-        signal.signal(each, lambda *_: None)  # a second Ctrl-C must not cut the checkpoint short
-    raise Interrupted(number)
 
 
 def _print_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -59,11 +48,8 @@ def allow_bytecode() -> None:
 @contextmanager
 def stoppable(advice: Callable[[], str] = str) -> Iterator[None]:
     """Plain errors, and a signal unwinds the body so that it can clear up. `advice` then says how to go on."""
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # leave nohup be
-            signal.signal(number, _stop)
     try:
-        with plain_errors():
+        with interruptible(), plain_errors():
             yield
     except Interrupted as interrupted:
         print(printable_lines(f"Stopped. {advice()}".strip()), file=sys.stderr)

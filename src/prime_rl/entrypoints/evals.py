@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prime_rl.configs.commands import EvalsConfig, RunConfig
+from prime_rl.configs.commands import CommandConfig, EvalsConfig, RunConfig, SFTConfig
 from prime_rl.configs.layers import Layer, command_line_layers
 from prime_rl.configs.loading import named_after_file, validate
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.tree import flatten, merge
 from prime_rl.entrypoints.command import command
+from prime_rl.files.records import read_record
 from prime_rl.launcher.evals import folder_name, run_evals
 from prime_rl.launcher.saved_run import open_run, require_run, stored_config
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.run import RunInfo
 
 SUMMARY = """\
 Score a model on the eval sources, or on the held-out part of the training sources, with no trainer.
@@ -58,14 +62,24 @@ def load(model: type[EvalsConfig], arguments: Sequence[str]) -> EvalsConfig:
 def _settings_of(folder: RunFolder) -> dict[str, Any]:
     """With the place where the run lies now, and without its servers, which are gone or busy."""
     config = stored_config(folder)
-    changes = {
+    changes: dict[str, Any] = {
         "output_dir": folder.path.parent,
         "run": {"name": folder.path.name},
         "inference": {"port": None},
         "orchestrator": {"client": {"base_url": []}},
         "deployment": {"num_servers": config.deployment.num_servers or None},
     }
-    return merge(config.as_data(), changes)
+    if read_record(folder.marker, RunInfo).defaults_version == 1:  # it saved 8 whether or not the user had asked
+        changes["monitors"] = {"wandb": {"samples": 0}}
+    settings = config.as_data()
+    if isinstance(config, SFTConfig):
+        settings = {key: settings[key] for key in (*CommandConfig.model_fields, "inference") if key in settings}
+        settings |= {
+            "model": config.model.model_dump(include=set(ModelConfig.model_fields)),
+            "seq_len": compile_spec(config, check=False).seq_len,
+            "orchestrator": config.orchestrator_settings(),
+        }
+    return merge(settings, changes)
 
 
 def main() -> None:

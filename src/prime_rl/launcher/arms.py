@@ -11,10 +11,11 @@ from prime_rl.configs.grid import as_tables
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import PairedConfig, PlannedArm
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
+from prime_rl.launcher.inputs import require_inputs
 from prime_rl.launcher.resume import as_resumed, changes_since_launch, describe_change
-from prime_rl.launcher.rl import require_inputs
 from prime_rl.launcher.saved_run import stored_config
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.run import RunInfo
@@ -70,7 +71,7 @@ def require_valid_arms(config: RLConfig, paired: PairedConfig) -> None:
     mistakes = defaultdict(list)
     for arm in paired.planned_arms():
         try:
-            require_inputs(arm_config(config, arm, {"dry_run": config.dry_run}))
+            require_inputs(compile_spec(arm_config(config, arm, {"dry_run": config.dry_run})))
         except UserError as error:
             mistakes[str(error)].append(arm.name)
     if mistakes:
@@ -100,9 +101,7 @@ def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
         folder = RunFolder(run.run_dir)
         if not folder.config.exists() or not (is_finished(run) or steps_in(folder.checkpoints)):
             continue  # with nothing to go on from, it starts again under the new settings
-        for key, old, new in changes_since_launch(
-            as_resumed(run), folder
-        ):  # its refusal comes before any other run starts
+        for key, old, new in changes_since_launch(compile_spec(as_resumed(run)), folder):  # before any other run starts
             if any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE):
                 continue
             change = describe_change(key, old, new)

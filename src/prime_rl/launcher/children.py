@@ -74,7 +74,8 @@ class Child:
             stderr=subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops the rest in order
         )
-        assert self._keeper.stdout is not None
+        assert self._keeper.stdin is not None and self._keeper.stdout is not None
+        os.register_at_fork(after_in_child=self._keeper.stdin.close)  # or a script's forked pool would keep it open
         self._output = Log(self.log, self._keeper.stdout)
 
     @property

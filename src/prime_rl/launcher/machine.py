@@ -5,7 +5,6 @@ import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
@@ -29,12 +28,6 @@ def visible_gpus() -> list[str]:
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0))
-
-
-def fastest_cpu_dtype() -> Literal["bfloat16", "float32"]:
-    """Without instructions for it, bfloat16 is emulated and several times slower than float32."""
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
 
 
 def available_memory() -> int:

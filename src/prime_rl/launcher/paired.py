@@ -7,35 +7,36 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import WARM_UP, PairedConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
 from prime_rl.launcher.arms import arm_config, arm_configs, by_cause, is_finished, require_valid_arms, resume_warnings
 from prime_rl.launcher.claim import begin, claim, save_config
+from prime_rl.launcher.launch import launch
 from prime_rl.launcher.plan import plan
-from prime_rl.launcher.preflight import preflight
+from prime_rl.launcher.preflight import preflight, preflight_without_downloads
 from prime_rl.launcher.resume import as_resumed
-from prime_rl.launcher.rl import BOTH, run_rl
 from prime_rl.launcher.saying import say
-from prime_rl.launcher.starting import check_without_downloads
 from prime_rl.run.folder import RunFolder, stored_settings
 
 Runs = Sequence[tuple[str, RLConfig]]  # each with the name of its arm
 
 
-def run_pair(config: RLConfig, paired: PairedConfig) -> None:
-    config = as_resumed(config)
+def run_pair(config: RLConfig) -> None:
+    spec, paired = compile_spec(config), config.paired
+    assert paired is not None
     require_valid_arms(config, paired)
-    with claim(config) as folder:
+    with claim(spec) as folder:
         if config.resume and (before := stored_settings(folder).get("paired")):
             paired.refuse_moved_secrets(before.get("grid", {}))
-        _check_each(config, paired, folder)
-        info = begin(config, folder)
+        _check_each(config, paired)
+        info = begin(spec, folder)
         wandb = config.monitors.wandb.with_environment()
         wandb = wandb.model_copy(update={"group": wandb.group or f"{config.run.name}-{info.prime_rl_run_id[:6]}"})
         runs = list(arm_configs(config, paired, wandb.group or ""))
         if warnings := "\n".join(resume_warnings(run for _, run in runs) if config.resume else ()):
             say(warnings)
-        save_config(config, folder)
+        save_config(spec, folder)
         pending = [(arm, run) for arm, run in runs if not (config.resume and is_finished(run))]
         if len(pending) < len(runs):
             say(f"{len(runs) - len(pending)} of {len(runs)} runs have finished, and are kept.")
@@ -68,7 +69,7 @@ def _run_each(pending: Runs, total: int) -> dict[str, list[str]]:
     for tried, (arm, run) in enumerate(pending, 1):
         say(f"\nRun {done + tried} of {total}: {run.run.name}")
         try:
-            run_rl(run, arm=arm)
+            _launch(run, arm)
         except UserError as error:
             say(f"{run.run.name} failed: {error}")
             failures[str(error).partition("\n")[0]].append(run.run.name)
@@ -78,7 +79,7 @@ def _run_each(pending: Runs, total: int) -> dict[str, list[str]]:
     return failures
 
 
-def _check_each(config: RLConfig, paired: PairedConfig, folder: RunFolder) -> None:
+def _check_each(config: RLConfig, paired: PairedConfig) -> None:
     """A preflight takes seconds, so arms that load the same code, data and models share one."""
 
     def loads(run: RLConfig) -> str:
@@ -90,12 +91,16 @@ def _check_each(config: RLConfig, paired: PairedConfig, folder: RunFolder) -> No
         return repr([tasks, algos, rendering, loss.type == "custom" and loss, run.trainer.enable_router_replay])
 
     runs = [arm_config(config, arm, {"dry_run": config.dry_run}) for arm in paired.planned_arms()]
-    for run in {loads(run): run for run in runs}.values():
+    for spec in map(compile_spec, {loads(run): run for run in runs}.values()):
         if config.dry_run:
-            check_without_downloads(run, BOTH, folder, set())
+            preflight_without_downloads(spec, set())
         else:
-            planned = plan(run, folder, BOTH)
-            preflight(run, BOTH, planned.model, planned.teachers, set(), thorough=True)
+            planned = plan(spec)
+            preflight(spec, planned.model, planned.teachers, set(), thorough=True)
+
+
+def _launch(config: RLConfig, arm: str | None = None) -> None:
+    launch(compile_spec(as_resumed(config)).replace(arm=arm))
 
 
 def _warm_caches(first: RLConfig) -> None:
@@ -111,7 +116,7 @@ def _warm_caches(first: RLConfig) -> None:
     }
     config = validate(RLConfig, [Layer("the first arm", first.as_data()), Layer("the warm-up", one_step)])
     try:
-        run_rl(config)
+        _launch(config)
     except UserError as error:  # the fault may be the first arm's alone
         say(f"The warm-up failed: {error}")
     else:

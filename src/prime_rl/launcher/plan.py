@@ -1,30 +1,32 @@
-"""From a config to the processes that will run it, refusing early whatever can't work on this machine."""
+"""From a spec to the processes that will run it, refusing early whatever can't work on this machine."""
 
 import os
 import secrets
 import socket
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
+from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.launcher.children import Process
-from prime_rl.launcher.launch_record import resolve_dtype
 from prime_rl.launcher.machine import DTYPE_BYTES, core_count, require_memory, visible_gpus
-from prime_rl.launcher.models import local_model, local_teacher, parameter_count
 from prime_rl.launcher.placement import Placement, place
 from prime_rl.launcher.processes import (
     ServerAddress,
+    environment,
+    on_nodes,
     part_process,
     remote_process,
-    server_process,
+    threads_each,
     trainer_grace_s,
     trainer_process,
 )
+from prime_rl.launcher.server_process import server_process
 from prime_rl.launcher.slurm import Nodes, allocated_nodes
+from prime_rl.local_models import local_model, local_teacher, parameter_count, resolve_dtype
 from prime_rl.models.folder import require_positions
 from prime_rl.run.folder import RunFolder
 from prime_rl.transport.ports import LOOPBACK, hold_port, usable_port
@@ -34,127 +36,139 @@ from prime_rl.transport.wire import TOKEN_VARIABLE
 @dataclass(frozen=True)
 class Plan:
     model: Path  # before any warm start
-    on_cpu: bool
-    server_urls: list[str]
-    vllm: dict[str, Any]
-    processes: list[Process]
-    teachers: dict[str, Path] = field(default_factory=dict)  # those that the trainer holds, by their names
+    teachers: dict[str, Path]  # those that the trainer holds, by their names
+    placement: Placement
+    addresses: list[ServerAddress]
+    token: dict[str, str]  # as an environment variable, if the user has set none
 
 
-def place_processes(config: RLConfig, roles: Collection[str]) -> Placement:
-    placement = place(
-        config.deployment,
-        visible_gpus(),
-        num_servers=config.num_servers if "orchestrator" in roles else 0,
-        trains="trainer" in roles and "trainer" not in config.deployment.remote,
-        apart=bool(allocated_nodes(config.slurm).infer),
-    )
-    on_gpus = any(placement.server_gpus) and (placement.train_gpus or "trainer" in config.deployment.remote)
-    if config.weight_broadcast.type == "nccl" and (placement.shared or not on_gpus):
+def place_processes(spec: Spec) -> Placement:
+    apart, trains_here = bool(allocated_nodes(spec.slurm).infer), spec.runs_here("trainer")
+    placement = place(spec.deployment, visible_gpus(), num_servers=spec.num_servers, trains=trains_here, apart=apart)
+    on_gpus = any(placement.server_gpus) and (placement.train_gpus or not trains_here)
+    if spec.weight_broadcast.type == "nccl" and (placement.shared or not on_gpus):
         raise UserError('weight_broadcast.type = "nccl" needs GPUs of their own for both sides. Use "filesystem".')
     return placement
 
 
-def plan(config: RLConfig, folder: RunFolder, roles: Collection[str], start_step: int = 0) -> Plan:
-    """`roles` holds "trainer", "orchestrator" or both. The servers come with the orchestrator."""
-    nodes, placement = allocated_nodes(config.slurm), place_processes(config, roles)
-    local = {role for role in roles if role not in config.deployment.remote}
-    num_servers = len(placement.server_gpus)
-    if "orchestrator" in roles:
-        _settle_token(config)
-    addresses = _addresses(config, num_servers, nodes)
+def plan(spec: Spec) -> Plan:
+    """Place the processes, and fetch the models if this machine can run them."""
+    nodes, placement = allocated_nodes(spec.slurm), place_processes(spec)
+    token, addresses = _token(spec), _addresses(spec, nodes)
+    model = local_model(spec.model, spec.model_seed)
+    require_positions(model, spec.seq_len)
+    teachers = {name: local_teacher(name, spec.model) for name in spec.local_teachers}
+    frozen = frozen_bytes(spec, model, teachers.values(), placement.on_cpu)
+    _require_memory(spec, placement, parameter_count(model), frozen)
+    return Plan(model, teachers, placement, addresses, token)
 
-    model = local_model(config.model, config.starting_seed)
-    require_positions(model, config.seq_len)
-    parameters = parameter_count(model)
+
+def processes_of(spec: Spec, planned: Plan) -> list[Process]:
+    """`spec` is final, as the processes will read it."""
+    folder, deployment, nodes = RunFolder(spec.run_dir), spec.deployment, allocated_nodes(spec.slurm)
+    placement, gpus, parameters = planned.placement, planned.placement.server_gpus, parameter_count(planned.model)
+    together = placement.on_cpu and bool(gpus) and spec.runs_here("trainer") and not nodes.infer
+    cores, grace_s = cores_each(spec, core_count(), together=together), trainer_grace_s(spec.stop_timeout_s, parameters)
+    processes = [
+        _server_process(spec, index, address, gpus[index % len(gpus)], cores)
+        for index, address in enumerate(planned.addresses)
+    ]
+    if spec.runs_here("orchestrator"):
+        processes.append(part_process("orchestrator", folder))
+    elif spec.orchestrator:  # only the trainer reads the stop request, so there is no point in waiting for this one
+        processes.append(remote_process("orchestrator", folder, 0))
+    if spec.runs_here("trainer"):
+        trainer = trainer_process(folder, deployment, placement.train_gpus, cores, nodes.train, grace_s)
+        if spec.runs_here("orchestrator") and core_count() <= len(processes):
+            # The server takes longest to start, so it keeps a core to itself: the trainer follows the orchestrator.
+            trainer = replace(trainer, after=[folder.status("orchestrator"), folder.batch(spec.start_step + 1)])
+        processes.append(trainer)
+    elif spec.trains:
+        processes.append(remote_process("trainer", folder, grace_s))
+    elif any(spec.eval_steps):  # in the trainer's place, it broadcasts one checkpoint after the other
+        processes.append(part_process("checkpoints", folder))
+    return [replace(each, env={**each.env, **planned.token, **spec.env_vars[each.part]}) for each in processes]
+
+
+def _server_process(spec: Spec, index: int, address: ServerAddress, gpus: Sequence[str], cores: int) -> Process:
+    assert spec.inference is not None
+    process = server_process(
+        spec.inference.model_copy(update={"host": address.bind, "port": address.port}),
+        spec.model,
+        RunFolder(spec.run_dir).broadcasts,
+        environment(gpus, threads_each(spec.deployment, max(spec.num_servers, len(gpus)), cores)),
+        name=f"inference_{index}" if index else "inference",
+        holder=address.holder,
+    )
+    return replace(process, command=on_nodes([address.node] if address.node else [], gpus, process.command))
+
+
+def _require_memory(spec: Spec, placement: Placement, parameters: int, frozen: int) -> None:
+    training = spec.sft or spec.trainer
+    trains_on_cpu = spec.runs_here("trainer") and not placement.train_gpus
     cpu_servers = sum(not gpus for gpus in placement.server_gpus)
-    names = config.orchestrator.local_teachers if "trainer" in roles else []
-    teachers = {name: local_teacher(name, config.model) for name in names}
-    trains_on_cpu = "trainer" in local and not placement.train_gpus
     require_memory(
         trained=parameters if trains_on_cpu else 0,
-        frozen_bytes=frozen_bytes(config, model, teachers.values(), placement.on_cpu) if trains_on_cpu else 0,
-        lora_dtype=resolve_dtype(config.model, on_cpu=placement.on_cpu) if config.trainer.model.lora else None,
-        moments=config.trainer.optim.moments,
+        frozen_bytes=frozen if trains_on_cpu else 0,
+        lora_dtype=resolve_dtype(spec.model, on_cpu=placement.on_cpu) if spec.lora else None,
+        moments=training.optim.moments if training else 0,
         served=parameters * cpu_servers,
-        kv_cache_bytes=(config.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers,
+        kv_cache_bytes=(spec.inference.kv_cache_bytes or CPU_KV_CACHE_BYTES) * cpu_servers if spec.inference else 0,
     )
 
-    together = placement.on_cpu and cpu_servers > 0 and "trainer" in local and not nodes.infer
-    deployment, cores = config.deployment, cores_each(config, core_count(), together=together)
-    processes = [
-        server_process(index, address, folder, deployment, placement.server_gpus[index % num_servers], cores)
-        for index, address in enumerate(addresses)
-    ]
-    grace_s = trainer_grace_s(config.stop_timeout_s, parameters)
-    if "orchestrator" in local:
-        processes.append(part_process("orchestrator", folder))
-    if "trainer" in local:
-        trainer = trainer_process("trainer", folder, deployment, placement.train_gpus, cores, nodes.train, grace_s)
-        if "orchestrator" in local and core_count() <= len(processes):
-            # The server takes longest to start, so it keeps a core to itself: the trainer follows the orchestrator.
-            trainer = replace(trainer, after=[folder.status("orchestrator"), folder.batch(start_step + 1)])
-        processes.append(trainer)
-    # Only the trainer reads the stop request, so there is no point in waiting for another.
-    processes += [
-        remote_process(role, folder, grace_s if role == "trainer" else 0) for role in roles if role not in local
-    ]
-    # Others may read `launch.json`, so the user's own addresses and arguments stay in the config.
-    vllm = {
-        key: value for key, value in vllm_options(config, placement).items() if config.inference.vllm.get(key) is None
-    }
-    return Plan(model, placement.on_cpu, [address.url for address in addresses], vllm, processes, teachers)
 
-
-def frozen_bytes(config: RLConfig, model: Path, teachers: Iterable[Path], on_cpu: bool) -> int:
+def frozen_bytes(spec: Spec, model: Path, teachers: Iterable[Path], on_cpu: bool) -> int:
     """Of the teachers and the reference. A model with several of these roles is held once, as is a LoRA run's base."""
     folders = list({folder.resolve() for folder in teachers})
-    if config.trainer.model.lora:
-        folders = [folder for folder in folders if config.warm_start or folder != model.resolve()]
-    elif config.trainer.loss.needs_reference and (config.warm_start or model.resolve() not in folders):
+    if spec.lora:
+        folders = [folder for folder in folders if spec.warm_start or folder != model.resolve()]
+    elif spec.has_reference and (spec.warm_start or model.resolve() not in folders):
         folders.append(model)
-    return DTYPE_BYTES[resolve_dtype(config.model, on_cpu=on_cpu)] * sum(map(parameter_count, folders))
+    return DTYPE_BYTES[resolve_dtype(spec.model, on_cpu=on_cpu)] * sum(map(parameter_count, folders))
 
 
-def cores_each(config: RLConfig, cores: int, *, together: bool) -> int:
+def cores_each(spec: Spec, cores: int, *, together: bool) -> int:
     """For the servers, and for the trainer. `together`: both compute on this machine's CPU.
 
     Threads meet after every operation, so one that has lost its core holds up the rest. Two sides that work at the
     same time are twice as fast on half the cores each as on all of them.
     """
-    return cores // 2 if together and config.orchestrator.overlaps_training else cores
+    return cores // 2 if together and spec.orchestrator and spec.orchestrator.overlaps_training else cores
 
 
-def vllm_options(config: RLConfig, placement: Placement) -> dict[str, Any]:
+def vllm_options(spec: Spec, placement: Placement) -> dict[str, Any]:
     """What the rest of the config implies for vLLM. `inference.vllm` has the last word."""
-    options: dict[str, Any] = {"max_model_len": config.seq_len, "seed": config.seed}
-    if not config.orchestrator.train.replays:
+    assert spec.inference is not None
+    options: dict[str, Any] = {"max_model_len": spec.seq_len, "seed": spec.seed}
+    if spec.orchestrator and not spec.replays:  # with no orchestrator, its clients decide whether they want masks
         options["return_sampling_mask"] = False
     if placement.shared:
-        options["kv_cache_memory_bytes"] = config.inference.kv_cache_bytes or SHARED_GPU_KV_CACHE_BYTES
-    if config.weight_broadcast.type == "nccl":
+        options["kv_cache_memory_bytes"] = spec.inference.kv_cache_bytes or SHARED_GPU_KV_CACHE_BYTES
+    if spec.weight_broadcast.type == "nccl":
         options["weight_transfer_config"] = {"backend": "nccl"}
-    tensor_parallel, asked = config.deployment.tensor_parallel, config.inference.vllm.get("tensor_parallel_size")
+    tensor_parallel, asked = spec.deployment.tensor_parallel, spec.inference.vllm.get("tensor_parallel_size")
     if isinstance(asked, int) and asked > 0 and all(len(gpus) % asked == 0 for gpus in placement.server_gpus):
         tensor_parallel = asked  # or the data parallel size would not fit the GPUs
-    return options | placement.vllm_options(tensor_parallel) | config.inference.vllm
+    return options | placement.vllm_options(tensor_parallel) | spec.inference.vllm
 
 
-def _settle_token(config: RLConfig) -> None:
-    """The processes inherit the token, so that it is never written down."""
-    if not os.environ.get(TOKEN_VARIABLE):
-        if config.orchestrator.client.base_url or "orchestrator" in config.deployment.remote:
-            raise UserError(f"Set {TOKEN_VARIABLE} to the same secret here and wherever the other processes start.")
-        os.environ[TOKEN_VARIABLE] = secrets.token_urlsafe(32)
+def _token(spec: Spec) -> dict[str, str]:
+    """The servers' token, if the user has set none. It is passed on in the environment, and never written down."""
+    if spec.orchestrator is None or os.environ.get(TOKEN_VARIABLE):
+        return {}
+    if spec.orchestrator.client.base_url or "orchestrator" in spec.deployment.remote:
+        raise UserError(f"Set {TOKEN_VARIABLE} to the same secret here and wherever the other processes start.")
+    return {TOKEN_VARIABLE: secrets.token_urlsafe(32)}
 
 
-def _addresses(config: RLConfig, num_servers: int, nodes: Nodes) -> list[ServerAddress]:
-    host, first = config.inference.host, config.inference.port
+def _addresses(spec: Spec, nodes: Nodes) -> list[ServerAddress]:
+    if spec.inference is None:
+        return []
+    host, first, servers = spec.inference.host, spec.inference.port, range(spec.num_servers)
     if nodes.infer:
-        first = first or DEFAULT_PORT
-        return [ServerAddress("0.0.0.0", first + index, node) for node in nodes.infer for index in range(num_servers)]
-    name = socket.gethostname() if "orchestrator" in config.deployment.remote else LOOPBACK
+        return [ServerAddress("0.0.0.0", (first or DEFAULT_PORT) + at, node) for node in nodes.infer for at in servers]
+    name = socket.gethostname() if "orchestrator" in spec.deployment.remote else LOOPBACK
     if first:
-        return [ServerAddress(host, usable_port(host, first + index), own_name=name) for index in range(num_servers)]
-    holders = [hold_port(host) for _ in range(num_servers)]
+        return [ServerAddress(host, usable_port(host, first + index), own_name=name) for index in servers]
+    holders = [hold_port(host) for _ in servers]
     return [ServerAddress(host, holder.getsockname()[1], own_name=name, holder=holder) for holder in holders]

@@ -3,20 +3,24 @@
 So a run that fails them has changed nothing. `entrypoints/checks.py` is the other side.
 """
 
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from prime_rl.configs.commands import SFTConfig, TrainingConfig
 from prime_rl.configs.secrets import scrub
+from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
-from prime_rl.files.records import Record, read_record, write_record
-from prime_rl.launcher.claim import write_config
+from prime_rl.files.records import Record, read_record
+from prime_rl.launcher.children import POLL_S, supervising
+from prime_rl.launcher.claim import save_spec
+from prime_rl.launcher.plan import place_processes, plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.saying import say
-from prime_rl.launcher.watching import run_to_its_end
+from prime_rl.local_models import model_at_hand
 from prime_rl.models.folder import has_experts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.provenance import Digests
@@ -26,13 +30,6 @@ Check = Literal["demonstrations", "tables", "advantage", "loss", "teachers", "ro
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 
 
-class Checks(Record, frozen=True, kw_only=True):
-    names: list[Check]
-    trains: bool
-    model_dir: str | None  # None if it would have to be downloaded
-    teacher_dirs: list[str]
-
-
 class Findings(Record, frozen=True, kw_only=True):
     error: str = ""
     data: Digests = {}
@@ -40,66 +37,76 @@ class Findings(Record, frozen=True, kw_only=True):
     unreplayable: str = ""  # why the model's routes can't be replayed
 
 
-def checks_path(folder: RunFolder) -> Path:
-    return folder.path / "checks.json"
-
-
 def findings_path(folder: RunFolder) -> Path:
     return folder.path / "findings.json"
 
 
 def preflight(
-    config: TrainingConfig,
-    roles: Collection[str],
+    spec: Spec,
     model: Path | None,
     teachers: Mapping[str, Path],
     trained_prompts: set[str],
     *,
     thorough: bool,
     downloads: bool = True,
-    trains: bool = True,
 ) -> Findings:
-    """Raise `UserError` for the first mistake in what the processes of `roles` will load on this host.
+    """Raise `UserError` for the first mistake in what the spec's processes will load on this host.
 
-    `thorough` adds the checks that those processes make anyway as they start. They take seconds, which is worth it
-    only before something is deleted or a long wait begins.
+    `model` is None if it would have to be downloaded. `thorough` adds the checks that the processes make anyway as
+    they start. Those take seconds, which is worth it only before something is deleted or a long wait begins.
     """
-    names = _checks_for(config, set(roles) - set(config.as_rl().deployment.remote), model, trains, thorough)
-    names += ["teachers"] if model and teachers else []
-    if not names:
+    if not (names := _checks_for(spec, model, teachers, thorough)):
         return Findings()
     with TemporaryDirectory(prefix="prime-rl-") as scratch:
         folder = RunFolder(Path(scratch))
-        write_config(config, folder.config)
+        save_spec(spec.with_local_models(model, teachers) if model else spec, folder)
         record_for_run(folder, trained_prompts | (prompts_of_model(model) if model else set()))
-        paths = {"model_dir": model and str(model), "teacher_dirs": list(map(str, teachers.values()))}
-        write_record(checks_path(folder), Checks(names=names, trains=trains, **paths))  # type: ignore[arg-type]
-        process = part_process("preflight", folder)
-        variables = config.env_vars_of("trainer") | config.env_vars_of("orchestrator") | ({} if downloads else OFFLINE)
-        run_to_its_end(replace(process, env={**process.env, **variables}), folder, config.wait_timeout_s)
+        _run_checks(spec, folder, names, downloads)
         findings = read_record(findings_path(folder), Findings)
         if findings.error:
             raise UserError(scrub(findings.error))
         if not downloads and folder.notices.exists():  # a run that starts now will have them again
-            say("\n".join(dict.fromkeys(folder.notices.read_text().splitlines())))
+            say(scrub("\n".join(dict.fromkeys(folder.notices.read_text().splitlines()))))
     return findings
 
 
-def _checks_for(
-    config: TrainingConfig, roles: set[str], model: Path | None, trains: bool, thorough: bool
-) -> list[Check]:
+def preflight_without_downloads(spec: Spec, trained_prompts: set[str]) -> tuple[Path | None, dict[str, Path], Findings]:
+    """For a run that doesn't start here and now. Also returns the model and the teachers that are at hand."""
+    model = model_at_hand(spec.model, spec.model_seed)
+    found = {name: model_at_hand(ModelConfig(name=name), 0) for name in spec.local_teachers}
+    teachers = {name: path for name, path in found.items() if path}
+    findings = preflight(spec, model, teachers, trained_prompts, thorough=True, downloads=False)
+    if absent := [*([] if model else [spec.model.name]), *(found.keys() - teachers.keys())]:
+        say(f"Not checked, since that takes a download: {', '.join(absent)}.")
+    try:
+        if not spec.slurm:
+            place_processes(spec) if absent else plan(spec)
+    except UserError as error:  # the config may be meant for another machine
+        say(f"On this machine, the run would not start: {error}")
+    return model, teachers, findings
+
+
+def _run_checks(spec: Spec, folder: RunFolder, names: list[Check], downloads: bool) -> None:
+    process = part_process("preflight", folder, *names)
+    variables = spec.env_vars["trainer"] | spec.env_vars["orchestrator"] | ({} if downloads else OFFLINE)
+    with supervising(folder, spec.wait_timeout_s) as children:
+        children.start(replace(process, env={**process.env, **variables}))
+        while not children.done:
+            children.check(step=0)
+            time.sleep(POLL_S)
+
+
+def _checks_for(spec: Spec, model: Path | None, teachers: Mapping[str, Path], thorough: bool) -> list[Check]:
     """The quickest first."""
-    shared, is_sft = config.as_rl(), isinstance(config, SFTConfig)
-    train, evals = shared.orchestrator.sources()
-    plays, learns = "orchestrator" in roles, trains and not is_sft
-    routes = shared.trainer.enable_router_replay is not False and model and has_experts(model)
+    orchestrator = spec.orchestrator if spec.runs_here("orchestrator") else None
     needed: dict[Check, object] = {
-        "tables": plays and any(source.data for source in (*train, *evals)),
-        "advantage": plays and learns and any(algo.type == "custom" for algo in shared.orchestrator.algos.values()),
-        "demonstrations": is_sft,
-        "loss": "trainer" in roles and shared.trainer.loss.type == "custom",
-        "routers": learns and routes,
-        "warm_start": thorough and shared.warm_start,
-        "sources": thorough and plays,
+        "tables": orchestrator and any(source.data for sources in orchestrator.sources() for source in sources),
+        "advantage": orchestrator and any(algo.type == "custom" for algo in spec.algos.values()),
+        "demonstrations": spec.sft,
+        "loss": spec.trainer and spec.runs_here("trainer") and spec.trainer.loss.type == "custom",
+        "teachers": model and teachers and len(teachers) == len(spec.local_teachers),
+        "routers": spec.replays_routes is not False and model and has_experts(model),
+        "warm_start": thorough and spec.warm_start,
+        "sources": thorough and orchestrator,
     }
     return [name for name, is_needed in needed.items() if is_needed]

@@ -46,11 +46,11 @@ def environment(gpus: Sequence[str], threads: int) -> dict[str, str]:
     return defaults | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}
 
 
-def _threads(config: DeploymentConfig, siblings: int, cores: int) -> int:
+def threads_each(config: DeploymentConfig, siblings: int, cores: int) -> int:
     return config.cpu_threads or max(1, cores // siblings)
 
 
-def _on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> list[str]:
+def on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> list[str]:
     if not nodes:
         return command
     srun = ["srun", "--overlap", "--kill-on-bad-exit", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}"]
@@ -58,25 +58,13 @@ def _on_nodes(nodes: Sequence[str], gpus: Sequence[str], command: list[str]) -> 
     return [*srun, f"--nodelist={','.join(nodes)}", "env", f"CUDA_VISIBLE_DEVICES={','.join(gpus)}", *command]
 
 
-def part_process(role: str, folder: RunFolder) -> Process:
+def part_process(role: str, folder: RunFolder, *arguments: str) -> Process:
     """The orchestrator, the preflight, or another process that needs no GPU."""
-    return Process(role, [sys.executable, "-m", PART_MODULE, role, str(folder.path)], environment([], 1))
+    return Process(role, [sys.executable, "-m", PART_MODULE, role, str(folder.path), *arguments], environment([], 1))
 
 
 def remote_process(role: str, folder: RunFolder, grace_s: float) -> Process:
     return Process(role, [role, "--join", str(folder.path)], grace_s=grace_s, remote=True)
-
-
-def server_process(
-    index: int, address: ServerAddress, folder: RunFolder, config: DeploymentConfig, gpus: Sequence[str], cores: int
-) -> Process:
-    command = [sys.executable, "-m", PART_MODULE, "inference", str(folder.path), address.bind, str(address.port)]
-    return Process(
-        f"inference_{index}" if index else "inference",
-        _on_nodes([address.node] if address.node else [], gpus, command),
-        environment(gpus, _threads(config, max(config.num_servers or 1, len(gpus)), cores)),
-        holder=address.holder,
-    )
 
 
 def trainer_grace_s(stop_timeout_s: float | None, parameters: int) -> float:
@@ -84,7 +72,6 @@ def trainer_grace_s(stop_timeout_s: float | None, parameters: int) -> float:
 
 
 def trainer_process(
-    role: str,
     folder: RunFolder,
     config: DeploymentConfig,
     gpus: Sequence[str],
@@ -92,9 +79,9 @@ def trainer_process(
     nodes: Sequence[str] = (),
     grace_s: float = GRACE_S,
 ) -> Process:
-    """`role` is "trainer" or "sft". The first of `nodes`, if any, is the one that we are on."""
+    """The first of `nodes`, if any, is the one that we are on."""
     ranks = len(gpus) or config.num_cpu_ranks
-    env = environment(gpus, _threads(config, ranks, cores))
+    env = environment(gpus, threads_each(config, ranks, cores))
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     torchrun += [f"--shutdown-timeout={math.ceil(grace_s)}"]  # left alone, it kills its ranks 30 s after a signal
     if len(nodes) > 1:
@@ -105,5 +92,5 @@ def trainer_process(
         env |= {"GLOO_SOCKET_IFNAME": "lo"}
     else:
         torchrun = []
-    command = [sys.executable, *torchrun, "-m", PART_MODULE, role, str(folder.path)]
-    return Process("trainer", _on_nodes(nodes, gpus, command), env, grace_s)
+    command = [sys.executable, *torchrun, "-m", PART_MODULE, "trainer", str(folder.path)]
+    return Process("trainer", on_nodes(nodes, gpus, command), env, grace_s)

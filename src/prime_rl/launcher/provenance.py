@@ -10,14 +10,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from prime_rl.configs.commands import RLConfig
+from prime_rl import script
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.sources import SourceConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
 from prime_rl.files.records import write_record
-from prime_rl.launcher.models import cache_entry
+from prime_rl.local_models import cache_entry
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.provenance import Digests, Inputs, Provenance, read_inputs
 
@@ -33,16 +34,17 @@ def held_out_name(table: str) -> str:
     return f"{table} (held out)"
 
 
-def take_inputs(config: RLConfig, model: Path, teachers: Mapping[str, Path], rows: Digests) -> Inputs:
+def take_inputs(spec: Spec, model: Path, teachers: Mapping[str, Path], rows: Digests) -> Inputs:
     """`teachers` has the folders of those that the trainer holds, and `rows` the digests that the preflight took."""
-    train, evals = config.orchestrator.sources()
-    functions = [config.trainer.loss.import_path, *(algo.import_path for algo in config.orchestrator.algos.values())]
+    train, evals = spec.orchestrator.sources() if spec.orchestrator else ([], [])
+    functions = [spec.trainer.loss.import_path if spec.trainer else None]
+    functions += [algo.import_path for algo in spec.algos.values()]
     functions += [name for source in (*train, *evals) for name in _code_of(source)]
     code = dict(filter(None, map(_code_digest, filter(None, functions))))
     scoring = [found[0] for source in evals or train for found in map(_code_digest, _code_of(source)) if found]
     scoring += [held_out_name(table_name(source, is_eval=bool(evals))) for source in evals or train if source.data]
-    models = {} if config.model.random else {STARTING_MODEL: _weights_digest(model)}
-    for source, algo in config.orchestrator.algos.items():
+    models = {} if spec.model.random or spec.from_run else {STARTING_MODEL: _weights_digest(model)}
+    for source, algo in spec.algos.items():
         if (teacher := algo.teacher) and (teacher.served or teacher.name in teachers):
             digest = _digest([teacher.name.encode()]) if teacher.served else _weights_digest(teachers[teacher.name])
             models[f"teacher of {source}"] = digest
@@ -52,8 +54,8 @@ def take_inputs(config: RLConfig, model: Path, teachers: Mapping[str, Path], row
 
 
 def edits_since_launch(inputs: Inputs, folder: RunFolder) -> list[str]:
-    """A line for each edit to the data and code of a run with checkpoints. Other weights are refused."""
-    if not (launches := read_inputs(folder)) or not steps_in(folder.checkpoints):
+    """A line for each edit to the data and code of a run that has trained weights. Other weights are refused."""
+    if not (launches := read_inputs(folder)) or not (steps_in(folder.checkpoints) or folder.weights.exists()):
         return []
     edited = inputs.edited_since(launches[-1])
     if models := [name for name in edited if name in inputs.models]:
@@ -119,6 +121,8 @@ def _code_of(source: SourceConfig) -> list[str]:
 
 def _code_digest(name: str) -> tuple[str, str] | None:
     """The file or package that a function or a plugin is from, and its digest. None for a built-in one."""
+    if script.is_reference(name):
+        return name, script.function_digest(name)
     if (file := name.rsplit(":", 1)[0]).endswith(".py"):
         path = Path(file).expanduser()
         return (path.name, files_digest(_with_imports(path))) if path.is_file() else None

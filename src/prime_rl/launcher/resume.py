@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from prime_rl.adapter_info import is_adapter
-from prime_rl.configs.commands import ResumeConfig, RLConfig, ServerOnlyConfig, SFTConfig, TrainingConfig
+from prime_rl.configs.commands import ResumeConfig, RLConfig, SFTConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.shared import ACTIONS
+from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
@@ -19,6 +20,7 @@ from prime_rl.launcher.claim import is_used
 from prime_rl.launcher.saved_run import is_sft
 from prime_rl.launcher.stored_defaults import upgraded_settings, with_stored_defaults
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
+from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
 from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 
@@ -56,30 +58,30 @@ def _as_requeued(config: T, folder: RunFolder, info: RunInfo) -> T:
     return config.model_copy(update={"clean": False, "resume": ResumeConfig(), "ckpt": ckpt})
 
 
-def changed_settings(config: TrainingConfig, folder: RunFolder) -> list[str]:
-    """A line for each of the `changes_since_launch`."""
-    return [f"Changed: {describe_change(*change)}." for change in changes_since_launch(config, folder)]
-
-
-def changes_since_launch(config: TrainingConfig, folder: RunFolder) -> list[Change]:
+def changes_since_launch(spec: Spec, folder: RunFolder) -> list[Change]:
     """The settings that differ from those of the run's last launch. One that can't work is refused."""
     if not folder.config.exists():
         return []
-    before, trainer = upgraded_settings(folder), config.as_rl().trainer
-    if is_sft(folder) != isinstance(config, SFTConfig) and is_used(folder):
+    before, has_weights = upgraded_settings(folder), bool(steps_in(folder.checkpoints))
+    if is_sft(folder) != (spec.command == "sft") and is_used(folder):
         raise UserError(f"{folder.path} is a run of `{'sft' if is_sft(folder) else 'rl'}`. Choose another --run.name.")
     with suppress(ValidationError):  # a key that is newer than the run had its default there
-        before = (SFTConfig if is_sft(folder) else ServerOnlyConfig).model_validate(before).as_data()
-    if (trainer.model.lora or trainer.loss.needs_reference) and steps_in(folder.checkpoints):
-        _require_same_start(before, config.as_data(), "base" if trainer.model.lora else "reference")
-    changes = list(_differences(before, config.as_data()))
+        before = (SFTConfig if is_sft(folder) else RLConfig).model_validate(before).as_data()
+    if (spec.lora or spec.has_reference) and has_weights:
+        _require_same_start(before, spec.settings, "base" if spec.lora else "reference")
+    changes = list(_differences(before, spec.settings))
     fixed = [change for change in changes if change[0].startswith(FIXED_KEYS)]
     if not folder.provenance.exists():  # or else a teacher is known by its weights, wherever they lie
         fixed += [change for change in changes if change[0].endswith("teacher.name")]
-    if fixed and steps_in(folder.checkpoints):
+    if fixed and has_weights:
         change = describe_change(*fixed[0])
         raise UserError(f"Can't resume with another model: {change}. Change it back, or start a new run.")
     return changes
+
+
+def changed_settings(spec: Spec, folder: RunFolder) -> list[str]:
+    """A line for each of the `changes_since_launch`."""
+    return [f"Changed: {describe_change(*change)}." for change in changes_since_launch(spec, folder)]
 
 
 def _require_same_start(before: dict[str, Any], now: dict[str, Any], role: str) -> None:
@@ -121,10 +123,10 @@ def _shown(key: str, value: Any) -> str:
     return "unset" if value is None else "set" if isinstance(value, dict) else str(hide_secrets(value, key.split(".")))
 
 
-def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | None:
+def choose_checkpoint(spec: Spec, folder: RunFolder) -> CheckpointInfo | None:
     """The checkpoint to go on from, checked whole, or None if the run has to start again."""
     steps = steps_in(folder.checkpoints)
-    wanted = config.resume.step if config.resume else None
+    wanted = spec.resume.step if spec.resume else None
     if wanted is not None and wanted not in steps:
         raise UserError(f"{folder.path} has no checkpoint of step {wanted}. It has: {steps or 'none'}.")
     if not steps:
@@ -136,8 +138,8 @@ def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | N
             )
         return None
     step = wanted or steps[-1]
-    if step > config.max_steps:
-        raise UserError(f"The checkpoint is of step {step}, past max_steps = {config.max_steps}. Raise max_steps.")
+    if step > spec.max_steps:
+        raise UserError(f"The checkpoint is of step {step}, past max_steps = {spec.max_steps}. Raise max_steps.")
     try:
         return verify_checkpoint(folder.checkpoint(step))
     except UserError as error:
@@ -146,11 +148,18 @@ def choose_checkpoint(config: RLConfig, folder: RunFolder) -> CheckpointInfo | N
         raise UserError(f"{error}{hint}") from error
 
 
-def unfinished_evals(config: RLConfig, folder: RunFolder, step: int) -> list[int]:
-    """An eval runs beside the next steps, so a stop can cut it short when the checkpoint is already ahead of it."""
-    evals, recent = config.orchestrator.eval, range(max(0, step - config.orchestrator.async_level - 2), step)
-    due = [each for each in recent if evals and evals.due(each, config.max_steps)]
-    return [each for each in due if not folder.report(each, "eval").exists()]
+def evals_to_come(spec: Spec, folder: RunFolder) -> list[int]:
+    """Those of `spec.eval_steps` that are still to be scored, and whose weights there are or will be."""
+    due = [step for step in spec.eval_steps if step >= spec.start_step and not folder.report(step, "eval").exists()]
+    return overdue_evals(folder, spec.evals, spec.start_step, spec.max_steps) + due
+
+
+def lost_evals(spec: Spec, folder: RunFolder, step: int) -> list[int]:
+    """Those that a stop cut short when the checkpoint was already ahead of them, and whose weights are gone."""
+    recent = range(max(0, step - spec.keep_broadcasts), step)
+    due = [each for each in recent if spec.evals and spec.evals.due(each, spec.max_steps)]
+    redone = overdue_evals(folder, spec.evals, step, spec.max_steps)
+    return [each for each in due if each not in redone and not folder.report(each, "eval").exists()]
 
 
 def rewind(folder: RunFolder, step: int) -> list[Path]:
@@ -163,7 +172,7 @@ def rewind(folder: RunFolder, step: int) -> list[Path]:
         for path in _later(directory, step or -1):  # a run that starts again repeats the eval of step 0 too
             remove(path)
     remove(folder.broadcast(step))  # the trainer writes it anew from the checkpoint, maybe in another dtype
-    signs = [sign(role) for role in RLConfig.roles for sign in (folder.joined, folder.done)]
+    signs = [sign(role) for role in ("orchestrator", "trainer") for sign in (folder.joined, folder.done)]
     partials = [*folder.path.glob(f".*{PARTIAL_SUFFIX}"), *folder.path.glob(f"*/.*{PARTIAL_SUFFIX}")]
     for path in (folder.stop_request, folder.notices, folder.early_finish(step), *signs, *partials):
         remove(path)
@@ -174,12 +183,12 @@ def _later(directory: Path, step: int) -> list[Path]:
     return [path for its_step, path in step_entries(directory) if its_step > step]
 
 
-def advice_after_stop(config: TrainingConfig) -> str:
+def advice_after_stop(config: RLConfig | SFTConfig) -> str:
     """What `--resume` would do, going by what the folder holds now."""
     folder = RunFolder(config.run_dir)
     replaced = "--clean" if config.clean else "--resume.step" if config.resume and config.resume.step else ""
     resume = f"--resume in place of {replaced}" if replaced else "--resume"
-    if config.as_rl().paired:
+    if isinstance(config, RLConfig) and config.paired:
         return f"With {resume}, finished arms are kept, and the others go on from their checkpoints or start again."
     saved = max(steps_in(folder.checkpoints), default=0)
     advice = f"There is no checkpoint, so with {resume} the run starts again from step 1."

@@ -5,22 +5,27 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prime_rl.adapter_info import is_adapter
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig
+from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
+from prime_rl.configs.renderer import RendererConfig
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.launcher.launch_record import Launch, launch_path
-from prime_rl.launcher.models import is_whole, local_model
 from prime_rl.launcher.stored_defaults import upgraded_settings
+from prime_rl.local_models import is_whole, local_model
 from prime_rl.run.folder import RunFolder, inner_runs, steps_in, stored_settings
+from prime_rl.run.run import LaunchInfo
 
 
 @dataclass(frozen=True)
 class SavedRun:
     folder: RunFolder
-    config: RLConfig
+    config: RLConfig | SFTConfig
     steps: list[int]  # of its checkpoints, ascending; there is at least one, unless it is from `open_final_adapter`
+
+    @property
+    def renderer(self) -> RendererConfig:
+        return self.config.renderer if isinstance(self.config, SFTConfig) else self.config.orchestrator.renderer
 
     def require(self, steps: Sequence[int]) -> None:
         if missing := [step for step in steps if step not in self.steps]:
@@ -47,9 +52,9 @@ def starting_model_of(folder: RunFolder) -> Path | None:
     """The weights before step 1, warm start included, if they are still where the run found them."""
     if is_whole(folder.base):
         return folder.base
-    if not launch_path(folder).exists():
+    if not folder.launch.exists():
         return None
-    path = Path(read_record(launch_path(folder), Launch).model_dir)
+    path = Path(read_record(folder.launch, LaunchInfo).model_dir)
     return path if is_whole(path) else None
 
 
@@ -77,12 +82,12 @@ def open_final_adapter(path: Path) -> SavedRun | None:
     return SavedRun(folder, stored_config(folder), [])
 
 
-def stored_config(folder: RunFolder) -> RLConfig:
+def stored_config(folder: RunFolder) -> RLConfig | SFTConfig:
     """A key that is newer than the run has its default."""
     if not folder.config.is_file():
         raise UserError(f"{folder.config} is missing, and only it says which model the run trained.")
     layers = [Layer(str(folder.config), upgraded_settings(folder))]
-    return validate(SFTConfig, layers).as_rl() if is_sft(folder) else validate(ServerOnlyConfig, layers)
+    return validate(SFTConfig, layers) if is_sft(folder) else validate(RLConfig, layers)
 
 
 def is_sft(folder: RunFolder) -> bool:

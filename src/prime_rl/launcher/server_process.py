@@ -15,11 +15,11 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.server import serve
 from prime_rl.launcher.children import Child, Process
-from prime_rl.launcher.launch_record import resolve_dtype
 from prime_rl.launcher.logs import OUR_ERROR
 from prime_rl.launcher.machine import core_count, visible_gpus
 from prime_rl.launcher.placement import SHARED_GPU_FRACTION
 from prime_rl.launcher.processes import ServerAddress, environment
+from prime_rl.local_models import resolve_dtype
 from prime_rl.models.folder import has_experts
 from prime_rl.run.folder import RunFolder
 from prime_rl.transport.ports import hold_port, usable_port

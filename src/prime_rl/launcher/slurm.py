@@ -8,8 +8,8 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prime_rl.configs.commands import SFTConfig, TrainingConfig
 from prime_rl.configs.deployment import SlurmConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
 from prime_rl.run.folder import RunFolder
@@ -34,13 +34,11 @@ def allocated_nodes(config: SlurmConfig | None) -> Nodes:
     return Nodes(names[: config.num_train_nodes], names[config.num_train_nodes :])
 
 
-def write_script(config: TrainingConfig, folder: RunFolder) -> Path:
+def write_script(spec: Spec, folder: RunFolder) -> Path:
     """Paths are quoted and options are single words, so nothing but `pre_run_command` is ever run as shell code."""
-    slurm, deployment = config.slurm or SlurmConfig(), config.deployment
+    slurm, deployment = spec.slurm or SlurmConfig(), spec.deployment
     train, infer = (1 if count is None else count for count in (deployment.num_train_gpus, deployment.num_infer_gpus))
-    entrypoint = "sft" if isinstance(config, SFTConfig) else "rl"
-    if isinstance(config, SFTConfig) and not (config.eval and config.as_rl().num_servers):
-        infer = 0
+    infer = infer if spec.num_servers else 0
     chosen = {name.replace("_", "-"): str(value) for name, value in slurm.options.items()}
     options = {
         "job-name": slurm.job_name,
@@ -54,7 +52,7 @@ def write_script(config: TrainingConfig, folder: RunFolder) -> Path:
         # `--exclusive` gives all of a node's cores, but only the default share of its memory. 0 is all of it.
         "mem": None if chosen.keys() & {"mem-per-cpu", "mem-per-gpu"} else "0",
     } | chosen
-    command = [sys.executable, "-m", f"prime_rl.entrypoints.{entrypoint}", "@", str(folder.config), "--resume"]
+    command = [sys.executable, "-m", f"prime_rl.entrypoints.{spec.command}", "@", str(folder.config), "--resume"]
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH --{name}={value}" for name, value in options.items() if value),

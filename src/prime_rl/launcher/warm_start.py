@@ -2,35 +2,49 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from prime_rl.configs.commands import RLConfig, SFTConfig
-from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
+from prime_rl import script
+from prime_rl.configs.commands import RunConfig, SFTConfig
 from prime_rl.configs.sft import FineTuneConfig
+from prime_rl.configs.spec import Spec, compile_spec
 from prime_rl.files.atomic import publishing
-from prime_rl.launcher.models import cache_entry, is_whole
 from prime_rl.launcher.provenance import files_digest
 from prime_rl.launcher.saying import say
-from prime_rl.launcher.sft import run_sft
+from prime_rl.local_models import cache_entry
 from prime_rl.run.folder import RunFolder
 
 VERSION = 3  # part of the cache's key: raise it when the same settings come to give other weights
 
 
-def starting_weights(config: RLConfig, folder: RunFolder, model: Path, earlier: Path | None = None) -> Path:
-    """`earlier` are those of the launch that is being resumed, if they are still there.
-
-    A run that goes on using its warm start keeps it: the cache may be cleared, and a second one may give other bits.
-    """
-    if config.warm_start is None:
+def warm_start(spec: Spec, model: Path, launch: Callable[[Spec], object]) -> Path:
+    """Fine-tune all of the model's weights, unless the cache has the result or the spec asks for none."""
+    if (config := spec.warm_start) is None:
         return model
-    weights = earlier or warm_start(config, model)
-    if not config.keeps_base:
+    entry = _cache_entry(config, model)
+    with FileLock(entry.with_suffix(".lock")):
+        if RunFolder(entry).weights.exists():
+            say(f"Warm start: cached in {entry}")
+        else:
+            say(f"Warm start: {config.max_steps} steps of fine-tuning, to be cached in {entry}")
+            own = config.model.model_copy(update={"name": str(model)})
+            place = {"output_dir": entry.parent, "run": RunConfig(name=entry.name), "model": own}
+            launch(compile_spec(config.model_copy(update=place)))
+    return RunFolder(entry).weights
+
+
+def is_still_to_do(spec: Spec, model: Path) -> bool:
+    return spec.warm_start is not None and not RunFolder(_cache_entry(spec.warm_start, model)).weights.exists()
+
+
+def kept_if_needed(spec: Spec, weights: Path, folder: RunFolder) -> Path:
+    """A run that goes on using its warm start keeps it: the cache may be cleared, and a second one give other bits."""
+    if not (spec.warm_start and (spec.lora or spec.has_reference)):
         return weights
-    if not (earlier and is_whole(folder.base)):
+    if weights != folder.base:
         with publishing(folder.base, durable=True) as scratch:
             shutil.copytree(weights, scratch, copy_function=_link_or_copy)
     return folder.base
@@ -43,61 +57,13 @@ def _link_or_copy(source: str, destination: str) -> None:
         shutil.copy(source, destination)
 
 
-def warm_start(config: RLConfig, model: Path) -> Path:
-    """Fine-tune all of the model's weights, unless the cache has the result or the config asks for none."""
-    if config.warm_start is None:
-        return model
-    entry = _cache_entry(config, model)
-    with FileLock(entry.with_suffix(".lock")):
-        if RunFolder(entry).weights.exists():
-            say(f"Warm start: cached in {entry}")
-        else:
-            say(f"Warm start: {config.warm_start.max_steps} steps of fine-tuning, to be cached in {entry}")
-            run_sft(fine_tuning_of(config, model, entry))
-    return RunFolder(entry).weights
-
-
-def is_still_to_do(config: RLConfig, model: Path) -> bool:
-    return config.warm_start is not None and not RunFolder(_cache_entry(config, model)).weights.exists()
-
-
-def fine_tuning_of(config: RLConfig, model: Path = Path(), folder: Path = Path("warm_start")) -> SFTConfig:
-    """The warm start as a run of `sft`, which leaves out the prompts that the RL run holds out."""
-    own = config.warm_start
-    assert own is not None
-    train, named = config.orchestrator.sources() if own.data.rows else ([], [])
-    settings: dict[str, Any] = {key: getattr(own, key) for key in FineTuneConfig.model_fields} | {
-        "data": own.data.holding_out([source.data for source in (*train, *named)]),
-        "renderer": own.renderer or config.orchestrator.renderer,
-    }
-    dtype = own.dtype or config.model.dtype
-    return SFTConfig(
-        **settings,
-        seed=config.starting_seed,
-        seq_len=config.seq_len,
-        output_dir=folder.parent,
-        run={"name": folder.name},
-        clean=True,
-        ckpt=None,
-        model={"name": str(model), "dtype": dtype, "trust_remote_code": config.model.trust_remote_code},
-        deployment=config.deployment,
-        env_vars=config.env_vars_of("trainer"),
-        log=config.log,
-        wait_timeout_s=config.wait_timeout_s,
-        monitors=MonitorsConfig(wandb=WandbConfig(mode="disabled")),  # the RL run is the one W&B run
-    )
-
-
-def data_digest(config: RLConfig) -> str:
-    """Of the local files that its data comes from."""
-    data = fine_tuning_of(config).data
-    origins = (data.rows or data.prompts, *data.held_out_by)
-    paths = [origin.path.expanduser() for origin in origins if origin.path]
-    return files_digest([*paths, *(Path(o.dataset) for o in origins if o.dataset and Path(o.dataset).is_dir())])
-
-
-def _cache_entry(config: RLConfig, model: Path) -> Path:
-    tuning, deciding = fine_tuning_of(config), {*FineTuneConfig.model_fields, "seed", "seq_len"}
-    settings = tuning.model_dump(mode="json", include=deciding - {"micro_batch_stretch"})  # it gives the same gradient
+def _cache_entry(config: SFTConfig, model: Path) -> Path:
+    deciding = {*FineTuneConfig.model_fields, "seed", "seq_len"} - {"micro_batch_stretch"}  # the same gradient
     files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
-    return cache_entry("warm_starts", [VERSION, settings, files, tuning.model.dtype, data_digest(config)])
+    origins = (config.data.rows or config.data.prompts, *config.data.held_out_by)
+    paths = [origin.path.expanduser() for origin in origins if origin.path]
+    datasets = [origin.dataset for origin in origins if origin.dataset]
+    data = [files_digest([*paths, *(Path(name) for name in datasets if Path(name).is_dir())])]
+    data += [ascii(script.resolve(name)) for name in datasets if script.is_reference(name)]
+    settings = config.model_dump(mode="json", include=deciding)
+    return cache_entry("warm_starts", [VERSION, settings, files, config.model.dtype, data])

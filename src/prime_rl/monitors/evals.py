@@ -1,7 +1,7 @@
 """Follows evals that have no training around them, and ends with a table of their scores."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from prime_rl.configs.commands import EvalsConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.monitors.console import Display, encodable, printable
 from prime_rl.monitors.health import MAX_TRUNCATED_FRACTION
 from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, write_rows
@@ -31,21 +31,21 @@ UNBOUNDED_WIDTH = 10_000  # a table that is squeezed into the terminal loses dig
 
 
 class EvalsMonitor:
-    """Each of `steps` gets a line in `metrics.jsonl`. Step 0 stands for the model that the servers start with."""
+    """Each step that is scored gets a line in `metrics.jsonl`. Step 0 is the model that the servers start with."""
 
-    def __init__(self, config: EvalsConfig, folder: RunFolder, run_id: str, steps: Sequence[int]) -> None:
-        self._config, self._folder, self._run_id, self._steps = config, folder, run_id, steps
+    def __init__(self, spec: Spec, folder: RunFolder) -> None:
+        self._spec, self._folder, self._steps = spec, folder, spec.eval_steps
         self._reports: dict[int, Report] = {}
         self._warned: set[str] = set()
-        self._display = Display(len(steps), 0)
+        self._display = Display(len(self._steps), 0)
         self.say, self.phase = self._display.say, self._display.phase
         self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self.say, self._display.warn)
 
     def __enter__(self) -> Self:
         write_rows(self._folder.metrics, [])
-        wandb, path = self._config.monitors.wandb, self._folder.path
+        wandb, path = self._spec.monitors.wandb, self._folder.path
         name = f"{own}-evals" if (own := wandb.with_environment().name) else path.name
-        self._wandb.start(wandb, path, self._run_id, name, self._config.as_data())
+        self._wandb.start(wandb, path, self._spec.run_id, name, self._spec.settings)
         self._display.start()
         return self
 
@@ -55,11 +55,11 @@ class EvalsMonitor:
         finally:
             self._display.stop()
             self._wandb.finish(success=kind is None)
-        if self._reports:
-            print_scores(self._reports, with_steps=self._config.from_run is not None)
+        if self._reports and self._spec.evals:
+            print_scores(self._reports, with_steps=self._spec.from_run is not None)
             self.say(
                 "\nEach score is a mean over prompts, with its standard error. A rollout passes with a reward of at "
-                f"least {self._config.evals.pass_threshold:g} (`orchestrator.eval.pass_threshold`)."
+                f"least {self._spec.evals.pass_threshold:g} (`orchestrator.eval.pass_threshold`)."
             )
 
     def poll(self) -> int:

@@ -55,6 +55,10 @@ class RunFolder:
         return self.shown_config if is_withheld else self.config
 
     @property
+    def launch(self) -> Path:
+        return self.path / "configs" / "launch.json"
+
+    @property
     def provenance(self) -> Path:
         return self.path / "configs" / "provenance.json"
 

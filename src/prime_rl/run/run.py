@@ -1,8 +1,10 @@
 """What every process knows about its run."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.files.records import Record
 from prime_rl.run.folder import RunFolder
 
@@ -19,6 +21,14 @@ class RunInfo(Record, frozen=True, kw_only=True):
     defaults_version: int = 1  # of the release that began it
     slurm_job: str | None = None  # the id of the job that launched it last
     launched_at_step: int = 0  # the step that this launch went on from
+
+
+class LaunchInfo(Record, frozen=True, kw_only=True):
+    """The content of `launch.json`, which anyone who can read the run may read."""
+
+    model_dir: str  # of the starting weights
+    dtype: str
+    servers: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,19 @@ class Run:
     keep_broadcasts: int = 3  # the trainer prunes older ones; more than rollouts can lag by
     wait_timeout_s: float = 3600  # for a batch or for weights
     solo: bool = False  # the trainer with no orchestrator, or the reverse: don't wait for the other
+
+    @classmethod
+    def of(cls, spec: Spec, folder: RunFolder) -> Self:
+        same = ("model", "max_steps", "seq_len", "seed", "start_step", "data_position", "ckpt", "keep_broadcasts")
+        return cls(
+            folder,
+            **{name: getattr(spec, name) for name in same},
+            id=spec.run_id,
+            servers=spec.servers + (spec.orchestrator.client.base_url if spec.orchestrator else []),
+            broadcast=spec.weight_broadcast,
+            wait_timeout_s=spec.wait_timeout_s,
+            solo=spec.command in ("orchestrator", "trainer"),
+        )
 
     @property
     def last_version(self) -> int:

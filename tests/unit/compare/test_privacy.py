@@ -14,6 +14,7 @@ import tomli_w
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.spec import compile_spec
 from prime_rl.dashboard.runs import Runs
 from prime_rl.entrypoints import compare
 from prime_rl.errors import UserError
@@ -55,7 +56,7 @@ def load(home, **settings):
 def store(config, arm=None, level=None):
     folder = RunFolder(config.run_dir)
     write_record(folder.marker, RunInfo(prime_rl_run_id="a", arm=arm))
-    save_config(config, folder)
+    save_config(compile_spec(config), folder)
     if level is not None:
         write_rows(folder.metrics, [{"step": 1, REWARD: level}])
         store_eval(folder.path, 1, {("words", ""): [level] * 20})
@@ -126,8 +127,10 @@ def test_runs_that_differ_only_in_a_secret_are_two_arms_to_a_colleague_too(home,
 
 def test_a_resume_names_a_changed_secret_and_a_job_script_is_private(home):
     folder = store(config := load(home, slurm={"pre_run_command": "export KEY=hush3"}))
-    assert "hush3" in write_script(config, folder).read_text() and not leaks(home)
-    changes = changed_settings(load(home, env_vars={"OPENAI_KEY": "hush4"}, slurm={"pre_run_command": "hush5"}), folder)
+    assert "hush3" in write_script(compile_spec(config), folder).read_text() and not leaks(home)
+    changes = changed_settings(
+        compile_spec(load(home, env_vars={"OPENAI_KEY": "hush4"}, slurm={"pre_run_command": "hush5"})), folder
+    )
     assert [line.split()[1] for line in changes] == ["env_vars.OPENAI_KEY", "slurm.pre_run_command"]
     assert "hush" not in str(changes)
 

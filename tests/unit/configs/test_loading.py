@@ -5,13 +5,13 @@ import tomllib
 import pytest
 import tomli_w
 
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig, TrainerOnlyConfig
+from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.layers import SHIPPED_CONFIGS
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.sft import FineTuneConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher.paired import arm_configs
-from prime_rl.launcher.warm_start import fine_tuning_of
 
 SAMPLING = "--orchestrator.train.sampling"
 PRIME_RL_KEYS = """
@@ -36,7 +36,8 @@ env.agent.runtime.type = "subprocess"
 
 
 def load(*arguments):
-    return load_config(RLConfig, [str(word) for word in arguments])
+    compile_spec(config := load_config(RLConfig, [str(word) for word in arguments]))
+    return config
 
 
 def written(path, text):
@@ -59,7 +60,7 @@ def test_a_shipped_config_resolves_by_name_and_survives_being_saved(path, tmp_pa
 
 def test_qwen3s_warm_start_is_its_sft_config():
     warm_start, sft = (
-        fine_tuning_of(load("@", "reverse_text/qwen3")),
+        compile_spec(load("@", "reverse_text/qwen3")).warm_start,
         load_config(SFTConfig, ["@", "reverse_text/qwen3_sft"]),
     )
     keys = {*FineTuneConfig.model_fields, "seed", "seq_len"}
@@ -69,7 +70,7 @@ def test_qwen3s_warm_start_is_its_sft_config():
 def test_a_warm_start_renders_as_the_orchestrator_does_unless_it_sets_its_own():
     for flags, name in (([], "qwen3"), (["--warm-start.renderer.name", "default"], "default")):
         config = RLConfig(**load("@", "reverse_text/qwen3", *flags).as_data())
-        assert fine_tuning_of(config).renderer.name == name
+        assert compile_spec(config).warm_start.renderer.name == name
 
 
 @pytest.mark.parametrize("off", ["--no-ckpt", "@ off.toml"])
@@ -92,7 +93,7 @@ def test_an_arm_is_dropped_by_a_flag_or_a_later_file(tmp_path):
         load(*pair, "--no-paired.arms.raw")
 
 
-@pytest.mark.parametrize("model", [ServerOnlyConfig, TrainerOnlyConfig])
+@pytest.mark.parametrize("command", ["inference", "trainer"])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -100,8 +101,8 @@ def test_an_arm_is_dropped_by_a_flag_or_a_later_file(tmp_path):
         f"--inference.logprobs raw {SAMPLING}.top-p 0.9",
     ],
 )
-def test_the_orchestrators_rules_do_not_stop_a_command_that_runs_none(model, flags):
-    assert load_config(model, flags.split()) != model()
+def test_the_orchestrators_rules_do_not_stop_a_command_that_runs_none(command, flags):
+    assert compile_spec(load_config(RLConfig, flags.split()), command).orchestrator is None
     with pytest.raises(UserError, match="orchestrator"):
         load(*flags.split())
 

@@ -10,6 +10,7 @@ import tomli_w
 from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.layers import SHIPPED_CONFIGS
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.translation import DEFAULTS, RULES, NoEffect, Refused, Works
 from prime_rl.configs.tree import expand, flatten, type_at
 from prime_rl.errors import UserError
@@ -139,7 +140,9 @@ def test_sft_names_their_defaults_for_its_data_and_can_take_them(load, caplog):
 @pytest.mark.parametrize(("evals", "nodes"), [("", 3), ("eval.source = [{ env.taskset.id = 'a' }]", 7)])
 def test_sfts_job_has_nodes_to_serve_only_for_evals(load, tmp_path, evals, nodes):
     deployment = MULTI_NODE if evals else MULTI_NODE.replace("num_infer_nodes = 2", "")
-    script = write_script(load(f"slurm = {{}}\n{evals}{deployment}", model=SFTConfig), RunFolder(tmp_path))
+    script = write_script(
+        compile_spec(load(f"slurm = {{}}\n{evals}{deployment}", model=SFTConfig)), RunFolder(tmp_path)
+    )
     assert {f"--nodes={nodes}", "--gpus-per-node=4", "prime_rl.entrypoints.sft"} < set(script.read_text().split())
 
 
@@ -151,7 +154,10 @@ def test_the_word_none_stays_text_where_text_belongs(load):
 def test_an_argument_of_vllm_that_is_turned_off_can_be_saved(load):
     config = load('inference.model.max_model_len = "None"', "--inference.vllm.seed None --inference.vllm.block-size 32")
     assert load(tomli_w.dumps(config.as_data())).inference.vllm == {"block_size": 32}
-    assert vllm_options(config, place(config.deployment, [], num_servers=1, trains=True))["max_model_len"] is None
+    assert (
+        vllm_options(compile_spec(config), place(config.deployment, [], num_servers=1, trains=True))["max_model_len"]
+        is None
+    )
 
 
 def test_a_later_layer_wins_under_either_name(load):
@@ -250,9 +256,9 @@ def test_their_nodes_become_our_job(load, caplog, tmp_path, monkeypatch):
     assert (config.slurm.num_train_nodes, config.slurm.num_infer_nodes) == (3, 4)
     assert (config.weight_broadcast.type, without_effect(caplog)) == ("filesystem", {"weight_broadcast.type"})
     placement = place(config.deployment, list("0123"), num_servers=1, trains=True, apart=True)
-    assert (len(placement.train_gpus), vllm_options(config, placement)["data_parallel_size"]) == (4, 2)
+    assert (len(placement.train_gpus), vllm_options(compile_spec(config), placement)["data_parallel_size"]) == (4, 2)
     monkeypatch.setattr("sys.executable", "echo")
-    script = write_script(config, RunFolder(tmp_path))
+    script = write_script(compile_spec(config), RunFolder(tmp_path))
     assert {"--job-name=riddles", "--nodes=7", "--gpus-per-node=4"} < set(script.read_text().split())
     assert subprocess.check_output(["bash", script], text=True).startswith("ran\n-m prime_rl")
     assert load(text, "--no-slurm").deployment == RLConfig().deployment

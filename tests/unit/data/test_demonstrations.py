@@ -10,6 +10,7 @@ from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.data import TableConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.data.demonstrations import demonstrations, validation_set
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
@@ -74,7 +75,9 @@ def test_the_built_in_task_validates_on_prompts_that_it_never_trains_on():
 def test_sft_leaves_out_the_rows_that_its_evals_take(dataset):
     table = {"path": dataset / "c.jsonl"}
     source = {"name": "c", "data": table | {"eval_fraction": 0.5}, "rewards": ["mine.py:mine"]}
-    trained = set(asked(islice(demonstrations(SFTConfig(data=table, eval={"source": [source]}).train_data, 0), 800)))
+    trained = set(
+        asked(islice(demonstrations(compile_spec(SFTConfig(data=table, eval={"source": [source]})).sft.data, 0), 800))
+    )
     held_out = {example.asked for example in load_table(TableConfig(**source["data"])).held_out}
     assert held_out and trained == {f"c{n}" for n in range(400)} - held_out
 
@@ -104,9 +107,9 @@ def test_sft_leaves_out_the_rows_that_its_evals_take(dataset):
 )
 def test_settings_that_contradict_each_other_are_named(flags, message):
     with pytest.raises(UserError, match=message):
-        load_config(SFTConfig, flags.split())
+        compile_spec(load_config(SFTConfig, flags.split()))
 
 
 def test_rl_refuses_to_skip_a_data_loader_that_it_does_not_have():
     with pytest.raises(UserError, match="is for `sft`"):
-        load_config(RLConfig, ["--ckpt.skip-dataloader"])
+        compile_spec(load_config(RLConfig, ["--ckpt.skip-dataloader"]))

@@ -11,11 +11,11 @@ from prime_rl.configs.data import TableConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.data.demonstrations import demonstrations
 from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
-from prime_rl.launcher.inputs import require_rl_inputs
-from prime_rl.launcher.warm_start import fine_tuning_of
+from prime_rl.launcher.inputs import require_inputs
 from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.sources import load_sources, sources_to_evaluate
 from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks, fields_of
@@ -173,7 +173,7 @@ def test_a_mistake_in_a_source_shows_in_a_dry_run(given, complaint):
     sums(range(3))
     with pytest.raises((ValidationError, UserError), match=complaint):
         config = RLConfig(model={"random": {}}, orchestrator={"train": {"source": [given]}})
-        require_rl_inputs(config, ["orchestrator"])
+        require_inputs(compile_spec(config))
 
 
 def test_a_dataset_folder_serves_as_tasks_and_as_demonstrations(tmp_path):
@@ -198,7 +198,7 @@ def test_a_warm_start_never_sees_a_prompt_that_a_table_holds_out(remote):
     own = {"data": {"path": "sums.csv", "completion_column": "answer"}}
     hosts = {"deployment": {"remote": remote}, "inference": {"host": "0.0.0.0"}}
     config = RLConfig(warm_start=own, orchestrator={"train": {"source": [source("sums.csv")]}}, **hosts)
-    data = fine_tuning_of(config).data
+    data = compile_spec(config).warm_start.data
     assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained
 
 
@@ -209,5 +209,5 @@ def test_a_held_out_row_is_not_trained_on_through_another_column():
     assert len(trained) > 70 and held and trained.isdisjoint(prompt[4:] + "?" for prompt in held)
     own = {"data": {"path": "t.csv", "prompt_column": "question", "completion_column": "answer"}}
     config = RLConfig(warm_start=own, orchestrator={"train": {"source": [train]}, "eval": {"source": [evals]}})
-    data = fine_tuning_of(config).data
+    data = compile_spec(config).warm_start.data
     assert {each[0]["content"] for each in islice(demonstrations(data, seed=0), 200)} == trained

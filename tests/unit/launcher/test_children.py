@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.entrypoints.command import plain_errors
 from prime_rl.errors import UserError
 from prime_rl.launcher.children import Process, supervising
-from prime_rl.launcher.plan import plan
+from prime_rl.launcher.plan import plan, processes_of
 from prime_rl.launcher.processes import remote_process, trainer_grace_s
 from prime_rl.run.folder import RunFolder
 
@@ -113,7 +114,7 @@ def test_the_grace_fits_the_model_unless_it_is_set_and_torchrun_keeps_to_it(fold
     assert trainer_grace_s(None, parameters=600_000_000) == 370
     deployment = {"num_cpu_ranks": 2, "num_train_gpus": 0}
     config = RLConfig(model={"name": str(tiny_model)}, seq_len=256, stop_timeout_s=99, deployment=deployment)
-    (trainer,) = plan(config, folder, ["trainer"]).processes
+    (trainer,) = processes_of(spec := compile_spec(config, "trainer"), plan(spec))
     assert trainer.grace_s == 99 and "--shutdown-timeout=99" in trainer.command
 
 

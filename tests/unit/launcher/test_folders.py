@@ -6,11 +6,12 @@ import pytest
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import CheckpointConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, write_atomically
 from prime_rl.launcher.claim import begin, claim, save_config
-from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose_checkpoint, rewind, unfinished_evals
-from prime_rl.launcher.rl import require_inputs
+from prime_rl.launcher.inputs import require_inputs
+from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose_checkpoint, lost_evals, rewind
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints, seal_checkpoint
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, steps_in
@@ -19,7 +20,7 @@ from prime_rl.trainer.sources import batch_source
 
 @pytest.fixture
 def config(tmp_path):
-    return lambda **settings: RLConfig(output_dir=tmp_path, **settings)
+    return lambda command="rl", **settings: compile_spec(RLConfig(output_dir=tmp_path, **settings), command)
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_a_resume_reports_only_what_the_user_changed(config, folder):
     assert changed_settings(config(ckpt=False), folder) == ["Changed: ckpt was set, and is now False."]
     stored = RunFolder(Path(__file__).parents[2] / "stored/v1")  # it lacks the keys that are newer
     flags = ["@", str(stored.config), "--orchestrator.train.source.0.ratio", "2"]
-    assert changed_settings(load_config(RLConfig, flags), stored) == [
+    assert changed_settings(compile_spec(load_config(RLConfig, flags)), stored) == [
         "Changed: orchestrator.train.source.0.ratio was 1.0, and is now 2.0."
     ]
 
@@ -127,7 +128,7 @@ def test_an_eval_that_the_checkpoint_has_overtaken_is_redone_if_its_weights_are_
     every_step = config(orchestrator={"eval": {"interval": 1}})
     write_atomically(folder.broadcast(2) / "nccl.json", b"")
     rewind(folder, 4)
-    assert unfinished_evals(every_step, folder, 4) == [1, 2, 3]
+    assert lost_evals(every_step, folder, 4) == [1, 2]
     assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20) == [3]
     write_atomically(folder.report(3, "eval"), b"")
     assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20) == []
@@ -164,18 +165,21 @@ def test_clean_does_not_delete_what_the_run_is_made_from(config, folder, kind):
 def test_the_trainer_alone_does_not_delete_the_batches_that_it_is_to_read(config, folder, monkeypatch, origin):
     monkeypatch.setenv("HOME", str(folder.path.parent))
     write_atomically(batch := RunFolder(Path(origin).expanduser()).batch(1), b"")
-    alone = config(clean=True, model={"random": {}}, trainer={"batches_from": origin})
+    alone = config("trainer", clean=True, model={"random": {}}, trainer={"batches_from": origin})
     with pytest.raises(UserError, match="needs another folder"):
-        require_inputs(alone, ["trainer"])
+        require_inputs(alone)
     assert batch_source(alone.trainer, run=None).locate(1, wait=None) == batch
 
 
 def test_the_advice_after_a_stop_is_what_a_resume_would_do(config, folder):
     newer = f" The weights of step 5 are in {folder.broadcast(5)}."
-    assert advice_after_stop(config()) == f"With --resume, the run goes on after step 4.{newer}"
-    assert "--resume in place of --clean" in advice_after_stop(config(clean=True))
+    assert (
+        advice_after_stop(RLConfig(output_dir=folder.path.parent))
+        == f"With --resume, the run goes on after step 4.{newer}"
+    )
+    assert "--resume in place of --clean" in advice_after_stop(RLConfig(output_dir=folder.path.parent, clean=True))
     shutil.rmtree(folder.checkpoints)
-    assert advice_after_stop(config()).endswith(f"starts again from step 1.{newer}")
+    assert advice_after_stop(RLConfig(output_dir=folder.path.parent)).endswith(f"starts again from step 1.{newer}")
 
 
 def test_forgetting_many_steps_lists_each_directory_no_more_often_than_forgetting_one(folder, monkeypatch):

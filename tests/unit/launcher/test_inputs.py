@@ -1,19 +1,16 @@
 import pytest
 
-from prime_rl.configs.commands import RLConfig, ServerOnlyConfig, SFTConfig
+from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.errors import UserError
-from prime_rl.launcher.paired import run_pair
-from prime_rl.launcher.rl import run_rl
-from prime_rl.launcher.server import run_server
-from prime_rl.launcher.sft import run_sft
+from prime_rl.launcher.commands import run_server, run_training
 
 TASKSET = "orchestrator.train.source.0.env.taskset"
 COMMANDS = {
-    "rl": (RLConfig, "@ reverse_text/tiny", run_rl),
-    "pair": (RLConfig, "@ paired/replay_tiny", lambda config: run_pair(config, config.paired)),
-    "inference": (ServerOnlyConfig, "@ reverse_text/tiny", run_server),
-    "sft": (SFTConfig, "--model.random", run_sft),
+    "rl": (RLConfig, "@ reverse_text/tiny", run_training),
+    "pair": (RLConfig, "@ paired/replay_tiny", run_training),
+    "inference": (RLConfig, "@ reverse_text/tiny", run_server),
+    "sft": (SFTConfig, "--model.random", run_training),
 }
 
 

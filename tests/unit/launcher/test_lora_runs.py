@@ -11,13 +11,14 @@ from safetensors.torch import load_file
 from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher import machine
 from prime_rl.launcher.claim import begin, claim, save_config
-from prime_rl.launcher.models import local_model, parameter_count
 from prime_rl.launcher.plan import frozen_bytes, plan
 from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.saved_run import open_run
+from prime_rl.local_models import local_model, parameter_count
 from prime_rl.run.folder import RunFolder
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.sft import fine_tune
@@ -28,7 +29,7 @@ LORA, TOKENS = "--trainer.model.lora", torch.arange(10, 30)[None]
 
 
 def load(flags=""):
-    return load_config(RLConfig, f"@ reverse_text/tiny {flags}".split())
+    return compile_spec(load_config(RLConfig, f"@ reverse_text/tiny {flags}".split()), "trainer")
 
 
 def assert_exports_agree(run, base, tmp_path):
@@ -49,11 +50,11 @@ def test_the_memory_that_is_asked_for_counts_the_base_once_in_its_dtype(tiny_mod
     assert frozen_bytes(load(LORA), tiny_model, [tiny_model], on_cpu=True) == 4 * count  # not the warm-started one
     monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", list)
     monkeypatch.setattr(machine, "available_memory", lambda: machine.GIB + 2 * count)
-    plan(config, RunFolder(tmp_path), ["trainer"])
+    plan(config)
     with pytest.raises(UserError, match="Use LoRA, a smaller model"):
-        plan(load(flags), RunFolder(tmp_path), ["trainer"])
+        plan(load(flags))
     with pytest.raises(UserError, match="Use a smaller model"):
-        plan(load(f"{flags} {LORA} --model.dtype float32"), RunFolder(tmp_path), ["trainer"])
+        plan(load(f"{flags} {LORA} --model.dtype float32"))
 
 
 @pytest.mark.parametrize(
@@ -102,17 +103,13 @@ def test_a_stored_run_resumes_from_its_own_adapter(tmp_path):
     assert not any(new[name].equal(old[name]) for name in old)
 
 
-def test_sft_still_takes_a_plain_model_config():
-    assert SFTConfig(model=ModelConfig(name="mine")).model.model_dump(exclude_defaults=True) == {"name": "mine"}
-
-
 def test_the_adapter_of_sft_is_exported_and_a_moved_base_can_be_named(tiny_model, tmp_path):
     base = shutil.copytree(tiny_model, tmp_path / "base")
     flags = f"--model.name {base} --model.dtype float32 --model.lora --optim.lr 0.01 --max-steps 2 --batch-size 1"
     config = load_config(SFTConfig, [*flags.split(), "--output-dir", str(tmp_path)])
-    with claim(config) as folder:
-        begin(config, folder)
-        save_config(config, folder)
+    with claim(spec := compile_spec(config)) as folder:
+        begin(spec, folder)
+        save_config(spec, folder)
     options = {"seq_len": 64, "seed": 0, "on_step": lambda *_: None, "lora": config.model.lora}
     fine_tune(config, config.model, cycle([chat("abc", "cba")]), folder.weights, **options)
     assert_exports_agree(folder.path, base, tmp_path)

@@ -11,10 +11,9 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.grid import point_name
 from prime_rl.configs.loading import load_config
 from prime_rl.errors import UserError
-from prime_rl.launcher import paired, rl
+from prime_rl.launcher import paired
 from prime_rl.launcher.arms import arm_configs
 from prime_rl.monitors.metrics import REWARD, write_rows
-from prime_rl.run.folder import RunFolder
 
 LR = "paired.grid.trainer.optim.lr"
 STUDY = """
@@ -49,16 +48,16 @@ def launch(load, monkeypatch, no_preflight):
     monkeypatch.setattr("prime_rl.compare.publish.render_report", lambda *_: "")
 
     def launch(flags, faults=None):
-        def without_processes(config, roles, start):
-            launch.started.append(config.run.name)
-            write_rows(start.folder.metrics, [{"step": 1, REWARD: 0.5}])
-            if fault := (faults or {}).get(config.run.name):
+        def without_processes(spec, folder, *_):
+            launch.started.append(folder.path.name)
+            write_rows(folder.metrics, [{"step": 1, REWARD: 0.5}])
+            if fault := (faults or {}).get(folder.path.name):
                 raise fault
 
         launch.started = []
-        monkeypatch.setattr(rl, "_launch", without_processes)
+        monkeypatch.setattr("prime_rl.launcher.launch._run", without_processes)
         config = load(f"--no-paired.warm-up --max-steps 1 {flags}")
-        paired.run_pair(config, config.paired)
+        paired.run_pair(config)
         return launch.started
 
     return launch
@@ -163,7 +162,7 @@ def test_names_are_readable_distinct_and_fit_for_a_folder():
 def test_a_mistake_is_named_before_anything_is_made(load, tmp_path, text, message):
     with pytest.raises(UserError, match=re.escape(message)):
         config = load(text=f"[paired]\n{text}")
-        paired.run_pair(config, config.paired)
+        paired.run_pair(config)
     assert not (tmp_path / "outputs").exists()
 
 
@@ -213,7 +212,7 @@ def test_each_arm_with_code_of_its_own_is_checked_first(load, monkeypatch, no_pr
     text = """orchestrator.train.source = [{ data.path = "a.csv", rewards = ["exact_match"] }]
     paired.grid.orchestrator.train.source.0.rewards = [["a.py:f"], ["b.py:g"]]"""
     config = load(f"--{LR} 1,2", text)
-    paired._check_each(config, config.paired, RunFolder(config.run_dir))
+    paired._check_each(config, config.paired)
     assert [run.orchestrator.train.source[0].rewards[0].function for run in tried] == ["a.py:f", "b.py:g"]
 
 

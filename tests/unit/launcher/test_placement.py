@@ -5,6 +5,7 @@ import pytest
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.deployment import DeploymentConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher.machine import require_memory
 from prime_rl.launcher.paired import arm_configs
@@ -27,24 +28,26 @@ def test_gpus_are_split_or_shared_by_what_there_is():
 
 
 def test_a_server_that_shares_its_gpu_has_a_cache_of_a_fixed_size():
-    assert vllm_options(RLConfig(), placed("0"))["kv_cache_memory_bytes"] == 4 * 2**30
-    assert vllm_options(RLConfig(inference={"kv_cache_bytes": 5}), placed("0"))["kv_cache_memory_bytes"] == 5
-    assert "kv_cache_memory_bytes" not in vllm_options(RLConfig(), placed("01"))
+    assert vllm_options(compile_spec(RLConfig()), placed("0"))["kv_cache_memory_bytes"] == 4 * 2**30
+    assert (
+        vllm_options(compile_spec(RLConfig(inference={"kv_cache_bytes": 5})), placed("0"))["kv_cache_memory_bytes"] == 5
+    )
+    assert "kv_cache_memory_bytes" not in vllm_options(compile_spec(RLConfig()), placed("01"))
 
 
 def test_nccl_is_refused_for_a_trainer_on_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", lambda: ["0", "1"])
     config = RLConfig(weight_broadcast={"type": "nccl"}, deployment={"num_train_gpus": 0})
     with pytest.raises(UserError, match="GPUs of their own"):
-        plan(config, RunFolder(tmp_path), ["trainer", "orchestrator"])
+        plan(compile_spec(config))
 
 
 def test_a_server_and_a_trainer_that_work_at_once_split_the_cores():
-    assert cores_each(RLConfig(), 8, together=True) == 4
-    assert cores_each(RLConfig(), 8, together=False) == 8
-    assert cores_each(RLConfig(orchestrator={"async_level": 0}), 8, together=True) == 8
+    assert cores_each(compile_spec(RLConfig()), 8, together=True) == 4
+    assert cores_each(compile_spec(RLConfig()), 8, together=False) == 8
+    assert cores_each(compile_spec(RLConfig(orchestrator={"async_level": 0})), 8, together=True) == 8
     continuous = {"async_level": 0, "concurrency": {"mode": "continuous"}}
-    assert cores_each(RLConfig(orchestrator=continuous), 8, together=True) == 4
+    assert cores_each(compile_spec(RLConfig(orchestrator=continuous)), 8, together=True) == 4
 
 
 def test_inference_gpus_become_tensor_and_data_parallelism():
@@ -75,7 +78,7 @@ def test_arms_share_their_warm_start_and_flags_but_not_their_overrides():
     ("options", "expected"), [({}, "--mem=0"), ({"mem": "9G"}, "--mem=9G"), ({"mem_per_gpu": 7}, "--mem-per-gpu=7")]
 )
 def test_a_job_has_all_of_a_nodes_memory_unless_it_names_an_amount(options, expected, tmp_path):
-    script = write_script(RLConfig(slurm={"options": options}), RunFolder(tmp_path))
+    script = write_script(compile_spec(RLConfig(slurm={"options": options})), RunFolder(tmp_path))
     assert [word for word in script.read_text().split() if word.startswith("--mem")] == [expected]
 
 
@@ -84,7 +87,7 @@ def test_config_values_stay_data_in_a_job_script(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.executable", "echo")
     monkeypatch.chdir(tmp_path)
     config = RLConfig(slurm={"num_infer_nodes": 3, "time": "1:00:00"}, deployment={"num_infer_gpus": 8})
-    script = write_script(config, folder)
+    script = write_script(compile_spec(config), folder)
     assert {"#SBATCH --nodes=4", "#SBATCH --gpus-per-node=8", "#SBATCH --time=1:00:00"} < set(
         script.read_text().split("\n")
     )

@@ -7,21 +7,17 @@ import pytest
 
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.entrypoints import evals
 from prime_rl.entrypoints.checks import run_checks
-from prime_rl.configs.shared import RandomModelConfig
-from prime_rl.files.records import read_record
-from prime_rl.launcher.launch_record import Launch, launch_path
-from prime_rl.tiny_model import save_random_model
 from prime_rl.errors import UserError
-from prime_rl.launcher import preflight, rl
+from prime_rl.launcher import preflight
+from prime_rl.launcher.claim import load_spec
+from prime_rl.launcher.commands import run_training
 from prime_rl.launcher.evals import run_evals
-from prime_rl.launcher.paired import run_pair
-from prime_rl.launcher.rl import run_rl
-from prime_rl.launcher.saved_run import is_sft
-from prime_rl.launcher.sft import run_sft
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
+from prime_rl.tiny_model import save_random_model
 
 STORED = Path(__file__).parents[2] / "stored"
 TABLE = "--orchestrator.train.source.0"
@@ -40,10 +36,10 @@ def task(tmp_path, monkeypatch, tiny_model):
 def in_process(monkeypatch):
     """The real checks, without the seconds that their process takes to start."""
 
-    def run(process, folder, wait_timeout_s):
-        run_checks(load_config(SFTConfig if is_sft(folder) else RLConfig, ["@", str(folder.config)]), folder)
+    def run(spec, folder, names, downloads):
+        run_checks(load_spec(folder), folder, *names)
 
-    monkeypatch.setattr(preflight, "run_to_its_end", run)
+    monkeypatch.setattr(preflight, "_run_checks", run)
 
 
 def write_sums(name, numbers, long=0):
@@ -71,7 +67,7 @@ def test_a_mistake_is_found_by_a_dry_run_and_before_anything_is_deleted(in_proce
     before = {path: path.read_bytes() for path in Path(old).rglob("*") if path.is_file()}
     config = load(f"{flags} {action}")
     with pytest.raises(UserError, match="corect"):
-        run_pair(config, config.paired) if config.paired else run_rl(config)
+        run_training(config)
     assert {path: path.read_bytes() for path in before} == before
 
 
@@ -79,8 +75,8 @@ def test_a_dry_run_downloads_nothing_and_says_what_it_could_not_check(capsys):
     Path("run.toml").write_text(Path("run.toml").read_text().replace('path = "sums.csv"', 'dataset = "nobody/rows"'))
     flags = "--dry-run --model.name nobody/model"
     with pytest.raises(UserError, match="has no function `corect`"):
-        run_rl(load(f"{flags} {TABLE}.rewards reward.py:corect"))
-    run_rl(load(f"{flags} --deployment.num-train-gpus 99"))
+        run_training(load(f"{flags} {TABLE}.rewards reward.py:corect"))
+    run_training(load(f"{flags} --deployment.num-train-gpus 99"))
     said = capsys.readouterr().out
     assert said.count("Not checked, since that takes a download") == 2 and "The config is valid" in said
     assert all(text in said for text in ("nobody/model", "nobody/rows", "On this machine, the run would not start"))
@@ -89,31 +85,31 @@ def test_a_dry_run_downloads_nothing_and_says_what_it_could_not_check(capsys):
 def test_prompts_that_leave_no_room_are_counted_and_a_large_share_is_refused(in_process, capsys):
     write_sums("sums.csv", range(100), long=90)
     with pytest.raises(UserError, match=r"^90 of 100 prompts of sums leave no room .* = 64\. The longest \(sums.csv"):
-        run_rl(load(f"--dry-run {TABLE}.data.eval-fraction 0"))
+        run_training(load(f"--dry-run {TABLE}.data.eval-fraction 0"))
     write_sums("sums.csv", range(100), long=7)
-    run_rl(load(f"--dry-run {TABLE}.data.eval-fraction 0"))
+    run_training(load(f"--dry-run {TABLE}.data.eval-fraction 0"))
     assert "7 of 100 prompts of sums leave no room" in capsys.readouterr().out
 
 
 def test_rows_that_sft_has_trained_on_are_not_scored_as_held_out(in_process, tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr("prime_rl.launcher.sft._launch", lambda config, start: None)
+    monkeypatch.setattr("prime_rl.launcher.launch._watch", lambda *_: None)
 
     def fine_tuned(name, flags):
         words = f"--model.name {tiny_model} --seq-len 64 --data.completion-column answer --run.name {name} {flags}"
-        run_sft(load_config(SFTConfig, words.split()))
+        run_training(load_config(SFTConfig, words.split()))
         record_for_model(Path(shutil.copytree(tiny_model, name)), prompts_of_run(RunFolder(Path("outputs", name)), 0))
         return f"--model.name ./{name} --orchestrator.eval --dry-run"
 
     everything = fine_tuned("all", "--data.path sums.csv")
     with pytest.raises(UserError, match=r"trained on all \d+ eval prompts of sums"):
-        run_rl(load(everything))
+        run_training(load(everything))
     with pytest.raises(UserError, match=r"trained on all \d+ eval prompts of sums"):
         run_evals(evals.load(EvalsConfig, f"@ run.toml {everything}".split()))
-    run_rl(load(f"{everything} --orchestrator.eval.include-trained"))
-    run_rl(load(fine_tuned("careful", "--data.path sums.csv --data.held-out-by.0.path sums.csv")))
+    run_training(load(f"{everything} --orchestrator.eval.include-trained"))
+    run_training(load(fine_tuned("careful", "--data.path sums.csv --data.held-out-by.0.path sums.csv")))
     assert "has been trained on" not in capsys.readouterr().out
     write_sums("test.csv", range(98, 103))
-    run_rl(load(f"{everything} --orchestrator.eval.source.0.data.path test.csv"))
+    run_training(load(f"{everything} --orchestrator.eval.source.0.data.path test.csv"))
     assert "trained on 2 of the 5 eval prompts of test, so they are left out" in capsys.readouterr().out
 
 
@@ -144,9 +140,9 @@ def test_the_routes_of_a_mixture_of_experts_are_replayed_wherever_they_can_be(
     in_process, monkeypatch, capsys, flags, replays, said
 ):
     save_random_model(RandomModelConfig(num_experts=4, num_layers=1), Path("moe"))
-    monkeypatch.setattr(rl, "watch", lambda *_, **__: None)
-    run_rl(config := load(f"--model.name ./moe {flags}"))
-    settled = read_record(launch_path(RunFolder(config.run_dir)), Launch).settle(config)
-    assert bool(settled.trainer.enable_router_replay) == settled.captures_routes == replays
+    monkeypatch.setattr("prime_rl.launcher.launch._watch", lambda *_: None)
+    run_training(config := load(f"--model.name ./moe {flags}"))
+    settled = load_spec(RunFolder(config.run_dir))
+    assert bool(settled.trainer.enable_router_replay) == settled.inference.routed_experts == replays
     printed = capsys.readouterr().out
     assert said in printed and ("Warning" in printed) == ("rules" in said) and not settled.trainer.model.compile

@@ -7,6 +7,7 @@ import pytest
 
 from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher.arms import is_finished
@@ -49,7 +50,7 @@ def take(tmp_path, monkeypatch):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     config = load_config(RLConfig, ["@", "run.toml"])
-    return lambda teacher="teacher": take_inputs(config, Path("model"), {"teacher": Path(teacher)}, {})
+    return lambda teacher="teacher": take_inputs(compile_spec(config), Path("model"), {"teacher": Path(teacher)}, {})
 
 
 @pytest.fixture
@@ -110,7 +111,7 @@ def test_a_stored_run_resumes_with_the_defaults_that_it_began_with(tmp_path):
         return as_resumed(load_config(RLConfig, ["@", f"{tmp_path}/run.toml", "--output-dir", str(tmp_path), *flags]))
 
     config = resumed("--resume")
-    assert changed_settings(config, folder) == [] and config.resume
+    assert changed_settings(compile_spec(config), folder) == [] and config.resume
     assert config.orchestrator.train.sampling.max_completion_tokens == 128
     assert config.trainer.enable_router_replay is False
     assert "system" in config.orchestrator.train.source[0].data.ignore_columns

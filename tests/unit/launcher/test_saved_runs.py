@@ -15,8 +15,8 @@ from prime_rl.errors import UserError
 from prime_rl.files.filling import filling
 from prime_rl.files.records import write_record
 from prime_rl.launcher.evals import run_evals
-from prime_rl.launcher.launch_record import Launch, launch_path
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.run import LaunchInfo
 
 ROOT = Path(__file__).parents[3]
 STORED = ROOT / "tests/stored"
@@ -52,7 +52,7 @@ def test_an_unfinished_run_is_exported_on_its_starting_model(stored, tmp_path):
     start, trained = stored.weights.rename(tmp_path / "start"), load_file(STORED / "v1/weights/model.safetensors")
     untrained = AutoModelForCausalLM.from_pretrained(start).requires_grad_(False)
     untrained.save_pretrained(start, state_dict={name: 0 * weight for name, weight in trained.items()})
-    write_record(launch_path(stored), Launch(model_dir=str(start), dtype="float32"))
+    write_record(stored.launch, LaunchInfo(model_dir=str(start), dtype="float32"))
     export(stored.path, "--step", 2, "--dtype", "bfloat16", "--output-dir", new := tmp_path / "a" / "b")
     halved = {name: weight.bfloat16() for name, weight in trained.items()}
     torch.testing.assert_close(load_file(new / "model.safetensors"), halved, atol=0, rtol=0)
@@ -113,8 +113,9 @@ def test_a_dense_model_is_scored_by_a_config_that_trains_with_routing_replay(
 
 def test_a_run_is_scored_with_its_own_settings_unless_others_follow(stored):
     config = configured(stored.path, "--steps", "0,2", "--orchestrator.eval.group-size", 4)
-    assert (config.evals.num_examples, config.evals.group_size, config.steps) == (4, 4, [0, 2])
+    assert (config.orchestrator.eval.num_examples, config.orchestrator.eval.group_size, config.steps) == (4, 4, [0, 2])
     assert config.run_dir == stored.path.with_name("old-evals")
+    assert configured(STORED / "lora_v1").monitors.wandb.samples == 0  # its 8 was only the default of its release
 
 
 @pytest.mark.parametrize(

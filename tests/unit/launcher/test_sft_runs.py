@@ -9,13 +9,15 @@ from safetensors.torch import load_file
 
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.spec import compile_spec
 from prime_rl.data.demonstrations import demonstrations
 from prime_rl.entrypoints import evals
 from prime_rl.errors import UserError
-from prime_rl.launcher import machine, sft
-from prime_rl.launcher.models import parameter_count
+from prime_rl.launcher import machine
+from prime_rl.launcher.commands import run_training
 from prime_rl.launcher.plan import plan
-from prime_rl.launcher.resume import changed_settings
+from prime_rl.launcher.resume import changed_settings, evals_to_come
+from prime_rl.local_models import parameter_count
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import write_report
 from prime_rl.trainer.sft_loop import run_fine_tuning
@@ -50,39 +52,41 @@ def test_its_checkpoint_is_exported_and_can_be_scored(tmp_path):
     exported, final = (load_file(path / "adapter_model.safetensors") for path in (tmp_path / "adapter", SAVED.weights))
     torch.testing.assert_close(exported, final, rtol=0, atol=0)
     scored = evals.load(EvalsConfig, [str(SAVED.path), "--orchestrator.eval.source.0.env.taskset.id", "reverse-text"])
-    assert (scored.from_run, scored.seq_len, scored.trainer.model.lora.rank) == (SAVED.path, 64, 1)
+    assert (scored.from_run, scored.seq_len) == (SAVED.path, 64)
 
 
 def test_a_resume_names_what_changed_and_refuses_another_model_or_command():
-    assert changed_settings(load("--optim.lr 0.5"), SAVED) == ["Changed: optim.lr was 0.01, and is now 0.5."]
+    assert changed_settings(compile_spec(load("--optim.lr 0.5")), SAVED) == [
+        "Changed: optim.lr was 0.01, and is now 0.5."
+    ]
     with pytest.raises(UserError, match=r"another model: model\.lora\.rank was 1"):
-        changed_settings(load("--model.lora.rank 2"), SAVED)
+        changed_settings(compile_spec(load("--model.lora.rank 2")), SAVED)
     with pytest.raises(UserError, match="is a run of `sft`"):
-        changed_settings(RLConfig(), SAVED)
+        changed_settings(compile_spec(RLConfig()), SAVED)
     with pytest.raises(UserError, match="is a run of `rl`"):
-        changed_settings(load(), RunFolder(STORED / "v2"))
+        changed_settings(compile_spec(load()), RunFolder(STORED / "v2"))
 
 
 def test_a_resume_owes_the_evals_that_a_stop_cut_short(tmp_path):
-    config, folder = load(f"--max-steps 10 {EVALS}"), RunFolder(tmp_path)
-    assert sft._evals_to_come(config, folder, 0) == [0, 4, 8, 10]
+    spec, folder = compile_spec(load(f"--max-steps 10 {EVALS}")), RunFolder(tmp_path)
+    assert evals_to_come(spec, folder) == [0, 4, 8, 10]
     shutil.copytree(SAVED.weights, folder.broadcast(4))
-    assert sft._evals_to_come(config, folder, 8) == [4, 8, 10]
+    assert evals_to_come(spec := spec.replace(start_step=8), folder) == [4, 8, 10]
     for step in (4, 8):
         write_report(folder, step, "eval", {})
-    assert sft._evals_to_come(config, folder, 8) == [10]
+    assert evals_to_come(spec, folder) == [10]
 
 
 def test_an_optimiser_without_state_asks_for_less_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", list)
     monkeypatch.setattr(machine, "available_memory", lambda: machine.GIB + 8 * parameter_count(SMALL_MODEL))
-    plan(load("--no-model.lora --optim.type sign_sgd").as_rl(), RunFolder(tmp_path), ["trainer"])
+    plan(compile_spec(load("--no-model.lora --optim.type sign_sgd")))
     with pytest.raises(UserError, match="needs at least"):
-        plan(load("--no-model.lora --optim.type sgd").as_rl(), RunFolder(tmp_path), ["trainer"])
+        plan(compile_spec(load("--no-model.lora --optim.type sgd")))
 
 
 @pytest.mark.parametrize("key", ["data.name", "val.data.path", "eval.source.0.env.taskset.id"])
 def test_a_missing_file_is_named_by_its_key_in_a_dry_run(key, tmp_path):
     config = load_config(SFTConfig, f"--model.random --{key} ./gone.py --dry-run --output-dir {tmp_path}".split())
     with pytest.raises(UserError, match=f"^{key}: .*gone.py does not exist"):
-        sft.run_sft(config)
+        run_training(config)

@@ -7,12 +7,13 @@ import pytest
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher.claim import begin, claim, save_config
-from prime_rl.launcher.models import parameter_count
+from prime_rl.launcher.inputs import require_inputs
 from prime_rl.launcher.plan import frozen_bytes
 from prime_rl.launcher.resume import changed_settings
-from prime_rl.launcher.rl import require_inputs
+from prime_rl.local_models import parameter_count
 from prime_rl.models.teacher import check_teacher
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.monitors.console import Display
@@ -25,7 +26,7 @@ CENTERING, REFERENCE = "--trainer.loss.score-centering true", "--trainer.loss.re
 
 
 def load(flags="", base="distill"):
-    return load_config(RLConfig, f"@ reverse_text/{base} {flags}".split())
+    return compile_spec(load_config(RLConfig, f"@ reverse_text/{base} {flags}".split()))
 
 
 @pytest.mark.parametrize(
@@ -103,4 +104,4 @@ def test_a_run_with_no_reward_shows_the_teacher_kl_and_is_not_warned_of_its_rewa
     assert printed.count("teacher KL 0.25") == 2 and "reward" not in printed
     row = {"train/reverse-text/rewards/flat/mean": 1, "train/reverse-text/rewards/flat/std": 0}
     for base, warns in (("distill", False), ("tiny", True)):
-        assert bool(Health(load("--max-steps 1", base).as_data()).warnings(row)) == warns
+        assert bool(Health(load("--max-steps 1", base).settings).warnings(row)) == warns

@@ -2,8 +2,9 @@
 
 import pytest
 
-from prime_rl.configs.commands import ServerOnlyConfig
+from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.compatibility import Requirements
 from prime_rl.transport.wire import ServerStatus
@@ -76,7 +77,10 @@ def test_evals_of_a_run_that_stores_routes_need_no_server_that_captures():
 
 
 def test_a_server_captures_routes_if_any_part_of_its_config_needs_them():
-    assert not ServerOnlyConfig().captures_routes
-    assert ServerOnlyConfig(inference={"routed_experts": True}).captures_routes
-    assert ServerOnlyConfig(trainer={"enable_router_replay": True}).captures_routes
-    assert ServerOnlyConfig(orchestrator=with_second_source(routed_experts=True)).captures_routes
+    def captures(**settings):
+        return compile_spec(RLConfig(**settings), "inference").inference.routed_experts
+
+    assert not captures()
+    assert captures(inference={"routed_experts": True})
+    assert captures(trainer={"enable_router_replay": True})
+    assert captures(orchestrator=with_second_source(routed_experts=True))

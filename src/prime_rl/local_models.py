@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
@@ -48,6 +48,18 @@ def local_teacher(name: str, student: ModelConfig) -> Path:
         return local_model(student.model_copy(update={"name": name, "random": None}), seed=0)
     except UserError as error:
         raise UserError(str(error).replace("`model.name`", "`teacher.name`")) from error
+
+
+def fastest_cpu_dtype() -> Literal["bfloat16", "float32"]:
+    """Without instructions for it, bfloat16 is emulated and several times slower than float32."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
+
+
+def resolve_dtype(config: ModelConfig, *, on_cpu: bool) -> Literal["bfloat16", "float32"]:
+    if config.dtype != "auto":
+        return config.dtype
+    return fastest_cpu_dtype() if on_cpu else "bfloat16"
 
 
 def is_hub_id(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Single requests, through a pool to a real server."""
+"""Single requests, through a client to a real server."""
 
 import asyncio
 import json
@@ -11,22 +11,22 @@ from transformers import AutoTokenizer
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.servers.client import Affinity
 from prime_rl.transport.wire import CLAIM_ROUTE, REPLICA_HEADER, STATUS_ROUTE
-from tests.integration.orchestrating import REQUEST, pool_of, proxy
+from tests.integration.clients import client_of
+from tests.integration.orchestrating import REQUEST, proxy
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tiny_server, tmp_path, stream):
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tiny_server, stream):
     decode = AutoTokenizer.from_pretrained(tiny_server.model).decode
 
     async def check():
-        async with pool_of(tiny_server, tmp_path, {"stream": stream}) as pool:
-            await pool.serve(0)
-            whole = await pool.generate(REQUEST, Affinity())
+        async with client_of(tiny_server, stream=stream) as client:
+            whole = await client.generate(REQUEST, Affinity())
             tokens = whole.token_ids.tolist()
             assert len(tokens) > 12
             for end in range(3, len(tokens)):
                 stop = decode(tokens[end - 3 : end])
-                cut = await pool.generate(replace(REQUEST, name=str(end), stop=("never said", stop)), Affinity())
+                cut = await client.generate(replace(REQUEST, name=str(end), stop=("never said", stop)), Affinity())
                 assert (cut.token_ids.tolist(), cut.cut_short, cut.policy_version) == (tokens[:end], False, 0)
                 assert cut.masks.to_lists() == whole.masks.to_lists()[:end]
                 np.testing.assert_allclose(cut.logprobs, whole.logprobs[:end], atol=1e-5)
@@ -35,17 +35,16 @@ def test_a_completion_ends_with_the_token_that_completes_a_stop_string(tiny_serv
 
 
 @pytest.mark.parametrize(("replicas", "expected"), [(1, {None}), (3, {"0", "1", "2"})])
-def test_a_group_keeps_to_one_replica_and_groups_share_them_out(tiny_server, tmp_path, replicas, expected):
+def test_a_group_keeps_to_one_replica_and_groups_share_them_out(tiny_server, replicas, expected):
     def claim_to_have(route, request, reply):  # a CPU server has one
         if route in (STATUS_ROUTE, CLAIM_ROUTE):
             return json.dumps(json.loads(reply) | {"replicas": replicas}).encode()
 
     async def send(url):
-        async with pool_of(tiny_server, tmp_path, servers=[url]) as pool:
-            await pool.serve(0)
+        async with client_of(tiny_server, url=url) as client:
             groups = [Affinity() for _ in range(3)]
             requests = [replace(REQUEST, name=str(number), max_tokens=1) for number in range(9)]
-            await asyncio.gather(*(pool.generate(each, groups[int(each.name) // 3]) for each in requests))
+            await asyncio.gather(*(client.generate(each, groups[int(each.name) // 3]) for each in requests))
 
     with proxy(tiny_server, claim_to_have) as between:
         asyncio.run(send(between.url))
@@ -60,17 +59,16 @@ def test_vllm_reads_the_replica_header_and_has_as_many_as_the_status_says(tiny_s
     assert (last.status_code, beyond.status_code) == (200, 400)
 
 
-def test_held_and_packed_tokens_are_those_of_a_plain_request_and_their_masks_stay_encoded(tiny_server, tmp_path):
+def test_held_and_packed_tokens_are_those_of_a_plain_request_and_their_masks_stay_encoded(tiny_server):
     def plain(request):
         for key in ("logprobs", "hold_s"):
             del request["sampling_params"]["extra_args"][key]
 
     async def send(url):
-        async with pool_of(tiny_server, tmp_path, servers=[url]) as pool:
-            await pool.serve(0)
+        async with client_of(tiny_server, url=url) as client:
             gaps = tiny_server.metric("vllm:inter_token_latency_seconds_count")
-            completion = await pool.generate(REQUEST, Affinity())
-            metrics = await pool.take_metrics()
+            completion = await client.generate(REQUEST, Affinity())
+            metrics = await client.take_metrics()
             mean_s = metrics["inference/agg/request_decode_time_seconds"] / (len(completion.token_ids) - 1)
             assert metrics["inference/agg/inter_token_latency_seconds"] == pytest.approx(mean_s)
             return completion, tiny_server.metric("vllm:inter_token_latency_seconds_count") - gaps
@@ -88,15 +86,13 @@ def test_without_stop_strings_the_server_makes_no_text():
     assert json.loads(REQUEST.body("salt", stream=False))["sampling_params"]["detokenize"] is False
 
 
-def test_a_run_with_no_token_samples_from_a_server_unless_another_has_claimed_it(tiny_server, tmp_path):
+def test_a_run_with_no_token_samples_from_a_server_unless_another_has_claimed_it(tiny_server):
     async def sample():
-        async with pool_of(replace(tiny_server, token=""), tmp_path) as pool:
-            await pool.serve(0)
-            return await pool.generate(REQUEST, Affinity())
+        async with client_of(replace(tiny_server, token="")) as client:
+            return await client.generate(REQUEST, Affinity())
 
     async def beside_another():
-        async with pool_of(tiny_server, tmp_path, id="first") as pool:
-            await pool.serve(0)
+        async with client_of(tiny_server, run_id="first"):
             with pytest.RaisesGroup(pytest.RaisesExc(UserError, match="in use by run first"), flatten_subgroups=True):
                 await sample()
 
@@ -104,13 +100,12 @@ def test_a_run_with_no_token_samples_from_a_server_unless_another_has_claimed_it
     assert asyncio.run(sample()).policy_version == 0
 
 
-def test_a_run_that_only_waits_for_its_trainer_keeps_its_server(tiny_server, tmp_path):
+def test_a_run_that_only_waits_for_its_trainer_keeps_its_server(tiny_server):
     async def check():
-        async with pool_of(tiny_server, tmp_path, id="first") as first:
-            await first.serve(0)
+        async with client_of(tiny_server, run_id="first") as first:
             with pytest.RaisesGroup(pytest.RaisesExc(UserError, match="in use by run first"), flatten_subgroups=True):
-                async with pool_of(tiny_server, tmp_path, id="second") as second:
-                    await second.serve(0)
+                async with client_of(tiny_server, run_id="second"):
+                    pass
             assert (await first.generate(REQUEST, Affinity())).policy_version == 0
 
     asyncio.run(check())

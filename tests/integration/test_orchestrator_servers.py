@@ -13,9 +13,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from prime_rl.configs.shared import RandomModelConfig, WeightBroadcastConfig
+from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.client import Affinity
+from prime_rl.orchestrator.servers.client import Affinity, Weights
 from prime_rl.orchestrator.servers.generation import Request
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.transcripts import read_transcripts
@@ -23,6 +23,7 @@ from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report, write_report
 from prime_rl.tiny_model import save_random_model
 from prime_rl.transport.wire import CLAIM_ROUTE, WEIGHTS_ROUTE
+from tests.integration.clients import client_of
 from tests.integration.orchestrating import (
     REQUEST,
     SAMPLING,
@@ -30,7 +31,6 @@ from tests.integration.orchestrating import (
     Unfinished,
     metrics,
     play,
-    pool_of,
     probe,
     prompt_of,
     proxy,
@@ -259,9 +259,13 @@ class Endless(Request):
         return json.dumps(body).encode()
 
 
-async def begin(server, pool):
+def published(folder, version, timeout_s=None):
+    return Weights(version, folder.broadcast(version), folder.path, timeout_s)
+
+
+async def begin(server, client):
     """A request that is in flight by the time this returns."""
-    reply = asyncio.create_task(pool.generate(Endless(**vars(REQUEST)), Affinity()))
+    reply = asyncio.create_task(client.generate(Endless(**vars(REQUEST)), Affinity()))
     await asyncio.to_thread(server.wait_for_metric, "vllm:num_requests_running", 1)
     return reply
 
@@ -269,25 +273,24 @@ async def begin(server, pool):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_completion_has_the_oldest_version_that_sampled_it(servers, folder, stream):
     async def check():
-        async with pool_of(servers[0], folder.path, {"stream": stream}) as pool:
-            await pool.serve(3)
-            across = await begin(servers[0], pool)
-            await pool.serve(2)  # backwards, so that the version served when it was sent is the wrong answer
+        async with client_of(servers[0], published(folder, 3), stream=stream) as client:
+            across = await begin(servers[0], client)
+            # Backwards, so that the version served when it was sent is the wrong answer.
+            await client.update_weights(published(folder, 2))
             assert (await across).policy_version == 2
-            await pool.serve(4)
-            assert (await pool.generate(REQUEST, Affinity())).policy_version == 4
+            await client.update_weights(published(folder, 4))
+            assert (await client.generate(REQUEST, Affinity())).policy_version == 4
 
     asyncio.run(check())
 
 
 def test_of_two_runs_started_together_one_is_refused_and_the_other_is_unharmed(servers, folder):
     async def run(name, version):
-        async with pool_of(servers[0], folder.path, id=name) as pool:
-            await pool.serve(version)
+        async with client_of(servers[0], published(folder, version), run_id=name) as client:
             while not any(each.done() for each in runs):
-                assert (await pool.generate(REQUEST, Affinity())).policy_version == version
+                assert (await client.generate(REQUEST, Affinity())).policy_version == version
             assert servers[0].update_weights(5, folder.broadcast(5)).status_code == 423
-            assert (await pool.generate(REQUEST, Affinity())).policy_version == version
+            assert (await client.generate(REQUEST, Affinity())).policy_version == version
             return name
 
     async def both():
@@ -306,11 +309,9 @@ def test_of_two_runs_started_together_one_is_refused_and_the_other_is_unharmed(s
 def test_a_resume_takes_the_server_and_the_earlier_start_gets_nothing_from_its_weights(servers, folder, stream):
     async def earlier():
         with mock.patch("prime_rl.orchestrator.servers.roster.RENEW_S", 600):  # so that only its request can tell
-            async with pool_of(servers[0], folder.path, {"stream": stream}) as pool:
-                await pool.serve(1)
-                reply = await begin(servers[0], pool)
-                async with pool_of(servers[0], folder.path) as resumed:
-                    await resumed.serve(1)
+            async with client_of(servers[0], published(folder, 1), stream=stream) as client:
+                reply = await begin(servers[0], client)
+                async with client_of(servers[0], published(folder, 1)) as resumed:
                     await asyncio.wait([reply])
                     assert (await resumed.generate(REQUEST, Affinity())).policy_version == 1
                 with pytest.raises(UserError, match="has lost its claim on the server: another start of run"):
@@ -324,8 +325,7 @@ def test_a_run_waits_out_the_lease_of_one_that_crashed(servers, folder):
     assert servers[0].http.post(CLAIM_ROUTE, json=claim).json()["claimed_by"] == "crashed"
 
     async def check():
-        async with pool_of(servers[0], folder.path, id="next") as pool:
-            await pool.serve(1)
+        async with client_of(servers[0], published(folder, 1), run_id="next"):
             assert servers[0].status().claimed_by == "next"
 
     asyncio.run(check())
@@ -338,10 +338,8 @@ def test_a_weight_update_has_a_time_limit_of_its_own(servers, folder, first):
         return Unfinished(b" ") if route == WEIGHTS_ROUTE and request["version"] == 2 else None
 
     async def check(url):
-        limits = {"client": {"timeout_s": 1}, "broadcast": WeightBroadcastConfig(timeout=2)}
-        async with pool_of(servers[0], folder.path, servers=[url], **limits) as pool:
-            for version in (2,) if first else (1, 2):
-                await pool.serve(version)
+        async with client_of(servers[0], published(folder, 2 if first else 1, 2), url=url, timeout_s=1) as client:
+            await client.update_weights(published(folder, 2, 2))
 
     stuck = pytest.RaisesExc(UserError, match="Waited 2 s .* to load policy version 2.*`weight_broadcast.timeout`")
     with proxy(servers[0], hang) as between, pytest.RaisesGroup(stuck, flatten_subgroups=True):

@@ -16,6 +16,7 @@ from gpu_checks.training import model_folder
 
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.probe import hidden_states
 from prime_rl.trainer.ranks import Ranks
@@ -24,8 +25,8 @@ OWN, FUSED, COMPILED = "transformers' norms", "fused norms", "compile"
 
 
 def forward(policy: Policy, tokens: int) -> torch.Tensor:
-    (pack,) = policy.pack([np.arange(tokens) % policy.vocab_size])
-    return hidden_states(policy.model, pack, policy.dtype, policy.ranks.device)
+    (pack,) = pack_sequences([np.arange(tokens) % policy.vocab_size], tokens)
+    return hidden_states(policy.model, pack, policy.ranks.device)
 
 
 def kept_bytes(policy: Policy, tokens: int) -> int:

@@ -12,21 +12,17 @@ from functools import partial
 import benchlib
 import torch
 from bench_head import WIDTH
-from bench_trainer import CONFIG, peak_mib, sample_rollouts
+from bench_trainer import make_trainer, peak_mib, sample_rollouts
 from torch import Tensor
 
 from prime_rl.algorithm.divergences import kl
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.inference.sampler import sample
-from prime_rl.launcher.launch_record import resolve_dtype
+from prime_rl.local_models import resolve_dtype
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch
-from prime_rl.trainer.frozen import FrozenModel, FrozenModels
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.frozen import FrozenModel
 from prime_rl.trainer.replay import full_kl, mask_logprobs
 
 MASKS, TILED, PLAIN = "over the masks", "over the vocabulary, in tiles", "over the vocabulary, plain"
@@ -72,15 +68,15 @@ def heads(options: argparse.Namespace) -> None:
 
 def steps(options: argparse.Namespace) -> None:
     batch = Batch(1, sample_rollouts(options.dtype)[: options.rollouts])
-    model, ranks = ModelConfig(name=benchlib.MODEL, dtype=options.dtype), Ranks(torch.device(options.device))
-    policy = Policy(model, CONFIG, SEQ_LEN, ranks)
-    teacher, optimizer = FrozenModel(model, policy.vocab_size, SEQ_LEN, ranks), Optimizer(policy, CONFIG, max_steps=1)
+    trainer = make_trainer(options.device, options.dtype)
+    teacher = FrozenModel(trainer.source, trainer.policy.vocab_size, SEQ_LEN, trainer.ranks)
     teacher.logit_scale *= 0.9  # or it would be the student, and leave nothing to learn
+    trainer.frozen.teachers = {"": teacher}
 
     def step(over: str, top_k: int = 0) -> None:
-        algo = AlgoConfig(type="opd", teacher={"name": model.name, "top_k": top_k}, kl_over=over)
-        frozen = FrozenModels({"": algo}, {"": teacher})
-        optimizer.step(1, forward_backward(policy, batch, CONFIG, frozen=frozen)["loss/mean"])
+        trainer.frozen.algos = {"": AlgoConfig(type="opd", teacher={"name": "itself", "top_k": top_k}, kl_over=over)}
+        trainer.forward_backward(batch)
+        trainer.optim_step()
 
     arms = {
         MASKS: partial(step, "mask"),

@@ -19,7 +19,7 @@ from functools import partial
 import benchlib
 import numpy as np
 import torch
-from bench_trainer import peak_mib
+from bench_trainer import computed_tokens, peak_mib
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
@@ -27,31 +27,26 @@ from transformers.utils.logging import disable_progress_bar
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.trainer import sft
+from prime_rl.rollouts.batch import Rollout
 from prime_rl.trainer.attention import PackAttention, flex, tiles
 from prime_rl.trainer.attention.sight import Sight
 from prime_rl.trainer.conversations import Turns
 from prime_rl.trainer.examples import Example
-from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.trainer import Trainer
 
-CONFIG, SEQ_LEN, VOCAB_SIZE, MASK_SIZE = TrainerConfig(), 16_384, 49_152, 16
+SEQ_LEN, VOCAB_SIZE, MASK_SIZE = 16_384, 49_152, 16
 SHAPES = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def make_policy(options: Namespace, layers: int, window: int | None = None) -> Policy:
+def make_trainer(options: Namespace, layers: int, window: int | None = None) -> Trainer:
     settings = {"vocab_size": VOCAB_SIZE, "tie_word_embeddings": True, "sliding_window": window, **SHAPES}
     config = AutoConfig.for_model("mistral", num_hidden_layers=options.layers or layers, **settings)
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        source = ModelConfig(name=folder, dtype=benchlib.fastest_dtype(options.device))
-        return Policy(source, CONFIG, SEQ_LEN, Ranks(torch.device(options.device)))
+        return Trainer(folder, dtype=benchlib.fastest_dtype(options.device), device=options.device, seq_len=SEQ_LEN)
 
 
 def make_group(prompt_length: int, answers: int, answer_length: int) -> list[Rollout]:
@@ -68,10 +63,6 @@ def make_group(prompt_length: int, answers: int, answer_length: int) -> list[Rol
     return rollouts
 
 
-def computed(policy: Policy, sequences: list[Rollout] | list[Example]) -> int:
-    return sum(len(pack.token_ids) for pack in policy.pack([each.token_ids[:-1] for each in sequences]))
-
-
 def compare(title: str, arms: dict[str, Callable[[], object]], options: Namespace) -> float:
     """The first arm's time over the second's."""
     timings = benchlib.interleave(arms, options.rounds, options.device)
@@ -81,19 +72,19 @@ def compare(title: str, arms: dict[str, Callable[[], object]], options: Namespac
 
 
 def bench_group(options: Namespace) -> None:
-    policy, group = make_policy(options, layers=2), make_group(6000, 12, 700)
+    trainer, group = make_trainer(options, layers=2), make_group(6000, 12, 700)
     batches = {"12 answers": group, "one sequence": group[:1]}
-    arms = {name: partial(forward_backward, policy, Batch(1, each), CONFIG) for name, each in batches.items()}
+    arms = {name: partial(trainer.forward_backward, each) for name, each in batches.items()}
     ratio = compare("A prompt of 6,000 tokens with answers of 700", arms, options)
     memory = [peak_mib(arm, options.device) for arm in arms.values()]
     for (name, rollouts), mib in zip(batches.items(), memory, strict=True):
-        print(f"{name}: {computed(policy, rollouts)} tokens computed, {mib:.0f} MiB")
+        print(f"{name}: {computed_tokens(trainer, rollouts)} tokens computed, {mib:.0f} MiB")
     benchlib.verdict("Time against one sequence", ratio, at_most=4)
     benchlib.verdict("Memory against one sequence", memory[0] / memory[1], at_most=2.5)
 
 
 def bench_sft(options: Namespace) -> None:
-    policy, tokenizer = make_policy(options, layers=1), load_tokenizer(ModelConfig(name=benchlib.MODEL))
+    trainer, tokenizer = make_trainer(options, layers=1), load_tokenizer(ModelConfig(name=benchlib.MODEL))
     messages = [{"role": "user", "content": "word" + " word" * 168}, {"role": "assistant", "content": "a" + " b" * 23}]
     started = time.perf_counter()
     turns = Turns(tokenizer, RendererConfig(), LossMaskConfig()).of(messages * 80)
@@ -101,10 +92,11 @@ def bench_sft(options: Namespace) -> None:
     length = len(turns[-1].token_ids)
     whole = Example(turns[-1].token_ids, length - sum(len(turn.answer) for turn in turns))
     batches = {"80 turns": turns, "one sequence": [whole]}
-    arms = {name: partial(sft._forward_backward, policy, each) for name, each in batches.items()}
+    arms = {name: partial(trainer.forward_backward, each, loss="cross_entropy") for name, each in batches.items()}
     ratio = compare(f"Fine-tuning on a conversation of {length} tokens", arms, options)
-    print(f"{computed(policy, turns)} tokens computed, of {sum(len(turn.token_ids) for turn in turns)} in its turns")
-    benchlib.verdict("Tokens computed against the conversation", computed(policy, turns) / length, at_most=2)
+    computed = computed_tokens(trainer, turns)
+    print(f"{computed} tokens computed, of {sum(len(turn.token_ids) for turn in turns)} in its turns")
+    benchlib.verdict("Tokens computed against the conversation", computed / length, at_most=2)
     benchlib.verdict("Time against one sequence", ratio, at_most=2)
 
 
@@ -144,14 +136,14 @@ def bench_attention(options: Namespace) -> None:
 
 def bench_window(options: Namespace) -> None:
     group = make_group(2000, 8, 256)
-    alone, packed = (make_policy(options, layers=2, window=512) for _ in range(2))
-    alone.pack_tokens = 0
-    alone.model.set_attn_implementation("sdpa")
-    policies = {"one sequence a pass": alone, "packed": packed}
-    arms = {name: partial(forward_backward, policy, Batch(1, group), CONFIG) for name, policy in policies.items()}
+    alone, packed = (make_trainer(options, layers=2, window=512) for _ in range(2))
+    alone.policy.pack_tokens = 0
+    alone.policy.model.set_attn_implementation("sdpa")
+    trainers = {"one sequence a pass": alone, "packed": packed}
+    arms = {name: partial(trainer.forward_backward, group) for name, trainer in trainers.items()}
     ratio = compare("A window of 512 tokens, and a prompt of 2,000 with 8 answers of 256", arms, options)
-    for name, policy in policies.items():
-        print(f"{name}: {computed(policy, group)} tokens computed")
+    for name, trainer in trainers.items():
+        print(f"{name}: {computed_tokens(trainer, group)} tokens computed")
     benchlib.verdict("Speed of packing", ratio, at_least=1)
 
 

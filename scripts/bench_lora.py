@@ -9,26 +9,29 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import benchlib
-import torch
-from bench_trainer import CONFIG, GROUP_SIZE, GROUPS, sample_rollouts
+from bench_trainer import GROUP_SIZE, GROUPS, make_trainer, sample_rollouts
 
 from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.shared import ModelConfig
 from prime_rl.rollouts.batch import Batch
 from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.trainer import Trainer
 
 FULL, LORA = "Full fine-tuning", "LoRA"
 
 
 def held_bytes(optimizer: Optimizer) -> int:
     weights = [*optimizer.policy.parameters(), *optimizer.policy.masters.values()]
-    state = [value for values in optimizer.adamw.state.values() for value in values.values()]
+    state = [value for values in optimizer.rules["adamw"].state.values() for value in values.values()]
     tensors = [*weights, *state, *(weight.grad for weight in weights if weight.grad is not None)]
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+
+
+def apply_gradient(trainer: Trainer) -> None:
+    """`optim_step`, which may then be timed again with no new gradient."""
+    trainer.optimizer.step(loss=0.0)
+    trainer.zero_grad()
 
 
 def update_bytes(policy: Policy) -> int:
@@ -43,12 +46,12 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=GROUPS, help=f"of {GROUP_SIZE} rollouts each, at most {GROUPS}")
     options = parser.parse_args()
     batch = Batch(1, sample_rollouts("float32")[: options.groups * GROUP_SIZE])
-    model, ranks = ModelConfig(name=benchlib.MODEL, dtype=options.dtype), Ranks(torch.device(options.device))
     optimizers, arms = {}, {}
     for name, lora in {FULL: None, LORA: LoRAConfig(rank=16)}.items():
-        optimizers[name] = optimizer = Optimizer(Policy(model, CONFIG, 2048, ranks, lora), CONFIG, max_steps=1)
-        arms[f"{name}: passes"] = partial(forward_backward, optimizer.policy, batch, CONFIG)
-        arms[f"{name}: optimiser"] = partial(optimizer.step, 1, 0.0)
+        trainer = make_trainer(options.device, options.dtype, lora=lora)
+        optimizers[name] = trainer.optimizer
+        arms[f"{name}: passes"] = partial(trainer.forward_backward, batch)
+        arms[f"{name}: optimiser"] = partial(apply_gradient, trainer)
     timings = benchlib.interleave(arms, options.rounds, options.device)
     for name in optimizers:
         parts = (timings[f"{name}: {part}"].seconds for part in ("passes", "optimiser"))

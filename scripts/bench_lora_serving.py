@@ -15,22 +15,14 @@ from pathlib import Path
 
 import benchlib
 import numpy as np
-import torch
 from bench_serving import SAMPLING, chat_prompts, served
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import OptimConfig, TrainerConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.rollouts.fields import read_field
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.trainer import Trainer
 from prime_rl.transport.wire import WEIGHTS_ROUTE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -72,21 +64,19 @@ def sampler(server: Server, prompts: list[list[int]], tokens: int) -> Callable[[
 
 def train(server: Server, arm: str, sample: Callable[[int], Batch], steps: int, device: str) -> dict[str, list[float]]:
     """The mismatch KL after each update. The last broadcast stays in the server's folder, under the arm's name."""
-    torch.manual_seed(0)
-    config, folder = TrainerConfig(optim=OptimConfig(lr=LEARNING_RATES[arm])), server.weights_dir / arm
-    source, lora = ModelConfig(name=server.model, dtype="bfloat16"), LoRAConfig(rank=16) if arm == MERGED else None
-    policy = Policy(source, config, 256, Ranks(torch.device(device)), lora)
-    optimizer, kls = Optimizer(policy, config, steps), {arm: list[float]()}
+    folder, lora = server.weights_dir / arm, {"rank": 16} if arm == MERGED else None
+    trainer = Trainer(server.model, dtype="bfloat16", device=device, lora=lora, optim={"lr": LEARNING_RATES[arm]})
+    kls = {arm: list[float]()}
     server.http.post(WEIGHTS_ROUTE, json={"version": 0}).raise_for_status()
-    forward_backward(policy, sample(1), config)
+    trainer.forward_backward(sample(1))
     for step in range(1, steps + 1):
-        optimizer.step(step, loss=0.0)
-        broadcast(policy, folder)
+        trainer.optim_step()
+        trainer.save_weights(folder)
         assert update(server, folder) is None, "the update must be proven"
-        kls[arm].append(forward_backward(policy, sample(step + 1), config)[KL])
+        kls[arm].append(trainer.forward_backward(sample(step + 1))[KL])
     if lora:
         update(server, rounded_to_nearest(Path(server.model), folder))
-        kls[NEAREST] = [forward_backward(policy, sample(steps + 1), config)[KL]]
+        kls[NEAREST] = [trainer.forward_backward(sample(steps + 1))[KL]]
     return kls
 
 

@@ -33,12 +33,12 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout, write_batch
-from prime_rl.rollouts.share import read_share
+from prime_rl.rollouts.share import read_shard
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
 from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
-from prime_rl.trainer.checks import check_batch
+from prime_rl.trainer.checks import check_rollouts
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import Ranks
@@ -148,14 +148,14 @@ def one_rank(folder: Path, rank: int, world_size: int) -> None:
         policy = Policy(source, config, SEQ_LEN, ranks)
     optimizer = Optimizer(policy, config, run.max_steps)
     with measuring("Read a batch"):
-        share = read_share(folder / "batch", rank, world_size)
-        check_batch(share, VOCAB_SIZE, SEQ_LEN)
-        SampledTokens.of(share, ranks.device)
+        share = read_shard(folder / "batch", rank, world_size)
+        check_rollouts(share, VOCAB_SIZE, SEQ_LEN)
+        SampledTokens(share.rollouts, ranks.device)
     broadcast(policy, run.folder.broadcast(0))  # loads the checksum's kernel
     with measuring("Publish the weights"):
         broadcast(policy, run.folder.broadcast(1))
     with measuring("Save a checkpoint"):
-        save_checkpoint(optimizer, run, 1, {})
+        save_checkpoint(optimizer, run.folder.checkpoint(1))
     with measuring("Load a checkpoint"):
         load_checkpoint(optimizer, run.folder.checkpoint(1))
     (run.folder.path / f"figures.{rank}.json").write_text(json.dumps(figures))

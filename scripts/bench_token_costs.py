@@ -28,8 +28,9 @@ from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.inference.sampler import sample
 from prime_rl.orchestrator.environments.forking import Fork
 from prime_rl.rollouts.batch import read_batch
+from prime_rl.rollouts.share import Shard
 from prime_rl.tiny_model import save_random_model
-from prime_rl.trainer.checks import check_batch
+from prime_rl.trainer.checks import check_rollouts
 from prime_rl.trainer.tokens import SampledTokens
 from prime_rl.transport.wire import mask_seal
 
@@ -131,8 +132,8 @@ def carry_step(server: Server, folder: Path, arm: str, rollouts: int, tokens: in
 
     started = time.thread_time()
     batch = read_batch(run.batch(1))
-    check_batch(batch, VOCAB_SIZE, tokens + 128)
-    count = len(SampledTokens.of(batch, torch.device("cpu")).ids)
+    check_rollouts(Shard.of(batch), VOCAB_SIZE, tokens + 128)
+    count = len(SampledTokens(batch.rollouts, torch.device("cpu")).ids)
     trainer_s, size = time.thread_time() - started, run.batch(1).stat().st_size
     run.batch(1).unlink()
     return {

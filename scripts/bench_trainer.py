@@ -4,10 +4,11 @@ The rollouts are the model's own answers to Reverse Text prompts. A step is the 
 metrics and the update. Memory is the peak of the tensors that a step allocates, beyond weights, gradients and AdamW.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import benchlib
 import numpy as np
@@ -15,19 +16,30 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prime_rl.configs.reverse_text import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
-from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import OptimConfig, TrainerConfig
 from prime_rl.data.reverse_text import load_prompts, prompt_messages
 from prime_rl.inference.sampler import sample
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.rollouts.batch import Rollout
+from prime_rl.trainer.packing import pack_sequences
+from prime_rl.trainer.trainer import Trainer
 
 GROUPS, GROUP_SIZE, TOKENS = 10, 6, 24
-CONFIG = TrainerConfig(optim=OptimConfig(lr=1e-9))  # so that every turn sees the same policy
+LR = 1e-9  # so that every turn sees the same policy
+
+
+def make_trainer(device: str, dtype: str, **settings: Any) -> Trainer:
+    return Trainer(benchlib.MODEL, dtype=dtype, device=device, optim={"lr": LR}, **settings)
+
+
+def step(trainer: Trainer, rollouts: list[Rollout]) -> None:
+    trainer.forward_backward(rollouts)
+    trainer.optim_step()
+
+
+def computed_tokens(trainer: Trainer, sequences: Sequence[Any]) -> int:
+    """Those that go through the model, where a shared prefix counts once."""
+    policy, inputs = trainer.policy, [each.token_ids[:-1] for each in sequences]
+    return sum(len(pack.token_ids) for pack in pack_sequences(inputs, policy.pack_tokens, None, policy.pack_stretch))
 
 
 def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:
@@ -90,21 +102,14 @@ def peak_mib(work: Callable[[], object], device: str) -> float:
 def main() -> None:
     options = benchlib.parser(__doc__, rounds=3).parse_args()
     rollouts = sample_rollouts()
-    policy = Policy(
-        ModelConfig(name=benchlib.MODEL, dtype="bfloat16"), CONFIG, 2048, Ranks(torch.device(options.device))
-    )
-    optimizer = Optimizer(policy, CONFIG, max_steps=1)
-
-    def step(rollouts: list[Rollout]) -> None:
-        optimizer.step(1, forward_backward(policy, Batch(1, rollouts), CONFIG)["loss/mean"])
-
+    trainer = make_trainer(options.device, "bfloat16")
     batches = {
         "replay": rollouts,
         "no replay": [replace(rollout, masks=None) for rollout in rollouts],
         "replay, a tenth of the rollouts": rollouts[:GROUP_SIZE],
         "replay, those ten times as long": [joined(rollouts[row::GROUP_SIZE]) for row in range(GROUP_SIZE)],
     }
-    arms = {name: partial(step, batch) for name, batch in batches.items()}
+    arms = {name: partial(step, trainer, batch) for name, batch in batches.items()}
     timings = benchlib.interleave(arms, options.rounds, options.device)
     memory = {name: peak_mib(arm, options.device) for name, arm in arms.items()}
 
@@ -112,8 +117,7 @@ def main() -> None:
     print("| Arm | Tokens | Computed | Median (least to most) | Memory |\n|---|---|---|---|---|")
     for name, batch in batches.items():
         tokens = sum(len(rollout.token_ids) for rollout in batch)
-        computed = sum(len(pack.token_ids) for pack in policy.pack([rollout.token_ids[:-1] for rollout in batch]))
-        print(f"| {name} | {tokens} | {computed} | {timings[name]} | {memory[name]:.0f} MiB |")
+        print(f"| {name} | {tokens} | {computed_tokens(trainer, batch)} | {timings[name]} | {memory[name]:.0f} MiB |")
     print()
     replay, full, small, long = batches
     for what, costs in {"Time": {name: timing.median for name, timing in timings.items()}, "Memory": memory}.items():

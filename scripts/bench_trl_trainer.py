@@ -19,20 +19,16 @@ import benchlib
 import numpy as np
 import torch
 import trl
-from bench_trainer import CONFIG, sample_answers
+from bench_trainer import LR, computed_tokens, make_trainer, sample_answers
+from bench_trainer import step as our_step
 from datasets import Dataset
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from prime_rl.configs.reverse_text import GeneratorConfig, PromptsConfig
-from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.reverse_text import load_prompts
-from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.rollouts.batch import Rollout
 
 GROUP_SIZE = 8
 TARGETS = {48: 4.0, 256: 2.5}  # by the length of the answers
@@ -49,10 +45,6 @@ def long_prompts(count: int, length: int) -> Tensor:
     return torch.tensor([ids[: length - 24] + ids[-24:] for ids in encoded])
 
 
-def our_step(policy: Policy, optimizer: Optimizer, rollouts: list[Rollout]) -> None:
-    optimizer.step(1, forward_backward(policy, Batch(1, rollouts), CONFIG)["loss/mean"])
-
-
 class PlainHead(trl.GRPOTrainer):
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, _mask: Tensor, keep: int, **_: Any
@@ -66,7 +58,7 @@ class PlainHead(trl.GRPOTrainer):
 def trl_trainer(kind: type[trl.GRPOTrainer], options: Namespace, scratch: str) -> trl.GRPOTrainer:
     config = trl.GRPOConfig(
         output_dir=scratch,
-        learning_rate=CONFIG.optim.lr,
+        learning_rate=LR,
         beta=0.0,
         disable_dropout=True,
         activation_checkpointing=False,
@@ -112,15 +104,15 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int, default=2, help="rollouts in one of TRL's passes")
     parser.add_argument("--plain-head", action="store_true")
     options = parser.parse_args()
-    ranks, length = Ranks(torch.device(options.device)), options.prompt_tokens + options.tokens
+    length = options.prompt_tokens + options.tokens
     dtype = benchlib.fastest_dtype(options.device)
-    policy = Policy(ModelConfig(name=benchlib.MODEL, dtype=dtype), CONFIG, length, ranks)
+    ours = make_trainer(options.device, dtype)
     rollouts = sample_answers(long_prompts(options.groups, options.prompt_tokens), GROUP_SIZE, options.tokens, dtype)
 
     with tempfile.TemporaryDirectory() as scratch:
         theirs = partial(trl_step, trl_trainer(trl.GRPOTrainer, options, scratch), options.trl_micro_batch)
         steps: dict[str, Step] = {
-            "prime_rl": partial(our_step, policy, Optimizer(policy, CONFIG, max_steps=1)),
+            "prime_rl": partial(our_step, ours),
             "TRL": partial(theirs, False),
             "TRL with replay": partial(theirs, True),
         }
@@ -135,7 +127,7 @@ def main() -> None:
         f"A trainer step on {len(rollouts)} answers of {options.tokens} tokens to prompts of {options.prompt_tokens}"
     )
     benchlib.report(f"{title}, in {dtype}, against TRL {trl.__version__}", timings, options.device)
-    computed = sum(len(pack.token_ids) for pack in policy.pack([each.token_ids[:-1] for each in rollouts]))
+    computed = computed_tokens(ours, rollouts)
     print(f"Tokens computed: {computed} by prime_rl, {len(rollouts) * length} by TRL")
     ratios = {name: timing.median / timings["prime_rl"].median for name, timing in timings.items()}
     if options.plain_head:

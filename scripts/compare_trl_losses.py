@@ -23,10 +23,9 @@ from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.rollouts.batch import Batch
 from prime_rl.tiny_model import save_random_model
-from prime_rl.trainer.gradient import forward_backward
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.trainer_cases import make_episodes, make_policy, plain_model
+from tests.trainer_cases import make_episodes, make_trainer, plain_model
 
 TOLERANCE = 1e-4
 CLIP = {"epsilon": 0.2, "epsilon_high": 0.28}
@@ -125,10 +124,12 @@ def main(folder: Path) -> bool:
         batch = replace(batch, rollouts=[replace(rollout, episode=None) for rollout in batch.rollouts])
         for name, (ours, theirs) in CASES.items():
             config = TrainerConfig(loss=ours, micro_batch_tokens=40)
-            policy = make_policy(folder, config)
-            loss = forward_backward(policy, batch, config)["loss/mean"]
+            trainer = make_trainer(folder, config)
+            loss = trainer.forward_backward(batch)["loss/mean"]
             their_loss, gradients = trl_step(folder, batch, theirs)
-            error = max((policy.masters[key].grad - each).norm() / each.norm() for key, each in gradients.items())
+            error = max(
+                (trainer.policy.masters[key].grad - each).norm() / each.norm() for key, each in gradients.items()
+            )
             # TRL writes this one as a ratio of 1 with the logprob's gradient, so only the gradients can be equal.
             same_value = name == "reinforce" or abs(loss - their_loss) < TOLERANCE
             agree &= bool(error < TOLERANCE) and same_value

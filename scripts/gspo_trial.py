@@ -25,17 +25,17 @@ from prime_rl.configs.loading import load_config
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.reverse_text import PromptsConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.data.reverse_text import load_prompts, prompt_messages, score
 from prime_rl.inference.sampler import sample
-from prime_rl.launcher.models import local_model
+from prime_rl.launcher.launch import launch
 from prime_rl.launcher.warm_start import warm_start
+from prime_rl.local_models import local_model
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer, named_end_tokens
-from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
+from prime_rl.rollouts.batch import Rollout
+from prime_rl.trainer.optimizer import learning_rate
+from prime_rl.trainer.trainer import Trainer
 
 TINY = load_config(RLConfig, ["@", "reverse_text/tiny"])
 SAMPLING = TINY.orchestrator.train.sampling
@@ -94,26 +94,29 @@ class Sampler:
         return rollouts
 
 
-def load(folder: Path, dtype: str) -> tuple[Policy, Sampler]:
-    policy = Policy(ModelConfig(name=str(folder), dtype=dtype), TINY.trainer, TINY.seq_len, Ranks(torch.device("cpu")))
-    return policy, Sampler(AutoModelForCausalLM.from_pretrained(folder, dtype=policy.dtype).eval(), folder)
+def warm_started() -> Path:
+    return warm_start(compile_spec(TINY), local_model(TINY.model, TINY.seed), launch)
+
+
+def load(folder: Path, dtype: str) -> tuple[Trainer, Sampler]:
+    trainer = Trainer(folder, dtype=dtype, device="cpu", full_vocab_tokens=0, optim=TINY.trainer.optim)
+    return trainer, Sampler(AutoModelForCausalLM.from_pretrained(folder, dtype=trainer.policy.dtype).eval(), folder)
 
 
 def learn(folder: Path, loss: LossConfig, seed: int) -> dict[str, float]:
     """Each batch but the first is sampled by the weights of one step earlier."""
     torch.manual_seed(seed)
-    rng, config = random.Random(seed), TINY.trainer.model_copy(update={"loss": loss, "full_vocab_tokens": 0})
-    policy, sampler = load(folder, "float32")
-    optimizer, clipped = Optimizer(policy, config, TINY.max_steps), []
+    rng, clipped = random.Random(seed), []
+    trainer, sampler = load(folder, "float32")
     for step in range(1, TINY.max_steps + 1):
         rollouts = sampler.play(rng.sample(TEXTS["train"], GROUPS), GROUP_SIZE, max(0, step - 2))
-        sampler.model.load_state_dict(policy.model.state_dict())
+        sampler.model.load_state_dict(trainer.policy.model.state_dict())
         signal = {rollout.group for rollout in rollouts if rollout.advantage}
         if signal:
-            metrics = forward_backward(policy, Batch(step, [each for each in rollouts if each.group in signal]), config)
-            optimizer.step(step, metrics["loss/mean"])
+            metrics = trainer.forward_backward([each for each in rollouts if each.group in signal], loss=loss)
+            trainer.optim_step(learning_rate(TINY.trainer, step, TINY.max_steps))
             clipped.append(metrics["is_masked/mean"])
-    sampler.model.load_state_dict(policy.model.state_dict())
+    sampler.model.load_state_dict(trainer.policy.model.state_dict())
     reward = statistics.mean(rollout.reward for rollout in sampler.play(TEXTS["eval"][:EVAL_PROMPTS], 1))
     return {"reward": reward, "clipped": statistics.mean(clipped)}
 
@@ -141,12 +144,11 @@ def note_ratio(inputs: LossInputs) -> LossOutputs:
 
 
 def measure_noise(folder: Path, episodes: int) -> None:
-    config = TINY.trainer.model_copy(update={"loss": LossConfig(type="custom", import_path="__main__:note_ratio")})
     for dtype in ("bfloat16", "float32"):
         torch.manual_seed(0)
-        policy, sampler = load(folder, dtype)
+        trainer, sampler = load(folder, dtype)
         MEAN_LOG_RATIOS.clear()
-        forward_backward(policy, Batch(1, sampler.play(TEXTS["train"][:episodes], 1)), config)
+        trainer.forward_backward(sampler.play(TEXTS["train"][:episodes], 1), loss=note_ratio)
         *means, single = np.abs(MEAN_LOG_RATIOS).T
         print(f"{dtype}: {episodes} episodes, in which {single.mean():.0%} of masks are single ids")
         for name, sizes in zip(("all tokens", "no single ids"), means, strict=True):
@@ -157,9 +159,9 @@ def measure_noise(folder: Path, episodes: int) -> None:
 if __name__ == "__main__":
     match sys.argv[1:]:
         case ["learn", results]:
-            compare_arms(warm_start(TINY, local_model(TINY.model, TINY.seed)), Path(results))
+            compare_arms(warm_started(), Path(results))
         case ["noise"]:
-            measure_noise(warm_start(TINY, local_model(TINY.model, TINY.seed)), 512)
+            measure_noise(warm_started(), 512)
         case ["noise", model]:
             measure_noise(local_model(ModelConfig(name=model), TINY.seed), 32)
         case _:

@@ -10,8 +10,7 @@ from transformers import AutoModelForCausalLM, GraniteConfig, Lfm2Config, Mistra
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.trainer.frozen import FrozenModels
-from tests.trainer_cases import SEQ_LEN, make_episodes, plain_episode_loss, plain_model
+from tests.trainer_cases import make_episodes, plain_episode_loss, plain_model
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -51,8 +50,14 @@ def opd(teacher, top_k=0, base_url=None, **keys):
     return AlgoConfig(type="opd", teacher={"name": str(teacher), "top_k": top_k, "base_url": base_url}, **keys)
 
 
-def load_frozen(policy, start, loss, algos):
-    return FrozenModels.load(start, loss, algos, policy.vocab_size, SEQ_LEN, policy.ranks, policy)
+def use_frozen(trainer, start, algos, ends=()):
+    """Give a trainer other teachers, and the model `start` as its reference. Each is loaded only once."""
+    frozen = trainer.frozen
+    frozen.start, frozen.algos = trainer.source.model_copy(update={"name": str(start)}), algos
+    local = {source: algo.teacher for source, algo in algos.items() if algo.teacher and not algo.teacher.served}
+    frozen.teachers = {source: frozen.load(teacher.name) for source, teacher in local.items()}
+    frozen.end_tokens = dict.fromkeys(local, ends)
+    return trainer
 
 
 def all_logits(model, rollout):

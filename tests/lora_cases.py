@@ -4,26 +4,27 @@ import torch
 from transformers import Conv1D
 
 from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.shared import ModelConfig
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
-from tests.trainer_cases import SEQ_LEN, plain_model
+from tests.trainer_cases import make_trainer, plain_model
 
 LORA = LoRAConfig(rank=3, alpha=5)  # an odd rank, which two ranks can't share evenly
 
 
-def lora_policy(folder, config, dtype="float32", ranks=None, lora=LORA, device="cpu"):
+def lora_trainer(folder, config, dtype="float32", lora=LORA, **more):
     """With a random B, without which A would get no gradient. It is the same on any number of ranks."""
+    trainer = make_trainer(folder, config, dtype, lora=lora, **more)
+    policy = trainer.policy
     torch.manual_seed(0)
-    source = ModelConfig(name=str(folder), dtype=dtype)
-    policy = Policy(source, config, SEQ_LEN, ranks or Ranks(torch.device(device)), lora)
     for name, master in policy.masters.items():
         if "lora_B" in name:
             whole = 0.03 * torch.randn(master.shape)
             own = whole.chunk(policy.ranks.world_size)[policy.ranks.rank]
             (master.detach().to_local() if hasattr(master, "to_local") else master).copy_(own)
     policy.refresh()
-    return policy
+    return trainer
+
+
+def lora_policy(*arguments, **options):
+    return lora_trainer(*arguments, **options).policy
 
 
 def merged_model(folder, masters, lora=LORA):
@@ -44,7 +45,3 @@ def merged_model(folder, masters, lora=LORA):
 class Leaves(dict):
     def named_parameters(self):
         return self.items()
-
-
-def gradients(policy):
-    return {name: master.grad.cpu() for name, master in policy.masters.items()}

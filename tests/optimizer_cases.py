@@ -2,12 +2,8 @@
 
 import torch
 
-from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import OptimizationConfig
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import ALONE, is_sharded
-from tests.trainer_cases import SEQ_LEN
+from prime_rl.trainer.ranks import is_sharded
+from prime_rl.trainer.trainer import Trainer
 
 LR, DECAY = 0.01, 0.1
 OPTIMIZERS = {
@@ -20,10 +16,9 @@ OPTIMIZERS = {
 }
 
 
-def make_optimizer(folder, optim, lora=None, ranks=ALONE):
-    torch.manual_seed(0)
-    config = OptimizationConfig(optim={"lr": LR, "weight_decay": DECAY, "max_norm": None, **optim})
-    return Optimizer(Policy(ModelConfig(name=str(folder), dtype="float32"), config, SEQ_LEN, ranks, lora), config, 9)
+def make_optimizer(folder, optim, lora=None):
+    optim = {"lr": LR, "weight_decay": DECAY, "max_norm": None, **optim}
+    return Trainer(folder, dtype="float32", device="cpu", lora=lora, optim=optim).optimizer
 
 
 def gradients(masters, step):
@@ -37,7 +32,7 @@ def take_step(optimizer, step):
     for name, whole in gradients(optimizer.policy.masters, step).items():
         master = optimizer.policy.masters[name]
         master.grad = distribute_tensor(whole, master.device_mesh, master.placements) if is_sharded(master) else whole
-    optimizer.step(step, loss=0.0)
+    optimizer.step(loss=0.0)
 
 
 def stepped_optimizer(*arguments):

@@ -16,9 +16,9 @@ from prime_rl.rollouts.batch import Batch, Rollout, write_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
 from prime_rl.run.run import Run
-from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.trainer import RUN_KEYS, Trainer
 
 SEQ_LEN = 64
 
@@ -29,6 +29,15 @@ def plain_model(folder):
 
 def make_policy(folder, config, dtype="float32", device="cpu", seq_len=SEQ_LEN):
     return Policy(ModelConfig(name=str(folder), dtype=dtype), config, seq_len, Ranks(torch.device(device)))
+
+
+def make_trainer(folder, config, dtype="float32", device="cpu", seq_len=SEQ_LEN, **more):
+    settings = {key: value for key, value in config if key not in {"model", *RUN_KEYS}} | dict(config.model)
+    return Trainer(folder, dtype=dtype, device=device, seq_len=seq_len, **settings | more)
+
+
+def gradients(trainer):
+    return {name: master.grad.cpu().clone() for name, master in trainer.policy.masters.items()}
 
 
 def random_sequences(rng, count):
@@ -195,12 +204,12 @@ def assert_same_gradients(actual, model, tolerance=1e-4, dtype="float32"):
 
 
 def assert_trains_as_plain(folder, batch, config, tolerance=1e-4, dtype="float32", **options):
-    policy, model = make_policy(folder, config, dtype, **options), plain_model(folder)
-    metrics = forward_backward(policy, batch, config)
+    trainer, model = make_trainer(folder, config, dtype, **options), plain_model(folder)
+    metrics = trainer.forward_backward(batch)
     loss = plain_loss(model, batch, config.loss)
     loss.backward()
     assert abs(metrics["loss/mean"] - loss.item()) <= tolerance * max(1, abs(loss.item()))
-    assert_same_gradients({name: master.grad.cpu() for name, master in policy.masters.items()}, model, tolerance, dtype)
+    assert_same_gradients(gradients(trainer), model, tolerance, dtype)
     return metrics
 
 

@@ -17,18 +17,10 @@ from transformers.utils.logging import disable_progress_bar
 from gpu_checks.common import Bench, Prompts, Result, Unavailable, largest_gap, relative_gap
 from gpu_checks.kernels import TEMPERATURE, inside, plain_logprobs
 from prime_rl.checksums import weight_checksums
+from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.run.folder import RunFolder
-from prime_rl.run.run import Run
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
-from prime_rl.trainer.frozen import FrozenModels
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks, join_ranks
+from prime_rl.trainer.trainer import Trainer
 
 CHECKED_LAYERS, EXPERTS, TOP_K = 2, 8, 2
 GRADIENT_ERRORS = {"bfloat16": 0.05, "float32": 1e-3}  # of each weight, against its gradient's norm
@@ -120,30 +112,28 @@ def plain_gradients(model: PreTrainedModel, reference: PreTrainedModel | None, b
 
 
 class Trainee:
-    def __init__(self, bench: Bench, step: Step, prompts: Prompts, layers: int, ranks: Ranks) -> None:
+    def __init__(self, bench: Bench, step: Step, prompts: Prompts, layers: int) -> None:
         settings = {"micro_batch_tokens": bench.sizes.micro_batch_tokens, **step.settings}
-        self.config = config = TrainerConfig(**settings | {"loss": {"type": "reinforce", **settings.get("loss", {})}})
-        self.batch, self.seq_len = (
-            make_batch(bench, step, prompts, layers),
-            prompts.prompt_tokens + prompts.answer_tokens,
-        )
-        self.folder = model_folder(bench, step.kind, layers)
-        self.source = ModelConfig(name=str(self.folder), dtype=step.dtype)
-        self.policy = Policy(self.source, config, self.seq_len, ranks, config.model.lora, config.model.compile)
-        self.reference = model_folder(bench, step.kind, layers, seed=1) if config.loss.reference_kl else None
-        start = ModelConfig(name=str(self.reference or self.folder), dtype=step.dtype)
-        self.frozen = FrozenModels.load(start, config.loss, {}, self.policy.vocab_size, self.seq_len, ranks)
-        self.optimizer = Optimizer(self.policy, config, max_steps=1)
+        self.loss = {"type": "reinforce", **settings.pop("loss", {})}
+        self.batch, self.folder = make_batch(bench, step, prompts, layers), model_folder(bench, step.kind, layers)
+        device = None if torch.distributed.is_initialized() else bench.device
+        seq_len = prompts.prompt_tokens + prompts.answer_tokens
+        self.trainer = Trainer(self.folder, dtype=step.dtype, device=device, seq_len=seq_len, **settings)
+        self.policy, self.lora = self.trainer.policy, LoRAConfig(**settings["lora"]) if "lora" in settings else None
+        self.reference = model_folder(bench, step.kind, layers, seed=1) if "reference_kl" in self.loss else None
+        if self.reference:  # another model than the policy, or the KL would have no gradient
+            self.trainer.frozen.start = ModelConfig(name=str(self.reference), dtype=step.dtype)
 
-    def backward(self) -> float:
-        return forward_backward(self.policy, self.batch, self.config, frozen=self.frozen)["loss/mean"]
+    def backward(self) -> None:
+        self.trainer.forward_backward(self.batch, loss=self.loss)
 
     def step(self) -> None:
-        self.optimizer.step(1, self.backward())
+        self.backward()
+        self.trainer.optim_step()
 
     def gradient_gaps(self) -> dict[str, float]:
         self.backward()
-        device, masters, lora = self.policy.ranks.device, self.policy.masters, self.config.model.lora
+        device, masters, lora = self.policy.ranks.device, self.policy.masters, self.lora
         reference = self.reference and load_plain(self.reference, device)
         expected = plain_gradients(load_plain(self.folder, device), reference, self.batch)
         if lora:  # B starts at zero, so A has no gradient, and B's follows from that of the layer's whole weight
@@ -156,14 +146,14 @@ class Trainee:
         return {name: relative_gap(whole(masters[name].grad), gradient) for name, gradient in expected.items()}
 
 
-def check_step(step: Step, bench: Bench, ranks: Ranks | None = None) -> Result:
-    ranks, prompts = ranks or Ranks(torch.device(bench.device)), bench.sizes.long if step.long else bench.sizes.short
+def check_step(step: Step, bench: Bench) -> Result:
+    prompts = bench.sizes.long if step.long else bench.sizes.short
     fewer = replace(prompts, groups=min(prompts.groups, 2), prompt_tokens=min(prompts.prompt_tokens, 4000), answers=3)
-    trainee = Trainee(bench, step, fewer, CHECKED_LAYERS, ranks)
+    trainee = Trainee(bench, step, fewer, CHECKED_LAYERS)
     errors = {name: (gap, GRADIENT_ERRORS[step.dtype]) for name, gap in trainee.gradient_gaps().items()}
     if (fewer, CHECKED_LAYERS) != (prompts, bench.sizes.layers):
         del trainee
-        trainee = Trainee(bench, step, prompts, bench.sizes.layers, ranks)
+        trainee = Trainee(bench, step, prompts, bench.sizes.layers)
     work = f"{prompts.groups} x ({prompts.prompt_tokens:,} + {prompts.answers} x {prompts.answer_tokens}) tokens"
     return Result(errors, *bench.measure(trainee.step), work)
 
@@ -171,18 +161,18 @@ def check_step(step: Step, bench: Bench, ranks: Ranks | None = None) -> Result:
 def update_and_files(bench: Bench) -> Result:
     """AdamW, and then a broadcast, its checksums and a checkpoint. Those three are what is timed."""
     step = Step({"optim": {"lr": 1e-3, "max_norm": 1e9, "weight_decay": 0}})
-    trainee = Trainee(bench, step, bench.sizes.short, CHECKED_LAYERS, Ranks(torch.device(bench.device)))
-    loss, masters = trainee.backward(), trainee.policy.masters
+    trainee = Trainee(bench, step, bench.sizes.short, CHECKED_LAYERS)
+    trainer, masters = trainee.trainer, trainee.policy.masters
+    trainee.backward()
     expected = {name: master - 1e-3 * master.grad / (master.grad.abs() + 1e-8) for name, master in masters.items()}
-    trainee.optimizer.step(1, loss)
+    trainer.optim_step()
     errors = {"AdamW": (max(largest_gap(masters[name], expected[name]) for name in masters), 1e-6)}
     trained, saved = {name: master.clone() for name, master in masters.items()}, []
-    run = Run(RunFolder(bench.folder / "run"), trainee.source, max_steps=99, seq_len=99, wait_timeout_s=60, id="check")
 
     def save() -> object:
         saved.append(step := len(saved) + 1)
-        broadcast(trainee.policy, bench.folder / f"broadcast-{step}")
-        save_checkpoint(trainee.optimizer, run, step, {})
+        trainer.save_weights(bench.folder / f"broadcast-{step}")
+        trainer.save_state(bench.folder / f"state-{step}")
         return weight_checksums(masters.items())
 
     same_checksums = save() == weight_checksums((name, master.cpu()) for name, master in masters.items())
@@ -190,7 +180,7 @@ def update_and_files(bench: Bench) -> Result:
     served = load_plain(bench.folder / "broadcast-1", trainee.policy.ranks.device).named_parameters()
     errors["broadcast"] = max(largest_gap(weight, trained[name].bfloat16()) for name, weight in served), 0
     trainee.step()
-    load_checkpoint(trainee.optimizer, run.folder.checkpoint(1))
+    trainer.load_state(bench.folder / "state-1")
     errors["checkpoint"] = max(largest_gap(masters[name], trained[name]) for name in masters), 0
     once = replace(bench, sizes=replace(bench.sizes, rounds=1))
     return Result(errors, *once.measure(save), f"{sum(map(torch.numel, masters.values())):,} parameters")
@@ -219,8 +209,7 @@ def _as_rank(rank: int, bench: Bench, results: Any) -> None:
     os.environ["LOCAL_RANK"] = str(rank)
     backend, store = "nccl" if bench.device == "cuda" else "gloo", f"file://{bench.folder}/ranks"
     torch.distributed.init_process_group(backend, init_method=store, rank=rank, world_size=2)
-    with join_ranks() as ranks:
-        result = check_step(Step(), bench, ranks)
+    result = check_step(Step(), bench)
     torch.distributed.destroy_process_group()
     if rank == 0:
         results.put(result)
@@ -234,11 +223,11 @@ STEPS = {
     "long_prompt": Step(long=True),
     "sliding_window": Step(kind="window", long=True),
     "reference_kl": Step({"loss": {"reference_kl": 1.0}}),
-    "lora": Step({"model": {"lora": {}}}),
+    "lora": Step({"lora": {}}),
     "routing_replay": Step({"enable_router_replay": True}, kind="experts"),
 }
 CHECKS = {name: partial(check_step, step) for name, step in STEPS.items()} | {
     "update_and_files": update_and_files,
     "two_ranks": two_ranks,
-    "compile": partial(check_step, Step({"model": {"compile": True}})),  # the slowest, and so the last
+    "compile": partial(check_step, Step({"compile": True})),  # the slowest, and so the last
 }

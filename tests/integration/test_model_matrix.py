@@ -2,23 +2,15 @@
 
 import numpy as np
 import pytest
-import torch
 
-from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks
 from prime_rl.transport.wire import WEIGHTS_ROUTE
 from tests.integration.reference import served_logprobs
 from tests.integration.servers import start_server
 from tests.published_models import MODELS, VOCAB_SIZE, publish
-from tests.trainer_cases import SEQ_LEN, make_policy
+from tests.trainer_cases import make_trainer
 
 CONFIG = TrainerConfig(optim={"lr": 1e-3})
 PROMPT = list(range(20, 40))  # longer than a page of the prefix cache
@@ -37,17 +29,19 @@ def sample(server, version):
     return Batch(version + 1, rollouts)
 
 
-def train_two_steps(server, policy):
+def train_two_steps(server, trainer):
     def mismatch_kl(batch):
-        optimizer.adamw.zero_grad(set_to_none=False)
-        return forward_backward(policy, batch, CONFIG)["mismatch_kl/all/mean"]
+        trainer.zero_grad()
+        return trainer.forward_backward(batch)["mismatch_kl/all/mean"]
 
-    optimizer, batch = Optimizer(policy, CONFIG, max_steps=2), sample(server, 0)
+    batch = sample(server, 0)
     assert mismatch_kl(batch) < MAX_KL
     for version in (1, 2):
-        optimizer.step(version, loss=0.0)
+        trainer.optim_step()
         assert mismatch_kl(batch) > 1000 * MAX_KL, "stale weights would pass"
-        broadcast(policy, destination := server.weights_dir / f"{'lora' if policy.lora else 'full'}_{version}")
+        trainer.save_weights(
+            destination := server.weights_dir / f"{'lora' if trainer.policy.lora else 'full'}_{version}"
+        )
         response = server.update_weights(version, destination)
         assert response.is_success, response.text
         assert response.json()["unproven"] is None
@@ -58,8 +52,7 @@ def train_two_steps(server, policy):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_published_model_is_served_as_trained_after_each_of_two_updates(name, tmp_path):
     folder = publish(name, tmp_path / "model")
-    source = ModelConfig(name=str(folder), dtype="float32")
     with start_server(folder, dtype="float32") as server:
-        train_two_steps(server, make_policy(folder, CONFIG))
+        train_two_steps(server, make_trainer(folder, CONFIG))
         assert server.http.post(WEIGHTS_ROUTE, json={"version": 0}).raise_for_status().json()["unproven"] is None
-        train_two_steps(server, Policy(source, CONFIG, SEQ_LEN, Ranks(torch.device("cpu")), LoRAConfig()))
+        train_two_steps(server, make_trainer(folder, CONFIG, lora={}))

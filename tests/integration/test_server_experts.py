@@ -21,14 +21,13 @@ from prime_rl.rollouts.fields import join_fields, npy_header, read_field
 from prime_rl.run.folder import RunFolder
 from prime_rl.tiny_model import character_tokenizer
 from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.gradient import forward_backward
 from prime_rl.transport.wire import MISSING_ROUTES
 from tests.integration.orchestrating import REQUEST, play, settings
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs
 from tests.integration.servers import GENERATE_ROUTE, start_server
 from tests.integration.test_orchestrator_rollouts import unscramble
 from tests.published_models import GROUPED, VOCAB_SIZE
-from tests.trainer_cases import make_policy
+from tests.trainer_cases import make_policy, make_trainer
 
 LAYERS, DENSE_LAYER, TOP_K = 3, 1, 2
 ARCHITECTURE = GROUPED | {
@@ -199,12 +198,12 @@ def test_the_routes_of_several_turns_reach_the_trainer_which_then_agrees_with_th
     play(server, folder.path, asking.with_routes(), start_step=1, max_steps=2)
     batch, config = read_batch(folder.batch(2)), TrainerConfig(enable_router_replay=True)
     assert any(np.count_nonzero(np.diff(rollout.sampled)) > 1 for rollout in batch.rollouts), "no turns were joined"
-    policy = make_policy(server.model, config, seq_len=128)
-    metrics = forward_backward(policy, batch, config)
+    trainer = make_trainer(server.model, config, seq_len=128)
+    metrics = trainer.forward_backward(batch)
     assert metrics["mismatch_kl/all/mean"] < 1e-6 and metrics["routing/mismatch_fraction"] < 0.01
 
     late = [replace(r, fields={"routed_experts": np.roll(r.fields["routed_experts"], 1, 0)}) for r in batch.rollouts]
-    metrics = forward_backward(policy, replace(batch, rollouts=late), config)
+    metrics = trainer.forward_backward(replace(batch, rollouts=late))
     assert metrics["mismatch_kl/all/mean"] > 1e-5 and metrics["routing/mismatch_fraction"] > 0.3
 
 

@@ -14,16 +14,15 @@ from playwright.sync_api import expect
 from safetensors.torch import load_file
 from tokenizers import Regex, pre_tokenizers
 
-from prime_rl.configs.sft import FineTuneConfig
-from prime_rl.configs.shared import ModelConfig, RandomModelConfig
+from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.data.conversations import Conversation
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.tiny_model import character_tokenizer, save_random_model
-from prime_rl.trainer.sft import fine_tune
 from tests.integration.dashboards import search, serving, watched_page
 from tests.integration.orchestrating import metrics, rollouts
 from tests.integration.runs import BIN, running
+from tests.sft_cases import fine_tune
 
 TOOLS = Path(__file__).with_name("tool_taskset.py")
 QWEN3 = {"name": "qwen3"}
@@ -62,11 +61,8 @@ def caller(tokenizer, tmp_path):
     save_random_model(RandomModelConfig(num_layers=2, hidden_size=64), tmp_path / "random")
     tokenizer.save_pretrained(tmp_path / "random")
     shown = itertools.cycle([slip(), *(demonstration(a, b) for a in range(1, 4) for b in range(1, 4))])
-    config = FineTuneConfig(
-        max_steps=300, batch_size=10, optim={"lr": 4e-3}, scheduler={"type": "linear"}, renderer=QWEN3
-    )
-    model = ModelConfig(name=str(tmp_path / "random"), dtype="float32")
-    fine_tune(config, model, shown, tmp_path / "caller", seq_len=256, seed=0, on_step=lambda *_: None)
+    settings = {"max_steps": 300, "batch_size": 10, "optim": {"lr": 4e-3}, "scheduler": {"type": "linear"}}
+    fine_tune(tmp_path / "random", tmp_path / "caller", shown, seq_len=256, renderer=QWEN3, **settings)
     return tmp_path / "caller"
 
 

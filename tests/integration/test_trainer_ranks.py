@@ -17,10 +17,9 @@ from prime_rl.checksums import weight_checksums
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.files.records import read_record
 from prime_rl.rollouts.batch import read_batch, write_batch
-from prime_rl.rollouts.share import read_share
+from prime_rl.rollouts.share import read_shard
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.trainer.checkpoint import load_checkpoint
-from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.trainer.rl import train
@@ -39,7 +38,7 @@ from tests.integration.two_ranks import (
     SFT_RUN,
     SHARDED_OPTIMIZERS,
     distillation_runs,
-    fine_tuning_losses,
+    own_loop,
     run_of,
 )
 from tests.lora_cases import lora_policy, merged_model
@@ -50,8 +49,8 @@ from tests.trainer_cases import (
     assert_same_gradients,
     make_batch,
     make_episodes,
-    make_policy,
     make_run,
+    make_trainer,
     metrics_of,
     plain_loss,
     plain_model,
@@ -118,7 +117,7 @@ def test_two_ranks_give_the_loss_gradient_and_metrics_of_one(case, folder):
     tolerance = 1e-4 if dtype == "float32" else 0.02
     plain_loss(model, batch, CONFIG.loss).backward()
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), model, tolerance, dtype)
-    alone = forward_backward(make_policy(folder / source, CONFIG, dtype), batch, CONFIG)
+    alone = make_trainer(folder / source, CONFIG, dtype).forward_backward(batch)
     assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=tolerance)
 
 
@@ -128,7 +127,7 @@ def test_each_loss_is_its_plain_formula_on_two_ranks(case, folder):
     config, batch, model = TrainerConfig(loss=loss), read_batch(folder / f"{name}.batch"), plain_model(folder / "tied")
     plain_loss(model, batch, config.loss).backward()
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), model)
-    alone = forward_backward(make_policy(folder / "tied", config), batch, config)
+    alone = make_trainer(folder / "tied", config).forward_backward(batch)
     assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=1e-4)
 
 
@@ -147,7 +146,7 @@ def test_sharded_teachers_and_references_give_the_plain_terms(case, folder):
 def test_both_ranks_have_some_of_those_episodes_and_small_packs_split_one(case, folder):
     _, name, tokens = LOSS_RUNS[case]
     splits = []
-    for share in (read_share(folder / f"{name}.batch", rank, 2) for rank in (0, 1)):
+    for share in (read_shard(folder / f"{name}.batch", rank, 2) for rank in (0, 1)):
         inputs = [rollout.token_ids[:-1] for rollout in share.rollouts]
         packs = pack_sequences(inputs, tokens, stretch=TrainerConfig().micro_batch_stretch)
         parts = [episode for pack in packs for episode in set(share.episodes()[pack.members])]
@@ -163,7 +162,7 @@ def test_two_ranks_follow_the_servers_routes(case, folder):
     plain = Following(folder / "experts", batch)
     plain_loss(plain, batch, config.loss).backward()
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), plain.model)
-    alone = forward_backward(make_policy(folder / "experts", config), batch, config)
+    alone = make_trainer(folder / "experts", config).forward_backward(batch)
     assert results_of(folder, 0)[case] == results_of(folder, 1)[case] == pytest.approx(alone, abs=1e-4)
 
 
@@ -236,10 +235,10 @@ def test_two_ranks_start_train_and_resume_an_adapter_as_one(folder, tiny_model, 
             assert_same_model(run / part, folder / "lora_one" / part, "adapter_model.safetensors")
 
 
-def test_two_ranks_fine_tune_as_one(folder, tiny_model, tmp_path):
-    assert results_of(folder, 0)["sft"] == pytest.approx(fine_tuning_losses(tiny_model, tmp_path / "sft"), rel=1e-5)
-    assert results_of(folder, 1)["sft"] == []
-    assert_same_model(folder / "sft", tmp_path / "sft")
+def test_a_script_gets_from_two_ranks_what_it_gets_from_one(folder, tiny_model, tmp_path):
+    alone = pytest.approx(own_loop(tiny_model, tmp_path), rel=1e-4, abs=1e-5)
+    assert results_of(folder, 0)["own loop"] == results_of(folder, 1)["own loop"] == alone
+    assert_same_model(folder / "own", tmp_path)
 
 
 def test_two_ranks_validate_between_steps_and_offer_their_weights_as_one(folder, tiny_model, tmp_path):

@@ -10,11 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
 from tests.integration.servers import start_server
 from tests.lora_cases import lora_policy
-from tests.trainer_cases import make_batch, make_policy, plain_model
+from tests.trainer_cases import make_batch, make_policy, make_trainer, plain_model
 
 CONFIG = TrainerConfig(optim={"lr": 1e-6})
 FILE = "model.safetensors"
@@ -23,11 +21,11 @@ KEYS = "model.layers.2.self_attn.k_proj.weight"
 
 @pytest.fixture(scope="module")
 def broadcasts(tiny_model, tmp_path_factory):
-    folder, policy = tmp_path_factory.mktemp("broadcasts"), make_policy(tiny_model, CONFIG, dtype="bfloat16")
-    broadcast(policy, folder / "before")
-    forward_backward(policy, make_batch(plain_model(tiny_model)), CONFIG)
-    Optimizer(policy, CONFIG, max_steps=1).step(1, loss=0.0)
-    broadcast(policy, folder / "after")
+    folder, trainer = tmp_path_factory.mktemp("broadcasts"), make_trainer(tiny_model, CONFIG, dtype="bfloat16")
+    trainer.save_weights(folder / "before")
+    trainer.forward_backward(make_batch(plain_model(tiny_model)))
+    trainer.optim_step()
+    trainer.save_weights(folder / "after")
     broadcast(make_policy(tiny_model, CONFIG), folder / "float32")
     return folder
 

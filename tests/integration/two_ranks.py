@@ -4,16 +4,15 @@ import json
 import os
 import signal
 import sys
-from itertools import cycle
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from prime_rl.algorithm import LossOutputs
 from prime_rl.checksums import weight_checksums
-from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
@@ -21,20 +20,18 @@ from prime_rl.rollouts.batch import read_batch
 from prime_rl.trainer import weights_file
 from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.checkpoint import save_checkpoint
-from prime_rl.trainer.frozen import FrozenModels
-from prime_rl.trainer.gradient import forward_backward
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
 from prime_rl.trainer.rl import train
-from prime_rl.trainer.sft import fine_tune
 from prime_rl.trainer.shards import Shards
 from prime_rl.trainer.shared_files import tensor_file_checksums
-from tests.distillation_cases import SERVER, load_frozen, opd
-from tests.lora_cases import lora_policy
+from prime_rl.trainer.trainer import Trainer
+from tests.distillation_cases import SERVER, opd, use_frozen
+from tests.lora_cases import lora_trainer
 from tests.optimizer_cases import OPTIMIZERS, stepped_optimizer
 from tests.routing_cases import routing_config
 from tests.sft_cases import sft_run
-from tests.trainer_cases import LOSS_CASES, SEQ_LEN, bytes_read, chat, make_run
+from tests.trainer_cases import LOSS_CASES, SEQ_LEN, bytes_read, chat, make_batch, make_run, make_trainer, plain_model
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, micro_batch_tokens=24, loss={"max_prob_gap": 1})
 # A name, and its model, batch, dtype and activation checkpointing.
@@ -100,46 +97,51 @@ def run_of(path, model, **settings):
     return make_run(path, model, max_steps=3, ckpt=CheckpointConfig(interval=2), **settings)
 
 
-def fine_tuning_losses(model, output):
-    losses = []
-    fine_tune(
-        FineTuneConfig(max_steps=2, batch_size=3, optim={"lr": 1e-4}),
-        ModelConfig(name=str(model), dtype="float32"),
-        cycle([chat("abc", "cba"), chat("hello", "olleh")]),
-        output,
-        seq_len=SEQ_LEN,
-        seed=0,
-        on_step=lambda _, row: losses.append(row["loss/mean"]),
-    )
-    return losses
+def own_loop(model, folder):
+    """A script on the public Trainer. It returns what it saw along the way."""
+    trainer = Trainer(model, dtype="float32", device="cpu", optim={"lr": 1e-4}, micro_batch_tokens=24)
+    rollouts, seen = make_batch(plain_model(model)).rollouts, []
+    chats = [chat("abc", "cba"), chat("hello", "olleh", "ab", "ba")]
+    seen += torch.cat(trainer.forward(rollouts) + trainer.forward(chats[:1])).tolist()
+    trainer.forward_backward(rollouts[:1], [1.0])
+    trainer.forward_backward(rollouts[1:], [-1, 0.5, 2, 0, 1], loss=lambda each: LossOutputs(each.log_ratio.sum()))
+    seen.append(trainer.optim_step()["optim/grad_norm"])
+    trainer.save_state(folder)
+    for _ in range(2):
+        trainer.load_state(folder)
+        seen += torch.cat(trainer.forward(chats)).tolist()
+        seen.append(trainer.forward_backward(chats, loss="cross_entropy")["loss/mean"])
+        trainer.optim_step()
+    trainer.save_model(folder)
+    return seen
 
 
-def save_gradients(policy, path):
-    save_file({name: master.grad.full_tensor() for name, master in policy.masters.items()}, path)
+def save_gradients(trainer, path):
+    save_file({name: master.grad.full_tensor() for name, master in trainer.policy.masters.items()}, path)
 
 
 def lora_cases(model, folder, ranks):
     assert "peft" not in sys.modules  # after all that ran without LoRA
     for case, (name, batch, dtype, loss) in LORA_CASES.items():
         config = TrainerConfig(loss=loss, micro_batch_tokens=24, activation_checkpointing=dtype == "bfloat16")
-        policy, start = lora_policy(folder / name, config, dtype, ranks), ModelConfig(name=str(folder / name))
+        trainer = lora_trainer(folder / name, config, dtype)
+        policy = trainer.policy
         base = [weight for weight in policy.parameters() if not weight.requires_grad]
         assert all(2 * weight.to_local().numel() == weight.numel() and weight.dtype == policy.dtype for weight in base)
-        frozen = FrozenModels.load(start, config.loss, {}, policy.vocab_size, SEQ_LEN, ranks, policy)
-        forward_backward(policy, read_batch(folder / f"{batch}.batch"), config, frozen=frozen)
-        save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
-    policy = lora_policy(folder / "experts", LORA_ROUTING, ranks=ranks)
-    forward_backward(policy, read_batch(folder / "routed.batch"), LORA_ROUTING)
-    save_gradients(policy, folder / f"lora with routes.{ranks.rank}.safetensors")
-    broadcast(policy, folder / "experts.adapter")
+        trainer.forward_backward(read_batch(folder / f"{batch}.batch"))
+        save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
+    trainer = lora_trainer(folder / "experts", LORA_ROUTING)
+    trainer.forward_backward(read_batch(folder / "routed.batch"))
+    save_gradients(trainer, folder / f"lora with routes.{ranks.rank}.safetensors")
+    trainer.save_weights(folder / "experts.adapter")
     train(LORA_CONFIG, run_of(folder / "lora", model))
     train(LORA_CONFIG, run_of(folder / "lora_from_one", model, start_step=2))
 
 
-def optimizer_cases(folder, ranks):
+def optimizer_cases(folder):
     for name, (kind, model, lora) in SHARDED_OPTIMIZERS.items():
-        optimizer = stepped_optimizer(folder / model, OPTIMIZERS[kind], lora, ranks)
-        save_checkpoint(optimizer, make_run(folder / name, folder / model), 2, {})
+        optimizer = stepped_optimizer(folder / model, OPTIMIZERS[kind], lora)
+        save_checkpoint(optimizer, folder / name / "checkpoints/step_2")
 
 
 def file_cases(model, folder, ranks):
@@ -172,58 +174,52 @@ def file_cases(model, folder, ranks):
 
 
 def main(model, folder):
-    with join_ranks() as ranks:
-        results = {}
-        for case, (name, batch, dtype, recompute) in GRADIENT_CASES.items():
-            config = CONFIG.model_copy(update={"activation_checkpointing": recompute})
-            policy = Policy(ModelConfig(name=str(folder / name), dtype=dtype), config, SEQ_LEN, ranks)
-            assert all(2 * master.to_local().numel() == master.numel() for master in policy.masters.values())
-            results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), config)
-            save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
+    ranks, results = join_ranks(), {}
+    for case, (name, batch, dtype, recompute) in GRADIENT_CASES.items():
+        trainer = make_trainer(folder / name, CONFIG, dtype, activation_checkpointing=recompute)
+        assert all(2 * master.to_local().numel() == master.numel() for master in trainer.policy.masters.values())
+        results[case] = trainer.forward_backward(read_batch(folder / f"{batch}.batch"))
+        save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
 
-        policy = Policy(ModelConfig(name=str(folder / "tied"), dtype="float32"), CONFIG, SEQ_LEN, ranks)
-        for case, (loss, batch, policy.pack_tokens) in LOSS_RUNS.items():
-            policy.zero_grad()
-            results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), TrainerConfig(loss=loss))
-            save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
-        policy.pack_tokens, start = 24, ModelConfig(name=str(folder / "untied"), dtype="float32")
-        for case, (loss, algos) in distillation_runs(folder).items():
-            config = TrainerConfig(loss=loss)
-            frozen = load_frozen(policy, start, config.loss, algos)
-            policy.zero_grad()
-            results[case] = forward_backward(policy, read_batch(folder / "scored.batch"), config, frozen=frozen)
-            save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
-            layers = frozen.teachers["b"].model.model.layers
-            assert all(2 * weight.to_local().numel() == weight.numel() for weight in layers.parameters())
-        failing = TrainerConfig(loss={"type": "custom", "import_path": f"{__name__}:fails_on_the_second_rank"})
-        for batch in ("replay", "episodes"):
-            with pytest.raises(UserError, match="rank 1 failed" if ranks.first else r"two_ranks\.py, line \d+"):
-                forward_backward(policy, read_batch(folder / f"{batch}.batch"), failing)
+    trainer = make_trainer(folder / "tied", CONFIG)
+    for batch in ("replay", "episodes"):  # first, to show that the trainer is as good as before
+        with pytest.raises(UserError, match="rank 1 failed" if ranks.first else r"two_ranks\.py, line \d+"):
+            trainer.forward_backward(read_batch(folder / f"{batch}.batch"), loss=fails_on_the_second_rank)
+    for case, (loss, batch, trainer.policy.pack_tokens) in LOSS_RUNS.items():
+        results[case] = trainer.forward_backward(read_batch(folder / f"{batch}.batch"), loss=loss)
+        save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
+        trainer.zero_grad()
+    trainer.policy.pack_tokens = 24
+    for case, (loss, algos) in distillation_runs(folder).items():
+        use_frozen(trainer, folder / "untied", algos).zero_grad()
+        results[case] = trainer.forward_backward(read_batch(folder / "scored.batch"), loss=loss)
+        save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
+        layers = trainer.frozen.teachers["b"].model.model.layers
+        assert all(2 * weight.to_local().numel() == weight.numel() for weight in layers.parameters())
 
-        for case, (batch, settings) in ROUTING_RUNS.items():
-            config = routing_config(**settings)
-            policy = Policy(ModelConfig(name=str(folder / "experts"), dtype="float32"), config, SEQ_LEN, ranks)
-            results[case] = forward_backward(policy, read_batch(folder / f"{batch}.batch"), config)
-            save_gradients(policy, folder / f"{case}.{ranks.rank}.safetensors")
+    for case, (batch, settings) in ROUTING_RUNS.items():
+        trainer = make_trainer(folder / "experts", routing_config(**settings))
+        results[case] = trainer.forward_backward(read_batch(folder / f"{batch}.batch"))
+        save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
 
-        train(CONFIG, run_of(folder / "run", model))
-        train(CONFIG, run_of(folder / "from_one", model, start_step=2))
-        results["sft"] = fine_tuning_losses(model, folder / "sft")
+    train(CONFIG, run_of(folder / "run", model))
+    train(CONFIG, run_of(folder / "from_one", model, start_step=2))
+    results["own loop"] = own_loop(model, folder / "own")
 
-        def failing_sender(destination, tensors, wait):
-            raise UserError("the sender failed")
+    def failing_sender(destination, tensors, wait):
+        raise UserError("the sender failed")
 
-        nccl = {"broadcast": WeightBroadcastConfig(type="nccl")}
-        with pytest.raises(UserError, match="the sender failed" if ranks.first else "rank 0 failed"):
-            train(CONFIG, run_of(folder / "failed", model, **nccl), failing_sender)
-        with pytest.raises(SystemExit):
-            run = run_of(folder / "signalled", model, **nccl)
-            train(CONFIG, run, lambda destination, tensors, wait: os.kill(os.getpid(), signal.SIGTERM))
-        file_cases(model, folder, ranks)
-        lora_cases(model, folder, ranks)
-        optimizer_cases(folder, ranks)
-        sft_run(folder / "sft_run", model, eval_steps=[2], **SFT_RUN)
-        (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
+    nccl = {"broadcast": WeightBroadcastConfig(type="nccl")}
+    with pytest.raises(UserError, match="the sender failed" if ranks.first else "rank 0 failed"):
+        train(CONFIG, run_of(folder / "failed", model, **nccl), failing_sender)
+    with pytest.raises(SystemExit):
+        run = run_of(folder / "signalled", model, **nccl)
+        train(CONFIG, run, lambda destination, tensors, wait: os.kill(os.getpid(), signal.SIGTERM))
+    file_cases(model, folder, ranks)
+    lora_cases(model, folder, ranks)
+    optimizer_cases(folder)
+    sft_run(folder / "sft_run", model, eval_steps=[2], **SFT_RUN)
+    (folder / f"results.{ranks.rank}.json").write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

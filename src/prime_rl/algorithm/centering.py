@@ -23,12 +23,13 @@ def centering(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
     """
     assert inputs.trainer_mask_logprobs is not None and inputs.mask_sizes is not None
     draws = _each_id_as_if_sampled(inputs)
-    weights = slopes(loss, draws) - slopes(loss, replace(draws, advantages=torch.zeros_like(draws.advantages)))
+    unrewarded = replace(draws, advantages=torch.zeros_like(draws.advantages))
+    weights = logprob_gradient(loss, draws) - logprob_gradient(loss, unrewarded)
     return -mask_sums(draws.inference_logprobs.exp() * weights * inputs.trainer_mask_logprobs, inputs.mask_sizes)
 
 
 @torch.enable_grad()
-def slopes(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
+def logprob_gradient(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
     """The derivative of the summed loss by each token's logprob."""
     logprobs = inputs.trainer_logprobs.detach().requires_grad_()
     total = loss(replace(inputs, trainer_logprobs=logprobs)).sum()

@@ -6,33 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from prime_rl.configs.loss_inputs import DeclaredInputs
+
 if TYPE_CHECKING:  # the orchestrator imports this package, and has no use for torch
     from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class LossInputs:
-    """The sampled tokens of one episode, in order over all its turns. Each tensor has a row for each token.
-
-    The exceptions are `mask_ids` and the `*_mask_logprobs`, which have one for each id of each token's mask.
-    """
-
-    trainer_logprobs: Tensor  # differentiable
-    inference_logprobs: Tensor
-    ref_logprobs: Tensor | None  # the starting model's; None if the run has no reference
-    advantages: Tensor
-    loss_mask: Tensor  # all true, since prompt and tool tokens are already left out
-    entropy: Tensor | None = None  # differentiable; over the token's mask or, without replay, the vocabulary
-    mask_sizes: Tensor | None = None  # None when replay is off
-    fields: Mapping[str, Tensor] = field(default_factory=dict)  # one that is per mask id has `mask_sizes` rows a token
-    # These are None unless `trainer.loss.needs` names them. The teacher's are also None for a source that has none.
-    teacher_logprobs: Tensor | None = None
-    trainer_mask_logprobs: Tensor | None = None  # differentiable
-    inference_mask_logprobs: Tensor | None = None
-    teacher_mask_logprobs: Tensor | None = None
-    ref_mask_logprobs: Tensor | None = None
-    mask_ids: Tensor | None = None  # comes with any of the four above
-    token_ids: Tensor | None = None  # the sampled ids; comes with `mask_ids`
+class LossInputs(DeclaredInputs):
+    """The sampled tokens of one episode, in order over all its turns. `DeclaredInputs` lists the fields."""
 
     @property
     def log_ratio(self) -> Tensor:

@@ -61,7 +61,13 @@ def gspo(inputs: Sequences, ratio_low: float, ratio_high: float, count_single_id
     return _clipped_surrogate(mean, inputs.advantages, ratio_low, ratio_high)
 
 
-LOSSES: dict[str, Callable[..., Losses]] = {loss.__name__: loss for loss in (ipo, reinforce, ppo, cispo, icepop, gspo)}
+def cross_entropy(inputs: Sequences) -> Losses:
+    return -inputs.trainer_logprobs, ~inputs.loss_mask
+
+
+LOSSES: dict[str, Callable[..., Losses]] = {
+    loss.__name__: loss for loss in (ipo, reinforce, ppo, cispo, icepop, gspo, cross_entropy)
+}
 
 
 def built_in(config: LossConfig) -> Loss:
@@ -85,16 +91,6 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
         assert inputs.entropy is not None
         losses = losses - config.entropy_coef * inputs.entropy
     return losses.masked_fill(left_out, 0), dropped | left_out
-
-
-def token_weights(episodes: Tensor, config: LossConfig, mean_length: float) -> Tensor:
-    """The batch's loss is the mean of its tokens' losses times these.
-
-    `episodes` numbers each token's episode, and `mean_length` is that of all the batch's episodes that have tokens.
-    """
-    if not config.averages_sequences:
-        return torch.ones(len(episodes), device=episodes.device)
-    return mean_length / episodes.bincount()[episodes]
 
 
 def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> Losses:

@@ -1,14 +1,14 @@
 """The loss inputs of many episodes at once, so that a built-in loss needs no loop over them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from prime_rl.algorithm.distributions import mask_sums
 from prime_rl.algorithm.inputs import LossInputs
-
-_TENSORS = [field.name for field in fields(LossInputs) if field.name != "fields"]
+from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -29,19 +29,18 @@ class Sequences(LossInputs):
 
     def split(self) -> Iterator[LossInputs]:
         """Each episode by itself, as a copy that its receiver may overwrite."""
-        lengths = self.lengths.tolist()
-
-        def pieces(values: Tensor) -> list[Tensor]:
-            sizes = lengths
-            if self.mask_sizes is not None and len(values) != len(self.mask_sizes):  # a row for each mask id
-                sizes = [int(part.sum()) for part in self.mask_sizes.split(lengths)]
-            return [piece.clone() for piece in values.split(sizes)]
-
-        given = {name: getattr(self, name) for name in _TENSORS}
-        columns = {name: [None] * len(lengths) if values is None else pieces(values) for name, values in given.items()}
-        extras = {name: pieces(values) for name, values in self.fields.items()}
-        for index in range(len(lengths)):
+        rows = {Axis.TOKEN: self.lengths.tolist()}
+        if self.mask_sizes is not None:
+            rows[Axis.MASK_ID] = mask_sums(self.mask_sizes, self.lengths).tolist()
+        inputs = {
+            name: values.split(rows[declared.axis])
+            for name, declared in LOSS_INPUTS.items()
+            if (values := getattr(self, name)) is not None
+        }
+        by_total = {sum(counts): counts for counts in rows.values()}  # where the two totals agree, so do the counts
+        fields = {name: values.split(by_total[len(values)]) for name, values in self.fields.items()}
+        for index in range(len(self.lengths)):
             yield LossInputs(
-                **{name: column[index] for name, column in columns.items()},  # type: ignore[arg-type]
-                fields={name: column[index] for name, column in extras.items()},
+                **{name: parts[index].clone() for name, parts in inputs.items()},
+                fields={name: parts[index].clone() for name, parts in fields.items()},
             )

@@ -1,22 +1,18 @@
 """Settings of the loss."""
 
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from prime_rl.configs.base import OpenTable
 from prime_rl.configs.choice import Choice
 from prime_rl.configs.distillation import NEEDS_MASKS, KLTerm, Support, default_support
+from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis, Given, LossInput, Model
 
-# The fields of `LossInputs` that cost time or bytes, and so are filled in only for a loss that asks.
-Need = Literal[
-    "trainer_mask_logprobs",
-    "inference_mask_logprobs",
-    "teacher_logprobs",
-    "teacher_mask_logprobs",
-    "ref_logprobs",
-    "ref_mask_logprobs",
-]
+if TYPE_CHECKING:
+    Need = str
+else:
+    Need = Literal[tuple(name for name, declared in LOSS_INPUTS.items() if declared.given is Given.ON_REQUEST)]
 
 
 class LossConfig(Choice):
@@ -114,18 +110,16 @@ class LossConfig(Choice):
         return bool(self.entropy_coef or self.kl_tau or self.keep_all_groups or self.reference_kl)
 
     @property
-    def inputs(self) -> frozenset[str]:
-        """The optional fields of `LossInputs` that must be filled in."""
-        names = set[str](self.needs or ())
+    def inputs(self) -> dict[str, LossInput]:
+        """The fields of `LossInputs` that are filled in for this loss."""
+        names, given = set(self.needs or ()), {Given.ALWAYS}
+        if any(LOSS_INPUTS[name].axis is Axis.MASK_ID for name in names):
+            given.add(Given.WITH_MASK_IDS)
         if self.score_centering:
             names |= {"trainer_mask_logprobs", "inference_mask_logprobs"}
         if self.reference_kl and self.type == "custom":
             names |= {"ref_logprobs", "ref_mask_logprobs"} if self.score_centering else {"ref_logprobs"}
-        return frozenset(names)
-
-    @property
-    def needs_mask_ids(self) -> bool:
-        return any("_mask_" in name for name in self.needs or ())
+        return {name: declared for name, declared in LOSS_INPUTS.items() if name in names or declared.given in given}
 
     @property
     def needs_sampler_probabilities(self) -> bool:
@@ -135,7 +129,7 @@ class LossConfig(Choice):
     @property
     def needs_reference(self) -> bool:
         """Whether the trainer holds a frozen copy of the starting model."""
-        return self.reference_kl > 0 or bool(self.inputs & {"ref_logprobs", "ref_mask_logprobs"})
+        return self.reference_kl > 0 or any(declared.model is Model.REFERENCE for declared in self.inputs.values())
 
     def reference_term(self, replay: bool) -> KLTerm | None:
         over = self.reference_kl_over or default_support(replay)
@@ -143,16 +137,16 @@ class LossConfig(Choice):
 
     def contradictions(self, replay: bool, teacher: bool) -> dict[str, object]:
         """Each way in which it can clash with the rest of a run, and whether it does. `teacher`: any source has one."""
-        needs = self.needs or ()
+        needs = {f"`{name}` in trainer.loss.needs": LOSS_INPUTS[name] for name in self.needs or ()}
         return {
             f"trainer.loss.score_centering {NEEDS_MASKS}": self.score_centering and not replay,
             f'trainer.loss.reference_kl_over = "mask" {NEEDS_MASKS}': self.reference_kl_over == "mask" and not replay,
             f"trainer.loss.reference_top_k {NEEDS_MASKS}": self.reference_top_k and not replay,
-            **{f"`{name}` in trainer.loss.needs {NEEDS_MASKS}": "_mask_" in name and not replay for name in needs},
+            **{f"{need} {NEEDS_MASKS}": declared.needs_masks and not replay for need, declared in needs.items()},
             **{
-                f'`{name}` in trainer.loss.needs has no teacher; set orchestrator.algo.type = "opd"': not teacher
-                for name in needs
-                if name.startswith("teacher_")
+                f'{need} has no teacher; set orchestrator.algo.type = "opd"': not teacher
+                for need, declared in needs.items()
+                if declared.model is Model.TEACHER
             },
         }
 
@@ -180,3 +174,11 @@ class LossConfig(Choice):
             if (other := given.setdefault(cls.SYNONYMS.get(name, name), name)) != name:
                 raise ValueError(f"`{other}` and `{name}` are two names for one key; use only `{other}`")
         return {key: table[name] for key, name in given.items()}
+
+
+class CrossEntropyConfig(LossConfig):
+    """The loss of `sft`. It ignores rewards, so `rl` does not offer it."""
+
+    KEYS = LossConfig.KEYS | {"cross_entropy": {}}
+
+    type: Literal["cross_entropy"] = "cross_entropy"  # type: ignore[assignment]

@@ -1,29 +1,33 @@
 """A user's loss, in the shape of a built-in one."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from prime_rl.algorithm import LossInputs, LossOutputs
-from prime_rl.algorithm.centering import slopes
+from prime_rl.algorithm.centering import logprob_gradient
 from prime_rl.algorithm.distributions import normalize
 from prime_rl.algorithm.losses import Losses
 from prime_rl.algorithm.sequences import Sequences
 from prime_rl.configs.loss import LossConfig
+from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis
 from prime_rl.custom.function import UserFunction
 from prime_rl.errors import UserError
 from prime_rl.rollouts.fields import FIELDS
+
+LossFunction = Callable[..., LossOutputs]
 
 
 class CustomLoss:
     """Calls the function once for each episode, and gathers its metrics."""
 
-    def __init__(self, config: LossConfig) -> None:
-        self.function = UserFunction("loss", config.import_path or "", config.kwargs or {})
+    def __init__(self, config: LossConfig, function: LossFunction | None = None) -> None:
+        self.function = UserFunction("loss", function or config.import_path or "", config.kwargs or {})
         self.metrics: dict[str, list[Tensor]] = defaultdict(list)
 
     def __call__(self, inputs: Sequences) -> Losses:
@@ -67,19 +71,20 @@ def try_loss(config: LossConfig, replay: bool = True) -> None:
         losses.sum().backward()
 
 
-def try_centering(config: LossConfig) -> None:
+def try_centering(config: LossConfig, function: LossFunction | None = None) -> None:
     """Refuse to centre a custom loss in which a token's gradient depends on the rest of its episode.
 
     Centering hands the function every id of every mask as if it were a token, which only a token-level loss allows.
     """
     if config.type != "custom" or not config.score_centering:
         return
-    loss, inputs = CustomLoss(config), _made_up_inputs(config, replay=True)
-    inputs = replace(inputs, **dict.fromkeys(name for name in config.inputs if "_mask_" in name))  # type: ignore[arg-type]
+    loss, inputs = CustomLoss(config, function), _made_up_inputs(config, replay=True)
+    per_id = [name for name, declared in LOSS_INPUTS.items() if declared.axis is Axis.MASK_ID]
+    inputs = replace(inputs, **dict.fromkeys(per_id))  # type: ignore[arg-type]
     for gap in (1e-3, 0.1, 0.6, 3.0, -0.1, -0.6, -3.0):  # a rule about whole episodes may act only on some ratios
         shifted = replace(inputs, inference_logprobs=inputs.trainer_logprobs.detach() - gap * torch.linspace(0.2, 1, 8))
         alone = replace(shifted, lengths=torch.ones(8, dtype=torch.int64))
-        in_episodes, by_themselves = (slopes(lambda draws: loss(draws)[0], each) for each in (shifted, alone))
+        in_episodes, by_themselves = (logprob_gradient(lambda draws: loss(draws)[0], each) for each in (shifted, alone))
         if not torch.allclose(in_episodes, by_themselves, rtol=1e-4, atol=1e-7):
             raise loss.function.fault(
                 "can't be used with `score_centering`, because a token's gradient depends on the rest of its episode. "
@@ -88,25 +93,23 @@ def try_centering(config: LossConfig) -> None:
 
 
 def _made_up_inputs(config: LossConfig, replay: bool) -> Sequences:
-    lengths, sizes = torch.tensor([5, 3]), torch.arange(10, 2, -1)
-    logprobs, entropy = torch.linspace(-2, -0.1, 8).requires_grad_(), torch.linspace(1, 0.3, 8).requires_grad_()
-    angles = torch.arange(int(sizes.sum()), dtype=torch.float32)
-    asked = {
-        name: normalize((angles + shift).sin(), sizes) if "_mask_" in name else logprobs.detach() - 0.1
-        for shift, name in enumerate(sorted(config.inputs))
+    """Two episodes. Whatever the loss asks for is some logprob, of a token or of each id of its mask."""
+    lengths, sizes, logprobs = torch.tensor([5, 3]), torch.arange(10, 2, -1), torch.linspace(-2, -0.1, 8)
+    mask_ids = torch.cat([torch.arange(size) for size in sizes.tolist()])
+    values = {
+        "trainer_logprobs": logprobs,
+        "inference_logprobs": logprobs + torch.linspace(-1e-4, 1e-4, 8),
+        "advantages": torch.tensor([0.5, -0.5]).repeat_interleave(lengths),
+        "loss_mask": torch.ones(8, dtype=torch.bool),
+        "entropy": torch.linspace(1, 0.3, 8),
+        "mask_sizes": sizes if replay else None,
+        "mask_ids": mask_ids,
+        "token_ids": torch.zeros_like(sizes),
     }
-    if "trainer_mask_logprobs" in asked:
-        asked["trainer_mask_logprobs"].requires_grad_()
-    return Sequences(
-        trainer_logprobs=logprobs,
-        inference_logprobs=logprobs.detach() + torch.linspace(-1e-4, 1e-4, 8),
-        ref_logprobs=asked.pop("ref_logprobs", None),
-        advantages=torch.tensor([0.5, -0.5]).repeat_interleave(lengths),
-        loss_mask=torch.ones(8, dtype=torch.bool),
-        entropy=entropy,
-        mask_sizes=sizes if replay else None,
-        mask_ids=torch.cat([torch.arange(size) for size in sizes.tolist()]) if config.needs_mask_ids else None,
-        token_ids=torch.zeros_like(sizes) if config.needs_mask_ids else None,
-        lengths=lengths,
-        **asked,  # type: ignore[arg-type]
-    )
+    inputs: dict[str, Any] = {}
+    for shift, (name, declared) in enumerate(config.inputs.items()):
+        some = normalize((mask_ids + shift).sin(), sizes) if declared.axis is Axis.MASK_ID else logprobs - 0.1
+        inputs[name] = values.get(name, some)
+        if declared.has_gradient:
+            inputs[name] = inputs[name].clone().requires_grad_()
+    return Sequences(**inputs, lengths=lengths)

@@ -22,7 +22,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import publishing
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import FIELDS, Fields, check_fields
-from prime_rl.rollouts.outline import Outline
+from prime_rl.rollouts.outline import RolloutMetadata
 
 MAGIC = b"PRLB"
 FORMAT_VERSION = 2  # version 1 lacks a rollout's `episode` and `fields`
@@ -48,6 +48,7 @@ class Rollout:
     source: str
     episode: int | None = None  # shared by the rollouts of one agent's episode; None if it is an episode by itself
     fields: Fields = field(default_factory=dict)  # see `FIELDS`
+    token_advantages: NDArray[np.float32] | None = None  # for each sampled token, in the place of `advantage`
 
     def __post_init__(self) -> None:
         if len(self.sampled) != len(self.token_ids) or self.sampled[:1].any():
@@ -57,7 +58,16 @@ class Rollout:
             raise ValueError(f"{len(self.logprobs)} logprobs for {count} sampled tokens")
         if self.masks is not None and len(self.masks) != count:
             raise ValueError(f"{len(self.masks)} masks for {count} sampled tokens")
+        if self.token_advantages is not None and np.shape(self.token_advantages) != (count,):
+            raise ValueError(f"{np.size(self.token_advantages)} advantages for {count} sampled tokens")
         check_fields(self.fields, len(self.token_ids), count, self.masks)
+
+    @property
+    def advantages(self) -> NDArray[np.float32]:
+        """One for each sampled token."""
+        if self.token_advantages is None:
+            return np.full(len(self.logprobs), self.advantage, np.float32)
+        return self.token_advantages
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,24 +86,20 @@ class Batch:
         keys = (at if each.episode is None else (each.group, each.episode) for at, each in enumerate(self.rollouts))
         return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
 
-    def numbered(self) -> Iterator[tuple[int, Rollout]]:
-        """Each rollout with its place in the batch, by which messages name it."""
-        return enumerate(self.rollouts)
-
-    def outlines(self) -> list[Outline]:
-        outlines, before = [], np.empty(0, np.int32)
+    def metadata(self) -> list[RolloutMetadata]:
+        metadata, before = [], np.empty(0, np.int32)
         for each, episode in zip(self.rollouts, self.episodes().tolist(), strict=True):
             ids = np.asarray(each.token_ids)
             shared = np.append(ids[: len(before)] == before[: len(ids)], False).argmin()
             sizes, before = (len(ids), len(each.logprobs), int(shared)), ids
-            outlines.append(Outline(*sizes, episode, each.source, each.masks is not None, sorted(each.fields)))
-        return outlines
+            metadata.append(RolloutMetadata(*sizes, episode, each.source, each.masks is not None, sorted(each.fields)))
+        return metadata
 
 
 class Index(msgspec.Struct, frozen=True):
     step: int
     data_position: dict[str, int]
-    outlines: list[Outline]
+    metadata: list[RolloutMetadata] = msgspec.field(name="outlines")
     marks: list[tuple[int, int]]  # where each rollout starts and the last ends, and the CRC-32 of the body up to there
 
 
@@ -125,21 +131,26 @@ class _StoredBatch(msgspec.Struct):
 
 
 _ARRAYS = {"token_ids": "<i4", "sampled": "?", "logprobs": "<f4"}
+_ADVANTAGES = "token_advantages"  # stored among the fields, where a release that doesn't know it refuses the file
 
 
 def _store(rollout: Rollout) -> _StoredRollout:
     arrays = {name: np.asarray(getattr(rollout, name), dtype).tobytes() for name, dtype in _ARRAYS.items()}
     masks = None if rollout.masks is None else rollout.masks.to_bytes()
     typed = {name: np.asarray(values, FIELDS[name].dtype) for name, values in rollout.fields.items()}
+    values = {**vars(rollout), **arrays, "masks": masks}
+    if (advantages := values.pop(_ADVANTAGES)) is not None:
+        typed[_ADVANTAGES] = np.asarray(advantages, "<f4")
     fields = {name: _StoredField(rows.dtype.str, list(rows.shape), rows.tobytes()) for name, rows in typed.items()}
-    return _StoredRollout(**{**vars(rollout), **arrays, "masks": masks, "fields": fields})
+    return _StoredRollout(**values | {"fields": fields})
 
 
 def _restore(stored: _StoredRollout) -> Rollout:
     arrays = {name: np.frombuffer(getattr(stored, name), dtype).copy() for name, dtype in _ARRAYS.items()}
     masks = None if stored.masks is None else SamplingMasks.from_bytes(stored.masks)
     fields = {name: np.frombuffer(f.data, f.dtype).reshape(f.shape).copy() for name, f in stored.fields.items()}
-    return Rollout(**{**msgspec.structs.asdict(stored), **arrays, "masks": masks, "fields": fields})
+    values = {**msgspec.structs.asdict(stored), **arrays, "masks": masks, "fields": fields}
+    return Rollout(**values, token_advantages=fields.pop(_ADVANTAGES, None))
 
 
 def write_batch(path: Path | str, batch: Batch) -> None:
@@ -156,7 +167,7 @@ def write_batch(path: Path | str, batch: Batch) -> None:
         for piece in pieces:
             file.write(piece)
             marks.append((file.tell(), checksum := zlib.crc32(piece, checksum)))
-        index = encode(Index(batch.step, batch.data_position, batch.outlines(), marks))
+        index = encode(Index(batch.step, batch.data_position, batch.metadata(), marks))
         file.write(ending := encode("index") + encode(index + FOOTER.pack(len(index), zlib.crc32(index), INDEX_MAGIC)))
         file.seek(0)
         file.write(HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(ending, checksum)))

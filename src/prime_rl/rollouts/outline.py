@@ -9,9 +9,7 @@ import msgspec
 CHAIN_PER_PREFIX = 16  # so parting two chains adds at most a sixteenth to the work
 
 
-class Outline(msgspec.Struct, frozen=True, array_like=True):
-    """Of one rollout."""
-
+class RolloutMetadata(msgspec.Struct, frozen=True, array_like=True):
     tokens: int
     sampled_tokens: int
     shared_tokens: int  # how many it begins with in common with the rollout before it
@@ -29,26 +27,26 @@ class _Episode:
     places: list[int] = field(default_factory=list)
 
 
-def divide(outlines: Sequence[Outline], world_size: int) -> list[list[int]]:
+def divide(metadata: Sequence[RolloutMetadata], world_size: int) -> list[list[int]]:
     """Each rank's rollouts, by their places in the batch. A rank may get none.
 
-    An episode stays whole, since a loss may tie its tokens together. The ranks take their passes together, so each gets
+    An episode stays whole, since a loss may tie its tokens together. The ranks work in step, so each gets
     a like mix of long and short rollouts, and the busiest has as few tokens to compute as that order allows.
     """
-    chains = sorted(_chains(outlines), key=lambda chain: -max(episode.longest for episode in chain))
+    chains = sorted(_chains(metadata), key=lambda chain: -max(episode.longest for episode in chain))
     mixed = [episode for turn in range(world_size) for chain in chains[turn::world_size] for episode in chain]
-    limits = range(sum(outline.tokens for outline in outlines))
-    shares = _fill(mixed, bisect_left(limits, True, key=lambda limit: len(_fill(mixed, limit)) <= world_size))
-    return [*map(sorted, shares), *([] for _ in range(world_size - len(shares)))]
+    limits = range(sum(rollout.tokens for rollout in metadata))
+    shards = _fill(mixed, bisect_left(limits, True, key=lambda limit: len(_fill(mixed, limit)) <= world_size))
+    return [*map(sorted, shards), *([] for _ in range(world_size - len(shards)))]
 
 
-def _chains(outlines: Sequence[Outline]) -> list[list[_Episode]]:
+def _chains(metadata: Sequence[RolloutMetadata]) -> list[list[_Episode]]:
     """Neighbouring episodes that are worth keeping on one rank, which computes what they share only once."""
     episodes: dict[int, _Episode] = {}
-    for place, outline in enumerate(outlines):
-        episode = episodes.setdefault(outline.episode, _Episode(outline.shared_tokens))
-        episode.added += outline.tokens - outline.shared_tokens
-        episode.longest = max(episode.longest, outline.tokens)
+    for place, rollout in enumerate(metadata):
+        episode = episodes.setdefault(rollout.episode, _Episode(rollout.shared_tokens))
+        episode.added += rollout.tokens - rollout.shared_tokens
+        episode.longest = max(episode.longest, rollout.tokens)
         episode.places.append(place)
     chains: list[list[_Episode]] = []
     size = 0
@@ -62,12 +60,12 @@ def _chains(outlines: Sequence[Outline]) -> list[list[_Episode]]:
 
 
 def _fill(episodes: Sequence[_Episode], max_tokens: int) -> list[list[int]]:
-    shares: list[list[int]] = []
+    shards: list[list[int]] = []
     size = 0
     for episode in episodes:
-        if not shares or size + episode.added > max_tokens:
-            shares.append([])
+        if not shards or size + episode.added > max_tokens:
+            shards.append([])
             size = episode.prefix
-        shares[-1] += episode.places
+        shards[-1] += episode.places
         size += episode.added
-    return shares
+    return shards

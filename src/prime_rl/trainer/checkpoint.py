@@ -14,8 +14,7 @@ from torch import Tensor
 from prime_rl.adapter_info import require_same_adapter
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
-from prime_rl.run.checkpoints import flush_reports, prune_checkpoints, seal_checkpoint, verify_checkpoint
-from prime_rl.run.run import Run
+from prime_rl.run.checkpoints import seal_checkpoint, verify_checkpoint
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.shared_files import publishing_together, tensor_file_checksums, writing_together
 
@@ -26,9 +25,14 @@ SCHEDULE_START = "schedule_start"
 
 
 def save_checkpoint(
-    optimizer: Optimizer, run: Run, step: int, data_position: dict[str, int], *, timed: bool = False
+    optimizer: Optimizer,
+    directory: Path,
+    run_id: str = "",
+    data_position: dict[str, int] | None = None,
+    *,
+    timed: bool = False,
 ) -> None:
-    ranks, directory, state = optimizer.policy.ranks, run.folder.checkpoint(step), _state(optimizer)
+    ranks, state = optimizer.policy.ranks, _state(optimizer)
     sizes = accumulate(tensor.numel() * tensor.element_size() // ranks.world_size for tensor in state.values())
     files = {name: size // FILE_BYTES + 1 for name, size in zip(state, sizes, strict=True)}
     with publishing_together(directory, ranks, durable=True) as scratch:
@@ -40,11 +44,7 @@ def save_checkpoint(
             if ranks.first:
                 if lora := optimizer.policy.lora:
                     lora.info.write(scratch)
-                flush_reports(run.folder, step)
-                seal_checkpoint(scratch, step, run.id, data_position, timed=timed, known=known)
-    with ranks.together():
-        if ranks.first and run.ckpt:
-            prune_checkpoints(run.folder, run.ckpt)
+                seal_checkpoint(scratch, optimizer.steps, run_id, data_position or {}, timed=timed, known=known)
 
 
 def load_checkpoint(optimizer: Optimizer, directory: Path, config: CheckpointConfig | None = None) -> dict[str, int]:
@@ -68,7 +68,7 @@ def load_checkpoint(optimizer: Optimizer, directory: Path, config: CheckpointCon
     with _explaining("load", directory):
         dcp.load(state, storage_reader=reader, no_dist=ranks.world_size == 1)
     torch.set_rng_state(state["random_state"])
-    optimizer.skipped_steps = int(state["skipped_steps"])
+    optimizer.steps, optimizer.skipped_steps = info.step, int(state["skipped_steps"])
     optimizer.schedule_start = info.step if config.skip_scheduler else int(state.get(SCHEDULE_START, 0))
     optimizer.policy.refresh()
     return {} if config.skip_dataloader else info.data_position

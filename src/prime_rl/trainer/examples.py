@@ -1,5 +1,6 @@
 """The sequences that fine-tuning learns from, and how many of them make a step."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.errors import UserError
+from prime_rl.rollouts.batch import Rollout
 
 MAX_TOO_LONG_IN_A_ROW = 1000
 
@@ -34,6 +36,11 @@ class Example:
     @property
     def targets(self) -> NDArray[np.int64]:
         return self.token_ids[1:][self.predicts]
+
+    def as_rollout(self) -> Rollout:
+        learned = np.append(False, self.predicts)
+        nothing = np.zeros(learned.sum(), np.float32)
+        return Rollout(self.token_ids.astype(np.int32), learned, nothing, None, 1.0, 0.0, math.nan, 0, 0, "")
 
     def cut(self, length: int) -> Self:
         loss_mask = None if self.loss_mask is None else self.loss_mask[:length]

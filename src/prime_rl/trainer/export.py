@@ -14,11 +14,13 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from prime_rl.adapter_info import AdapterInfo
-from prime_rl.files.atomic import flush
+from prime_rl.errors import UserError
+from prime_rl.files.atomic import flush, remove
 from prime_rl.models.folder import apply_umask, model_folder, read_settings, record_origin, text_config
 from prime_rl.models.template import ChatTemplate
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
 from prime_rl.trainer.assembly import Assembly
+from prime_rl.trainer.loading import without_progress_bar
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import is_sharded
 from prime_rl.trainer.shared_files import publishing_together, writing_together
@@ -26,10 +28,11 @@ from prime_rl.trainer.weights_file import write_weights_file
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, WEIGHTS_FILE
 
 GENERATION_FILE = "generation_config.json"
+STAGING_FOLDER = ".new_model"
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
+def save_model(policy: Policy, tokenizer: Tokenizer | None, destination: Path) -> None:
     """Write the float32 masters: an adapter alone, or a model with the original's tokenizer and generation settings."""
     ranks = policy.ranks
     with publishing_together(destination, ranks, durable=True) as scratch:
@@ -39,6 +42,7 @@ def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
                 if ranks.first:
                     write_adapter(policy.lora.info, tensors, scratch)
             return
+        assert tokenizer is not None
         with writing_together(destination, ranks):
             if ranks.first:
                 write_model(policy.model, {}, tokenizer, scratch, torch.float32)  # all but the weights
@@ -46,6 +50,24 @@ def save_model(policy: Policy, tokenizer: Tokenizer, destination: Path) -> None:
         write_weights_file(assembly, scratch / WEIGHTS_FILE, destination)
         with writing_together(destination, ranks):
             flush(scratch / WEIGHTS_FILE)  # each host has its own cache
+
+
+def save_model_into(policy: Policy, tokenizer: Tokenizer | None, folder: Path) -> None:
+    """`save_model`, for a folder of the user's. It replaces the files of an earlier save, and leaves all others."""
+    ranks, own_file = policy.ranks, ADAPTER_FILE if policy.lora else WEIGHTS_FILE
+    with ranks.together():
+        if folder == Path(policy.model.name_or_path).resolve():
+            raise UserError(f"{folder} holds the model that the training began with. Name another folder.")
+        if others := sorted(path.name for path in folder.glob("*.safetensors") if path.name != own_file):
+            raise UserError(f"{folder} holds other weights ({others[0]}), so it stays as it is. Name another folder.")
+    save_model(policy, tokenizer, staged := folder / STAGING_FOLDER)
+    with writing_together(folder, ranks):
+        if ranks.first:
+            for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == own_file):  # the weights come last
+                if entry.is_dir():
+                    remove(folder / entry.name)
+                entry.replace(folder / entry.name)
+            staged.rmdir()
 
 
 def write_adapter(info: AdapterInfo, tensors: dict[str, Tensor], folder: Path) -> None:
@@ -68,7 +90,7 @@ def write_model(
     # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
-        with _plain_disk_errors():
+        with _plain_disk_errors(), without_progress_bar():
             model.save_pretrained(folder, state_dict=tensors)
     finally:
         model.generation_config = settings

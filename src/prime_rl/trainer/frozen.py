@@ -1,20 +1,18 @@
 """The models that the trainer holds and does not train: teachers, and the starting model as the reference."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from prime_rl.configs.algorithm import AlgoConfig
-from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.models.teacher import check_teacher
 from prime_rl.trainer.loading import decoder_layers
 from prime_rl.trainer.norms import fuse_norms
 from prime_rl.trainer.packing import Indices, Pack
-from prime_rl.trainer.policy import Logits, Policy, logits_at, takes_packs
+from prime_rl.trainer.policy import Logits, Policy, hidden_at, takes_packs
 from prime_rl.trainer.probe import logit_scale
 from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.shards import Shards
@@ -39,7 +37,8 @@ class FrozenModel(nn.Module):
 
     @torch.no_grad()
     def forward(self, pack: Pack, nodes: Indices) -> Logits:
-        return logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
+        hidden = hidden_at(self.model, pack, nodes, self.dtype, self.ranks.device)
+        return Logits.of(self.model, hidden, self.logit_scale)
 
     @torch.no_grad()
     def _fit_vocabulary(self, size: int) -> None:
@@ -68,58 +67,43 @@ class FrozenBase:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.takes_packs = policy, bool(policy.pack_tokens)
 
+    @torch.no_grad()
     def __call__(self, pack: Pack, nodes: Indices) -> Logits:
-        return self.policy.base_logits(pack, nodes)
+        assert self.policy.lora is not None
+        with self.policy.lora.off():
+            return self.policy.logits(pack, nodes)
 
 
 Frozen = FrozenModel | FrozenBase
 
 
-@dataclass(frozen=True)
 class FrozenModels:
     """What the policy is measured against. A model that has several of these roles is held once."""
 
-    algos: Mapping[str, AlgoConfig] = field(default_factory=dict)  # by source, as is the next
-    teachers: Mapping[str, Frozen] = field(default_factory=dict)  # those that no server holds
-    reference: Frozen | None = None
-    end_tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by source: those that count as one
+    def __init__(self, policy: Policy, start: ModelConfig, seq_len: int, algos: Mapping[str, AlgoConfig]) -> None:
+        """`start` is the model that the training began with, whatever checkpoint it goes on from."""
+        self.policy, self.start, self.seq_len, self.algos = policy, start, seq_len, algos
+        self._loaded: dict[str, Frozen] = {}
+        names = {
+            source: algo.teacher.name for source, algo in algos.items() if algo.teacher and not algo.teacher.served
+        }
+        # By source: the end tokens that count as one, and the teachers that no server holds.
+        self.end_tokens = {source: check_teacher(name, start, seq_len) for source, name in names.items()}
+        self.teachers = {source: self.load(name) for source, name in names.items()}
 
-    @classmethod
-    def load(
-        cls,
-        start: ModelConfig,
-        loss: LossConfig,
-        algos: Mapping[str, AlgoConfig],
-        vocab_size: int,
-        seq_len: int,
-        ranks: Ranks,
-        policy: Policy | None = None,
-        end_tokens: Mapping[str, Sequence[int]] | None = None,
-    ) -> "FrozenModels":
-        """`start` is the model that the run began with, whatever checkpoint it goes on from.
+    def load_reference(self) -> Frozen:
+        """The starting model, which is read when a loss first needs it."""
+        return self.load(self.start.name)
 
-        `end_tokens` has what `check_teacher` returned for each teacher's name.
-        """
-
-        @cache
-        def load(name: str) -> Frozen:
-            if policy and policy.lora and name == _resolved(start.name):
-                return FrozenBase(policy)
-            return FrozenModel(start.model_copy(update={"name": name}), vocab_size, seq_len, ranks)
-
-        names = local_teachers(algos)
-        teachers = {source: load(_resolved(name)) for source, name in names.items()}
-        ends = {source: end_tokens[name] for source, name in names.items()} if end_tokens else {}
-        return cls(algos, teachers, load(_resolved(start.name)) if loss.needs_reference else None, ends)
-
-    def of(self, source: str) -> list[Frozen]:
-        """Those that score this source's rollouts."""
-        return [model for model in (self.teachers.get(source), self.reference) if model is not None]
-
-
-def local_teachers(algos: Mapping[str, AlgoConfig]) -> dict[str, str]:
-    """By source, the name of each teacher that the trainer holds."""
-    return {source: algo.teacher.name for source, algo in algos.items() if algo.teacher and not algo.teacher.served}
+    def load(self, name: str) -> Frozen:
+        policy, name = self.policy, _resolved(name)
+        if name not in self._loaded:
+            if policy.lora and name == _resolved(self.start.name):
+                self._loaded[name] = FrozenBase(policy)
+            else:
+                source = self.start.model_copy(update={"name": name})
+                self._loaded[name] = FrozenModel(source, policy.vocab_size, self.seq_len, policy.ranks)
+        return self._loaded[name]
 
 
 def _resolved(name: str) -> str:

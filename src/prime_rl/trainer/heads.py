@@ -1,7 +1,6 @@
 """What each model says about some sampled tokens. Every result is at the sampling temperature."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -9,45 +8,12 @@ import torch
 from torch import Tensor
 
 from prime_rl.algorithm.distributions import entropy, normalize
-from prime_rl.configs.distillation import Direction
+from prime_rl.algorithm.divergences import kl, sampled_kl
+from prime_rl.configs.distillation import Direction, KLTerm
 from prime_rl.masks import SamplingMasks
 from prime_rl.trainer.policy import Logits
-from prime_rl.trainer.replay import full_kl, full_scores, mask_logprobs, replay_scores, top_ids
-
-
-@dataclass(frozen=True, eq=False)
-class Draws:
-    """Some sampled tokens, and what the batch says about them."""
-
-    ids: Tensor
-    logprobs: Tensor
-    temperatures: Tensor
-    masks: SamplingMasks | None
-    fields: Mapping[str, Tensor]
-
-    @property
-    def kept(self) -> SamplingMasks:
-        assert self.masks is not None
-        return self.masks
-
-    @cached_property
-    def sizes(self) -> Tensor:
-        return self.sizes_of(self.kept)
-
-    @cached_property
-    def places(self) -> Tensor:
-        """Where each sampled id is among the ids of all the masks."""
-        ids, counts = self.kept.to_ids()
-        return torch.from_numpy(np.flatnonzero(ids == self.ids.cpu().numpy().repeat(counts))).to(self.ids.device)
-
-    @cached_property
-    def mask_logprobs(self) -> Tensor:
-        """The sampler's. They were rounded to 16 bits, so they no longer sum to 1, and the lowest may be infinite."""
-        rounded = self.fields["mask_logprobs"]
-        return normalize(rounded.clamp(min=torch.finfo(torch.float16).min), self.sizes)
-
-    def sizes_of(self, masks: SamplingMasks) -> Tensor:
-        return torch.from_numpy(masks.counts).to(self.ids.device, torch.int64)
+from prime_rl.trainer.replay import full_kl, full_scores, mask_logprobs, mask_mass, replay_scores, top_ids
+from prime_rl.trainer.tokens import SampledTokens
 
 
 class Head:
@@ -55,37 +21,49 @@ class Head:
 
     served = False
 
-    def __init__(self, logits: Logits, draws: Draws) -> None:
-        self.hidden, self.weight, self.draws = logits.hidden, logits.weight, draws
-        self.temperatures = draws.temperatures / logits.scale
+    def __init__(
+        self, logits: Logits, tokens: SampledTokens, *, whole_masks: bool = True, entropy_gradient: bool = False
+    ) -> None:
+        """`whole_masks` says that `mask_logprobs` is needed anyway, so that the logprobs may as well come from it."""
+        self.hidden, self.weight, self.tokens = logits.hidden, logits.weight, tokens
+        self.temperatures = tokens.temperatures / logits.scale
+        self._whole_masks, self._entropy_gradient = whole_masks, entropy_gradient
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
-        return self.over(self.draws.kept)
+        return self.over(self.tokens.kept)
+
+    @property
+    def logprobs(self) -> Tensor:
+        return self._scores[0]
+
+    @property
+    def entropy(self) -> Tensor:
+        return self._scores[1]
 
     @cached_property
-    def logprobs(self) -> Tensor:
-        return self.scores(from_masks=self.draws.masks is not None)[0]
+    def _scores(self) -> tuple[Tensor, Tensor]:
+        tokens, head = self.tokens, (self.hidden, self.weight, self.tokens.ids)
+        if tokens.masks is None:
+            return full_scores(*head, self.temperatures, entropy_grad=self._entropy_gradient)
+        if not self._whole_masks:
+            return replay_scores(*head, tokens.masks, self.temperatures, entropy_grad=self._entropy_gradient)
+        log_p = self.mask_logprobs
+        return log_p[tokens.places], entropy(log_p if self._entropy_gradient else log_p.detach(), tokens.sizes)
 
-    def scores(self, *, from_masks: bool, entropy_grad: bool = False) -> tuple[Tensor, Tensor]:
-        """Each token's logprob and entropy. Take them `from_masks` if `mask_logprobs` is needed anyway."""
-        draws, head = self.draws, (self.hidden, self.weight, self.draws.ids)
-        if from_masks:
-            log_p = self.mask_logprobs
-            return log_p[draws.places], entropy(log_p if entropy_grad else log_p.detach(), draws.sizes)
-        if draws.masks is None:
-            return full_scores(*head, self.temperatures, entropy_grad=entropy_grad)
-        return replay_scores(*head, draws.masks, self.temperatures, entropy_grad=entropy_grad)
+    def mass(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """At these tokens, the whole softmax's probability inside the mask, and its entropy. It has no gradient."""
+        return mask_mass(self.hidden[rows], self.weight, self.tokens.kept.take(rows), self.temperatures[rows])
 
     def over(self, masks: SamplingMasks) -> Tensor:
         return mask_logprobs(self.hidden, self.weight, masks, self.temperatures)
 
     def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
         """Each mask's union with this model's likeliest ids, and its logprobs over that. One of `ends` brings all."""
-        masks, _ = self.draws.kept.widened(_with_ends(top_ids(self.hidden, self.weight, top_k), ends))
+        masks, _ = self.tokens.kept.widened(_with_ends(top_ids(self.hidden, self.weight, top_k), ends))
         return masks, self.over(masks)
 
-    def shares(self, ends: Sequence[int], rows: np.ndarray | slice = slice(None)) -> Tensor:
+    def end_logprobs(self, ends: Sequence[int], rows: np.ndarray | slice = slice(None)) -> Tensor:
         """[tokens, ends] The logprobs over these ids alone, which ascend."""
         hidden = self.hidden[rows]
         masks = SamplingMasks.from_ids(np.tile(ends, len(hidden)), np.full(len(hidden), len(ends)), len(self.weight))
@@ -101,31 +79,31 @@ class ServedHead:
 
     served = True
 
-    def __init__(self, draws: Draws) -> None:
-        self.draws, ends = draws, draws.fields.get("teacher_end_ids")
+    def __init__(self, tokens: SampledTokens) -> None:
+        self.tokens, ends = tokens, tokens.fields.get("teacher_end_ids")
         self.end_tokens: list[int] = [] if ends is None else ends[:1].flatten().tolist()  # those that count as one
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
-        return normalize(self.draws.fields["teacher_logprobs"], self.draws.sizes, self.draws.temperatures)
+        return normalize(self.tokens.fields["teacher_logprobs"], self.tokens.sizes, self.tokens.temperatures)
 
     @property
     def logprobs(self) -> Tensor:
-        draws = self.draws
-        return draws.fields["teacher_token_logprobs"] if draws.masks is None else self.mask_logprobs[draws.places]
+        tokens = self.tokens
+        return tokens.fields["teacher_token_logprobs"] if tokens.masks is None else self.mask_logprobs[tokens.places]
 
     def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
-        draws, fields = self.draws, self.draws.fields
+        tokens, fields = self.tokens, self.tokens.fields
         ids, logprobs = fields["teacher_top_ids"][:, :top_k], fields["teacher_top_logprobs"][:, :top_k]
-        ids = torch.where(ids < draws.kept.vocab_size, ids, draws.ids[:, None])  # not the padding of a larger head
-        masks, origins = draws.kept.widened(_with_ends(ids, ends))
+        ids = torch.where(ids < tokens.kept.vocab_size, ids, tokens.ids[:, None])  # not the padding of a larger head
+        masks, origins = tokens.kept.widened(_with_ends(ids, ends))
         if ends:
             logprobs = torch.cat([logprobs, fields["teacher_end_logprobs"]], dim=1)
         logprobs = torch.cat([fields["teacher_logprobs"], logprobs.flatten()])[origins]
-        return masks, normalize(logprobs, draws.sizes_of(masks), draws.temperatures)
+        return masks, normalize(logprobs, tokens.sizes_of(masks), tokens.temperatures)
 
-    def shares(self, ends: Sequence[int]) -> Tensor:
-        return (self.draws.fields["teacher_end_logprobs"] / self.draws.temperatures[:, None]).log_softmax(dim=1)
+    def end_logprobs(self, ends: Sequence[int]) -> Tensor:
+        return (self.tokens.fields["teacher_end_logprobs"] / self.tokens.temperatures[:, None]).log_softmax(dim=1)
 
 
 class MergedEndsHead:
@@ -136,19 +114,19 @@ class MergedEndsHead:
     """
 
     def __init__(self, teacher: Head | ServedHead, policy: Head, ends: Sequence[int]) -> None:
-        self.teacher, self.policy, self.ends, self.draws = teacher, policy, ends, policy.draws
+        self.teacher, self.policy, self.ends, self.tokens = teacher, policy, ends, policy.tokens
         self.served = teacher.served
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
-        return self._over(self.draws.kept, self.teacher.mask_logprobs)
+        return self._over(self.tokens.kept, self.teacher.mask_logprobs)
 
     @property
     def logprobs(self) -> Tensor:
-        if self.draws.masks is not None:
-            return self.mask_logprobs[self.draws.places]
-        own, theirs = self._shares
-        is_end = self.draws.ids[:, None] == self.draws.ids.new_tensor(self.ends)
+        if self.tokens.masks is not None:
+            return self.mask_logprobs[self.tokens.places]
+        own, theirs = self._end_logprobs
+        is_end = self.tokens.ids[:, None] == self.tokens.ids.new_tensor(self.ends)
         return self.teacher.logprobs + torch.where(is_end, own - theirs, 0).sum(dim=1)
 
     def widened(self, top_k: int) -> tuple[SamplingMasks, Tensor]:
@@ -159,27 +137,50 @@ class MergedEndsHead:
         """The part of the dense KL that is about which end token to write, and not about whether to end."""
         assert isinstance(self.teacher, Head)
         heads = (self.policy, self.teacher) if direction == "reverse" else (self.teacher, self.policy)
-        first, (log_a, log_b) = heads[0], (head.shares(self.ends, rows) for head in heads)
+        first, (log_a, log_b) = heads[0], (head.end_logprobs(self.ends, rows) for head in heads)
         likeliest = log_a.argmax(dim=1, keepdim=True)
-        tokens = self.draws.ids.new_tensor(self.ends)[likeliest[:, 0]]
-        logprobs, _ = full_scores(first.hidden[rows], first.weight, tokens, first.temperatures[rows])
+        ids = self.tokens.ids.new_tensor(self.ends)[likeliest[:, 0]]
+        logprobs, _ = full_scores(first.hidden[rows], first.weight, ids, first.temperatures[rows])
         ending = (logprobs - log_a.gather(1, likeliest)[:, 0]).exp()
         return ending * (log_a.exp() * (log_a - log_b)).sum(dim=1)
 
     @cached_property
     @torch.no_grad()
-    def _shares(self) -> tuple[Tensor, Tensor]:
-        return self.policy.shares(self.ends), self.teacher.shares(self.ends)
+    def _end_logprobs(self) -> tuple[Tensor, Tensor]:
+        return self.policy.end_logprobs(self.ends), self.teacher.end_logprobs(self.ends)
 
     def _over(self, masks: SamplingMasks, logprobs: Tensor) -> Tensor:
         """The end tokens that a mask holds get the teacher's probability of them all."""
-        (ids, counts), sizes, device = masks.to_ids(), self.draws.sizes_of(masks), logprobs.device
+        (ids, counts), sizes, device = masks.to_ids(), self.tokens.sizes_of(masks), logprobs.device
         places = np.flatnonzero(np.isin(ids, self.ends))
         rows, columns = counts.cumsum().searchsorted(places, side="right"), np.searchsorted(self.ends, ids[places])
         at, row, column = (torch.from_numpy(each).to(device) for each in (places, rows, columns))
-        own, theirs = (shares[row, column] for shares in self._shares)
+        own, theirs = (each[row, column] for each in self._end_logprobs)
         held = torch.from_numpy(np.unique(rows, return_counts=True)[1]).to(device)
         return normalize(logprobs.index_add(0, at, normalize(own, held) - theirs), sizes)
+
+
+AnyHead = Head | ServedHead | MergedEndsHead
+
+
+def kl_term(term: KLTerm, policy: Head, other: AnyHead) -> Tensor:
+    """Each token's KL between the policy and another model, before the term's weight."""
+    tokens = policy.tokens
+    if term.over == "token":
+        return sampled_kl(policy.logprobs, other.logprobs, tokens.logprobs)
+    if term.over == "vocabulary":
+        return vocabulary_kl(term, policy, other)
+    if term.top_k:
+        union, log_t = other.widened(term.top_k)
+        return kl(policy.over(union), log_t, tokens.sizes_of(union), term.direction)
+    return kl(policy.mask_logprobs, other.mask_logprobs, tokens.sizes, term.direction)
+
+
+def vocabulary_kl(term: KLTerm, policy: Head, other: AnyHead, rows: np.ndarray | slice = slice(None)) -> Tensor:
+    if isinstance(other, MergedEndsHead):
+        return vocabulary_kl(term, policy, other.teacher, rows) - other.kl_among_ends(term.direction, rows)
+    assert isinstance(other, Head)
+    return policy.full_kl(other, term.direction, rows)
 
 
 def _with_ends(top: Tensor, ends: Sequence[int]) -> np.ndarray:

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
-from transformers.utils.logging import disable_progress_bar
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.shared import ModelConfig
@@ -27,8 +27,7 @@ Prepare = Callable[[PreTrainedModel], None]  # gets the model once it is built, 
 def load_model(
     source: ModelConfig, dtype: torch.dtype = torch.float32, prepare: Prepare | None = None
 ) -> PreTrainedModel:
-    disable_progress_bar()
-    with _without_adapter(source.name) as name, _preparing(prepare) as options:
+    with without_progress_bar(), _without_adapter(source.name) as name, _preparing(prepare) as options:
         try:
             model, found = AutoModelForCausalLM.from_pretrained(
                 name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True, **options
@@ -40,6 +39,17 @@ def load_model(
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model
+
+
+@contextmanager
+def without_progress_bar() -> Iterator[None]:
+    was_shown = is_progress_bar_enabled()
+    disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_shown:
+            enable_progress_bar()
 
 
 @contextmanager

@@ -1,91 +1,128 @@
-"""What RL and fine-tuning do around their steps: resume, save checkpoints, stop in good order, and save the result."""
+"""What `rl` and `sft` do around their steps: resume, save checkpoints, stop in good order, and save the result."""
 
 import logging
 import time
-from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import torch
+from torch import distributed
 
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import set_aside
 from prime_rl.files.polling import exists_now
-from prime_rl.models.tokenizer import Tokenizer
-from prime_rl.run.checkpoints import keep_checkpoint
+from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints
+from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run
 from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
 from prime_rl.run.waiting import wait_until
 from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
 from prime_rl.trainer.export import save_model
-from prime_rl.trainer.optimizer import Optimizer
+from prime_rl.trainer.ranks import join_ranks
+from prime_rl.trainer.shared_files import writing_together
 from prime_rl.trainer.stopping import Stopped, StopRequest, deferring_signals
+from prime_rl.trainer.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
-class TrainingLoop(ABC):
-    def __init__(self, optimizer: Optimizer, run: Run) -> None:
-        self.optimizer, self.run = optimizer, run
-        self.policy, self.ranks = optimizer.policy, optimizer.policy.ranks
-        self.done = self.checkpointed = run.start_step
+@contextmanager
+def run_trainer(run: Run, **settings: Any) -> Iterator[Trainer]:
+    """The run's Trainer, in a process that is the run's own. `settings` are further arguments for it."""
+    torch.manual_seed(run.seed)
+    was_joined, model = distributed.is_initialized(), run.model
+    is_ours = join_ranks(run.wait_timeout_s).world_size > 1 and not was_joined
+    leave = distributed.destroy_process_group if is_ours else lambda: None
+    settings = {"seq_len": run.seq_len, "max_steps": run.max_steps, "seed": run.seed, **settings}
+    try:
+        yield Trainer(model.name, dtype=model.dtype, trust_remote_code=model.trust_remote_code, **settings)
+    except (UserError, SystemExit):  # after any other error the others are in a collective, and leaving would block
+        leave()
+        raise
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The trainer ran out of GPU memory. Lower `micro_batch_tokens` and `micro_batch_stretch`, "
+            "set `activation_checkpointing = true`, or give it more GPUs."
+        ) from error
+    leave()
+
+
+class RunLoop:
+    """A Trainer in a run folder. The loop sets `data_position` as soon as a step has changed the weights."""
+
+    def __init__(self, trainer: Trainer, run: Run, stop: StopRequest) -> None:
+        self.trainer, self.run, self.stop, self.ranks = trainer, run, stop, trainer.ranks
         self.data_position = run.data_position
-        self.checkpointed_at = time.monotonic()
+        self._checkpointed, self._checkpointed_at = run.start_step, time.monotonic()
 
-    @abstractmethod
-    def take_step(self, step: int, stop: StopRequest) -> None:
-        """It sets `done` and `data_position` as soon as the weights have changed."""
+    def steps(self) -> Iterator[int]:
+        """The steps that are left, with a checkpoint after each that is due one."""
+        run, ckpt = self.run, self.run.ckpt
+        for step in range(run.start_step + 1, run.max_steps + 1):
+            yield step
+            if ckpt and (step == run.max_steps or (ckpt.interval and step % ckpt.interval == 0)):
+                self._save(timed=False)
+            elif ckpt and self.ranks.max(int(time.monotonic() - self._checkpointed_at >= ckpt.interval_s)):
+                self._save(timed=True)  # by any rank's clock
+            if self.ranks.max(int(exists_now(run.folder.early_finish(step)))):
+                return
 
-    def train(self, tokenizer: Tokenizer) -> None:
-        """To `run.max_steps`. A signal or a `UserError` ends it early, with a checkpoint of the last whole step."""
-        run = self.run
-        with deferring_signals(self.ranks, run.folder.stop_request) as stop:
-            try:
-                if run.start_step:
-                    self.resume(stop)
-                for step in range(run.start_step + 1, run.max_steps + 1):
-                    self.take_step(step, stop)
-                    self.checkpoint_if_due()
-                    if self.ranks.max(int(exists_now(run.folder.early_finish(step)))):
-                        break
-            except (Stopped, UserError):
-                self.checkpoint_if_possible()
-                raise
-            self.checkpoint()
+    def wait_for(self, path: Path, what: str) -> bool:
+        """Block until a file exists. False if the trainer has been asked to stop."""
+        run, stop = self.run, self.stop
+        wait_until(lambda: bool(stop.signal) or exists_now(path), run.folder, "trainer", what, run.wait_timeout_s)
+        return not stop.signal
+
+    def report(self, metrics: dict[str, float]) -> None:
+        with self.ranks.together():
             if self.ranks.first:
-                set_aside([run.folder.weights])  # of a finished run that has been taken further
-            save_model(self.policy, tokenizer, run.folder.weights)
-            if self.ranks.first:
-                record_for_model(run.folder.weights, prompts_of_run(run.folder, self.done))
-
-    def resume(self, stop: StopRequest) -> None:
-        self.data_position = load_checkpoint(self.optimizer, self.run.folder.checkpoint(self.done), self.run.ckpt)
-
-    def checkpoint_if_due(self) -> None:
-        if (ckpt := self.run.ckpt) is None:
-            return
-        if self.done == self.run.max_steps or (ckpt.interval and self.done % ckpt.interval == 0):
-            self._save(timed=False)
-        elif self.ranks.max(int(time.monotonic() - self.checkpointed_at >= ckpt.interval_s)):  # each has its own clock
-            self._save(timed=True)
+                write_report(self.run.folder, self.trainer.step, "trainer", metrics)
 
     def checkpoint(self) -> None:
         """See to it that the last whole step has a checkpoint, and not one that timed ones will replace."""
-        if self.run.ckpt and self.checkpointed < self.done:
+        if self.run.ckpt and self._checkpointed < self.trainer.step:
             self._save(timed=False)
         elif self.run.ckpt and self.ranks.first:
-            keep_checkpoint(self.run.folder.checkpoint(self.done))
-
-    def checkpoint_if_possible(self) -> None:
-        try:
-            self.checkpoint()
-        except UserError as error:  # it must not hide why the run stopped
-            logger.error("%s", error)
+            keep_checkpoint(self.run.folder.checkpoint(self.trainer.step))
 
     def _save(self, *, timed: bool) -> None:
-        self.checkpointed = self.done  # a save that fails is not tried again on the way out
-        save_checkpoint(self.optimizer, self.run, self.done, self.data_position, timed=timed)
-        self.checkpointed_at = time.monotonic()
-        logger.info("Saved the checkpoint of step %d.", self.done)
+        run, step = self.run, self.trainer.step
+        self._checkpointed = step  # a save that fails is not tried again on the way out
+        with writing_together(run.folder.checkpoint(step), self.ranks):
+            if self.ranks.first:
+                flush_reports(run.folder, step)
+        save_checkpoint(self.trainer.optimizer, run.folder.checkpoint(step), run.id, self.data_position, timed=timed)
+        with self.ranks.together():
+            if self.ranks.first and run.ckpt:
+                prune_checkpoints(run.folder, run.ckpt)
+        self._checkpointed_at = time.monotonic()
+        logger.info("Saved the checkpoint of step %d.", step)
 
-    def _wait(self, stop: StopRequest, path: Path, what: str) -> bool:
-        run = self.run
-        wait_until(lambda: bool(stop.signal) or exists_now(path), run.folder, "trainer", what, run.wait_timeout_s)
-        return not stop.signal
+
+@contextmanager
+def run_loop(trainer: Trainer, run: Run) -> Iterator[RunLoop]:
+    """Resume on the way in, and save the model on the way out.
+
+    A signal or a `UserError` ends it early, with a checkpoint of the last whole step.
+    """
+    tokenizer, folder = trainer.tokenizer, run.folder  # a tokenizer that can't be read must not show only at the end
+    with deferring_signals(trainer.ranks, folder.stop_request) as stop:
+        loop, trainer.after_micro_batch = RunLoop(trainer, run, stop), stop.check
+        if run.start_step:
+            loop.data_position = load_checkpoint(trainer.optimizer, folder.checkpoint(run.start_step), run.ckpt)
+        try:
+            yield loop
+        except (Stopped, UserError):
+            try:
+                loop.checkpoint()
+            except UserError as error:  # it must not hide why the run stopped
+                logger.error("%s", error)
+            raise
+        loop.checkpoint()
+        if trainer.ranks.first:
+            set_aside([folder.weights])  # of a finished run that has been taken further
+        save_model(trainer.policy, tokenizer, folder.weights)
+        if trainer.ranks.first:
+            record_for_model(folder.weights, prompts_of_run(folder, trainer.step))

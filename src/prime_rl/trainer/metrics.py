@@ -3,48 +3,89 @@
 import math
 import resource
 from collections import defaultdict
-from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prime_rl.trainer.ranks import ALONE, Ranks
-from prime_rl.trainer.tokens import SampledTokens, Scores
+from prime_rl.algorithm.divergences import mismatch_kl
+from prime_rl.configs.distillation import KLTerm
+from prime_rl.configs.loss_inputs import Model
+from prime_rl.trainer.heads import AnyHead, Head, vocabulary_kl
+from prime_rl.trainer.ranks import Ranks
+
+KL_NAMES = {Model.TEACHER: "teacher_kl", Model.REFERENCE: "reference_kl"}
 
 
-def summarize(sampled: SampledTokens, scores: Scores, ranks: Ranks = ALONE) -> dict[str, float]:
-    """Over the tokens of all ranks."""
-    log_ratio = scores.logprobs.double() - sampled.logprobs
-    ratio, mismatch_kl, on_policy = log_ratio.exp(), log_ratio.expm1() - log_ratio, sampled.staleness == 0
-    values = {
-        "loss/mean": scores.losses,
-        "is_masked/mean": scores.dropped,
-        "entropy/all/mean": scores.entropy,
-        "mismatch_kl/all/mean": mismatch_kl,
-        "replay/ratio/mean": ratio,
-        "replay/on_policy/ratio": ratio[on_policy],
-        "replay/on_policy/mismatch_kl": mismatch_kl[on_policy],
-    }
-    if sampled.mask_sizes is None:
-        values["entropy/full_vocab/mean"] = scores.entropy
-    else:
-        measured = scores.measured > 0
-        values["entropy/full_vocab/mean"] = scores.full_entropy[measured]
-        values["replay/kept_mass/mean"] = scores.kept_mass[measured]
-        for age in sampled.staleness[measured].unique().tolist():
-            values[f"replay/kept_mass/staleness_{age}"] = scores.kept_mass[measured & (sampled.staleness == age)]
-    means = Means()
-    means.add(values)
-    # A single id has ratio 1 whatever the weights are, and would only thin out the tail.
-    gaps = log_ratio.abs() if sampled.mask_sizes is None else log_ratio[sampled.mask_sizes > 1].abs()
-    tails = {
-        "mismatch_kl/all/p99": _p99(mismatch_kl, ranks),
-        "mismatch_kl/all/max": _max(mismatch_kl, ranks),
-        "replay/ratio/max": _max(ratio, ranks),
-        "replay/abs_log_ratio/p99": _p99(gaps, ranks),
-    }
-    return means.over(ranks) | {name: value for name, value in tails.items() if value is not None}
+class StepMetrics:
+    """Gathers values for each token, micro-batch by micro-batch, and summarises those of all ranks."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[Tensor, int]] = {}  # only some tokens have each, and so perhaps only some ranks
+        self._log_ratios: list[Tensor] = []
+        self._gaps: list[Tensor] = []
+
+    def add(self, name: str, values: Tensor) -> None:
+        """Count these values towards the mean that is reported under `name`."""
+        total, count = self._totals.get(name, (0, 0))
+        self._totals[name] = total + values.detach().double().sum(), count + len(values)
+
+    @torch.no_grad()
+    def add_mismatch(self, policy: Head, staleness: Tensor, measured: np.ndarray) -> None:
+        """Compare the policy with the sampler. Only the `measured` tokens go through the dense head for it."""
+        tokens, on_policy = policy.tokens, staleness == 0
+        log_ratio = policy.logprobs.double() - tokens.logprobs
+        ratio, mismatch = log_ratio.exp(), log_ratio.expm1() - log_ratio
+        self.add("entropy/all/mean", policy.entropy)
+        self.add("mismatch_kl/all/mean", mismatch)
+        self.add("replay/ratio/mean", ratio)
+        self.add("replay/on_policy/ratio", ratio[on_policy])
+        self.add("replay/on_policy/mismatch_kl", mismatch[on_policy])
+        self._log_ratios.append(log_ratio)
+        # A single id has ratio 1 whatever the weights are, and would only thin out the tail.
+        self._gaps.append(log_ratio if tokens.masks is None else log_ratio[tokens.sizes > 1])
+        if tokens.masks is None:
+            self.add("entropy/full_vocab/mean", policy.entropy)
+            return
+        if "mask_logprobs" in tokens.fields:
+            self.add("mismatch_kl/mask/mean", mismatch_kl(policy.mask_logprobs, tokens.mask_logprobs, tokens.sizes))
+        if len(measured):
+            (kept_mass, entropy), ages = policy.mass(measured), staleness[measured]
+            self.add("entropy/full_vocab/mean", entropy)
+            self.add("replay/kept_mass/mean", kept_mass)
+            for age in ages[ages >= 0].unique().tolist():
+                self.add(f"replay/kept_mass/staleness_{age}", kept_mass[ages == age])
+
+    @torch.no_grad()
+    def add_kl(
+        self, model: Model, term: KLTerm, values: Tensor, heads: tuple[Head, AnyHead], measured: np.ndarray
+    ) -> None:
+        """A KL term's values, and the KL between the two heads over the vocabulary at the `measured` tokens."""
+        self.add(f"{KL_NAMES[model]}/all/mean", values)
+        if term.over == "vocabulary":
+            self.add(f"{KL_NAMES[model]}/full_vocab/mean", values)
+        elif len(measured) and not heads[1].served:
+            self.add(f"{KL_NAMES[model]}/full_vocab/mean", vocabulary_kl(term, *heads, measured))
+
+    def summarize(self, ranks: Ranks) -> dict[str, float]:
+        totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for part in ranks.gather({name: (total.item(), count) for name, (total, count) in self._totals.items()}):
+            for name, pair in part.items():
+                totals[name] += pair
+        means = {name: float(total / count) for name, (total, count) in totals.items() if count}
+        return means | self._tails(ranks) if ranks.max(len(self._log_ratios)) else means
+
+    def _tails(self, ranks: Ranks) -> dict[str, float]:
+        nothing = torch.empty(0, dtype=torch.float64, device=ranks.device)
+        log_ratio = torch.cat([nothing, *self._log_ratios])
+        mismatch = log_ratio.expm1() - log_ratio
+        tails = {
+            "mismatch_kl/all/p99": _p99(mismatch, ranks),
+            "mismatch_kl/all/max": _max(mismatch, ranks),
+            "replay/ratio/max": _max(log_ratio.exp(), ranks),
+            "replay/abs_log_ratio/p99": _p99(torch.cat([nothing, *self._gaps]), ranks),
+        }
+        return {name: value for name, value in tails.items() if value is not None}
 
 
 def _max(values: Tensor, ranks: Ranks) -> float:
@@ -52,7 +93,7 @@ def _max(values: Tensor, ranks: Ranks) -> float:
 
 
 def _p99(values: Tensor, ranks: Ranks) -> float | None:
-    """Exact, though the values stay on their ranks. None are negative, so they sort as their bytes do."""
+    """The 99th percentile of their sizes. It is exact though they stay on their ranks, as sizes sort by their bytes."""
     bits, found = values.abs().view(torch.int64), bytearray()
     if not (place := math.ceil(0.99 * sum(ranks.gather(len(values))))):
         return None
@@ -62,25 +103,6 @@ def _p99(values: Tensor, ranks: Ranks) -> float | None:
         found.append(digit := int(counts.cumsum().searchsorted(place)))
         bits, place = bits[digits == digit], place - counts[:digit].sum()
     return float(np.frombuffer(found, ">f8")[0])
-
-
-class Means:
-    """Metrics that only some tokens have, and so perhaps only some ranks."""
-
-    def __init__(self) -> None:
-        self._totals: dict[str, tuple[Tensor, int]] = {}
-
-    def add(self, metrics: Mapping[str, Tensor]) -> None:
-        for name, values in metrics.items():
-            total, count = self._totals.get(name, (0, 0))
-            self._totals[name] = total + values.double().sum(), count + len(values)
-
-    def over(self, ranks: Ranks) -> dict[str, float]:
-        totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        for part in ranks.gather({name: (total.item(), count) for name, (total, count) in self._totals.items()}):
-            for name, pair in part.items():
-                totals[name] += pair
-        return {name: float(total / count) for name, (total, count) in totals.items() if count}
 
 
 def performance(tokens: int, step_s: float, device: torch.device) -> dict[str, float]:

@@ -42,10 +42,10 @@ class Pack:
     paths: list[Indices]  # for each member, the node of each of its tokens
     routes: Routes | None = None  # None: the model chooses its own experts
 
-    def nodes(self, chosen: Sequence[NDArray[np.bool_]]) -> Indices:
-        """The nodes of the tokens flagged in `chosen`, which has an entry for each sequence of the batch."""
-        parts = [path[chosen[member]] for member, path in zip(self.members, self.paths, strict=True)]
-        return np.concatenate([np.empty(0, np.int64), *parts])
+    def nodes(self, members: Sequence[int], chosen: Sequence[NDArray[np.bool_]]) -> Indices:
+        """The nodes of these members' tokens that are flagged in `chosen`, which has an entry for each sequence."""
+        paths = dict(zip(self.members, self.paths, strict=True))
+        return np.concatenate([np.empty(0, np.int64), *(paths[member][chosen[member]] for member in members)])
 
     def at_nodes(self, values: Sequence[np.ndarray]) -> np.ndarray:
         """A row for each node, from `values`, which has a row for each token of each sequence of the batch."""
@@ -72,12 +72,10 @@ IDLE = Pack(np.zeros(1, np.int64), np.zeros(1, np.int64), [], [])
 def pack_sequences(
     sequences: Sequence[np.ndarray],
     max_tokens: int,
-    rank: int = 0,
-    world_size: int = 1,
     routes: Sequence[np.ndarray] | None = None,
     stretch: float = 0,
 ) -> list[Pack]:
-    """One rank's packs. Every rank gets as many, of about the same size.
+    """The fewest packs that hold the sequences, of about the same size.
 
     A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer. It may also grow to `stretch`
     times its longest sequence, but only by sequences of which it already holds at least half. A `max_tokens` of 0 gives
@@ -93,11 +91,10 @@ def pack_sequences(
     stretch = stretch if max_tokens else 0
     cut_at = partial(_cut, lengths, shared, max_tokens, stretch)
     largest = max(max_tokens, int(stretch * max(lengths, default=0)))
-    rounds = max(1, -(-len(cut_at(largest)) // world_size))
-    cuts = cut_at(bisect_left(range(largest), True, key=lambda size: len(cut_at(size)) <= rounds * world_size))
+    fewest = len(cut_at(largest))
+    cuts = cut_at(bisect_left(range(largest), True, key=lambda size: len(cut_at(size)) <= fewest))
     cuts.sort(key=lambda cut: -lengths[cut[0]] - sum(lengths[i] - shared[i] for i in cut[1:]))
-    packs = [_tree(sequences, [order[i] for i in cut], [shared[i] for i in cut]) for cut in cuts[rank::world_size]]
-    return packs + [IDLE] * (rounds - len(packs))
+    return [_tree(sequences, [order[i] for i in cut], [shared[i] for i in cut]) for cut in cuts]
 
 
 def _keys(ids: np.ndarray, routes: np.ndarray | None) -> np.ndarray:

@@ -1,12 +1,12 @@
 """A transformers model, set up for training from the outside: precision, sharding and recomputation."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,15 +15,17 @@ from transformers import PreTrainedModel
 
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import OptimizationConfig, TrainerConfig
+from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
+from prime_rl.models.folder import has_experts
 from prime_rl.trainer.compiling import compile_layers
 from prime_rl.trainer.loading import decoder_layers
 from prime_rl.trainer.norms import fuse_norms
-from prime_rl.trainer.packing import Indices, Pack, pack_sequences
+from prime_rl.trainer.packing import Indices, Pack
 from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.routing_probe import switch_to_routing_replay
 from prime_rl.trainer.shards import Shards
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,14 @@ class Logits:
     weight: Tensor
     scale: float
 
+    @classmethod
+    def of(cls, model: PreTrainedModel, hidden: Tensor, scale: float) -> "Logits":
+        head = model.get_output_embeddings()
+        if head.bias is None:
+            return cls(hidden, head.weight, scale)
+        weight = torch.cat([head.weight, head.bias[:, None]], dim=1)  # one more column of the product
+        return cls(functional.pad(hidden, (0, 1), value=1.0), weight, scale)
+
 
 class Policy(nn.Module):
     """The model computes in `dtype`. The optimiser updates `masters`, which are float32 and collect the gradient.
@@ -47,13 +57,7 @@ class Policy(nn.Module):
     """
 
     def __init__(
-        self,
-        source: ModelConfig,
-        config: OptimizationConfig,
-        seq_len: int,
-        ranks: Ranks,
-        lora: LoRAConfig | None = None,
-        compile: bool = False,
+        self, source: ModelConfig, config: TrainerConfig, seq_len: int, ranks: Ranks, lora: LoRAConfig | None = None
     ) -> None:
         super().__init__()
         limit_product_caches(CACHED_PRODUCTS)
@@ -67,16 +71,17 @@ class Policy(nn.Module):
         self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
         self.pack_stretch = config.micro_batch_stretch
         self.routers = None
-        if isinstance(config, TrainerConfig) and config.enable_router_replay:
-            from prime_rl.trainer.routing_probe import switch_to_routing_replay
-
-            self.routers = switch_to_routing_replay(self.model)  # first, so that a recomputed layer gets its routes
+        if config.enable_router_replay:  # first, so that a recomputed layer gets its routes
+            self.routers = switch_to_routing_replay(self.model)
+        elif config.enable_router_replay is None and not config.model.compile and has_experts(Path(source.name)):
+            with suppress(UserError):  # unset means wherever it can be done
+                self.routers = switch_to_routing_replay(self.model)
         self.lora = None
         if lora:
             from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT
 
             self.lora = LoRA(shards, lora)
-        if compile:  # which fuses the norms with their neighbours
+        if config.model.compile:  # which fuses the norms with their neighbours
             compile_layers(self.model, ranks.device)
         else:
             fuse_norms(self.model)
@@ -88,22 +93,16 @@ class Policy(nn.Module):
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.masters = self._shard(shards) if ranks.world_size > 1 else self._keep_whole()
 
-    def pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
-        ranks = self.ranks
-        return pack_sequences(sequences, self.pack_tokens, ranks.rank, ranks.world_size, stretch=self.pack_stretch)
+    def forward(self, pack: Pack, nodes: Indices) -> Tensor:
+        return hidden_at(self.model, pack, nodes, self.dtype, self.ranks.device)
 
-    def forward(self, pack: Pack, nodes: Indices, loss_of: Callable[[Logits], Tensor]) -> Tensor:
-        """The loss of the logits at `nodes`. It is taken in here because only in here is a sharded head whole."""
-        logits = logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
-        nothing = logits.hidden[:0].sum().float()  # the backward pass must reach every layer on every rank
-        return nothing + loss_of(logits) if len(nodes) else nothing
+    def logits(self, pack: Pack, nodes: Indices) -> Logits:
+        """Run the model. A sharded head stays whole until the next backward pass ends, or until `reshard_head`."""
+        return Logits.of(self.model, self(pack, nodes), self.logit_scale)
 
-    @torch.no_grad()
-    def base_logits(self, pack: Pack, nodes: Indices) -> Logits:
-        """With the adapter off. A sharded head stays whole until the next backward pass ends."""
-        assert self.lora is not None
-        with self.lora.off():
-            return logits_at(self.model, pack, nodes, self.dtype, self.logit_scale, self.ranks.device)
+    def reshard_head(self) -> None:
+        if self.ranks.world_size > 1:
+            self.reshard()  # type: ignore[operator]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -117,8 +116,7 @@ class Policy(nn.Module):
         finally:
             for dropout in dropouts:
                 dropout.train()
-            if self.ranks.world_size > 1:  # FSDP would leave the embedding and the head whole for a backward pass
-                self.reshard()  # type: ignore[operator]
+            self.reshard_head()
 
     def trained(self) -> dict[str, Tensor]:
         """The parameters that have masters."""
@@ -144,33 +142,23 @@ class Policy(nn.Module):
 
     def _shard(self, shards: Shards) -> dict[str, Tensor]:
         # A slow import that one rank can do without.
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = self.ranks.mesh()
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (
-            *decoder_layers(self.model),
-            self,
-        ):  # the root holds the embedding and the head, which may be tied
+        # The root holds the embedding and the head, which may be tied. The loss reads the head after the root has run.
+        for module in (*decoder_layers(self.model), self):
             shards.hand_over(module)
-            sharded = fully_shard(module, mesh=mesh, mp_policy=precision)
+            sharded = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=module is not self)
             # The loss is already divided by the tokens of all ranks, so gradients add up.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
             sharded.set_reduce_scatter_unused_params(True)
-        register_fsdp_forward_method(self, "base_logits")
         return self.trained()
 
 
-def logits_at(
-    model: PreTrainedModel, pack: Pack, nodes: Indices, dtype: torch.dtype, scale: float, device: torch.device
-) -> Logits:
-    hidden = hidden_states(model, pack, dtype, device).index_select(0, torch.from_numpy(nodes).to(device)).to(dtype)
-    head = model.get_output_embeddings()
-    if head.bias is None:
-        return Logits(hidden, head.weight, scale)
-    weight = torch.cat([head.weight, head.bias[:, None]], dim=1)  # one more column of the product
-    return Logits(functional.pad(hidden, (0, 1), value=1.0), weight, scale)
+def hidden_at(model: PreTrainedModel, pack: Pack, nodes: Indices, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return hidden_states(model, pack, device).index_select(0, torch.from_numpy(nodes).to(device)).to(dtype)
 
 
 def takes_packs(model: PreTrainedModel, seq_len: int) -> bool:

@@ -37,7 +37,7 @@ def _in_float32() -> Iterator[None]:
         yield
 
 
-def hidden_states(model: PreTrainedModel, pack: Pack, dtype: torch.dtype, device: torch.device) -> Tensor:
+def hidden_states(model: PreTrainedModel, pack: Pack, device: torch.device) -> Tensor:
     """What the head reads, [nodes, width]. Without tree attention the pack must be a single sequence."""
     return _run(model, PackAttention(pack), device)
 
@@ -79,8 +79,6 @@ def logit_scale(model: PreTrainedModel) -> float:
 @_in_float32()
 def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None:
     """Switch if that changes no result. If it would, leave the model as it is and give the reason."""
-    # For a model that keeps its own attention: cuDNN builds a plan for each new length. Importing vLLM does this too.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     if reason := _obstacle_in_config(model):
         return reason
     expected = _apart(model, SEQUENCES)

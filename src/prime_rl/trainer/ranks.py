@@ -84,27 +84,18 @@ def own_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-@contextmanager
-def join_ranks(wait_timeout_s: float = 0) -> Iterator[Ranks]:
-    """`wait_timeout_s` is how long one rank may wait for another process while the rest are in a collective."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+def join_ranks(wait_timeout_s: float = 0) -> Ranks:
+    """This process's place among those that torchrun started. The first call connects them.
+
+    `wait_timeout_s` is how long one rank may wait for another process while the rest are in a collective.
+    """
+    has_gpu = torch.cuda.is_available()
+    if not distributed.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return Ranks(torch.device("cuda", torch.cuda.current_device())) if has_gpu else ALONE
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if has_gpu else torch.device("cpu")
+    if has_gpu:
         torch.cuda.set_device(device)
-    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
-    if ours:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S + wait_timeout_s))
-    joined = distributed.is_initialized()
-    leave = distributed.destroy_process_group if ours else lambda: None
-    try:
-        yield Ranks(device, distributed.get_rank(), distributed.get_world_size()) if joined else Ranks(device)
-    except (UserError, SystemExit):  # after any other error the others are in a collective, and leaving would block
-        leave()
-        raise
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            "The trainer ran out of GPU memory. Lower `micro_batch_tokens` and `micro_batch_stretch`, "
-            "set `activation_checkpointing = true`, or give it more GPUs."
-        ) from error
-    leave()
+    if not distributed.is_initialized():
+        timeout = timedelta(seconds=COLLECTIVE_TIMEOUT_S + wait_timeout_s)
+        distributed.init_process_group("nccl" if has_gpu else "gloo", timeout=timeout)
+    return Ranks(device, distributed.get_rank(), distributed.get_world_size())

@@ -1,111 +1,87 @@
-"""The RL trainer's loop."""
+"""The RL trainer's loop: take a batch, step, and publish the weights."""
 
-import logging
 import time
 from collections.abc import Mapping
 from functools import partial
 
-import torch
-
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.custom.loss import try_centering
 from prime_rl.errors import UserError
-from prime_rl.models.teacher import check_teacher
-from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.rollouts.share import Share, read_share
-from prime_rl.run.reports import write_report
+from prime_rl.rollouts.share import Shard, read_shard
+from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.run import Run
-from prime_rl.trainer.checks import check_batch
-from prime_rl.trainer.frozen import FrozenModels, local_teachers
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.loop import TrainingLoop
+from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
 from prime_rl.trainer.metrics import performance
-from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks, join_ranks
-from prime_rl.trainer.sink import WeightSink
-from prime_rl.trainer.sources import batch_source
-from prime_rl.trainer.stopping import StopRequest
+from prime_rl.trainer.trainer import RUN_KEYS
 from prime_rl.transport.weights import WeightSender
-
-logger = logging.getLogger(__name__)
-
-Algos = Mapping[str, AlgoConfig]
 
 
 def train(
-    config: TrainerConfig, run: Run, send_weights: WeightSender | None = None, algos: Algos | None = None
+    config: TrainerConfig,
+    run: Run,
+    send_weights: WeightSender | None = None,
+    algos: Mapping[str, AlgoConfig] | None = None,
 ) -> None:
-    """Train to `run.max_steps`. A signal or a `UserError` ends it early, with a checkpoint of the last whole step.
+    """Train to `run.max_steps`. `algos` has each source's algorithm by its name; without it, none has a teacher."""
+    settings = {key: value for key, value in config if key not in {"model", *RUN_KEYS}} | dict(config.model)
+    settings["enable_router_replay"] = bool(config.enable_router_replay)  # the launcher has decided it
+    saved = RunFolder(config.batches_from.expanduser()) if config.batches_from else run.folder if run.solo else None
+    with run_trainer(run, algos=algos, **settings) as trainer, run_loop(trainer, run) as loop:
+        if run.broadcast.type == "nccl" and send_weights is None and trainer.ranks.first:
+            raise UserError('`weight_broadcast.type = "nccl"` needs a server to send to. Use "filesystem".')
+        if run.start_step:
+            _publish(loop, send_weights)
+        for step in loop.steps():
+            started = time.perf_counter()
+            batch = _receive(loop, step, saved)
+            received = time.perf_counter()
+            metrics = trainer.forward_backward(batch)
+            computed = time.perf_counter()
+            metrics |= trainer.optim_step()
+            loop.data_position, updated = batch.data_position, time.perf_counter()
+            try:
+                _publish(loop, send_weights)
+            finally:  # the step will be checkpointed even if that failed, so it needs its report
+                finished, tokens = time.perf_counter(), sum(rollout.tokens for rollout in batch.whole)
+                metrics["time/wait_for_batch"] = received - started
+                metrics["time/forward_backward"] = computed - received
+                metrics["time/broadcast_weights"] = finished - updated
+                loop.report(metrics | performance(tokens, finished - started, trainer.ranks.device))
+            with trainer.ranks.together():
+                if trainer.ranks.first:
+                    _prune(run, step, None if saved else config.keep_batches)
 
-    `algos` has the algorithm of each source, by the source's name. Without it, no source has a teacher.
-    """
-    torch.manual_seed(run.seed)
-    with join_ranks(run.wait_timeout_s) as ranks:
-        tokenizer = load_tokenizer(run.model)
-        Trainer(config, run, ranks, send_weights, algos).train(tokenizer)
+
+def _receive(loop: RunLoop, step: int, saved: RunFolder | None) -> Shard:
+    """This rank's shard of a batch, from the orchestrator or else from those that a run has `saved`."""
+    path, ranks = (saved or loop.run.folder).batch(step), loop.ranks
+    with ranks.together():
+        if saved is None:
+            loop.wait_for(path, f"batch {step} from the orchestrator")
+        elif not path.exists():
+            steps = steps_in(saved.batches)
+            held = f"only batches {steps[0]} to {steps[-1]}" if steps else "no batches"
+            raise UserError(f"The trainer needs batch {step}, and {saved.batches} has {held}.")
+    loop.stop.check()
+    with ranks.together():
+        batch = read_shard(path, ranks.rank, ranks.world_size)
+        if batch.step != step:
+            raise UserError(f"{path} holds the batch of step {batch.step}.")
+    return batch
 
 
-class Trainer(TrainingLoop):
-    def __init__(
-        self,
-        config: TrainerConfig,
-        run: Run,
-        ranks: Ranks,
-        send_weights: WeightSender | None = None,
-        algos: Algos | None = None,
-    ) -> None:
-        self.config, algos = config, algos or {}
-        try_centering(config.loss)
-        ends = {name: check_teacher(name, run.model, run.seq_len) for name in local_teachers(algos).values()}
-        self.batches, self.sink = batch_source(config, run), WeightSink(run, ranks, send_weights)
-        policy = Policy(run.model, config, run.seq_len, ranks, config.model.lora, config.model.compile)
-        self.frozen = FrozenModels.load(
-            run.model, config.loss, algos, policy.vocab_size, run.seq_len, ranks, policy, end_tokens=ends
-        )
-        super().__init__(Optimizer(policy, config, run.max_steps), run)
+def _publish(loop: RunLoop, sender: WeightSender | None) -> None:
+    """Write the step's broadcast. With NCCL it only announces the tensors, which go through `sender`."""
+    run, step, send = loop.run, loop.trainer.step, None
+    if sender and run.broadcast.type == "nccl":
+        send = partial(sender, wait=partial(loop.wait_for, what=f"the server to take the weights of step {step}"))
+    broadcast(loop.trainer.policy, run.folder.broadcast(step), send)
 
-    def resume(self, stop: StopRequest) -> None:
-        super().resume(stop)
-        self._publish(stop)
 
-    def take_step(self, step: int, stop: StopRequest) -> None:
-        started = time.perf_counter()
-        batch = self._receive(step, stop)
-        received = time.perf_counter()
-        metrics = forward_backward(self.policy, batch, self.config, after_pass=stop.check, frozen=self.frozen)
-        computed = time.perf_counter()
-        metrics |= self.optimizer.step(step, metrics["loss/mean"])
-        self.done, self.data_position = step, batch.data_position
-        updated = time.perf_counter()
-        try:
-            self._publish(stop)
-        finally:  # the step will be checkpointed even if that failed, so it needs its report
-            finished = time.perf_counter()
-            metrics["time/wait_for_batch"] = received - started
-            metrics["time/forward_backward"] = computed - received
-            metrics["time/broadcast_weights"] = finished - updated
-            tokens = sum(outline.tokens for outline in batch.whole)
-            self._report_and_prune(step, metrics | performance(tokens, finished - started, self.ranks.device))
-
-    def _publish(self, stop: StopRequest) -> None:
-        self.sink.publish(self.policy, self.done, partial(self._wait, stop))
-
-    def _receive(self, step: int, stop: StopRequest) -> Share:
-        with self.ranks.together():
-            path = self.batches.locate(step, partial(self._wait, stop))
-        stop.check()
-        with self.ranks.together():
-            batch = read_share(path, self.ranks.rank, self.ranks.world_size)
-            if batch.step != step:
-                raise UserError(f"{path} holds the batch of step {batch.step}.")
-            check_batch(batch, self.policy.vocab_size, self.run.seq_len)
-        return batch
-
-    def _report_and_prune(self, step: int, metrics: dict[str, float]) -> None:
-        with self.ranks.together():
-            if self.ranks.first:
-                write_report(self.run.folder, step, "trainer", metrics)
-                self.sink.release(step)
-                self.batches.release(step)
+def _prune(run: Run, step: int, keep_batches: int | None) -> None:
+    """Drop the weights that are too old to be served again, and the old batches if they are this run's to delete."""
+    if run.folder.broadcast(step).exists():  # a sender that was stopped leaves none, and the old ones are all there is
+        prune_steps(run.folder.broadcasts, step - run.keep_broadcasts)
+    if keep_batches is not None:
+        prune_steps(run.folder.batches, step - keep_batches)

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prime_rl.errors import UserError
-from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.share import Shard
 from prime_rl.trainer.packing import Routes
 
 
@@ -58,7 +59,7 @@ class Routers:
         for index, layer in enumerate(layers):
             layer.forward = partial(self._run_layer, layer.forward, self.blocks.get(index), columns.get(index))
 
-    def read(self, batch: Batch) -> list[np.ndarray]:
+    def read(self, batch: Shard) -> list[np.ndarray]:
         """Each rollout's routes, [input tokens, routers, top-k]. They are sets, and come in rising order."""
         routes = []
         for index, rollout in batch.numbered():
@@ -71,7 +72,7 @@ class Routers:
     def _read(self, rollout: Rollout) -> np.ndarray:
         sent = rollout.fields.get("routed_experts")
         if sent is None:
-            raise ValueError("has no `routed_experts`; it was sampled without `trainer.enable_router_replay`")
+            raise ValueError("has no `routed_experts`; sample it with `routed_experts` on")
         if sent.shape[1:] != (self.num_layers, self.top_k) or sent.dtype.kind not in "iu":
             raise ValueError(
                 f"has {sent.dtype} of shape {list(sent.shape[1:])} for each token, "

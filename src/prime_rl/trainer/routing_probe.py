@@ -120,6 +120,6 @@ def _try_whole_model(model: PreTrainedModel, routers: Routers) -> None:
     with ExitStack() as hooks:
         for block in routers.blocks.values():
             hooks.enter_context(block.get_submodule("experts").register_forward_pre_hook(note, with_kwargs=True))
-        hidden_states(model, replace(pack, routes=routes), model.dtype, CPU)
+        hidden_states(model, replace(pack, routes=routes), CPU)
     if called != routes.experts.transpose(0, 1).tolist():
         raise NotImplementedError("its experts are not called with the routes that its layers are given")

@@ -1,26 +1,28 @@
-"""Fine-tuning in a run folder: with checkpoints, validation, and weights for the evals."""
+"""The fine-tuning loop: with validation, and weights for the evals."""
 
-import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import count
 
 import torch
 
 from prime_rl.configs.commands import SFTConfig
-from prime_rl.configs.sft import ValConfig
+from prime_rl.configs.sft import DemonstrationsConfig
+from prime_rl.configs.trainer import OptimizationConfig
+from prime_rl.data.messages import Message
 from prime_rl.errors import UserError
 from prime_rl.run.folder import prune_steps
-from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run
 from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.examples import Example
-from prime_rl.trainer.loop import TrainingLoop
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import Ranks, join_ranks
-from prime_rl.trainer.sft import Conversations, FineTuning, validation_loss
-from prime_rl.trainer.stopping import StopRequest
+from prime_rl.trainer.conversations import Turns
+from prime_rl.trainer.examples import Example, ExampleStream, fake_examples
+from prime_rl.trainer.export import use_end_tokens
+from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
+from prime_rl.trainer.metrics import performance
+from prime_rl.trainer.trainer import Trainer
 
-logger = logging.getLogger(__name__)
+Conversations = Iterator[list[Message]]
 
 
 def run_fine_tuning(
@@ -31,78 +33,90 @@ def run_fine_tuning(
     eval_steps: Sequence[int] = (),
 ) -> None:
     """`conversations` start at their beginning on a resume too. `eval_steps` are those that the servers will score."""
-    torch.manual_seed(run.seed)
-    with join_ranks(run.wait_timeout_s) as ranks:
-        loop = _FineTuningLoop(config, run, ranks, conversations, val_conversations or iter(()), eval_steps)
-        loop.train(loop.tuning.tokenizer)
+    settings = {key: getattr(config, key) for key in OptimizationConfig.model_fields}
+    settings |= {"lora": config.model.lora, "compile": config.model.compile, "enable_router_replay": False}
+    with run_trainer(run, seq_len=config.longest, loss="cross_entropy", **settings) as trainer:
+        examples = _examples(trainer, config, config.data, conversations, run.seed)
+        validation = _Validation(trainer, config, val_conversations or iter(()), run)
+        with run_loop(trainer, run) as loop:
+            if run.start_step:
+                examples.seek(loop.data_position)
+                _offer_for_eval(loop, eval_steps)
+            for step in loop.steps():
+                metrics = {}
+                if step == 1:  # a mistake in the evals shows before the training, and a resume never owes this one
+                    metrics = validation.metrics("val/initial")
+                    _await_eval(loop, eval_steps, 0)
+                started = time.perf_counter()
+                batch = _next_batch(examples, config)
+                metrics |= trainer.forward_backward(batch) | trainer.optim_step()
+                loop.data_position, tokens = examples.position, sum(len(example.token_ids) for example in batch)
+                metrics |= {f"data/{name}": value for name, value in examples.position.items()}
+                metrics |= performance(tokens, time.perf_counter() - started, trainer.ranks.device)
+                try:
+                    metrics |= validation.metrics("val")
+                finally:  # the step will be checkpointed even if that was cut short, so it needs its report
+                    loop.report(metrics)
+                _offer_for_eval(loop, eval_steps)
 
 
-class _FineTuningLoop(TrainingLoop):
-    def __init__(
-        self,
-        config: SFTConfig,
-        run: Run,
-        ranks: Ranks,
-        conversations: Conversations,
-        val_conversations: Conversations,
-        eval_steps: Sequence[int],
-    ) -> None:
-        policy = Policy(run.model, config, config.longest, ranks, config.model.lora, config.model.compile)
-        self.tuning = FineTuning(config, run.model, policy, conversations, config.train_seq_len, run.seed)
-        self.val, self.eval_steps = config.val, eval_steps
-        self.val_examples = self._read_val(config.val, val_conversations) if config.val else []
-        super().__init__(self.tuning.optimizer, run)
+def _examples(
+    trainer: Trainer, config: SFTConfig, data: DemonstrationsConfig, conversations: Conversations, seed: int
+) -> ExampleStream:
+    seq_len, packs = data.seq_len or config.train_seq_len, bool(data.batch_size or config.data.batch_size)
+    if data.type == "fake":
+        fake = partial(fake_examples, data, seq_len + packs, trainer.policy.vocab_size, data.seed_or(seed))
+        return ExampleStream(count(), fake, seq_len, truncates=packs)
+    turns = Turns(trainer.tokenizer, config.renderer, data.loss_mask)
+    use_end_tokens(trainer.policy.model, turns.end_token_ids)
+    return ExampleStream(conversations, turns.of, seq_len, truncates=packs)
 
-    def resume(self, stop: StopRequest) -> None:
-        super().resume(stop)
-        self.tuning.examples.seek(self.data_position)
-        self._offer_for_eval(stop)
 
-    def take_step(self, step: int, stop: StopRequest) -> None:
-        metrics = {}
-        if step == 1:
-            metrics = self._validate("val/initial", stop)
-            self._await_eval(0, stop)  # a mistake in the evals shows before the training, and a resume never owes this
-        metrics |= self.tuning.step(step, stop.check)
-        self.done, self.data_position = step, self.tuning.examples.position
-        try:
-            metrics |= self._validate("val", stop)
-        finally:  # the step will be checkpointed even if that was cut short, so it needs its report
-            with self.ranks.together():
-                if self.ranks.first:
-                    write_report(self.run.folder, step, "trainer", metrics)
-        self._offer_for_eval(stop)
+def _next_batch(examples: ExampleStream, config: SFTConfig) -> list[Example]:
+    data = config.data
+    if data.batch_size:
+        return examples.fill(data.batch_size // data.micro_batch_size, data.micro_batch_size * config.train_seq_len)
+    assert config.batch_size is not None
+    return examples.take(config.batch_size)
 
-    def _read_val(self, val: ValConfig, conversations: Conversations) -> list[Example]:
-        stream = self.tuning.stream(val.data, conversations)
-        if not (examples := stream.rest()):
-            cause = (
-                f"is longer than `seq_len` = {stream.seq_len}" if stream.too_long else "lacks what `loss_mask` names"
-            )
+
+class _Validation:
+    """The mean cross-entropy over all of `val.data`."""
+
+    def __init__(self, trainer: Trainer, config: SFTConfig, conversations: Conversations, run: Run) -> None:
+        self.trainer, self.config, self.max_steps = trainer, config.val, run.max_steps
+        if config.val is None:
+            return
+        stream = _examples(trainer, config, config.val.data, conversations, run.seed)
+        self.examples = stream.rest()
+        self.counts = {f"val/{name}": value for name, value in stream.position.items()}
+        if not self.examples:
+            too_long = f"is longer than `seq_len` = {stream.seq_len}"
+            cause = too_long if stream.too_long else "lacks what `loss_mask` names"
             raise UserError(f"Every conversation of `val.data` {cause}.")
-        self._val_counts = stream.position
-        return examples
 
-    def _validate(self, prefix: str, stop: StopRequest) -> dict[str, float]:
-        if not (self.val and self.val.due(self.done, self.run.max_steps)):
+    def metrics(self, prefix: str) -> dict[str, float]:
+        """Validate the weights as they are now, if that is due."""
+        if not (self.config and self.config.due(self.trainer.step, self.max_steps)):
             return {}
         started = time.perf_counter()
-        loss = validation_loss(self.policy, self.val_examples, stop.check)
-        counts = {f"val/{name}": value for name, value in self._val_counts.items()}
-        return {f"{prefix}/loss": loss, f"time/{prefix}": time.perf_counter() - started, **counts}
+        loss = -torch.cat(self.trainer.forward(self.examples)).double().mean().item()
+        return {f"{prefix}/loss": loss, f"time/{prefix}": time.perf_counter() - started, **self.counts}
 
-    def _offer_for_eval(self, stop: StopRequest) -> None:
-        """Training goes on during an eval, but waits for it at the next, so that two versions at most are on disk."""
-        if self.done not in self.eval_steps:
-            return
-        previous = max((step for step in self.eval_steps if step < self.done), default=0)
-        self._await_eval(previous, stop)
-        if self.ranks.first:
-            prune_steps(self.run.folder.broadcasts, previous - 1)
-        broadcast(self.policy, self.run.folder.broadcast(self.done))
 
-    def _await_eval(self, step: int, stop: StopRequest) -> None:
-        if step in self.eval_steps:
-            with self.ranks.together():
-                self._wait(stop, self.run.folder.report(step, "eval"), f"the eval of step {step}")
-            stop.check()
+def _offer_for_eval(loop: RunLoop, eval_steps: Sequence[int]) -> None:
+    """Training goes on during an eval, but waits for it at the next, so that two versions at most are on disk."""
+    if (step := loop.trainer.step) not in eval_steps:
+        return
+    previous = max((each for each in eval_steps if each < step), default=0)
+    _await_eval(loop, eval_steps, previous)
+    if loop.ranks.first:
+        prune_steps(loop.run.folder.broadcasts, previous - 1)
+    broadcast(loop.trainer.policy, loop.run.folder.broadcast(step))
+
+
+def _await_eval(loop: RunLoop, eval_steps: Sequence[int], step: int) -> None:
+    if step in eval_steps:
+        with loop.ranks.together():
+            loop.wait_for(loop.run.folder.report(step, "eval"), f"the eval of step {step}")
+        loop.stop.check()

@@ -2,15 +2,12 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from prime_rl.files.polling import exists_now
 from prime_rl.trainer.ranks import Ranks
-
-# Blocks until a file exists, and is told what that file is. False if the trainer has been asked to stop.
-Wait = Callable[[Path, str], bool]
 
 
 class Stopped(SystemExit):

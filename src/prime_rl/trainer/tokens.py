@@ -1,91 +1,83 @@
-"""A batch as the loss sees it: one row for each sampled token."""
+"""Rollouts as the heads and the loss see them: one row for each sampled token."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from prime_rl.algorithm.distributions import normalize
+from prime_rl.configs.loss_inputs import Axis
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch
-from prime_rl.rollouts.fields import Fields, at_sampled
+from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.fields import at_sampled
 
 
-@dataclass(frozen=True, eq=False)
 class SampledTokens:
-    """What the batch says about each token."""
+    """What the batch says about these rollouts' sampled tokens, end to end. It serves as the sampler's head."""
 
-    ids: Tensor
-    logprobs: Tensor
-    temperatures: Tensor
-    advantages: Tensor
-    staleness: Tensor
-    mask_sizes: Tensor | None  # None when replay is off
-    rows: list[np.ndarray]  # of each rollout, as are the next three
-    episodes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    fields: Sequence[Fields] = ()
-    masks: Sequence[SamplingMasks] = ()
-
-    @classmethod
-    def of(cls, batch: Batch, device: torch.device) -> "SampledTokens":
-        rollouts = batch.rollouts
-        counts = [len(rollout.logprobs) for rollout in rollouts]
+    def __init__(self, rollouts: Sequence[Rollout], device: torch.device) -> None:
+        self.rollouts, self.device = rollouts, device
+        self.counts = [len(rollout.logprobs) for rollout in rollouts]
+        self.ids = self._joined(lambda rollout: rollout.token_ids[rollout.sampled]).long()
+        self.logprobs = self._joined(lambda rollout: rollout.logprobs).float()
+        self.advantages = self._joined(lambda rollout: rollout.advantages).float()
+        self.temperatures = self.per_token([rollout.temperature for rollout in rollouts]).float()
+        self.loss_mask = torch.ones_like(self.ids, dtype=torch.bool)
         masks = [rollout.masks for rollout in rollouts if rollout.masks is not None]
+        self.masks = SamplingMasks.concat(masks) if masks else None
 
-        def joined(parts: list[np.ndarray], dtype: torch.dtype) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts or [np.empty(0)])).to(device, dtype)
+    @property
+    def kept(self) -> SamplingMasks:
+        """The masks, where replay is known to be on."""
+        assert self.masks is not None
+        return self.masks
 
-        def repeated(values: list[float]) -> Tensor:
-            return joined([np.repeat(values, counts)], torch.float32)
+    @cached_property
+    def sizes(self) -> Tensor:
+        return self.sizes_of(self.kept)
 
-        return cls(
-            ids=joined([rollout.token_ids[rollout.sampled] for rollout in rollouts], torch.int64),
-            logprobs=joined([rollout.logprobs for rollout in rollouts], torch.float32),
-            temperatures=repeated([rollout.temperature for rollout in rollouts]),
-            advantages=repeated([rollout.advantage for rollout in rollouts]),
-            staleness=repeated([batch.staleness(rollout) for rollout in rollouts]).long(),
-            mask_sizes=joined([each.counts for each in masks], torch.int64) if masks else None,
-            rows=np.split(np.arange(sum(counts)), np.cumsum(counts))[:-1],
-            episodes=batch.episodes(),
-            fields=[at_sampled(rollout.fields, rollout.sampled) for rollout in rollouts],
-            masks=masks,
-        )
+    @property
+    def mask_sizes(self) -> Tensor | None:
+        return None if self.masks is None else self.sizes
 
-    def rows_of(self, members: Sequence[int]) -> Tensor:
-        return self._tensor(np.concatenate([self.rows[member] for member in members]))
+    @property
+    def mask_ids(self) -> Tensor:
+        return self.tensor(self.kept.to_ids()[0]).long()
 
-    def masks_of(self, members: Sequence[int]) -> SamplingMasks | None:
-        return SamplingMasks.concat(self.masks[member] for member in members) if self.masks else None
+    @cached_property
+    def places(self) -> Tensor:
+        """Where each sampled id is among the ids of all the masks."""
+        ids, counts = self.kept.to_ids()
+        return self.tensor(np.flatnonzero(ids == self.ids.cpu().numpy().repeat(counts)))
 
-    def mask_ids_of(self, members: Sequence[int]) -> Tensor:
-        return self._tensor(np.concatenate([self.masks[member].to_ids()[0] for member in members])).long()
+    @cached_property
+    def fields(self) -> dict[str, Tensor]:
+        parts = [at_sampled(rollout.fields, rollout.sampled) for rollout in self.rollouts]
+        return {name: self.tensor(np.concatenate([part[name] for part in parts])) for name in parts[0]}
 
-    def fields_of(self, members: Sequence[int]) -> dict[str, Tensor]:
-        parts = [self.fields[member] for member in members]
-        return {name: self._tensor(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+    @cached_property
+    def mask_logprobs(self) -> Tensor:
+        """The sampler's. They were rounded to 16 bits, so they no longer sum to 1, and the lowest may be infinite."""
+        return normalize(self.fields["mask_logprobs"].clamp(min=torch.finfo(torch.float16).min), self.sizes)
 
-    def episode_lengths(self, members: Sequence[int]) -> Tensor:
-        """The tokens that these rollouts have of each episode that they touch, in the order of the episodes."""
-        lengths = np.bincount(self.episodes[members], [len(self.rows[member]) for member in members])
-        return self._tensor(lengths[lengths > 0].astype(np.int64))
+    def sizes_of(self, masks: SamplingMasks) -> Tensor:
+        return self.tensor(masks.counts).long()
 
-    def per_token(self, values: np.ndarray) -> Tensor:
+    def per_token(self, values: ArrayLike) -> Tensor:
         """One value for each rollout, repeated for each of its tokens."""
-        return self._tensor(np.repeat(values, [len(rows) for rows in self.rows]))
+        return self.tensor(np.repeat(values, self.counts))
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.ids.device)
+    def by_rollout(self, values: Tensor, axis: Axis = Axis.TOKEN) -> tuple[Tensor, ...]:
+        """Split `values` into each rollout's rows."""
+        if axis is Axis.TOKEN:
+            return values.split(self.counts)
+        return values.split([int(sizes.sum()) for sizes in np.split(self.kept.counts, np.cumsum(self.counts)[:-1])])
 
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
-@dataclass(frozen=True, eq=False)
-class Scores:
-    """What the trainer makes of each token. Each pass fills in its own rows."""
-
-    losses: Tensor
-    dropped: Tensor
-    logprobs: Tensor
-    entropy: Tensor
-    measured: Tensor  # 1 for the few tokens that have the next two
-    kept_mass: Tensor
-    full_entropy: Tensor
+    def _joined(self, rows: Callable[[Rollout], np.ndarray]) -> Tensor:
+        return self.tensor(np.concatenate([rows(rollout) for rollout in self.rollouts]))

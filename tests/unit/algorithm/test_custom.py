@@ -13,8 +13,7 @@ from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.custom.advantage import load_advantage, try_advantage
 from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError
-from prime_rl.trainer.gradient import forward_backward
-from tests.trainer_cases import assert_same_gradients, make_batch, make_policy, plain_model, plain_scores
+from tests.trainer_cases import assert_same_gradients, gradients, make_batch, make_trainer, plain_model, plain_scores
 
 PAGE = (Path(__file__).parents[3] / "docs/algorithms.md").read_text()
 KINDS = {"loss": (LossConfig, try_loss), "advantage": (AlgoConfig, try_advantage)}
@@ -45,12 +44,12 @@ def test_the_loss_in_the_docs_trains(tiny_model):
     config, model = TrainerConfig(**settings["trainer"]), plain_model(tiny_model)
     assert len(code.splitlines()) < 15
     try_loss(config.loss)
-    batch, policy = make_batch(model, noise=0.3), make_policy(tiny_model, config)
-    metrics = forward_backward(policy, batch, config)
+    batch, trainer = make_batch(model, noise=0.3), make_trainer(tiny_model, config)
+    metrics = trainer.forward_backward(batch)
     ratios = [(plain_scores(model, each)[0] - torch.tensor(each.logprobs)).exp() for each in batch.rollouts]
     losses = [-each.advantage * 2 * (2 * (r - 1)).sigmoid() for each, r in zip(batch.rollouts, ratios, strict=True)]
     torch.cat(losses).mean().backward()
-    assert_same_gradients({name: master.grad for name, master in policy.masters.items()}, model)
+    assert_same_gradients(gradients(trainer), model)
     assert metrics["loss/ratio"] == pytest.approx(torch.cat(ratios).mean().item(), rel=1e-5)
 
 
@@ -136,4 +135,4 @@ def test_a_loss_that_fails_only_on_real_data_is_named_too(body, message, tiny_mo
     attempt("loss", f"def f(x):\n  if len(x.advantages) > 5:\n    {body}\n  return LossOutputs(x.log_ratio.sum())")
     config = TrainerConfig(loss={"type": "custom", "import_path": "my.py:f"})
     with pytest.raises(UserError, match=message):
-        forward_backward(make_policy(tiny_model, config), make_batch(plain_model(tiny_model)), config)
+        make_trainer(tiny_model, config).forward_backward(make_batch(plain_model(tiny_model)))

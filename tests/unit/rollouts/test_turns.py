@@ -16,10 +16,10 @@ from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import HEADER, Batch, read_batch, write_batch
 from prime_rl.rollouts.fields import FIELDS, TokenField, read_field
+from prime_rl.rollouts.share import Shard
 from prime_rl.rollouts.turns import join_turns
-from prime_rl.trainer.checks import check_batch
-from prime_rl.trainer.gradient import forward_backward
-from tests.trainer_cases import SEQ_LEN, make_policy
+from prime_rl.trainer.checks import check_rollouts
+from tests.trainer_cases import SEQ_LEN, make_trainer
 
 SEEN = []
 
@@ -82,7 +82,7 @@ def test_a_declared_field_travels_from_a_reply_to_the_loss(declared, micro_batch
     loss = {"type": "custom", "import_path": f"{__name__}:spy"}
     config = TrainerConfig(loss=loss, micro_batch_tokens=micro_batch_tokens, micro_batch_stretch=1)
     SEEN.clear()
-    forward_backward(make_policy(tiny_model, config), read_batch(tmp_path / "b"), config)
+    make_trainer(tiny_model, config).forward_backward(read_batch(tmp_path / "b"))
     long, short = SEEN
     assert (long.inference_logprobs * -256).tolist() == long.fields["doubled"].tolist() == [20, 22, 24, 26, 28]
     assert long.fields["routes"].tolist() == [[2, 0], [10, 0], [3, 1], [4, 2], [13, 2]]
@@ -118,7 +118,7 @@ def test_a_field_that_is_missing_misaligned_or_unknown_is_an_error(declared, tmp
         with pytest.raises(ValueError, match="`doubled` can't be read"):
             read_field("doubled", pieces)
     with pytest.raises(UserError, match="rollout 1 has no `doubled`"):
-        check_batch(Batch(1, [first, replace(second, fields={})]), 128, SEQ_LEN)
+        check_rollouts(Shard.of(Batch(1, [first, replace(second, fields={})])), 128, SEQ_LEN)
     write_batch(tmp_path / "b", Batch(1, [first]))
     del FIELDS["routes"]
     with pytest.raises(UserError, match="no per-token field `routes`"):

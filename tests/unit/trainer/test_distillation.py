@@ -5,7 +5,6 @@ import re
 import shutil
 import tomllib
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -25,31 +24,32 @@ from prime_rl.models.teacher import check_teacher
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.trainer.frozen import FrozenModel, FrozenModels
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.heads import Draws, Head
+from prime_rl.trainer.heads import Head
 from prime_rl.trainer.packing import IDLE
 from prime_rl.trainer.policy import Logits
 from prime_rl.trainer.rl import train
+from prime_rl.trainer.tokens import SampledTokens
 from tests.distillation_cases import (
     END,
     OTHER_END,
     SERVER,
     TEACHERS,
     all_logits,
-    load_frozen,
     opd,
     plain_objective,
     save_teacher,
     save_with_other_end,
     scored_batch,
+    use_frozen,
 )
 from tests.trainer_cases import (
     LOSS_CASES,
     SEQ_LEN,
     assert_same_gradients,
+    gradients,
     make_batch,
-    make_policy,
     make_run,
+    make_trainer,
     metrics_of,
     plain_model,
 )
@@ -63,24 +63,14 @@ class Bench:
     def __init__(self, student, folder):
         self.teachers = {name: save_teacher(config, student, folder / name) for name, config in TEACHERS.items()}
         self.teacher, self.start = self.teachers["biased"], str(self.teachers["biased"])
-        self.model, self.policy = plain_model(student).double(), make_policy(student, TrainerConfig())
+        self.model, self.trainer = plain_model(student).double(), make_trainer(student, TrainerConfig())
         self.batches = {on: scored_batch(self.model, plain_model(self.teacher), on) for on in (True, False)}
-        source = ModelConfig(dtype="float32")
-        self.load = cache(
-            lambda name: FrozenModel(source.model_copy(update={"name": name}), 128, SEQ_LEN, self.policy.ranks)
-        )
+        self.policy, self.load = self.trainer.policy, self.trainer.frozen.load
 
     def train(self, batch, loss, algos, pack_tokens=2048, ends=()):
-        config, self.policy.pack_tokens = TrainerConfig(loss=loss), pack_tokens
-        local = {name: algo.teacher.name for name, algo in algos.items() if algo.teacher and not algo.teacher.served}
-        reference = self.load(self.start) if config.loss.needs_reference else None
-        frozen = FrozenModels(
-            algos, {source: self.load(name) for source, name in local.items()}, reference, dict.fromkeys(local, ends)
-        )
-        for master in self.policy.masters.values():
-            master.grad.zero_()
-        metrics = forward_backward(self.policy, batch, config, frozen=frozen)
-        return metrics, {name: master.grad.clone() for name, master in self.policy.masters.items()}
+        self.policy.pack_tokens = pack_tokens
+        use_frozen(self.trainer, self.start, algos, ends).zero_grad()
+        return self.trainer.forward_backward(batch, loss=loss), gradients(self.trainer)
 
     def assert_plain(self, batch, loss, algos, plain_loss=None, plain_algos=None, ends=()):
         self.model.zero_grad()
@@ -88,13 +78,13 @@ class Bench:
         total, expected = plain_objective(self.model, batch, plain, plain_algos or algos, self.start, ends)
         total.backward()
         for pack_tokens in (2048, 40):
-            metrics, gradients = self.train(batch, loss, algos, pack_tokens, ends)
-            assert_same_gradients(gradients, self.model, 2e-5)
+            metrics, found = self.train(batch, loss, algos, pack_tokens, ends)
+            assert_same_gradients(found, self.model, 2e-5)
             if plain_loss is None:
-                found = {
+                terms = {
                     name: value for name, value in metrics.items() if re.search("r_kl|e_kl|/mask/|^loss/mean", name)
                 }
-                assert found == pytest.approx(expected, abs=1e-5, rel=1e-5)
+                assert terms == pytest.approx(expected, abs=1e-5, rel=1e-5)
         return metrics
 
 
@@ -199,8 +189,9 @@ def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypat
 def test_the_logged_dense_kl_of_bfloat16_models_is_not_drowned_by_rounding():
     torch.manual_seed(0)
     states, weight = torch.randn(8, 64) * (1 + 1e-3 * torch.randn(2, 8, 64)), torch.randn(500, 64).bfloat16()
-    draws = Draws(torch.zeros(8), torch.zeros(8), torch.ones(8), None, {})
-    own, other = (Head(Logits(hidden.bfloat16(), weight, 1.0), draws) for hidden in states)
+    rollout = Rollout(np.zeros(9, np.int32), np.arange(9) > 0, np.zeros(8, np.float32), None, 1, 0, 0, 0, 0, "a")
+    tokens = SampledTokens([rollout], weight.device)
+    own, other = (Head(Logits(hidden.bfloat16(), weight, 1.0), tokens) for hidden in states)
     log_p, log_t = ((head.hidden.double() @ weight.double().T).log_softmax(1) for head in (own, other))
     exact = (log_p.exp() * (log_p - log_t)).sum().item()
     assert own.full_kl(other, "reverse", np.arange(8)).sum().item() == pytest.approx(exact, rel=0.02)
@@ -211,13 +202,13 @@ def test_only_the_teachers_top_ids_can_correct_a_student_that_is_sure_and_wrong(
     masks = SamplingMasks.from_lists([[6]], 128)
     batch = Batch(1, [Rollout(np.int32([5, 6]), np.array([False, True]), np.float32([0]), masks, 1, 0, 0, 0, 0, "a")])
     (best,) = all_logits(plain_model(bench.teacher), batch.rollouts[0]).argmax(1).tolist()
-    metrics, gradients = bench.train(batch, {}, {"a": opd(bench.teacher)})
+    metrics, found = bench.train(batch, {}, {"a": opd(bench.teacher)})
     assert metrics["teacher_kl/all/mean"] == 0 < metrics["teacher_kl/full_vocab/mean"]
-    assert not any(gradient.any() for gradient in gradients.values())
+    assert not any(gradient.any() for gradient in found.values())
 
-    metrics, gradients = bench.train(batch, {}, {"a": opd(bench.teacher, top_k=1)})
+    metrics, found = bench.train(batch, {}, {"a": opd(bench.teacher, top_k=1)})
     assert metrics["replay/ratio/mean"] == 1
-    stepped = {name: weight - 1e-3 * gradients[name] for name, weight in bench.model.named_parameters()}
+    stepped = {name: weight - 1e-3 * found[name] for name, weight in bench.model.named_parameters()}
     before, after = (
         torch.func.functional_call(bench.model, weights, torch.tensor([[5]])).logits[0, 0] for weights in ({}, stepped)
     )
@@ -346,12 +337,10 @@ def test_a_teacher_that_does_not_fit_is_refused_at_the_start(bench, tiny_model, 
 
 def test_a_model_with_two_roles_is_held_once_and_none_is_held_unless_it_is_used(bench):
     start, algos = ModelConfig(name=bench.start, dtype="bfloat16"), {"a": opd(f"{bench.start}/"), "b": GRPO}
-    frozen = load_frozen(bench.policy, start, LossConfig(reference_kl=1), algos)
-    assert frozen.teachers == {"a": frozen.reference}
-    assert {(weight.dtype, weight.requires_grad) for weight in frozen.reference.parameters()} == {
-        (torch.bfloat16, False)
-    }
-    assert not load_frozen(bench.policy, start, LossConfig(), {"a": opd("absent", base_url=SERVER)}).of("a")
+    frozen = FrozenModels(bench.policy, start, SEQ_LEN, algos)
+    assert frozen.teachers == {"a": (reference := frozen.load_reference())}
+    assert {(weight.dtype, weight.requires_grad) for weight in reference.parameters()} == {(torch.bfloat16, False)}
+    assert not FrozenModels(bench.policy, start, SEQ_LEN, {"a": opd("absent", base_url=SERVER)})._loaded
 
 
 def test_a_run_nears_its_teacher_and_after_a_resume_its_reference_is_still_the_start(bench, tiny_model, tmp_path):
@@ -376,12 +365,11 @@ def test_a_run_nears_its_teacher_and_after_a_resume_its_reference_is_still_the_s
 @pytest.mark.parametrize("keys", [{"top_k": 4}, {"top_k": 4, "base_url": SERVER}, {"kl_over": "vocabulary"}], ids=str)
 def test_a_gpu_gives_the_plain_terms(bench, tiny_model, keys):
     config = TrainerConfig(loss={"type": "reinforce", "score_centering": True, "reference_kl": 0.3})
-    policy, algos = make_policy(tiny_model, config, device="cuda"), {"a": opd(bench.teacher, **keys), "b": GRPO}
-    frozen = load_frozen(policy, ModelConfig(name=bench.start, dtype="float32"), config.loss, algos)
-    forward_backward(policy, bench.batches[True], config, frozen=frozen)
+    trainer, algos = make_trainer(tiny_model, config, device="cuda"), {"a": opd(bench.teacher, **keys), "b": GRPO}
+    use_frozen(trainer, bench.start, algos).forward_backward(bench.batches[True])
     bench.model.zero_grad()
     plain_objective(bench.model, bench.batches[True], config.loss, algos, bench.start)[0].backward()
-    assert_same_gradients({name: master.grad.cpu() for name, master in policy.masters.items()}, bench.model, 1e-3)
+    assert_same_gradients(gradients(trainer), bench.model, 1e-3)
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -15,15 +15,15 @@ from prime_rl.configs.trainer import LossConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch
+from prime_rl.rollouts.share import Shard
 from prime_rl.tiny_model import save_random_model
-from prime_rl.trainer.checks import check_batch
-from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.checks import check_rollouts
 from tests.trainer_cases import (
     SEQ_LEN,
     assert_same_gradients,
     assert_trains_as_plain,
     make_batch,
-    make_policy,
+    make_trainer,
     plain_loss,
     plain_model,
 )
@@ -59,7 +59,9 @@ def test_a_group_shares_a_pass_beyond_the_budget_unless_that_is_turned_off(tiny_
         replace(each, token_ids=np.pad(each.token_ids, (30, 0)), sampled=np.pad(each.sampled, (30, 0)))
         for each in batch.rollouts
     ]
-    forward_backward(make_policy(tiny_model, config), Batch(1, prompted), config, lambda: done.append(1))
+    trainer = make_trainer(tiny_model, config)
+    trainer.after_micro_batch = lambda: done.append(1)
+    trainer.forward_backward(prompted)
     assert len(done) == passes
 
 
@@ -78,14 +80,14 @@ def test_the_stored_batches_give_the_loss_and_gradients_of_the_release_that_wrot
     """Stored for each weight: its gradient's norm, and its product with the cosines of 0, 1, 2 and so on."""
     stored = Path(__file__).parents[2] / "stored"
     released = json.loads((stored / "v1_gradients.json").read_text())[str(step)]
-    policy = make_policy(stored / "v1/weights", CONFIG, seq_len=128)
-    metrics = forward_backward(policy, read_batch(stored / f"v1/rollouts/step_{step}.batch"), CONFIG)
+    trainer = make_trainer(stored / "v1/weights", CONFIG, seq_len=128)
+    metrics = trainer.forward_backward(read_batch(stored / f"v1/rollouts/step_{step}.batch"))
     assert {name: metrics[name] for name in released["metrics"]} == pytest.approx(
         released["metrics"], rel=1e-5, abs=1e-7
     )
-    assert policy.masters.keys() == released["gradients"].keys()
+    assert trainer.policy.masters.keys() == released["gradients"].keys()
     for name, (norm, product) in released["gradients"].items():
-        gradient = policy.masters[name].grad.flatten().double()
+        gradient = trainer.policy.masters[name].grad.flatten().double()
         found = gradient.norm().item(), (gradient @ torch.arange(len(gradient)).double().cos()).item()
         assert found == pytest.approx((norm, product), rel=0, abs=1e-5 * norm), name
 
@@ -124,21 +126,21 @@ def test_the_vocabulary_of_qwen3(qwen3_vocabulary, replay):
 @pytest.mark.parametrize("replay", [True, False])
 def test_a_pass_makes_nothing_as_large_as_the_tied_embedding(qwen3_vocabulary, replay):
     batch = make_batch(plain_model(qwen3_vocabulary), replay=replay, groups=1)
-    policy = make_policy(qwen3_vocabulary, CONFIG, "bfloat16")
+    trainer = make_trainer(qwen3_vocabulary, CONFIG, "bfloat16")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        forward_backward(policy, batch, CONFIG)
+        trainer.forward_backward(batch)
     largest = max(event.nbytes() for event in profile.kineto_results.events())
-    assert 0 < largest < policy.model.lm_head.weight.nbytes / 10
+    assert 0 < largest < trainer.policy.model.lm_head.weight.nbytes / 10
 
 
 GROWTH = """
 import sys, numpy, psutil
 from prime_rl.configs.trainer import TrainerConfig
-from tests.trainer_cases import Batch, forward_backward, make_batch, make_policy, plain_model
-policy = make_policy(sys.argv[1], TrainerConfig(), "bfloat16")
+from tests.trainer_cases import make_batch, make_trainer, plain_model
+trainer = make_trainer(sys.argv[1], TrainerConfig(), "bfloat16")
 rollouts, sizes = make_batch(plain_model(sys.argv[1]), group_size=32).rollouts, []
 for count in range(64, 4, -1):
-    forward_backward(policy, Batch(1, rollouts[:count]), TrainerConfig())
+    trainer.forward_backward(rollouts[:count])
     sizes.append(psutil.Process().memory_info().rss)
 print((sizes[-1] - sizes[8]) >> 20)
 """
@@ -161,8 +163,8 @@ def test_the_loss_drops_far_tokens_and_caps_the_ratio():
 
 
 def test_with_the_same_weights_the_ratio_is_one_with_replay_and_the_kept_mass_without(tiny_model):
-    batch, policy = make_batch(plain_model(tiny_model)), make_policy(tiny_model, CONFIG)
-    on, off = (forward_backward(policy, each, CONFIG) for each in (batch, changed(batch, masks=None)))
+    batch, trainer = make_batch(plain_model(tiny_model)), make_trainer(tiny_model, CONFIG)
+    on, off = (trainer.forward_backward(each) for each in (batch, changed(batch, masks=None)))
     assert on["replay/ratio/mean"] == on["replay/on_policy/ratio"] == pytest.approx(1, abs=1e-5)
     assert on["mismatch_kl/all/mean"] < 1e-9 and on["replay/abs_log_ratio/p99"] < 1e-4
     assert off["replay/ratio/mean"] == pytest.approx(on["replay/kept_mass/mean"], rel=1e-4)
@@ -173,23 +175,23 @@ def test_with_the_same_weights_the_ratio_is_one_with_replay_and_the_kept_mass_wi
 
 def test_a_wrong_temperature_shows_in_the_mismatch(tiny_model):
     batch = changed(make_batch(plain_model(tiny_model)), temperature=0.4)
-    assert forward_backward(make_policy(tiny_model, CONFIG), batch, CONFIG)["mismatch_kl/all/mean"] > 0.002
+    assert make_trainer(tiny_model, CONFIG).forward_backward(batch)["mismatch_kl/all/mean"] > 0.002
 
 
 def test_the_tail_of_the_mismatch_is_that_of_its_worst_tokens(tiny_model):
     batch, errors = make_batch(plain_model(tiny_model), groups=4, group_size=6), np.array([2.0, 1.0, 0.5])
     assert 100 < sum(len(rollout.logprobs) for rollout in batch.rollouts) < 200  # so one token is past the percentile
     batch.rollouts[0].logprobs[:3] -= errors
-    metrics = forward_backward(make_policy(tiny_model, CONFIG), batch, CONFIG)
+    metrics = make_trainer(tiny_model, CONFIG).forward_backward(batch)
     tail = [metrics["mismatch_kl/all/max"], metrics["mismatch_kl/all/p99"]]
     assert tail == pytest.approx((np.expm1(errors) - errors)[:2], rel=1e-4)
 
 
 def test_stale_tokens_are_reported_apart(tiny_model):
-    model, policy = plain_model(tiny_model), make_policy(tiny_model, CONFIG)
+    model, trainer = plain_model(tiny_model), make_trainer(tiny_model, CONFIG)
     fresh, stale = make_batch(model, 5), changed(make_batch(model, 5, noise=1.0, top_k=40), policy_version=2)
     both = replace(fresh, rollouts=fresh.rollouts + stale.rollouts)
-    fresh, stale, both = (forward_backward(policy, batch, CONFIG) for batch in (fresh, stale, both))
+    fresh, stale, both = (trainer.forward_backward(batch) for batch in (fresh, stale, both))
     assert both["replay/on_policy/mismatch_kl"] < 1e-9 < 0.1 < both["mismatch_kl/all/mean"]
     assert both["replay/kept_mass/staleness_0"] == pytest.approx(fresh["replay/kept_mass/mean"], rel=1e-4)
     assert both["replay/kept_mass/staleness_2"] == pytest.approx(stale["replay/kept_mass/mean"], rel=1e-4)
@@ -203,9 +205,9 @@ def rollout_of(ids=(5, 6), mask=(6, 7), vocab_size=128, temperature=1.0):
 
 
 def test_single_id_masks_give_no_gradient(tiny_model):
-    policy = make_policy(tiny_model, CONFIG)
-    assert forward_backward(policy, Batch(1, [rollout_of(mask=[6])]), CONFIG)["replay/ratio/mean"] == 1
-    assert not any(master.grad.any() for master in policy.masters.values())
+    trainer = make_trainer(tiny_model, CONFIG)
+    assert trainer.forward_backward(Batch(1, [rollout_of(mask=[6])]))["replay/ratio/mean"] == 1
+    assert not any(master.grad.any() for master in trainer.policy.masters.values())
 
 
 @pytest.mark.parametrize(
@@ -221,4 +223,4 @@ def test_single_id_masks_give_no_gradient(tiny_model):
 )
 def test_a_rollout_that_cannot_be_replayed_is_named(fault, message):
     with pytest.raises(UserError, match=f"batch 3: rollout 1 .*{message}"):
-        check_batch(Batch(3, [rollout_of(), rollout_of(**fault)]), 128, SEQ_LEN)
+        check_rollouts(Shard.of(Batch(3, [rollout_of(), rollout_of(**fault)])), 128, SEQ_LEN)

@@ -10,7 +10,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
@@ -22,22 +21,20 @@ from prime_rl.trainer import probe
 from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.checkpoint import read_weights
 from prime_rl.trainer.export import peft_names, save_model
-from prime_rl.trainer.frozen import FrozenBase, FrozenModels
-from prime_rl.trainer.gradient import forward_backward
+from prime_rl.trainer.frozen import FrozenBase
 from prime_rl.trainer.loading import load_frozen
-from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.replay import full_kl, full_scores, mask_logprobs, replay_logprobs, sparse
 from prime_rl.trainer.restoring import broadcast_checkpoints, export_adapter, export_checkpoint
 from prime_rl.trainer.rl import train
-from prime_rl.trainer.sft import fine_tune
 from prime_rl.transport.weights import AdapterChecksums
 from tests.distillation_cases import opd, plain_objective
-from tests.lora_cases import LORA, gradients, lora_policy, merged_model
+from tests.lora_cases import LORA, lora_policy, lora_trainer, merged_model
 from tests.published_models import MODELS, publish
+from tests.sft_cases import fine_tune
 from tests.trainer_cases import (
-    SEQ_LEN,
     assert_same_gradients,
     chat,
+    gradients,
     make_batch,
     make_policy,
     make_run,
@@ -58,13 +55,14 @@ def settings(**lora):
 
 
 def assert_trains_as_merged(folder, config=CONFIG, dtype="float32", lora=LORA, tolerance=1e-4, replay=True, **options):
-    policy = lora_policy(folder, config, dtype, lora=lora, **options)
+    trainer = lora_trainer(folder, config, dtype, lora=lora, **options)
+    policy = trainer.policy
     model, leaves = merged_model(folder, policy.masters, lora)
     batch = make_batch(model, group_size=2, replay=replay)
-    metrics = forward_backward(policy, batch, config)
+    metrics = trainer.forward_backward(batch)
     (loss := plain_loss(model, batch, config.loss)).backward()
     assert metrics["loss/mean"] == pytest.approx(loss.item(), abs=tolerance)
-    assert_same_gradients(gradients(policy), leaves, tolerance, dtype)
+    assert_same_gradients(gradients(trainer), leaves, tolerance, dtype)
     assert all(weight.grad is None for name, weight in policy.model.named_parameters() if ".lora_" not in name)
     return policy
 
@@ -128,9 +126,10 @@ def test_a_base_in_bfloat16_is_probed_as_finely_as_in_float32(tmp_path, monkeypa
 
 
 def test_only_the_adapter_has_masters_and_optimiser_state(tiny_model):
-    policy = lora_policy(tiny_model, CONFIG, "bfloat16")
+    trainer = lora_trainer(tiny_model, CONFIG, "bfloat16")
+    policy = trainer.policy
     assert {weight.dtype for weight in policy.model.parameters()} == {torch.bfloat16}
-    assert len(policy.masters) == len(Optimizer(policy, CONFIG, 1).adamw.state) == 3 * 7 * 2
+    assert len(policy.masters) == len(trainer.optimizer.rules["adamw"].state) == 3 * 7 * 2
     assert all(".lora_" in name and master.dtype == torch.float32 for name, master in policy.masters.items())
 
 
@@ -166,16 +165,16 @@ def test_a_frozen_sparse_head_runs_no_kernel_for_its_weight(monkeypatch):
 @pytest.mark.parametrize("over", ["mask", "vocabulary"])
 def test_the_base_is_the_reference_and_a_teacher_with_no_copy(tiny_model, over):
     config = TrainerConfig(loss={"reference_kl": 0.5, "reference_kl_over": over}, activation_checkpointing=True)
-    policy, algos = lora_policy(tiny_model, config), {"test": opd(tiny_model, kl="forward")}
-    start = ModelConfig(name=str(tiny_model), dtype="float32")
-    frozen = FrozenModels.load(start, config.loss, algos, 128, SEQ_LEN, policy.ranks, policy)
-    assert isinstance(frozen.reference, FrozenBase) and frozen.teachers["test"] is frozen.reference
-    model, leaves = merged_model(tiny_model, policy.masters)
+    algos = {"test": opd(tiny_model, kl="forward")}
+    trainer = lora_trainer(tiny_model, config, algos=algos)
+    reference = trainer.frozen.load_reference()
+    assert isinstance(reference, FrozenBase) and trainer.frozen.teachers["test"] is reference
+    model, leaves = merged_model(tiny_model, trainer.policy.masters)
     batch = make_batch(model, group_size=2)
-    metrics = forward_backward(policy, batch, config, frozen=frozen)
+    metrics = trainer.forward_backward(batch)
     total, expected = plain_objective(model, batch, config.loss, algos, str(tiny_model))
     total.backward()
-    assert_same_gradients(gradients(policy), leaves)
+    assert_same_gradients(gradients(trainer), leaves)
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-5)
     assert metrics["reference_kl/all/mean"] > 1e-4
 
@@ -331,18 +330,10 @@ def test_a_merged_export_is_rounded_once(trained, tmp_path):
 
 def test_sft_trains_an_adapter_and_dropout_acts_on_it_alone(tiny_model, tmp_path):
     def losses(dropout):
-        found = []
-        fine_tune(
-            FineTuneConfig(max_steps=4, batch_size=2, optim={"lr": 1e-2}, activation_checkpointing=True),
-            ModelConfig(name=str(tiny_model), dtype="float32"),
-            cycle([chat("abc", "cba"), chat("hello", "olleh")]),
-            tmp_path / str(dropout),
-            seq_len=SEQ_LEN,
-            seed=0,
-            on_step=lambda _, row: found.append(row["loss/mean"]),
-            lora=LoRAConfig(dropout=dropout),
-        )
-        return found
+        chats, model = cycle([chat("abc", "cba"), chat("hello", "olleh")]), {"lora": {"dropout": dropout}}
+        settings = {"max_steps": 4, "batch_size": 2, "optim": {"lr": 1e-2}, "activation_checkpointing": True}
+        rows = fine_tune(tiny_model, tmp_path / str(dropout), chats, model=model, **settings)
+        return [row["loss/mean"] for row in rows]
 
     plain, dropped = losses(0), losses(0.5)
     assert plain[-1] < plain[0] - 0.5 and len(load_file(tmp_path / "0" / ADAPTER)) == 42

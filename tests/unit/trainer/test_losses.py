@@ -7,13 +7,13 @@ from prime_rl.algorithm.losses import built_in, token_losses
 from prime_rl.algorithm.sequences import Sequences
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.trainer.gradient import forward_backward
 from tests.trainer_cases import (
     CUSTOM,
     LOSS_CASES,
     assert_same_gradients,
+    gradients,
     make_episodes,
-    make_policy,
+    make_trainer,
     plain_loss,
     plain_model,
     plain_scores,
@@ -28,8 +28,8 @@ def model(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def policy(tiny_model):
-    return make_policy(tiny_model, TrainerConfig())
+def trainer(tiny_model):
+    return make_trainer(tiny_model, TrainerConfig())
 
 
 @pytest.fixture(scope="module")
@@ -37,50 +37,50 @@ def batches(model):
     return {replay: make_episodes(model, replay=replay) for replay in (True, False)}
 
 
-def train(policy, batch, loss, pack_tokens=2048):
+def train(trainer, batch, loss, pack_tokens=2048):
     """The metrics, the gradients, and whether each pass kept its activations."""
-    policy.pack_tokens, policy.pack_stretch, passes = pack_tokens, 1, []
-    for master in policy.masters.values():
-        master.grad.zero_()
+    policy, passes = trainer.policy, []
+    policy.pack_tokens, policy.pack_stretch = pack_tokens, 1
+    trainer.zero_grad()
     with policy.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled())):
-        metrics = forward_backward(policy, batch, TrainerConfig(loss=loss))
-    return metrics, {name: master.grad.clone() for name, master in policy.masters.items()}, passes
+        metrics = trainer.forward_backward(batch, loss=loss)
+    return metrics, gradients(trainer), passes
 
 
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.parametrize("case", LOSS_CASES)
-def test_each_loss_is_its_plain_formula_however_episodes_are_packed(case, replay, model, policy, batches):
+def test_each_loss_is_its_plain_formula_however_episodes_are_packed(case, replay, model, trainer, batches):
     model.zero_grad()
     loss = plain_loss(model, batches[replay], TrainerConfig(loss=LOSS_CASES[case]).loss)
     loss.backward()
-    results = [train(policy, batches[replay], LOSS_CASES[case], pack_tokens) for pack_tokens in (2048, 40, 1)]
-    for metrics, gradients, _ in results:
+    results = [train(trainer, batches[replay], LOSS_CASES[case], pack_tokens) for pack_tokens in (2048, 40, 1)]
+    for metrics, found, _ in results:
         assert metrics["loss/mean"] == pytest.approx(loss.item(), abs=1e-5)
         assert metrics == pytest.approx(results[0][0], abs=1e-5)
-        assert_same_gradients(gradients, model)
+        assert_same_gradients(found, model)
         assert case not in DROPPING or 0 < metrics["is_masked/mean"] < 1
 
 
-def test_an_episode_is_not_the_sum_of_its_rollouts(policy, batches):
+def test_an_episode_is_not_the_sum_of_its_rollouts(trainer, batches):
     apart = replace(batches[True], rollouts=[replace(rollout, episode=None) for rollout in batches[True].rollouts])
     for case in ("gspo", "dropped sequences", "ppo by sequence", "custom"):
-        whole, parts = (train(policy, batch, LOSS_CASES[case])[0]["loss/mean"] for batch in (batches[True], apart))
+        whole, parts = (train(trainer, batch, LOSS_CASES[case])[0]["loss/mean"] for batch in (batches[True], apart))
         assert abs(whole - parts) > 1e-3, case
 
 
-def test_only_split_episodes_under_a_rule_for_sequences_cost_a_further_pass(policy, batches):
+def test_only_split_episodes_under_a_rule_for_sequences_cost_a_further_pass(trainer, batches):
     for case in ("ipo", "ppo by sequence", "entropy alone"):
-        assert train(policy, batches[True], LOSS_CASES[case], 1)[2] == [True] * 9
-    assert train(policy, batches[True], LOSS_CASES["gspo"])[2] == [True]
-    assert train(policy, batches[True], LOSS_CASES["gspo"], 1)[2] == [False] * 5 + [True] * 9
+        assert train(trainer, batches[True], LOSS_CASES[case], 1)[2] == [True] * 9
+    assert train(trainer, batches[True], LOSS_CASES["gspo"])[2] == [True]
+    assert train(trainer, batches[True], LOSS_CASES["gspo"], 1)[2] == [False] * 5 + [True] * 9
 
 
-def test_a_custom_loss_is_called_once_an_episode_and_its_metrics_are_means(model, policy, batches):
+def test_a_custom_loss_is_called_once_an_episode_and_its_metrics_are_means(model, trainer, batches):
     rollouts = batches[True].rollouts
     ratios = [plain_scores(model, rollout)[0].detach() - torch.tensor(rollout.logprobs) for rollout in rollouts]
     episodes = [torch.cat([ratios[at] for at in each]) for each in ([0, 4, 7], [1, 6], [2], [3], [5], [8])]
     weights = torch.cat([episode.cumsum(0).sigmoid() for episode in episodes])
-    metrics = train(policy, batches[True], CUSTOM, 1)[0]
+    metrics = train(trainer, batches[True], CUSTOM, 1)[0]
     assert metrics["loss/length"] == pytest.approx(len(weights) / 6)
     assert metrics["loss/weight"] == pytest.approx(weights.mean().item(), abs=1e-5)
     assert metrics["loss/long"] == 1

@@ -3,19 +3,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.trainer import probe
 from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.checkpoint import save_checkpoint
-from prime_rl.trainer.export import save_model
-from prime_rl.trainer.gradient import forward_backward
-from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.restoring import export_checkpoint
 from tests.published_models import HEAD, MODELS, publish
-from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_run, plain_model
+from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_trainer, plain_model
 
 CONFIG = TrainerConfig()
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 1}
@@ -64,13 +58,14 @@ def test_an_architecture_trains_as_plain_and_is_broadcast_as_stored(case, tmp_pa
 @pytest.mark.parametrize("name", MODELS)
 def test_a_published_models_export_and_broadcast_load_as_the_trained_model(name, tmp_path):
     folder, config = publish(name, tmp_path / "model"), TrainerConfig(optim={"lr": 1e-2})
-    policy = make_policy(folder, config)
-    forward_backward(policy, make_batch(plain_model(folder), group_size=2), config)
-    (optimizer := Optimizer(policy, config, max_steps=1)).step(1, loss=0.0)
-    broadcast(policy, tmp_path / "broadcast")
-    save_model(policy, load_tokenizer(ModelConfig(name=str(folder))), tmp_path / "export")
-    save_checkpoint(optimizer, run := make_run(tmp_path / "run", folder, [], max_steps=1), 1, {})
-    export_checkpoint(run.folder.checkpoint(1), ModelConfig(name=str(folder), dtype="float32"), tmp_path / "restored")
+    trainer = make_trainer(folder, config)
+    trainer.forward_backward(make_batch(plain_model(folder), group_size=2))
+    trainer.optim_step()
+    trainer.save_weights(tmp_path / "broadcast")
+    trainer.save_model(tmp_path / "export")
+    trainer.save_state(tmp_path / "state")
+    export_checkpoint(tmp_path / "state/checkpoint", trainer.source, tmp_path / "restored")
+    policy = trainer.policy
     for saved in ("broadcast", "export", "restored"):
         torch.testing.assert_close(
             dict(plain_model(tmp_path / saved).named_parameters()), policy.masters, atol=0, rtol=0
@@ -92,8 +87,10 @@ def test_a_model_is_not_packed_if_its_window_reaches_no_layer(tmp_path):
 
 def test_a_model_that_keeps_its_own_attention_does_not_get_cudnns(tmp_path):
     torch.backends.cuda.enable_cudnn_sdp(True)  # as it is until vLLM is imported
-    assert not make_policy(save(tmp_path, *ONE_AT_A_TIME["hybrid"]), CONFIG).pack_tokens
-    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    trainer, seen = make_trainer(save(tmp_path, *ONE_AT_A_TIME["hybrid"]), CONFIG), set()
+    trainer.policy.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    trainer.forward_backward(make_batch(plain_model(tmp_path), groups=1))
+    assert not trainer.policy.pack_tokens and seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_soft_capped_head_is_refused_by_name(tmp_path):

@@ -16,7 +16,6 @@ from tests.lora_cases import LORA
 from tests.optimizer_cases import DECAY, LR, OPTIMIZERS, gradients, make_optimizer, take_step, tensors_of
 from tests.routing_cases import save_experts
 from tests.sft_cases import SMALL_MODEL
-from tests.trainer_cases import make_run
 
 
 class SignSGD(torch.optim.SGD):
@@ -68,8 +67,8 @@ def assert_steps_as_torch(kind, optimizer):
 def test_an_optimiser_steps_as_torchs_own_and_goes_on_exactly_from_a_checkpoint(kind, lora, tmp_path):
     optimizer, resumed = (make_optimizer(SMALL_MODEL, OPTIMIZERS[kind], lora) for _ in range(2))
     assert_steps_as_torch(kind, optimizer)
-    save_checkpoint(optimizer, run := make_run(tmp_path, SMALL_MODEL), 3, {})
-    load_checkpoint(resumed, run.folder.checkpoint(3))
+    save_checkpoint(optimizer, tmp_path / "saved")
+    load_checkpoint(resumed, tmp_path / "saved")
     for each in (optimizer, resumed):
         take_step(each, 4)
     torch.testing.assert_close(tensors_of(resumed), tensors_of(optimizer), rtol=0, atol=0)
@@ -82,11 +81,11 @@ def test_muon_takes_each_matrix_of_each_expert_alone(tmp_path):
 @pytest.mark.parametrize("kind", ["muon", "sgd", "sign_sgd"])
 def test_another_optimisers_checkpoint_is_refused_unless_its_state_is_skipped(kind, tmp_path):
     take_step(adamw := make_optimizer(SMALL_MODEL, {}), 1)
-    save_checkpoint(adamw, run := make_run(tmp_path, SMALL_MODEL), 1, {})
+    save_checkpoint(adamw, tmp_path / "saved")
     other = make_optimizer(SMALL_MODEL, OPTIMIZERS[kind])
     with pytest.raises(UserError, match=r"another optimiser.*skip-optimizer"):
-        load_checkpoint(other, run.folder.checkpoint(1))
-    load_checkpoint(other, run.folder.checkpoint(1), CheckpointConfig(skip_optimizer=True))
+        load_checkpoint(other, tmp_path / "saved")
+    load_checkpoint(other, tmp_path / "saved", CheckpointConfig(skip_optimizer=True))
     torch.testing.assert_close(other.policy.masters, adamw.policy.masters, rtol=0, atol=0)
     assert not any(moment.any() for _, state in tensors_of(other).values() for moment in state.values())
 

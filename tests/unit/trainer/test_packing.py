@@ -8,8 +8,8 @@ from tests.trainer_cases import group_of, random_sequences
 DEFAULTS = TrainerConfig()
 
 
-def default_sizes(sequences, rank=0, world_size=1):
-    packs = pack_sequences(sequences, DEFAULTS.micro_batch_tokens, rank, world_size, None, DEFAULTS.micro_batch_stretch)
+def default_sizes(sequences):
+    packs = pack_sequences(sequences, DEFAULTS.micro_batch_tokens, None, DEFAULTS.micro_batch_stretch)
     return [len(pack.token_ids) for pack in packs]
 
 
@@ -17,10 +17,8 @@ def default_sizes(sequences, rank=0, world_size=1):
 @pytest.mark.parametrize("seed", range(40))
 def test_each_sequence_is_in_one_pack_and_each_prefix_in_it_once(seed, stretch):
     rng = np.random.default_rng(seed)
-    sequences, limit, world_size = random_sequences(rng, rng.integers(1, 40)), seed * 4, seed % 3 + 1
-    shares = [pack_sequences(sequences, limit, rank, world_size, stretch=stretch) for rank in range(world_size)]
-    packs = [pack for share in shares for pack in share if pack.members]
-    assert len({len(share) for share in shares}) == 1
+    sequences, limit = random_sequences(rng, rng.integers(1, 40)), seed * 4
+    packs = pack_sequences(sequences, limit, stretch=stretch)
     assert sorted(member for pack in packs for member in pack.members) == [i for i, s in enumerate(sequences) if len(s)]
     for pack in packs:
         held = {tuple(sequences[member]) for member in pack.members}
@@ -49,18 +47,16 @@ def test_a_prefix_is_shared_exactly_as_far_as_its_routes_agree(seed):
         assert at_nodes[path].tolist() == routes[member][: len(path)].tolist()
 
 
-@pytest.mark.parametrize("limit", [700, 100_000])
-def test_ranks_get_about_as_many_tokens(limit):
+def test_packs_get_about_as_many_tokens():
     rng = np.random.default_rng(0)
     sequences = [rng.integers(0, 50_000, rng.integers(10, 60)) for _ in range(200)]
-    loads = [sum(len(pack.token_ids) for pack in pack_sequences(sequences, limit, rank, 4)) for rank in range(4)]
-    assert max(loads) < 1.05 * np.mean(loads)
+    sizes = [len(pack.token_ids) for pack in pack_sequences(sequences, 2048)]
+    assert len(sizes) == 4 and max(sizes) < 1.05 * np.mean(sizes)
 
 
 def test_a_prompt_that_is_longer_than_the_budget_is_computed_once_for_its_group():
     assert default_sizes(group_of(6000, [700] * 12)) == [6000 + 12 * 700]
     assert default_sizes(group_of(6000, [700] * 24)) == [6000 + 12 * 700] * 2
-    assert [default_sizes(group_of(6000, [700] * 12), rank, 2) for rank in (0, 1)] == [[6000 + 6 * 700]] * 2
 
 
 def test_sequences_that_share_little_keep_to_the_budget():

@@ -11,11 +11,11 @@ from prime_rl.errors import UserError
 from prime_rl.launcher import rl
 from prime_rl.models.folder import has_experts
 from prime_rl.rollouts.batch import read_batch, write_batch
-from prime_rl.trainer.gradient import forward_backward
+from prime_rl.rollouts.share import Shard
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.routing_probe import check_routers
-from tests.distillation_cases import all_logits, load_frozen, plain_kl
-from tests.lora_cases import gradients, lora_policy, merged_model
+from tests.distillation_cases import all_logits, plain_kl
+from tests.lora_cases import lora_trainer, merged_model
 from tests.routing_cases import (
     EXPERTS,
     FAMILIES,
@@ -28,7 +28,15 @@ from tests.routing_cases import (
     routing_config,
     save_experts,
 )
-from tests.trainer_cases import LOSS_CASES, assert_same_gradients, make_policy, plain_loss, plain_model
+from tests.trainer_cases import (
+    LOSS_CASES,
+    assert_same_gradients,
+    gradients,
+    make_policy,
+    make_trainer,
+    plain_loss,
+    plain_model,
+)
 
 CONFIG = routing_config()
 MISMATCH_KL, OVERRULED = "mismatch_kl/all/mean", "routing/mismatch_fraction"
@@ -51,12 +59,14 @@ def batch(folder):
 
 
 def assert_follows(folder, batch, config):
-    policy, plain = make_policy(folder, config), Following(folder, batch)
-    metrics = forward_backward(policy, batch, config)
+    trainer, plain = make_trainer(folder, config), Following(folder, batch)
+    metrics = trainer.forward_backward(batch)
     (loss := plain_loss(plain, batch, config.loss)).backward()
     assert metrics["loss/mean"] == pytest.approx(loss.item(), abs=1e-5)
-    assert_same_gradients({name: master.grad for name, master in policy.masters.items()}, plain.model)
-    routers = [master for name, master in policy.masters.items() if name.endswith((".gate.weight", ".router.weight"))]
+    assert_same_gradients(gradients(trainer), plain.model)
+    routers = [
+        master for name, master in trainer.policy.masters.items() if name.endswith((".gate.weight", ".router.weight"))
+    ]
     assert routers and all(router.grad.abs().sum(1).all() for router in routers)
     assert 0.5 < metrics[OVERRULED] == pytest.approx(np.mean(plain.overruled)) and metrics[OVERRULED] < 1
     return metrics
@@ -88,8 +98,15 @@ def test_the_trainer_follows_routes_that_it_would_not_have_chosen(kind, tmp_path
 
 def test_without_replay_the_trainer_chooses_its_own(folder):
     config = routing_config(enable_router_replay=False)
-    metrics = forward_backward(make_policy(folder, config), routed_batch(folder, noise=0), config)
+    metrics = make_trainer(folder, config).forward_backward(routed_batch(folder, noise=0))
     assert metrics[MISMATCH_KL] > 1e-3 and OVERRULED not in metrics
+
+
+def test_unless_it_is_set_a_trainer_replays_the_routes_that_rollouts_have(folder):
+    trainer, batch = make_trainer(folder, routing_config(enable_router_replay=None)), routed_batch(folder, noise=0)
+    assert trainer.forward_backward(batch)[MISMATCH_KL] < 1e-10
+    assert trainer.forward(batch)[0].tolist() == pytest.approx(batch.rollouts[0].logprobs.tolist(), abs=1e-5)
+    assert trainer.forward_backward([replace(each, fields={}) for each in batch.rollouts])[MISMATCH_KL] > 1e-3
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -103,44 +120,43 @@ def test_routes_hold_in_every_pass(folder, batch, loss, tokens, recompute):
 def test_routes_in_another_order_are_shared_and_other_routes_are_not(folder, batch):
     inputs = [rollout.token_ids[:-1] for rollout in batch.rollouts]
     sent = [rollout.fields["routed_experts"] for rollout in batch.rollouts]
-    read = make_policy(folder, CONFIG).routers.read(batch)
+    read = make_policy(folder, CONFIG).routers.read(Shard.of(batch))
     blind, as_sets, as_sent = (len(pack_sequences(inputs, 2048, routes=r)[0].token_ids) for r in (None, read, sent))
     assert blind < as_sets < as_sent
 
 
 def test_an_adapter_is_trained_along_the_routes(folder, batch):
     config = routing_config(loss=LOSS_CASES["gspo"], activation_checkpointing=True)
-    policy = lora_policy(folder, config)
-    metrics = forward_backward(policy, batch, config)
-    merged, leaves = merged_model(folder, policy.masters)
+    trainer = lora_trainer(folder, config)
+    metrics = trainer.forward_backward(batch)
+    merged, leaves = merged_model(folder, trainer.policy.masters)
     plain_loss(Following(folder, batch, merged), batch, config.loss).backward()
-    assert_same_gradients(gradients(policy), leaves)
-    rounded = forward_backward(lora_policy(folder, config, "bfloat16"), batch, config)
+    assert_same_gradients(gradients(trainer), leaves)
+    rounded = lora_trainer(folder, config, "bfloat16").forward_backward(batch)
     assert rounded[MISMATCH_KL] == pytest.approx(metrics[MISMATCH_KL], rel=0.05)
 
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_reference_chooses_its_own_routes(folder, batch, lora):
     config = routing_config(loss={"reference_kl": 0.5}, micro_batch_tokens=2048, activation_checkpointing=True)
-    policy = (lora_policy if lora else make_policy)(folder, config)
+    trainer = (lora_trainer if lora else make_trainer)(folder, config)
     own, following = (
         plain_model(folder),
-        Following(folder, batch, merged_model(folder, policy.masters)[0] if lora else None),
+        Following(folder, batch, merged_model(folder, trainer.policy.masters)[0] if lora else None),
     )
-    frozen = load_frozen(policy, ModelConfig(name=str(folder), dtype="float32"), config.loss, {})
     expected = []
     for rollout in batch.rollouts:
         logits = (all_logits(model, rollout).detach() / rollout.temperature for model in (following, own))
         rows = zip(*logits, rollout.masks.to_lists(), strict=True)
         expected += [plain_kl(*row, None, None, "mask") for row in rows]
-    metrics = forward_backward(policy, batch, config, frozen=frozen)
+    metrics = trainer.forward_backward(batch)
     assert 1e-3 < metrics["reference_kl/all/mean"] == pytest.approx(np.mean(expected), rel=1e-4)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda routes: None, "has no `routed_experts`; it was sampled without"),
+        (lambda routes: None, "has no `routed_experts`; sample it with"),
         (lambda routes: routes[:, :2], r"shape \[2, 2\] for each token, and the model needs ids for 3 layers of 2"),
         (lambda routes: routes[..., :1], r"shape \[3, 1\]"),
         (lambda routes: routes[:, 0], r"shape \[2\]"),
@@ -153,10 +169,10 @@ def test_a_reference_chooses_its_own_routes(folder, batch, lora):
 )
 def test_a_missing_or_misaligned_route_is_an_error(folder, batch, change, message, tmp_path):
     write_batch(tmp_path / "stored", with_routes(batch, change))
-    policy = make_policy(folder, CONFIG)
+    trainer = make_trainer(folder, CONFIG)
     with pytest.raises(UserError, match=f"batch 1: rollout 4 .*{message}"):
-        forward_backward(policy, read_batch(tmp_path / "stored"), CONFIG)
-    assert not any(master.grad.any() for master in policy.masters.values())
+        trainer.forward_backward(read_batch(tmp_path / "stored"))
+    assert not any(master.grad.any() for master in trainer.policy.masters.values())
 
 
 def test_routes_need_a_row_for_each_input_token_and_none_for_a_dense_layer(folder, batch):

@@ -8,24 +8,20 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer
 
 from prime_rl.configs.renderer import RendererConfig
-from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.trainer.sft import fine_tune
 from tests.chat_cases import GEMMA_TEMPLATE, examples_of, hub_copy, with_tokens
 from tests.conftest import SMOLLM2
+from tests.sft_cases import fine_tune
 from tests.trainer_cases import chat, plain_model
 
 CHATS = [chat("abc", "cba"), chat("abd", "dba", "xy", "yx")]
 
 
-def run(folder, output, conversations, dtype="float32", seq_len=32, **settings):
-    rows = []
-    config, model = FineTuneConfig(**{"batch_size": 2, **settings}), ModelConfig(name=str(folder), dtype=dtype)
-    fine_tune(config, model, conversations, output, seq_len=seq_len, seed=0, on_step=lambda _, row: rows.append(row))
-    return rows
+def run(*arguments, **settings):
+    return fine_tune(*arguments, **{"batch_size": 2, **settings})
 
 
 def test_the_loss_is_the_cross_entropy_of_the_assistants_tokens(tiny_model, tmp_path):

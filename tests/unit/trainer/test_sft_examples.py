@@ -8,14 +8,14 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from prime_rl.configs.renderer import RendererConfig
-from prime_rl.configs.sft import DemonstrationsConfig, FineTuneConfig, LossMaskConfig
+from prime_rl.configs.sft import DemonstrationsConfig, LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.trainer.conversations import Turns
 from prime_rl.trainer.examples import ExampleStream, fake_examples
-from prime_rl.trainer.sft import fine_tune
 from tests.conftest import SMOLLM2
+from tests.sft_cases import fine_tune
 from tests.trainer_cases import chat, plain_model
 
 
@@ -34,10 +34,7 @@ def learned(tokenizer, examples):
 
 
 def first_step(model, tmp_path, conversations, **data):
-    rows, model = [], ModelConfig(name=str(model), dtype="float32")
-    options = {"seq_len": 2048, "seed": 0, "on_step": lambda _, row: rows.append(row)}
-    fine_tune(FineTuneConfig(max_steps=1, data=data), model, iter(conversations), tmp_path / "out", **options)
-    return rows[0]
+    return fine_tune(model, tmp_path / "out", iter(conversations), seq_len=2048, max_steps=1, data=data)[0]
 
 
 @pytest.mark.parametrize(

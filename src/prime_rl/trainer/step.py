@@ -1,0 +1,266 @@
+"""From a batch to its gradient, from top to bottom: pack, run the models, score, take the loss, back-propagate.
+
+The loss is differentiated by its inputs first, apart from the model. A micro-batch then needs only the gradient by its
+own tokens' inputs, even where the loss ties them to tokens of other micro-batches.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prime_rl.algorithm.losses import built_in, token_losses
+from prime_rl.algorithm.sequences import Sequences
+from prime_rl.configs.distillation import KLTerm
+from prime_rl.configs.loss import LossConfig
+from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis, LossInput, Model
+from prime_rl.custom.loss import CustomLoss
+from prime_rl.rollouts.share import Shard
+from prime_rl.trainer.frozen import Frozen, FrozenModels
+from prime_rl.trainer.heads import AnyHead, Head, MergedEndsHead, ServedHead, kl_term
+from prime_rl.trainer.metrics import StepMetrics
+from prime_rl.trainer.packing import IDLE, Indices, Pack, Routes, pack_sequences
+from prime_rl.trainer.policy import Logits, Policy
+from prime_rl.trainer.tokens import SampledTokens
+
+Members = list[int]  # rollouts, by their places in this rank's shard
+Tensors = dict[str, Tensor]  # the loss's inputs, or its gradients by them, under their names in `Sequences`
+PartLogits = dict[int, Logits]  # of each set of like rollouts, by its first member
+KL_TERMS = "kl_terms"  # the sum of the weighted KLs, which the step adds to what the heads give
+DECLARED = LOSS_INPUTS | {KL_TERMS: LossInput(Model.POLICY, KL_TERMS, has_gradient=True)}
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What each model says about the sampled tokens of some like rollouts."""
+
+    tokens: SampledTokens
+    policy: Head
+    others: dict[Model, AnyHead]
+    kl_terms: dict[Model, KLTerm]
+
+
+class Step:
+    """One rank's work on its shard of a batch. All ranks must call each public method together."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        frozen: FrozenModels,
+        batch: Shard,
+        routes: list[np.ndarray] | None,
+        loss: LossConfig,
+        custom: CustomLoss | None = None,
+        measured_tokens: int = 0,
+    ) -> None:
+        self.policy, self.frozen, self.batch, self.routes = policy, frozen, batch, routes
+        self.loss, self.inputs, self.custom = loss, loss.inputs, custom
+        self.ranks, self.metrics = policy.ranks, StepMetrics()
+        self.reference = frozen.load_reference() if loss.needs_reference else None
+        self.replay, self.episodes, self.measured = batch.replay, batch.episodes(), batch.draw_tokens(measured_tokens)
+        self.episode_lengths = np.bincount(self.episodes, [len(rollout.logprobs) for rollout in batch.rollouts])
+        self.total_tokens, self.total_episodes = batch.total_sampled_tokens, batch.total_episodes
+        # A token is scored at the one before it, and nothing from the last sampled token on is read.
+        ends = [np.flatnonzero(rollout.sampled).max(initial=0) for rollout in batch.rollouts]
+        self.token_ids = [rollout.token_ids[:end] for rollout, end in zip(batch.rollouts, ends, strict=True)]
+        self.predicts = [rollout.sampled[1 : end + 1] for rollout, end in zip(batch.rollouts, ends, strict=True)]
+        self.teachers = [frozen.teachers.get(rollout.source) for rollout in batch.rollouts]
+        models = [*(frozen.teachers.get(rollout.source) for rollout in batch.whole), self.reference]
+        self.frozen_models = [model for model in dict.fromkeys(models) if model is not None]  # the same on every rank
+        self.cached_gradients: dict[int, Tensors] = {}  # of the rollouts whose episode no one micro-batch holds
+
+    def forward_backward(self, weight: float, after_micro_batch: Callable[[], None]) -> dict[str, float]:
+        """Add `weight` times the gradient of the batch's loss to the master weights, and return the metrics."""
+        packs = self._pack(self.token_ids)
+        if self.loss.needs_whole_sequences:
+            self._cache_gradients_of_split_episodes(packs, after_micro_batch)
+        for pack in packs:
+            surrogate, parts = self._run_models(pack, self.metrics)
+            with self._agreeing():
+                for members, heads in parts:
+                    inputs = self._loss_inputs(members, heads, self.metrics)
+                    if members[0] in self.cached_gradients:
+                        gradients = _joined([self.cached_gradients[member] for member in members])
+                    else:
+                        gradients = self._loss_gradients(members, heads.tokens, inputs)
+                    for name, gradient in gradients.items():  # an input that the loss ignores costs nothing
+                        if inputs[name].requires_grad and gradient.any():
+                            surrogate = surrogate + (weight * gradient * inputs[name]).sum()
+            surrogate.backward()
+            after_micro_batch()
+        for name, values in self.custom.metrics.items() if self.custom else ():
+            self.metrics.add(f"loss/{name}", torch.cat(values))
+        return self.metrics.summarize(self.ranks)
+
+    def logprobs(self, after_micro_batch: Callable[[], None]) -> list[Tensor]:
+        """The policy's, at each rollout's sampled tokens."""
+        found = [torch.empty(0)] * len(self.token_ids)
+        for pack in self._pack(self.token_ids):
+            logits = self.policy.logits(self._with_routes(pack), pack.nodes(pack.members, self.predicts))
+            if pack.members:
+                tokens = self._tokens(pack.members)
+                logprobs = Head(logits, tokens, whole_masks=False).logprobs.cpu()
+                for member, own in zip(pack.members, tokens.by_rollout(logprobs), strict=True):
+                    found[member] = own
+            after_micro_batch()
+        return found
+
+    def _pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
+        """The micro-batches of these sequences, with idle ones until every rank has as many."""
+        policy = self.policy
+        max_tokens = policy.pack_tokens if all(model.takes_packs for model in self.frozen_models) else 0
+        packs = pack_sequences(sequences, max_tokens, self.routes, policy.pack_stretch)
+        return packs + [IDLE] * (self.ranks.max(len(packs)) - len(packs))
+
+    def _run_models(self, pack: Pack, metrics: StepMetrics | None) -> tuple[Tensor, list[tuple[Members, Heads]]]:
+        """Run the frozen models and the policy, and give their heads for each set of like rollouts.
+
+        The tensor is a zero that depends on the policy, since the backward pass must reach every layer on every rank.
+        """
+        parts = self._like_rollouts(pack.members)
+        frozen_logits = {}
+        for model in self.frozen_models:  # each reads only what it scores. A sharded one runs even with nothing
+            own = [members for members in parts if model in (self.reference, self.teachers[members[0]])]
+            if own or self.ranks.world_size > 1:
+                frozen_logits[model] = self._logits_by_part(model, pack.only({*chain(*own)}), own)[1]
+        pack = self._with_routes(pack)
+        zero, logits = self._logits_by_part(self.policy.logits, pack, parts)
+        if metrics and pack.routes:  # a shared token counts for each rollout, so that packing has no say in the mean
+            overruled = pack.routes.overruled.float().mean(dim=1)
+            metrics.add("routing/mismatch_fraction", overruled[np.concatenate(pack.paths)])
+        return zero, [(members, self._heads(members, logits, frozen_logits)) for members in parts]
+
+    def _heads(self, members: Members, logits: PartLogits, frozen_logits: dict[Frozen, PartLogits]) -> Heads:
+        first, tokens = members[0], self._tokens(members)
+        source, teacher = self.batch.rollouts[first].source, self.teachers[first]
+        terms = self._kl_terms(source)
+        whole_masks = (
+            any(term.over == "mask" and not term.top_k for term in terms.values())
+            or any(each.model is Model.POLICY and each.axis is Axis.MASK_ID for each in self.inputs.values())
+            or "mask_logprobs" in tokens.rollouts[0].fields
+        )
+        policy = Head(logits[first], tokens, whole_masks=whole_masks, entropy_gradient=self.loss.needs_entropy_gradient)
+        if not self.batch.is_sampled:  # as if the policy had written them, so that every ratio is 1
+            tokens.logprobs = policy.logprobs.detach()
+        others: dict[Model, AnyHead] = {}
+        if Model.TEACHER in terms:
+            head = ServedHead(tokens) if teacher is None else Head(frozen_logits[teacher][first], tokens)
+            ends = head.end_tokens if isinstance(head, ServedHead) else self.frozen.end_tokens.get(source)
+            others[Model.TEACHER] = MergedEndsHead(head, policy, ends) if ends else head
+        if self.reference is not None:
+            others[Model.REFERENCE] = Head(frozen_logits[self.reference][first], tokens)
+        return Heads(tokens, policy, others, terms)
+
+    def _loss_inputs(self, members: Members, heads: Heads, metrics: StepMetrics | None) -> Tensors:
+        """Ask each head for the inputs that are declared to be its own, and add up the KL terms."""
+        tokens, policy = heads.tokens, heads.policy
+        by_model = {Model.SAMPLER: tokens, Model.POLICY: policy, **heads.others}
+        inputs = {
+            name: values
+            for name, declared in self.inputs.items()
+            if declared.model in by_model
+            and (values := getattr(by_model[declared.model], declared.attribute)) is not None
+        }
+        measured = np.flatnonzero(np.concatenate([self.measured[member] for member in members]))
+        for model, term in heads.kl_terms.items():
+            kl = kl_term(term, policy, heads.others[model])
+            if term.weight:  # or else it is only logged
+                inputs[KL_TERMS] = inputs.get(KL_TERMS, 0) + term.weight * kl
+            if metrics:
+                metrics.add_kl(model, term, kl, (policy, heads.others[model]), measured)
+        if metrics and self.batch.is_sampled:
+            metrics.add_mismatch(policy, tokens.per_token(list(map(self.batch.staleness, tokens.rollouts))), measured)
+        return inputs
+
+    @torch.enable_grad()
+    def _loss_gradients(self, members: Members, tokens: SampledTokens, inputs: Tensors) -> Tensors:
+        """Take these rollouts' part of the batch's loss, and return its gradient by each input that has one."""
+        inputs = {name: values.detach() for name, values in inputs.items()}
+        free = {name: values.requires_grad_() for name, values in inputs.items() if DECLARED[name].has_gradient}
+        episodes = self.episodes[members]
+        lengths = np.bincount(episodes, tokens.counts).astype(np.int64)
+        sequences = Sequences(**inputs, fields=tokens.fields, lengths=tokens.tensor(lengths[lengths > 0]))  # type: ignore[arg-type]
+        losses, dropped = token_losses(self.custom or built_in(self.loss), sequences, self.loss)
+        if self.loss.averages_sequences:
+            mean_length = self.total_tokens / self.total_episodes
+            losses = losses * tokens.per_token(mean_length / self.episode_lengths[episodes]).float()
+        self.metrics.add("loss/mean", losses)
+        if self.batch.is_sampled:
+            self.metrics.add("is_masked/mean", dropped)
+        if not losses.requires_grad:  # a custom loss may give a constant for some episodes
+            return {name: torch.zeros_like(values) for name, values in free.items()}
+        with self.custom.function.blamed() if self.custom else nullcontext():
+            gradients = torch.autograd.grad(losses.sum() / self.total_tokens, [*free.values()], materialize_grads=True)
+        return dict(zip(free, gradients, strict=True))
+
+    @torch.no_grad()
+    def _cache_gradients_of_split_episodes(self, packs: list[Pack], after_micro_batch: Callable[[], None]) -> None:
+        """Find the loss's gradients for the episodes that no one micro-batch holds, by first scoring those alone."""
+        packs_of = np.zeros(len(self.episodes), np.int64)
+        for pack in packs:
+            packs_of[np.unique(self.episodes[pack.members])] += 1
+        is_split = packs_of[self.episodes] > 1
+        if not self.ranks.max(int(is_split.any())):
+            return
+        inputs: dict[int, Tensors] = {}
+        for pack in self._pack([ids if own else ids[:0] for ids, own in zip(self.token_ids, is_split, strict=True)]):
+            for members, heads in self._run_models(pack, None)[1]:
+                inputs |= _by_rollout(members, heads.tokens, self._loss_inputs(members, heads, None))
+            after_micro_batch()
+        with self._agreeing():
+            for members in self._like_rollouts(list(inputs)):
+                tokens = self._tokens(members)
+                gradients = self._loss_gradients(members, tokens, _joined([inputs[member] for member in members]))
+                self.cached_gradients |= _by_rollout(members, tokens, gradients)
+
+    def _like_rollouts(self, members: Members) -> list[Members]:
+        """Divide them into those that the loss can take at once, with each episode's side by side and in order."""
+        parts = defaultdict(list)
+        for member in sorted(members, key=lambda member: (self.episodes[member], member)):
+            rollout = self.batch.rollouts[member]
+            algo = self.frozen.algos.get(rollout.source)
+            teacher = rollout.source if algo and algo.teacher else None
+            parts[teacher, frozenset(rollout.fields), member in self.cached_gradients].append(member)
+        return list(parts.values())
+
+    def _logits_by_part(
+        self, model: Callable[[Pack, Indices], Logits], pack: Pack, parts: list[Members]
+    ) -> tuple[Tensor, PartLogits]:
+        logits = model(pack, pack.nodes([*chain(*parts)], self.predicts))
+        counts = [sum(len(self.batch.rollouts[member].logprobs) for member in members) for members in parts]
+        hidden = logits.hidden.split(counts) if len(parts) > 1 else [logits.hidden] * len(parts)
+        by_part = {members[0]: replace(logits, hidden=own) for members, own in zip(parts, hidden, strict=True)}
+        return logits.hidden[:0].sum().float(), by_part
+
+    def _kl_terms(self, source: str) -> dict[Model, KLTerm]:
+        algo = self.frozen.algos.get(source)
+        teacher = algo.teacher_term(self.replay) if algo else None
+        terms = {Model.TEACHER: teacher, Model.REFERENCE: self.loss.reference_term(self.replay)}
+        return {model: term for model, term in terms.items() if term}
+
+    def _tokens(self, members: Members) -> SampledTokens:
+        return SampledTokens([self.batch.rollouts[member] for member in members], self.ranks.device)
+
+    def _with_routes(self, pack: Pack) -> Pack:
+        """They go to the device one micro-batch at a time. An idle rank has none, and any experts will do for it."""
+        if self.routes is None or not pack.members:
+            return pack
+        return replace(pack, routes=Routes.of(pack.at_nodes(self.routes), self.ranks.device))
+
+    def _agreeing(self) -> AbstractContextManager[None]:
+        """Stop every rank if the user's function fails on one, before the others wait for it in a backward pass."""
+        return self.ranks.together() if self.custom else nullcontext()
+
+
+def _by_rollout(members: Members, tokens: SampledTokens, tensors: Tensors) -> dict[int, Tensors]:
+    rows = {name: tokens.by_rollout(values, DECLARED[name].axis) for name, values in tensors.items()}
+    return {member: {name: own[at] for name, own in rows.items()} for at, member in enumerate(members)}
+
+
+def _joined(parts: Sequence[Tensors]) -> Tensors:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

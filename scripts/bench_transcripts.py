@@ -21,16 +21,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchlib import hardware, interleave
 
 from prime_rl.configs.monitors import WandbConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.transcripts import TranscriptsConfig
 from prime_rl.monitors.metrics import read_rows
 from prime_rl.monitors.wandb_process import WandbProcess
-from prime_rl.orchestrator.batching import Batcher
-from prime_rl.orchestrator.environments.conversation import Conversation, opening_of
-from prime_rl.orchestrator.groups import Episode, Group, Source, Turn
-from prime_rl.orchestrator.servers.generation import Completion
+from prime_rl.orchestrator.batching import add_advantages
+from prime_rl.orchestrator.environments.conversation import MessageLog, opening_of
+from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.transcribing import Transcriber
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts
+from prime_rl.rollouts.turns import Completion, Episode, Turn
 from prime_rl.run.folder import RunFolder
 from tests.integration.runs import run
 
@@ -43,16 +42,16 @@ class Row(vf.TaskData, extra="allow"):
     pass
 
 
-def groups_of(played: list[Transcript]) -> list[Group]:
+def groups_of(transcripts: list[Transcript]) -> list[Group]:
     groups = {}
-    for each in played:
+    for each in transcripts:
         task = vf.Task(Row(**each.task), vf.TaskConfig())
         group = groups.setdefault(each.group, Group(Source(each.source, 1, None), task, 0, {"": each.group}))
         ids = np.zeros(each.output_tokens, np.int32)
         turns = [Turn(ids, Completion(ids, np.float32(ids), None, False, 0), 0)]
-        group.episodes.append(
-            Episode(each.source, "agent", "", each.reward, turns, False, 0, each.messages, each.rewards)
-        )
+        group.episodes.append(Episode(messages=each.messages, turns=turns, rewards=each.rewards, reward=each.reward))
+    for group in groups.values():
+        add_advantages(group)
     return list(groups.values())
 
 
@@ -65,7 +64,7 @@ def making_messages(groups: list[Group]) -> Callable[[], None]:
         for group in groups:
             opening_of(group.task)
         for episode, (*prompt, reply) in zip(episodes, said, strict=True):
-            conversation = Conversation()
+            conversation = MessageLog()
             conversation.add_prompt(prompt)
             conversation.add(reply)
             msgspec.msgpack.decode(msgspec.msgpack.encode([conversation.messages, dict(episode.rewards)]))
@@ -79,10 +78,10 @@ def writing(groups: list[Group], content: bytes, folder: RunFolder) -> Callable[
     for step in range(KEPT_STEPS):
         folder.transcript(step).write_bytes(content)
     transcriber = Transcriber(TranscriptsConfig(max_bytes=KEPT_STEPS * len(content)), folder)
-    batcher, steps = Batcher(OrchestratorConfig(), 1), itertools.count(KEPT_STEPS)
+    steps = itertools.count(KEPT_STEPS)
 
     def write() -> None:
-        with transcriber.step(next(steps), SimpleNamespace(taken=groups), batcher):
+        with transcriber.recording(next(steps), SimpleNamespace(taken=groups)):
             pass
 
     return write
@@ -110,8 +109,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tiny = RunFolder(arguments.run or run("rl", ["@", "reverse_text/tiny"], scratch).folder)
         step_s = statistics.median(row["time/step"] for row in read_rows(tiny.metrics)[1:])
-        content, played = tiny.transcript(2).read_bytes(), read_transcripts(tiny.transcript(2))
-        groups = groups_of(played)
+        content, transcripts = tiny.transcript(2).read_bytes(), read_transcripts(tiny.transcript(2))
+        groups = groups_of(transcripts)
         arms = {
             "Making the messages": making_messages(groups),
             f"Writing the file, beside {KEPT_STEPS} others": writing(groups, content, RunFolder(Path(scratch, "full"))),
@@ -127,7 +126,7 @@ def main() -> None:
                 }.items()
             )
             tables.append((on - off) / arguments.wandb_steps)
-    print(f"{hardware('cpu')}\nA step: {step_s * 1e3:.0f} ms, {len(played)} rollouts, {len(content)} bytes\n")
+    print(f"{hardware('cpu')}\nA step: {step_s * 1e3:.0f} ms, {len(transcripts)} rollouts, {len(content)} bytes\n")
     print("| Part | A step: median (least to most) | Share |\n|---|---|---|")
     for name, seconds in costs.items():
         median, spread = statistics.median(seconds), f"{min(seconds) * 1e3:.2f} to {max(seconds) * 1e3:.2f}"

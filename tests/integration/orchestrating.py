@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -14,12 +14,11 @@ import torch
 from aiohttp import web
 from transformers import AutoModelForCausalLM
 
-from prime_rl.configs.orchestrator import ClientConfig, OrchestratorConfig
+from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.orchestrator.loop import orchestrate
 from prime_rl.orchestrator.servers.generation import Request
-from prime_rl.orchestrator.servers.pool import ServerPool
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
@@ -47,21 +46,8 @@ def play(server, folder, config, **fields):
     defaults = {"max_steps": 1, "seq_len": 128, "servers": [server.url], "solo": True, "wait_timeout_s": 120}
     run = Run(RunFolder(folder), ModelConfig(name=server.model), id=folder.name, **defaults | fields)
     with mock.patch.dict(os.environ, {TOKEN_VARIABLE: server.token}):
-        orchestrate(config, run)
+        orchestrate(config.with_eval_limit(), run)
     return run.folder
-
-
-@asynccontextmanager
-async def pool_of(server, folder, client=None, **fields):
-    """A run's pool with no orchestrator around it. What stops the pool is raised in an ExceptionGroup."""
-    defaults = {"id": folder.name, "max_steps": 1, "seq_len": 128, "servers": [server.url], "wait_timeout_s": 120}
-    run = Run(RunFolder(folder), ModelConfig(name=server.model), **defaults | fields)
-    with mock.patch.dict(os.environ, {TOKEN_VARIABLE: server.token}):
-        pool = ServerPool(ClientConfig(**client or {}), run, check=lambda url, status: None)
-    async with asyncio.TaskGroup() as background:
-        watch = background.create_task(pool.keep_watch())
-        yield pool
-        watch.cancel()
 
 
 def rollouts(folder, step=1):

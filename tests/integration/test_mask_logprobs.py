@@ -9,10 +9,9 @@ import pytest
 
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.groups import Turn
 from prime_rl.orchestrator.servers.generation import join_chunks, parse_reply
 from prime_rl.rollouts.fields import npy_header, read_field
-from prime_rl.rollouts.turns import join_turns
+from prime_rl.rollouts.turns import Episode, Turn
 from tests.integration.orchestrating import REQUEST, SAMPLING, Reference, play, rollouts, settings
 from tests.integration.servers import GENERATE_ROUTE
 
@@ -55,8 +54,7 @@ def test_they_last_through_a_stop_string_a_token_limit_and_the_joining_of_turns(
     assert len(first.token_ids) <= 3 and second.cut_short
 
     turns = [Turn(np.int32(asked.prompt_ids), got, 0.0) for asked, got in ((stopped, first), (later, second))]
-    labels = {"episode": 0, "group": 0, "source": "a", "advantage": 0.0, "reward": 0.0, "policy_version": 0}
-    (rollout,) = join_turns(turns, temperature=1.0, **labels)
+    (rollout,) = Episode(turns=turns).rollouts(0, group=0, source="a", temperature=1.0)
     assert "mask_logprobs" in rollout.fields
     reference.assert_replays(rollout)
 

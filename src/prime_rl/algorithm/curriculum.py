@@ -1,10 +1,10 @@
-"""Which groups are trained on, and how often each task is played."""
+"""Which groups are trained on, and how often each task is sampled."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from prime_rl.configs.curriculum import GateConfig, PoolConfig
 
-UNPLAYED_WEIGHT = 1.0
+UNSEEN_WEIGHT = 1.0
 
 
 def has_signal(advantages: Sequence[float]) -> bool:
@@ -23,5 +23,5 @@ def pool_of(mean_reward: float, pools: Mapping[str, PoolConfig]) -> str:
 
 
 def task_weight(mean_reward: float | None, pools: Mapping[str, PoolConfig]) -> float:
-    """A task's chance of being drawn is in proportion to this. Its last mean reward is None until it is played."""
-    return UNPLAYED_WEIGHT if mean_reward is None else pools[pool_of(mean_reward, pools)].weight
+    """A task's chance of being drawn is in proportion to this. Its last mean reward is None until it is sampled."""
+    return UNSEEN_WEIGHT if mean_reward is None else pools[pool_of(mean_reward, pools)].weight

@@ -35,14 +35,14 @@ def _made_up(example: Example, count: int, state: TrainerState) -> Replies:
 
 
 async def _try_on_all(function: RewardFunction, examples: list[Example], state: TrainerState) -> None:
-    """An empty reply checks each row's answer, and takes no time to score."""
+    """Check each row's answer by scoring an empty reply, which takes no time."""
     scores = [await function(Replies(example, [""], [[]], state), {}) for example in examples]
     if all(score == [None] for score in scores):
         raise function.fault(f"has no answer in any row: its column is empty, as in {examples[0].row.place}")
 
 
 def _try_once(function: RewardFunction, replies: Replies, limit_s: float) -> None:
-    """One that is slow has passed."""
+    """Call the function once, and raise what can only be its own mistake. One that is slow has passed."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)  # `except Exception` can't catch that
     signal.setitimer(signal.ITIMER_REAL, limit_s, 1)  # it repeats: a pool waits for its threads as it unwinds
     try:

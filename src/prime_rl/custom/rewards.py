@@ -6,9 +6,9 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +18,7 @@ from prime_rl.data.tables import Example
 from prime_rl.errors import UserError
 from prime_rl.files.row import plain_name
 from prime_rl.rewards import BUILT_IN, column_of
+from prime_rl.rollouts.turns import Drop, Episode
 
 logger = logging.getLogger(__name__)
 
@@ -44,21 +45,8 @@ class Replies:
     state: TrainerState
 
 
-@dataclass(frozen=True)
-class Score:
-    parts: dict[str, float | None]  # before their weights
-    total: float | None  # None if no part with a weight applies
-    fault: str = ""  # why it can't be used
-
-
-@dataclass(frozen=True)
-class Scores:
-    each: list[Score]
-    metrics: dict[str, float] = field(default_factory=dict)  # the mean of each name that was logged
-
-
 class RewardRaised(UserError):
-    """Unlike a result of the wrong shape, this may be down to one reply, or to a service that is briefly away."""
+    """A reward function raised. Unlike a result of the wrong shape, that may be down to one reply or one outage."""
 
 
 class Rewards:
@@ -67,30 +55,33 @@ class Rewards:
     def __init__(self, configs: Sequence[RewardConfig], columns: Sequence[str]) -> None:
         self.functions = [RewardFunction(config, columns) for config in configs]
 
-    async def score(self, replies: Replies) -> Scores:
-        parts: list[dict[str, float | None]] = [{} for _ in replies.texts]
-        faults, logged = [""] * len(parts), Logged()
+    async def score(self, replies: Replies) -> tuple[list[Episode], dict[str, float]]:
+        """An episode with the rewards of each reply, dropped if one failed, and the mean of each logged metric."""
+        rewards: list[dict[str, float | None]] = [{} for _ in replies.texts]
+        faults, logged = [""] * len(rewards), Logged()
         for function in self.functions:
             try:
                 values = await function(replies, logged)
             except RewardRaised as error:
-                values, faults = [None] * len(parts), [fault or str(error) for fault in faults]
+                values, faults = [None] * len(rewards), [fault or str(error) for fault in faults]
             for number, value in enumerate(values):
                 if value is not None and not math.isfinite(value):
                     problem = f"returned {value} for {replies.example.row.place}. Return None where it doesn't apply"
                     value, faults[number] = None, faults[number] or str(function.fault(problem))
-                parts[number][function.config.label] = value
-        each = [Score(own, self._total(own), fault) for own, fault in zip(parts, faults, strict=True)]
-        return Scores(each, {name: fmean(values) for name, values in logged.items()})
+                rewards[number][function.config.label] = value
+        episodes = [self._episode(own, fault) for own, fault in zip(rewards, faults, strict=True)]
+        return episodes, {name: fmean(values) for name, values in logged.items()}
 
-    def _total(self, parts: Mapping[str, float | None]) -> float | None:
+    def _episode(self, rewards: dict[str, float | None], fault: str) -> Episode:
+        if fault:
+            return Episode(rewards=rewards, dropped=Drop("error", fault))
         weights = {function.config.label: function.config.weight for function in self.functions}
-        terms = [weights[name] * value for name, value in parts.items() if value is not None and weights[name]]
-        return sum(terms) if terms else None
+        terms = [weights[name] * value for name, value in rewards.items() if value is not None and weights[name]]
+        return Episode(rewards=rewards, reward=sum(terms) if terms else None)
 
 
 class RewardFunction(LoadedFunction):
-    """It is given the keywords that it names, or with `**kwargs` all of them."""
+    """A reward function, called with the keywords that it names, or with `**kwargs` all of them."""
 
     def __init__(self, config: RewardConfig, columns: Sequence[str]) -> None:
         name = config.function.removeprefix("prime_rl.rewards.")
@@ -160,7 +151,7 @@ class RewardFunction(LoadedFunction):
             ) from error
 
     def _keywords_for(self, replies: Replies, logged: Logged) -> dict[str, Any]:
-        """All are copies, since a function may change them."""
+        """The function's arguments. All are copies, since it may change them."""
 
         def repeated(value: Any) -> list[Any]:
             return [copy.deepcopy(value) for _ in replies.texts]
@@ -205,7 +196,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 @contextmanager
 def _loop_hidden() -> Iterator[None]:
-    """Plain functions call `asyncio.run` to reach a judge or a sandbox, which asyncio refuses under a running loop.
+    """Hide the running loop, so that a plain function can call `asyncio.run` to reach a judge or a sandbox.
 
     A thread would allow that too, but only the main thread can set the alarms by which others limit their time.
     """

@@ -146,12 +146,12 @@ def _default_harness(taskset_id: str) -> str:
 
 
 def _refuse_own_sampling(config: vf.EnvConfig) -> None:
-    """An agent with no client of its own is played by the policy, whose sampling the trainer has to know."""
+    """An agent with no client of its own uses the policy, whose sampling the trainer has to know."""
     for role, agent in agent_config_fields(config).items():
         sampling = agent.sampling.model_dump(exclude_none=True) if agent.sampling else {}
         keys = [f"sampling.{key}" for key in sampling if key != "max_tokens"] + ["model"] * (agent.model is not None)
         if agent.client is None and keys:
             raise ValueError(
-                f"env.{role}.{keys[0]} can't be set for an agent that the policy plays. "
+                f"env.{role}.{keys[0]} can't be set for an agent that uses the policy. "
                 f"Use orchestrator.train.sampling, or give the agent its own env.{role}.client"
             )

@@ -1,126 +1,111 @@
-"""From played groups to a batch: their advantages, which of them are trained on, and whether there are enough."""
+"""From scored groups to a batch: their advantages, which of them are trained on, and whether there are enough."""
 
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
-
-import numpy as np
 
 from prime_rl.algorithm import curriculum
 from prime_rl.algorithm.advantages import Outcome
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.groups import Episode, Group, describe_drops, episodes_of, plays_of, rewards_of, rollouts_of
+from prime_rl.orchestrator.groups import Group, describe_drops, kept_episodes, total_size
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.turns import Episode
 
 logger = logging.getLogger(__name__)
 
-ROUNDING = 1e-9  # the means of equal rewards can differ
+MEAN_ROUNDING = 1e-9  # the means of equal rewards can differ
 NO_SIGNAL = "no signal: every advantage in its group is zero"
 GATED = "its group was rejected by `curriculum.gates`"
 
 
-@dataclass(frozen=True, eq=False)
-class Weighed:
-    """An episode with its advantage."""
+def add_advantages(group: Group, keep_all_groups: bool = False) -> None:
+    """Give each episode its advantage among those of the same agent, and note why any is left out of the batch.
 
-    episode: Episode
-    advantage: float
-    left_out: str = ""  # why it is not trained on
+    With `keep_all_groups`, the loss learns from groups whose advantages are all zero too.
+    """
+    source, by_agent, judged = group.source, defaultdict(list), []
+    for episode in group.kept:
+        by_agent[episode.agent].append(episode)
+    for episodes in by_agent.values():
+        advantages, left_out = source.advantage(list(map(_outcome, episodes))), ""
+        if not (keep_all_groups or source.algo.learns_without_signal or curriculum.has_signal(advantages)):
+            left_out = NO_SIGNAL
+        elif not curriculum.passes_gates(advantages, source.curriculum.gates.values()):
+            left_out = GATED
+        judged += [replace(e, advantage=float(a), left_out=left_out) for e, a in zip(episodes, advantages, strict=True)]
+    group.episodes = judged + [episode for episode in group.episodes if episode.dropped]
+
+
+def _outcome(episode: Episode) -> Outcome:
+    """What an advantage function sees of an episode."""
+    reward = math.nan if episode.reward is None else episode.reward
+    return Outcome(reward, episode.output_tokens, episode.input_tokens, len(episode.turns))
+
+
+def has_signal(group: Group) -> bool:
+    """Whether the trainer learns from the group, by its advantages or by a teacher."""
+    advantages = [episode.advantage or 0.0 for episode in group.episodes if episode.in_batch]
+    return bool(advantages) if group.source.algo.learns_without_signal else curriculum.has_signal(advantages)
+
+
+def batch_rollouts(groups: Sequence[Group]) -> list[Rollout]:
+    episodes = [(group, episode) for group in groups for episode in group.episodes if episode.in_batch]
+    return [rollout for number, (group, episode) in enumerate(episodes) for rollout in group.rollouts(episode, number)]
 
 
 class Batcher:
-    """The batch of one step. With `keep_all`, the loss learns from groups whose advantages are all zero too.
+    """Decides when one step has enough groups.
 
     If no group has signal because rewards have risen above `first_reward`, that of step 1, the model has learnt what
     the tasks can teach. The step is then the run's last, and `early_finish` says why.
     """
 
-    def __init__(
-        self, config: OrchestratorConfig, step: int, keep_all: bool = False, first_reward: float = math.inf
-    ) -> None:
-        self._config, self._step, self._keep_all, self._first_reward = config, step, keep_all, first_reward
-        self.weighed: dict[Group, list[Weighed]] = {}  # of the groups that it has looked at
+    def __init__(self, config: OrchestratorConfig, step: int, first_reward: float = math.inf) -> None:
+        self._config, self._step, self._first_reward = config, step, first_reward
         self.early_finish = ""
 
     def wanted(self, groups: Sequence[Group]) -> int:
-        """How many more episodes to play. None once there is something to train on, or with `refill` a whole batch."""
+        """How many more episodes to sample: 0 once there is something to train on, or with `refill` a whole batch."""
         size = self._config.batch_size
-        budget = (1 + self._config.max_top_ups) * size - plays_of([group for group in groups if not group.is_stale])
-        any_trained = any(map(self.trained, groups))
-        if not any_trained and budget <= 0:
-            self._finish(groups)
-            return 0
-        if not self._config.refill:
-            if not any_trained:
+        budget = (1 + self._config.max_top_ups) * size - total_size(group for group in groups if not group.is_stale)
+        if not any(episode.in_batch for episode in kept_episodes(groups)):
+            if budget <= 0:
+                self._finish(groups)
+                return 0
+            if not self._config.refill:
                 return size
-            fitting = plays_of([group for group in groups if not (group.is_stale or group.is_too_long)])
-            return min(size - fitting, budget) if any(group.is_too_long for group in groups) else 0
-        missing = size - plays_of([group for group in groups if self.has_signal(group)])
-        if missing > 0 >= budget:
-            logger.warning(
-                "Step %d is %d rollouts short of a refill (`orchestrator.max_top_ups`).", self._step, missing
-            )
-        return min(missing, budget)
-
-    def has_signal(self, group: Group) -> bool:
-        """From its advantages, or from a teacher."""
-        advantages = [advantage for _, advantage in self.trained(group)]
-        return bool(advantages) if group.source.algo.learns_without_signal else curriculum.has_signal(advantages)
-
-    def rollouts(self, groups: Sequence[Group]) -> list[Rollout]:
-        return [
-            rollout
-            for number, (group, weighed) in enumerate(self.in_batch(groups))
-            for rollout in rollouts_of(group, weighed.episode, number, weighed.advantage)
-        ]
-
-    def in_batch(self, groups: Sequence[Group]) -> list[tuple[Group, Weighed]]:
-        """An episode's place in this list is its `Rollout.episode`."""
-        return [(group, weighed) for group in groups for weighed in self._weigh(group) if not weighed.left_out]
-
-    def trained(self, group: Group) -> list[tuple[Episode, float]]:
-        """With their advantages."""
-        return [(weighed.episode, weighed.advantage) for _, weighed in self.in_batch([group])]
-
-    def _weigh(self, group: Group) -> list[Weighed]:
-        """Each agent is measured against the same agent in the rest of the group."""
-        if group in self.weighed:
-            return self.weighed[group]
-        rivals, weighed = defaultdict(list), []
-        for episode in group.episodes:
-            rivals[episode.agent].append(episode)
-        for episodes in rivals.values():
-            advantages, left_out = group.source.advantage([_outcome(episode) for episode in episodes]), ""
-            if not (self._keep_all or group.source.algo.learns_without_signal or curriculum.has_signal(advantages)):
-                left_out = NO_SIGNAL
-            elif not curriculum.passes_gates(advantages, group.source.curriculum.gates.values()):
-                left_out = GATED
-            weighed += [Weighed(*each, left_out) for each in zip(episodes, advantages, strict=True)]
-        return self.weighed.setdefault(group, weighed)
+        if self._config.refill:
+            missing = size - total_size(filter(has_signal, groups))
+            if missing > 0 >= budget:
+                message = "Step %d is %d rollouts short of a refill (`orchestrator.max_top_ups`)."
+                logger.warning(message, self._step, missing)
+        elif any(group.is_too_long for group in groups):
+            missing = size - total_size(group for group in groups if not (group.is_stale or group.is_too_long))
+        else:
+            return 0
+        return max(0, min(missing, budget))
 
     def _finish(self, groups: Sequence[Group]) -> None:
-        """The last batch holds one group, whose advantages are zero, so that the step ends as any other does."""
-        scored = [group for group in groups if group.episodes]
-        mean = fmean(rewards_of(episodes_of(scored)) or [-math.inf])
-        if mean <= self._first_reward + ROUNDING or any(map(_rewards_differ, scored)):
-            raise UserError(self._nothing_to_learn(groups))
-        self.weighed[scored[0]] = [replace(each, left_out="") for each in self._weigh(scored[0])]
+        """Finish the run early, or raise. The last batch holds one group, so that its step ends as any other does."""
+        scored = [group for group in groups if group.kept]
+        mean = fmean([reward for group in scored for reward in group.rewards] or [-math.inf])
+        if mean <= self._first_reward + MEAN_ROUNDING or any(map(_rewards_differ, scored)):
+            raise UserError(self._nothing_to_learn(groups, scored, mean))
+        scored[0].episodes = [replace(episode, left_out="") for episode in scored[0].episodes]
         self.early_finish = (
             f"nothing is left to learn: in each of {len(scored)} groups all rewards were equal, "
             f"and their mean has risen from {self._first_reward:.3g} to {mean:.3g}"
         )
 
-    def _nothing_to_learn(self, groups: Sequence[Group]) -> str:
-        findings, scored = describe_drops(groups), [group for group in groups if group.episodes]
-        episodes = episodes_of(groups)
+    def _nothing_to_learn(self, groups: Sequence[Group], scored: Sequence[Group], mean: float) -> str:
+        findings, episodes = describe_drops(groups), kept_episodes(groups)
         if any(map(_rewards_differ, scored)):
             findings.append("Rewards differ, but every advantage is zero or is rejected by `curriculum.gates`")
         elif scored:
-            mean = fmean(rewards_of(episodes))
             findings.append(
                 f"In each of {len(scored)} groups all rewards were equal (mean {mean:.3g}), so every advantage is "
                 "zero. The task may be too hard or too easy for the model, the sampling too narrow, or a reward wrong"
@@ -133,16 +118,4 @@ class Batcher:
 
 
 def _rewards_differ(group: Group) -> bool:
-    return len({(each.agent, each.reward) for each in group.episodes}) > len({each.agent for each in group.episodes})
-
-
-def _outcome(episode: Episode) -> Outcome:
-    """A turn's input is the part of its prompt after the tokens that it has in common with the turn before."""
-    input_tokens, seen = 0, np.empty(0, np.int32)
-    for turn in episode.turns:
-        prompt = turn.prompt_ids
-        same = seen[: len(prompt)] == prompt[: len(seen)]
-        input_tokens += len(prompt) - int(np.logical_and.accumulate(same).sum())
-        seen = np.concatenate([prompt, turn.completion.token_ids])
-    reward = math.nan if episode.reward is None else episode.reward
-    return Outcome(reward, episode.output_tokens, input_tokens, len(episode.turns))
+    return len({(each.agent, each.reward) for each in group.kept}) > len({each.agent for each in group.kept})

@@ -1,6 +1,5 @@
 """Scoring held-out tasks on the weights of one step."""
 
-import asyncio
 import logging
 import time
 from collections import Counter
@@ -10,10 +9,10 @@ from typing import Any
 
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
-from prime_rl.orchestrator.collecting import Collector, PlayEpisode, ScoreGroup
 from prime_rl.orchestrator.environments.tasks import derive_seed
-from prime_rl.orchestrator.groups import Group, Source, describe_drops, plays_of, rewards_of
+from prime_rl.orchestrator.groups import Group, Source, describe_drops, total_size
 from prime_rl.orchestrator.samples import samples
+from prime_rl.orchestrator.schedulers import RepeatableScheduler, RunGroup
 from prime_rl.orchestrator.scores import eval_metrics
 from prime_rl.orchestrator.transcribing import Transcriber
 from prime_rl.run.reports import EvalScores, write_report
@@ -22,7 +21,9 @@ from prime_rl.run.run import Run
 logger = logging.getLogger(__name__)
 
 
-class Evals:
+class Evaluator:
+    """Samples each eval's groups, and writes its report and transcripts."""
+
     def __init__(
         self,
         config: OrchestratorConfig,
@@ -46,26 +47,18 @@ class Evals:
         due = self._config.eval is not None and self._config.eval.due(version, self.last_step)
         return due and not self._run.folder.report(version, "eval").exists()
 
-    async def evaluate(
-        self,
-        version: int,
-        play: PlayEpisode,
-        score: ScoreGroup | None = None,
-        slots: asyncio.Semaphore | None = None,
-        *,
-        only_due: bool = False,
-    ) -> None:
-        """The servers must hold `version`, and keep it until this returns. `only_due`: by each source's interval."""
+    async def evaluate(self, version: int, run_group: RunGroup, *, only_due: bool) -> None:
+        """Score `version`, which the servers must hold meanwhile. With `only_due`, each source keeps its interval."""
         started = time.perf_counter()
-        unplayed = [Group(*seeded, {"eval": number}, in_eval=True) for number, seeded in enumerate(self._seeded)]
+        groups = [Group(*seeded, {"eval": number}, in_eval=True) for number, seeded in enumerate(self._seeded)]
         if only_due:
-            unplayed = [each for each in unplayed if self._settings.due(version, self.last_step, each.source.name)]
-        collector = Collector(self._config, play, iter(unplayed), score=score, slots=slots)
+            groups = [group for group in groups if self._settings.due(version, self.last_step, group.source.name)]
+        scheduler = RepeatableScheduler(self._config, run_group, iter(groups))
         try:
-            with self._transcriber.eval(version, collector):
-                groups = await collector.play_rounds(lambda done: 0 if done else plays_of(unplayed))
+            with self._transcriber.recording(version, scheduler, is_eval=True):
+                await scheduler.take(total_size(groups))
         finally:
-            await collector.close()
+            await scheduler.close()
         for line in describe_drops(groups):
             logger.warning("Eval of step %d: %s", version, line)
         metrics = eval_metrics(groups, self._settings.pass_threshold, all_sources=len(groups) == len(self._seeded))
@@ -83,7 +76,7 @@ def _under_each_sampling(source: Source, config: EvalConfig) -> Iterator[Source]
 
 
 def task_scores(groups: Sequence[Group]) -> list[EvalScores]:
-    """A task that is listed twice has a key for each time."""
+    """Each task's rewards, by its key. A task that is listed twice has a key for each time."""
     scores: dict[tuple[str, str], EvalScores] = {}
     times: Counter[tuple[str, str, str]] = Counter()
     for group in groups:
@@ -92,8 +85,8 @@ def task_scores(groups: Sequence[Group]) -> list[EvalScores]:
         earlier = times[source, sampling, key]
         times[source, sampling, key] += 1
         key = f"{key}#{earlier}" if earlier else key
-        if group.episodes:
-            own.rewards[key] = rewards_of(group.episodes)
+        if group.kept:
+            own.rewards[key] = group.rewards
         if group.drops and own.failed is not None:
             own.failed[key] = len(group.drops)
     return list(scores.values())

@@ -1,32 +1,31 @@
-"""The orchestrator's loop: serve weights, collect episodes, send a batch."""
+"""The orchestrator's loop: update the servers' weights, sample and score groups, and write a batch."""
 
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
+from prime_rl.files.polling import exists_now
 from prime_rl.monitors.metrics import REWARD
-from prime_rl.orchestrator.batching import Batcher
-from prime_rl.orchestrator.collecting import Collector
-from prime_rl.orchestrator.continuous import ContinuousCollector
+from prime_rl.orchestrator.batching import Batcher, add_advantages, batch_rollouts
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.workers import Workers
-from prime_rl.orchestrator.evals import Evals
+from prime_rl.orchestrator.evals import Evaluator
 from prime_rl.orchestrator.groups import Group, describe_drops
 from prime_rl.orchestrator.metrics import mask_metrics, rollout_metrics
-from prime_rl.orchestrator.playing import play_episode, score_group
-from prime_rl.orchestrator.process import run_to_the_end, tune
+from prime_rl.orchestrator.process import run_to_the_end, tune, wait_until
 from prime_rl.orchestrator.prompts import digests_of, load_tasks
+from prime_rl.orchestrator.runner import GroupRunner, served_teachers
 from prime_rl.orchestrator.samples import samples
-from prime_rl.orchestrator.servers.compatibility import check_server
-from prime_rl.orchestrator.servers.pool import ServerPool
-from prime_rl.orchestrator.teaching import served_teachers, teach
+from prime_rl.orchestrator.schedulers import OnMemberEnd, make_scheduler
+from prime_rl.orchestrator.servers.client import InferenceClient, Weights
+from prime_rl.orchestrator.servers.compatibility import Requirements
 from prime_rl.orchestrator.transcribing import Transcriber
 from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.evals import overdue_evals
@@ -43,9 +42,8 @@ def orchestrate(config: OrchestratorConfig, run: Run, keep_all_groups: bool = Fa
     """
     if not run.servers:
         raise UserError("There is no server. Add `[inference]`, or set `orchestrator.client.base_url`.")
-    tune()  # before the workers are forked
-    orchestrator = _Orchestrator(config, run, keep_all_groups)
-    run_to_the_end(orchestrator.train())
+    orchestrator = Orchestrator(config, run, keep_all_groups=keep_all_groups)
+    run_to_the_end(orchestrator.connected(orchestrator.train_and_evaluate))
 
 
 def evaluate_only(config: OrchestratorConfig, run: Run, versions: Sequence[int], *, only_due: bool = False) -> None:
@@ -53,122 +51,137 @@ def evaluate_only(config: OrchestratorConfig, run: Run, versions: Sequence[int],
 
     With `only_due`, each source keeps to its own interval.
     """
-    tune()
-    orchestrator = _Orchestrator(config, run, trains=False)
-    run_to_the_end(orchestrator.main(partial(orchestrator.evaluate_each, versions, only_due)))
+    orchestrator = Orchestrator(config, run, trains=False)
+
+    async def evaluate_each() -> None:
+        for version in versions:
+            await orchestrator.update_weights(version)
+            await orchestrator.evaluator.evaluate(version, orchestrator.run_group, only_due=only_due)
+
+    run_to_the_end(orchestrator.connected(evaluate_each))
 
 
-class _Orchestrator:
+async def published_weights(run: Run, version: int) -> Weights:
+    """Wait for the trainer to publish this policy version. Version 0 is the starting weights."""
+    if folder := run.folder.broadcast(version) if version else None:
+        await wait_until(run, partial(exists_now, folder), f"the weights of step {version} from the trainer")
+    return Weights(version, folder, Path(run.model.name), run.broadcast.timeout)
+
+
+class Orchestrator:
     def __init__(
-        self, config: OrchestratorConfig, run: Run, keep_all_groups: bool = False, trains: bool = True
+        self, config: OrchestratorConfig, run: Run, *, trains: bool = True, keep_all_groups: bool = False
     ) -> None:
-        self.config = config = config.with_eval_limit()
-        self.run, self.keep_all_groups, self.trains = run, keep_all_groups, trains
+        self.config, self.run, self.trains, self.keep_all_groups = config, run, trains, keep_all_groups
+        tune()  # before the workers are forked
         self.renderer = Renderer(config.renderer, run.model)
         self.workers = Workers(config, self.renderer, run)  # first, since they are forked without the user's code
         self.tasks = load_tasks(config, run, self.renderer, trains=trains)
         self.stream = self.tasks.stream
         self.stream.note(groups_taken(run.folder, run.start_step, required=self.stream.has_pools))
+        self.scheduler = make_scheduler(config, self.run_group, self.stream, run.max_steps)
         self.transcriber = Transcriber(config.transcripts, run.folder)
-        self.evals = Evals(config, run, self.tasks.scored, self.renderer.tokenizer, self.transcriber)
+        self.evaluator = Evaluator(config, run, self.tasks.scored, self.renderer.tokenizer, self.transcriber)
 
     async def train(self) -> None:
-        timeout_s = self.config.client.timeout_s
-        async with served_teachers(self.tasks.trained, self.renderer.tokenizer, self.run, timeout_s) as self.teachers:
-            await self.main(self.steps)
+        """Write a batch for each step. In the continuous mode, later steps' groups go on running throughout."""
+        config, run, scheduler = self.config, self.run, self.scheduler
+        for step in range(run.start_step + 1, run.max_steps + 1):
+            newest = min(step - 1, run.last_version)  # the policy version that trains on this batch
+            version = max(run.start_step, newest - config.lag)  # fixed, so that the trainer's pace changes no result
+            await self.update_weights(version)
 
-    async def main(self, work: Callable[[], Awaitable[None]]) -> None:
-        check = partial(check_server, config=self.config, token_count=len(self.renderer.tokenizer), trains=self.trains)
-        self.pool = ServerPool(self.config.client, self.run, check)
-        self.play = partial(play_episode, self.workers.play, self.pool, self.renderer.stop_token_ids)
-        self.score = partial(score_group, self.workers)
-        self.collector = self.make_collector()
-        async with asyncio.TaskGroup() as background, self.workers.running(self.tasks.sources):
-            watch = background.create_task(self.pool.keep_watch())
+            batcher = Batcher(config, step, self.first_reward(step))
+            with self.transcriber.recording(step, scheduler):
+                await scheduler.begin_step(step, version, newest - config.max_off_policy_steps)
+                while episodes := batcher.wanted(scheduler.taken):
+                    for group in await scheduler.take(episodes):  # each has been through `run_group`
+                        add_advantages(group, self.keep_all_groups)
+
+            await self.report(step, newest, batcher.early_finish)  # first, so that every trained step has a report
+            batch = Batch(step, batch_rollouts(scheduler.taken), self.data_position())
+            await asyncio.to_thread(write_batch, run.folder.batch(step), batch)
+            await self.evaluate(version)  # while the trainer works
+            if batcher.early_finish:
+                break
+
+    async def run_group(self, group: Group, on_member_end: OnMemberEnd) -> None:
+        """Sample and score one task. The scheduler runs many of these at once."""
+        await self.runner.sample(group, on_member_end)
+        await self.runner.score(group)
+        await self.runner.add_teacher_logprobs(group)
+
+    async def update_weights(self, version: int) -> None:
+        """Have every server load this policy version, once the trainer has published it."""
+        if version != self.client.version:
+            await self.client.update_weights(await published_weights(self.run, version))
+
+    async def evaluate(self, version: int) -> None:
+        """Move the servers to this policy version, and score it if an eval is due."""
+        await self.update_weights(version)
+        if self.evaluator.is_due(version):
+            await self.evaluator.evaluate(version, self.run_group, only_due=True)
+            if not self.config.concurrency.is_continuous:  # there, training's own requests are among them
+                await self.client.take_metrics()  # so that the next step's don't cover this eval's requests
+
+    async def train_and_evaluate(self) -> None:
+        """Train, after the evals that an earlier launch left undone, and before those of the last versions."""
+        run = self.run
+        for version in overdue_evals(run.folder, self.config.eval, run.start_step, run.max_steps):
+            await self.evaluate(version)
+        await self.train()
+        await self.scheduler.close()
+        served = max(run.start_step, self.client.version or 0)
+        for version in range(served, min(run.last_version, self.evaluator.last_step) + 1):
+            await self.evaluate(version)
+
+    async def connected(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Do the work with the teachers connected, the workers running and the servers watched."""
+        config, run, tokenizer = self.config, self.run, self.renderer.tokenizer
+        needs = Requirements(config.samplings(), len(tokenizer), stream=config.client.stream, trains=self.trains)
+        async with (
+            served_teachers(self.tasks.trained, tokenizer, run, config.client.timeout_s) as teachers,
+            asyncio.TaskGroup() as background,
+            self.workers.running(self.tasks.sources),
+        ):
+            self.client = InferenceClient(run.servers, config.client, run.id, needs, partial(wait_until, run))
+            self.runner = GroupRunner(
+                self.client, self.workers, self.renderer, teachers, config.concurrency.max_inflight
+            )
+            watch = background.create_task(self.client.keep_watch())
             try:
                 await work()
             finally:
-                await self.collector.close()
+                await self.scheduler.close()
                 watch.cancel()
 
-    def make_collector(self) -> Collector:
-        config, score = self.config, self.score_for_training
-        if not config.concurrency.is_continuous:
-            return Collector(config, self.play, self.stream, config.concurrency.spare_groups, score)
-        steps = self.run.max_steps - self.run.start_step
-        return ContinuousCollector(config, self.play, self.stream, lambda: self.pool.version or 0, steps, score)
-
-    async def steps(self) -> None:
-        """Step N is collected under version N - 1 - lag, whatever the trainer's pace, so that a run can be repeated.
-
-        In the continuous mode, the rollouts of later steps go on through every line of this.
-        """
-        config, run = self.config, self.run
-        for overtaken in overdue_evals(run.folder, config.eval, run.start_step, run.max_steps):
-            await self.evaluate(overtaken)
-        version = run.start_step - 1
-        for step in range(run.start_step + 1, run.max_steps + 1):
-            newest = min(step - 1, run.last_version)  # the weights that will train on this batch
-            version = max(run.start_step, newest - config.lag)
-            await self.pool.serve(version)
-            await asyncio.to_thread(write_batch, run.folder.batch(step), await self.collect(step, newest))
-            await self.evaluate(version)  # while the trainer works
-            if step == self.evals.last_step:
-                break
-        await self.collector.close()
-        for remaining in range(version + 1, min(run.last_version, self.evals.last_step) + 1):
-            await self.evaluate(remaining)
-
-    async def collect(self, step: int, newest: int) -> Batch:
-        started, batcher = (
-            time.perf_counter(),
-            Batcher(self.config, step, self.keep_all_groups, self.first_reward(step)),
-        )
-        with self.transcriber.step(step, self.collector, batcher):
-            groups = await self.collector.play_rounds(batcher.wanted, newest - self.config.max_off_policy_steps)
-        if batcher.early_finish:
-            write_atomically(self.run.folder.early_finish(step), batcher.early_finish.encode())
-            self.evals.last_step = step
-        # The report goes before the batch: any step that the trainer has done, and may have saved, then has one.
-        await self.report(step, groups, batcher, newest, time.perf_counter() - started)
-        # A resumed run goes on at the oldest group that no step has taken.
-        position = next((group.position for group in self.collector.under_way), self.stream.position)
-        return Batch(step, batcher.rollouts(groups), position)
+    def data_position(self) -> dict[str, int]:
+        """Where a resumed run goes on: at the oldest group that no step has taken."""
+        return next((group.position for group in self.scheduler.running), self.stream.position)
 
     def first_reward(self, step: int) -> float:
-        """The mean of step 1, or infinity where no training since then can have raised it."""
+        """The mean reward of step 1, or infinity where no training since then can have raised it."""
         with suppress(UserError):  # a resume has warned of the lost report
             if step > 1 and not self.run.solo and (report := read_report(self.run.folder, 1, "orchestrator")):
                 return report.metrics.get(REWARD, math.inf)
         return math.inf
 
-    async def score_for_training(self, group: Group) -> None:
-        await self.score(group)
-        await teach(self.teachers, group)
-
-    async def evaluate(self, version: int) -> None:
-        await self.pool.serve(version)
-        if self.evals.is_due(version):
-            await self.evals.evaluate(version, self.play, self.score, self.collector.slots, only_due=True)
-            if not self.config.concurrency.is_continuous:  # there, training's own requests are among them
-                await self.pool.take_metrics()  # so that the next step's don't cover this eval's requests
-
-    async def evaluate_each(self, versions: Sequence[int], only_due: bool) -> None:
-        for version in versions:
-            await self.pool.serve(version)
-            await self.evals.evaluate(version, self.play, self.score, only_due=only_due)
-
-    async def report(self, step: int, groups: list[Group], batcher: Batcher, newest: int, duration_s: float) -> None:
-        taken = [self.stream.record(group) for group in groups]
-        self.stream.note(taken)
+    async def report(self, step: int, newest: int, early_finish: str) -> None:
+        """Write the step's report, log it, and tell the task stream which groups were taken."""
+        folder, groups, scheduling = self.run.folder, self.scheduler.taken, self.scheduler.metrics()
+        if early_finish:
+            write_atomically(folder.early_finish(step), early_finish.encode())
+            self.evaluator.last_step = step
+        self.stream.note(taken := [self.stream.record(group) for group in groups])
         metrics, histogram = mask_metrics(groups)
-        metrics |= rollout_metrics(groups, newest, batcher.has_signal) | self.stream.pool_metrics()
-        metrics |= {"time/collect": duration_s, **self.collector.metrics(), **await self.pool.take_metrics()}
+        metrics |= rollout_metrics(groups, newest) | self.stream.pool_metrics() | scheduling
+        metrics |= await self.client.take_metrics()
         shown = samples(groups, self.renderer.tokenizer)
-        prompts = [digest for group in groups if group.episodes for digest in digests_of(group.task)]
-        write_report(self.run.folder, step, "orchestrator", metrics, histogram, shown, taken, prompts=prompts)
+        prompts = [digest for group in groups if group.kept for digest in digests_of(group.task)]
+        write_report(folder, step, "orchestrator", metrics, histogram, shown, taken, prompts=prompts)
         for line in describe_drops(groups):
             logger.warning("Step %d: %s", step, line)
-        count, reward = metrics["train/rollouts"], metrics.get(REWARD)
-        earned = "" if reward is None else f", reward {reward:.3f}"
-        logger.info("Step %d: %d rollouts in %.2f s%s", step, count, duration_s, earned)
+        earned = f", reward {metrics[REWARD]:.3f}" if REWARD in metrics else ""
+        logger.info(
+            "Step %d: %d rollouts in %.2f s%s", step, metrics["train/rollouts"], metrics["time/collect"], earned
+        )

@@ -1,7 +1,7 @@
-"""The metrics of the episodes that were collected, whether or not they are trained on."""
+"""The metrics of the episodes that a step took, whether or not they are trained on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import get_args
 
@@ -9,51 +9,20 @@ import numpy as np
 
 from prime_rl.masks.layout import MAX_NARROW_IDS
 from prime_rl.monitors.metrics import REWARD
-from prime_rl.orchestrator.groups import DropReason, Group, episodes_of
+from prime_rl.orchestrator.batching import has_signal
+from prime_rl.orchestrator.groups import Group, kept_episodes
+from prime_rl.rollouts.turns import DropReason
 
 
-def _reward_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    rewards = defaultdict(list)
-    for episode in episodes_of(groups):
-        if episode.reward is not None:
-            rewards[REWARD].append(episode.reward)
-            rewards[f"train/{episode.source}/reward/mean"].append(episode.reward)
-    return {name: fmean(values) for name, values in rewards.items()}
-
-
-def drop_counts(groups: Sequence[Group], prefix: str) -> dict[str, float]:
-    drops = Counter(dropped.reason for group in groups for dropped in group.drops)
-    return {f"{prefix}/dropped/{reason}": drops[reason] for reason in get_args(DropReason)}
-
-
-def part_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
-    """Each reward before its weight, over the episodes that it applied to, and what reward functions logged."""
-    parts, logged = defaultdict(list), defaultdict(list)
-    for group in groups:
-        for name, value in group.metrics.items():
-            logged[f"{prefix}/{group.source.name}/logged/{name}"].append(value)
-    for episode in episodes_of(groups):
-        for name, part in episode.rewards.items():
-            if part is not None:
-                parts[f"{prefix}/{episode.source}/rewards/{name}"].append(part)
-    return {
-        **{f"{name}/mean": fmean(values) for name, values in parts.items()},
-        **{f"{name}/std": float(np.std(values)) for name, values in parts.items()},
-        **{name: fmean(values) for name, values in logged.items()},
-    }
-
-
-def rollout_metrics(
-    groups: Sequence[Group], newest_version: int, has_signal: Callable[[Group], bool]
-) -> dict[str, float]:
-    episodes = episodes_of(groups)
+def rollout_metrics(groups: Sequence[Group], newest_version: int) -> dict[str, float]:
+    episodes = kept_episodes(groups)
     staleness = [newest_version - episode.policy_version for episode in episodes]
     return {
-        **_reward_metrics(groups),
-        **part_metrics(groups, "train"),
+        **_mean_rewards(groups),
+        **reward_function_metrics(groups, "train"),
         **drop_counts(groups, "train"),
         "train/rollouts": len(episodes),
-        "train/no_signal_fraction": fmean(not has_signal(group) for group in groups if group.episodes),
+        "train/no_signal_fraction": fmean(not has_signal(group) for group in groups if group.kept),
         "train/completion_tokens/mean": fmean(episode.output_tokens for episode in episodes),
         "train/turns/mean": fmean(len(episode.turns) for episode in episodes),
         "train/truncated_fraction": fmean(episode.truncated for episode in episodes),
@@ -64,11 +33,41 @@ def rollout_metrics(
     }
 
 
+def _mean_rewards(groups: Sequence[Group]) -> dict[str, float]:
+    rewards = defaultdict[str, list[float]](list)
+    for group in groups:
+        for name in (REWARD, f"train/{group.source.name}/reward/mean"):
+            rewards[name] += group.rewards
+    return {name: fmean(values) for name, values in rewards.items() if values}
+
+
+def drop_counts(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+    drops = Counter(drop.reason for group in groups for drop in group.drops)
+    return {f"{prefix}/dropped/{reason}": drops[reason] for reason in get_args(DropReason)}
+
+
+def reward_function_metrics(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+    """Each reward before its weight, over the episodes that it applied to, and what reward functions logged."""
+    rewards, logged = defaultdict(list), defaultdict(list)
+    for group in groups:
+        for name, value in group.metrics.items():
+            logged[f"{prefix}/{group.source.name}/logged/{name}"].append(value)
+        for episode in group.kept:
+            for name, reward in episode.rewards.items():
+                if reward is not None:
+                    rewards[f"{prefix}/{group.source.name}/rewards/{name}"].append(reward)
+    return {
+        **{f"{name}/mean": fmean(values) for name, values in rewards.items()},
+        **{f"{name}/std": float(np.std(values)) for name, values in rewards.items()},
+        **{name: fmean(values) for name, values in logged.items()},
+    }
+
+
 def mask_metrics(groups: Sequence[Group]) -> tuple[dict[str, float], dict[int, int]]:
     """The metrics, and the histogram of sizes. Both are empty with replay off."""
     masks, at_bound = [], []
     for group in groups:
-        sampling, completions = group.source.sampling, (t.completion for e in group.episodes for t in e.turns)
+        sampling, completions = group.source.sampling, (t.completion for e in group.kept for t in e.turns)
         masks += (own := [completion.masks for completion in completions if completion.masks is not None])
         # With top-k alone, every mask is meant to reach the bound.
         if sampling.top_k_bound > 0 and (sampling.top_p < 1 or sampling.min_p > 0):

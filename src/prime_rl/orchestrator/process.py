@@ -1,4 +1,4 @@
-"""Fitting the process to thousands of short rollouts, and ending it plainly."""
+"""The orchestrator's process: fitted to thousands of short rollouts, with a limit on each wait and a plain end."""
 
 import asyncio
 import functools
@@ -7,28 +7,30 @@ import logging
 import resource
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import uvloop
 
 from prime_rl.guards import fingerprint
+from prime_rl.run.run import Run
+from prime_rl.run.waiting import POLL_S, waited_too_long, waiting
 
 logger = logging.getLogger(__name__)
 
+ROLE = "orchestrator"
 PYDANTIC_FINGERPRINT = "7269cb52"
 GC_THRESHOLD = 200_000  # new objects between collections. At Python's 700, most that it walks are in use.
 
 
 def run_to_the_end(main: Coroutine[Any, Any, None]) -> None:
-    """Raises the first error of any task. SIGTERM unwinds them all, so that harnesses and sandboxes are cleared."""
-    tune()
+    """Run it, and raise the first error of any task. SIGTERM unwinds them all, so that sandboxes are cleared."""
     try:
         uvloop.run(_supervised(main))
     except asyncio.CancelledError:
         raise SystemExit(128 + signal.SIGTERM) from None
-    except ExceptionGroup as group:
-        error: Exception = group
+    except ExceptionGroup as errors:
+        error: Exception = errors
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         raise error from error.__cause__
@@ -43,10 +45,22 @@ async def _supervised(main: Coroutine[Any, Any, None]) -> None:
         loop.remove_signal_handler(signal.SIGTERM)
 
 
+async def wait_until(run: Run, ready: Callable[[], bool], what: str) -> None:
+    """Wait, for at most `wait_timeout_s`, for something that another process does."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + run.wait_timeout_s
+    with waiting(run.folder, ROLE, what):
+        while not ready():
+            if loop.time() > deadline:
+                raise waited_too_long(ROLE, what, run.wait_timeout_s)
+            await asyncio.sleep(POLL_S)
+
+
 @functools.cache
 def tune() -> None:
+    """Set the collector, the limit on open files and the libraries' logs for many rollouts at once."""
     gc.set_threshold(GC_THRESHOLD)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a rollout under way holds three sockets
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # a running rollout holds three sockets
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # Each of these logs every rollout, or every one that fills seq_len.
     logging.getLogger("aiohttp.access").setLevel(logging.WARNING)

@@ -14,7 +14,7 @@ from prime_rl.orchestrator.environments.tasks import (
     HeldOut,
     TaskStream,
     eval_tasks,
-    is_scored_in_groups,
+    is_row,
     place_of,
     prompt_of,
 )
@@ -46,7 +46,7 @@ def load_tasks(config: OrchestratorConfig, run: Run, renderer: Renderer | None, 
     evals = config.eval
     held_out = [eval_tasks(source, evals.max_examples(source.name)) for source in evaluated] if evals else []
     seen = prompts_of_run(run.folder, run.start_step) if evals and not evals.include_trained else set()
-    scored = [(source, _unseen(source, tasks, seen, run)) for source, tasks in zip(evaluated, held_out, strict=True)]
+    scored = [(source, _untrained(source, tasks, seen, run)) for source, tasks in zip(evaluated, held_out, strict=True)]
     trained = train if trains else []
     for source in trained:
         if (first := next(iter(source.env.taskset), None)) is None:
@@ -64,17 +64,20 @@ def load_tasks(config: OrchestratorConfig, run: Run, renderer: Renderer | None, 
 
 
 def digests_of(task: Task) -> tuple[str, str]:
-    """Of its prompt, and of the task as a whole."""
-    if is_scored_in_groups(task):
+    """The digests of its prompt, and of the task as a whole."""
+    if is_row(task):
         return prompt_digest(task.example.asked), prompt_digest(task.key)
     return prompt_digest(prompt_of(task)), prompt_digest(task.hash)
 
 
-def _unseen(source: Source, tasks: Sequence[Task], seen: set[str], run: Run) -> list[Task]:
-    """Where an environment's tasks share a prompt, as in a game with a hidden answer, the prompt is not the task."""
+def _untrained(source: Source, tasks: Sequence[Task], seen: set[str], run: Run) -> list[Task]:
+    """The eval tasks that the model has not been trained on.
+
+    Where an environment's tasks share a prompt, as in a game with a hidden answer, the prompt is not the task.
+    """
     digests = list(map(digests_of, tasks))
     prompts, wholes = map(set, zip(*digests, strict=True))
-    by_prompt = is_scored_in_groups(tasks[0]) or (len(prompts) == len(wholes) and prompt_digest("") not in prompts)
+    by_prompt = is_row(tasks[0]) or (len(prompts) == len(wholes) and prompt_digest("") not in prompts)
     known = [whole in seen or (by_prompt and prompt in seen) for prompt, whole in digests]
     if all(known):
         raise UserError(
@@ -95,7 +98,7 @@ def _require_room(
     if not (count := sum(length >= run.seq_len for length in lengths)):
         return
     longest = tasks[lengths.index(max(lengths))]
-    place = f" ({place_of(longest)})" if is_scored_in_groups(longest) else ""
+    place = f" ({place_of(longest)})" if is_row(longest) else ""
     finding = f"{count} of {len(tasks)} {what} leave no room for a reply within `seq_len` = {run.seq_len}"
     advice = f"The longest{place} has {max(lengths)} tokens. Raise `seq_len`, or remove them."
     if count > config.max_failed_fraction * len(tasks) or count == len(tasks):

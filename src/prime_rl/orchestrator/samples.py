@@ -5,7 +5,8 @@ from typing import Any
 
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.token_texts import TokenTexts
-from prime_rl.orchestrator.groups import Episode, Group
+from prime_rl.orchestrator.environments.tasks import prompt_of
+from prime_rl.orchestrator.groups import Group
 from prime_rl.run.reports import Sample, SampleToken
 
 SAMPLES = 4
@@ -15,18 +16,19 @@ SAMPLE_CANDIDATES = 12
 
 def samples(groups: Sequence[Group], tokenizer: Any) -> list[Sample]:
     """The first episode of each of the first few groups."""
-    firsts = [group.episodes[0] for group in groups if group.episodes]
+    shown = [group for group in groups if group.kept][:SAMPLES]
     texts = TokenTexts(tokenizer)
-    return [_sample(episode, tokenizer, texts) for episode in firsts[:SAMPLES]]
+    return [_sample(group, tokenizer, texts) for group in shown]
 
 
-def _sample(episode: Episode, tokenizer: Any, texts: TokenTexts) -> Sample:
+def _sample(group: Group, tokenizer: Any, texts: TokenTexts) -> Sample:
+    episode = group.kept[0]
     tokens: list[SampleToken] = []
     for turn in episode.turns:
         shown = turn.completion.token_ids[: SAMPLE_TOKENS - len(tokens)].tolist()
         tokens += _sample_tokens(shown, turn.completion.masks, texts)
     replies = (tokenizer.decode(turn.completion.token_ids, skip_special_tokens=True) for turn in episode.turns)
-    return Sample(episode.source, episode.prompt, "\n".join(replies), episode.reward, tokens)
+    return Sample(group.source.name, prompt_of(group.task), "\n".join(replies), episode.reward, tokens)
 
 
 def _sample_tokens(ids: Sequence[int], masks: SamplingMasks | None, texts: TokenTexts) -> list[SampleToken]:

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, stdev
 
-from prime_rl.orchestrator.groups import Episode, Group, episodes_of, rewards_of
-from prime_rl.orchestrator.metrics import drop_counts, part_metrics
+from prime_rl.orchestrator.groups import Group, kept_episodes
+from prime_rl.orchestrator.metrics import drop_counts, reward_function_metrics
+from prime_rl.rollouts.turns import Episode
 from prime_rl.run.evals import metric_prefix
 
 ROUNDING = 1e-9  # weights that add up to the threshold on paper may fall just short of it in floats
@@ -24,12 +25,12 @@ def pass_at_k(rollouts: int, passes: int, k: int) -> float:
 
 
 def standard_error(values: Sequence[float]) -> float:
-    """Of their mean. One value has none."""
+    """The standard error of their mean. One value has none."""
     return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
 def eval_metrics(groups: Sequence[Group], pass_threshold: float, *, all_sources: bool = True) -> dict[str, float]:
-    """Of each source under each sampling. Those of the sources together need `all_sources`, to keep one meaning."""
+    """The scores of each source under each sampling, and with `all_sources` those of the sources together."""
     metrics: dict[str, float] = {}
     for sampling in dict.fromkeys(group.source.sampling_name for group in groups):
         prefix, sampled = metric_prefix(sampling), [g for g in groups if g.source.sampling_name == sampling]
@@ -37,25 +38,25 @@ def eval_metrics(groups: Sequence[Group], pass_threshold: float, *, all_sources:
         for source in dict.fromkeys(group.source.name for group in sampled):
             own, name = [group for group in sampled if group.source.name == source], f"{prefix}/{source}"
             together += (scored := _with_failures_scored(own))
-            metrics |= _shares(own, name) | _reward(scored, name) | _at_k(own, scored, name, pass_threshold)
-        metrics |= part_metrics(together, prefix) | drop_counts(sampled, prefix)
+            metrics |= _fractions(own, name) | _reward(scored, name) | _at_k(own, scored, name, pass_threshold)
+        metrics |= reward_function_metrics(together, prefix) | drop_counts(sampled, prefix)
         if all_sources:
-            metrics |= _shares(sampled, prefix) | _reward(together, prefix)
+            metrics |= _fractions(sampled, prefix) | _reward(together, prefix)
     return metrics
 
 
 def _with_failures_scored(groups: Sequence[Group]) -> list[Group]:
     """One source's groups, with an episode of the lowest score in the place of each dropped rollout."""
-    episodes, parts = episodes_of(groups), defaultdict[str, float](float)
-    for episode in episodes:
-        for name, part in episode.rewards.items():
-            parts[name] = min(parts[name], part or 0.0)
-    failure = Episode(groups[0].source.name, "", "", min([0.0, *rewards_of(episodes)]), [], rewards={**parts})
-    return [replace(group, episodes=[*group.episodes, *[failure] * len(group.drops)], drops=[]) for group in groups]
+    lowest = defaultdict[str, float](float)
+    for episode in kept_episodes(groups):
+        for name, reward in episode.rewards.items():
+            lowest[name] = min(lowest[name], reward or 0.0)
+    failure = Episode(rewards={**lowest}, reward=min([0.0, *(reward for group in groups for reward in group.rewards)]))
+    return [replace(group, episodes=[*group.kept, *[failure] * len(group.drops)]) for group in groups]
 
 
-def _shares(groups: Sequence[Group], prefix: str) -> dict[str, float]:
-    episodes, drops = episodes_of(groups), sum(len(group.drops) for group in groups)
+def _fractions(groups: Sequence[Group], prefix: str) -> dict[str, float]:
+    episodes, drops = kept_episodes(groups), sum(len(group.drops) for group in groups)
     metrics = {f"{prefix}/prompts": len(groups), f"{prefix}/dropped_fraction": drops / (len(episodes) + drops)}
     if episodes:
         metrics[f"{prefix}/truncated_fraction"] = fmean(episode.truncated for episode in episodes)
@@ -63,15 +64,15 @@ def _shares(groups: Sequence[Group], prefix: str) -> dict[str, float]:
 
 
 def _reward(scored: Sequence[Group], prefix: str) -> dict[str, float]:
-    means = _mean_rewards(scored)
+    means = _group_means(scored)
     return {f"{prefix}/reward/mean": fmean(means), f"{prefix}/reward/stderr": standard_error(means)}
 
 
 def _at_k(groups: Sequence[Group], scored: Sequence[Group], prefix: str, pass_threshold: float) -> dict[str, float]:
-    size = groups[0].source.group_size
+    size = groups[0].size
     rollouts = [max(size, len(group.episodes)) for group in scored]  # one for each agent
-    passes = [sum(reward >= pass_threshold - ROUNDING for reward in rewards_of(group.episodes)) for group in groups]
-    by_prompt = {f"avg@{size}": _mean_rewards(scored)}
+    passes = [sum(reward >= pass_threshold - ROUNDING for reward in group.rewards) for group in groups]
+    by_prompt = {f"avg@{size}": _group_means(scored)}
     for k in (*(2**power for power in range(size.bit_length())), size):
         by_prompt[f"pass@{k}"] = [pass_at_k(count, passed, k) for count, passed in zip(rollouts, passes, strict=True)]
     metrics: dict[str, float] = {}
@@ -80,5 +81,5 @@ def _at_k(groups: Sequence[Group], scored: Sequence[Group], prefix: str, pass_th
     return metrics
 
 
-def _mean_rewards(scored: Sequence[Group]) -> list[float]:
-    return [fmean(rewards_of(group.episodes)) for group in scored]
+def _group_means(scored: Sequence[Group]) -> list[float]:
+    return [fmean(group.rewards) for group in scored]

@@ -30,7 +30,8 @@ def score(source):
     table = load_table(source.data)
     rewards = Rewards(source.rewards, table.columns)
     replies = Replies(table.train[0], ["4", "five"], [[1], [2, 3]], TrainerState(3, 10))
-    return uvloop.run(rewards.score(replies)), rewards.functions[0].function
+    episodes, metrics = uvloop.run(rewards.score(replies))
+    return episodes, metrics, rewards.functions[0].function
 
 
 def test_a_function_gets_the_keywords_that_trl_gives(source):
@@ -42,11 +43,11 @@ def test_a_function_gets_the_keywords_that_trl_gives(source):
             kwargs["log_extra"]("column", completions)
             return [1, 0]
     """
-    scores, function = score(source(code))
+    _, metrics, function = score(source(code))
     expected = {"prompts": ["2 + 2?"] * 2, "completions": ["4", "five"], "completion_ids": [[1], [2, 3]]}
     expected |= {"Final answer": ["007"] * 2, "final_answer": ["007"] * 2, "trainer_state": TrainerState(3, 10)}
-    assert {name: function.given[name] for name in expected} == expected and scores.metrics == {"seen": 2}
-    given = score(source(code, table=MESSAGES))[1].given
+    assert {name: function.given[name] for name in expected} == expected and metrics == {"seen": 2}
+    given = score(source(code, table=MESSAGES))[2].given
     assert given["completions"][1] == [{"role": "assistant", "content": "five"}]
     assert (given["prompts"][0], given["rare"]) == ([{"role": "user", "content": "Hi"}], [None, None])
 
@@ -68,7 +69,7 @@ def test_a_function_gets_the_keywords_that_trl_gives(source):
     ],
 )
 def test_any_kind_of_function_runs(source, code):
-    assert [each.total for each in score(source(code))[0].each] == [1, 0]
+    assert [each.reward for each in score(source(code))[0]] == [1, 0]
 
 
 def test_an_async_function_can_follow_one_that_runs_a_loop_of_its_own(source):
@@ -79,8 +80,8 @@ def test_an_async_function_can_follow_one_that_runs_a_loop_of_its_own(source):
             raise ValueError
         async def g(completions): return await asyncio.sleep(0.001, [1, 0])
     """
-    first, _ = score(source(code, ["r.py:f", "r.py:g"]))[0].each
-    assert first.parts == {"f": None, "g": 1} and "ValueError" in first.fault
+    first, _ = score(source(code, ["r.py:f", "r.py:g"]))[0]
+    assert first.rewards == {"f": None, "g": 1} and "ValueError" in first.dropped.detail
 
 
 def test_the_reward_is_the_weighted_sum_of_the_parts_that_apply(source):
@@ -91,19 +92,22 @@ def test_the_reward_is_the_weighted_sum_of_the_parts_that_apply(source):
         def logged(completions): return [5, 6]
     """
     rewards = [{"function": "r.py:f", "name": f"f{n}", "weight": n / 4, "kwargs": {"give": n}} for n in (1, 2)]
-    first, second = score(source(code, [*rewards, {"function": "r.py:logged", "weight": 0}], MESSAGES))[0].each
-    assert (first.parts, first.total) == ({"f1": 1, "f2": 2, "logged": 5}, 1.25)
-    assert (second.parts, second.total) == ({"f1": None, "f2": None, "logged": 6}, None)
+    first, second = score(source(code, [*rewards, {"function": "r.py:logged", "weight": 0}], MESSAGES))[0]
+    assert (first.rewards, first.reward) == ({"f1": 1, "f2": 2, "logged": 5}, 1.25)
+    assert (second.rewards, second.reward) == ({"f1": None, "f2": None, "logged": 6}, None)
 
 
 def test_nan_spoils_one_rollout(source):
-    good, bad = score(source("def f(completions): return [1, float('nan')]"))[0].each
-    assert not good.fault and "the reward `r.py:f` returned nan for t.csv, line 2" in bad.fault
+    good, bad = score(source("def f(completions): return [1, float('nan')]"))[0]
+    assert not good.dropped and "the reward `r.py:f` returned nan for t.csv, line 2" in bad.dropped.detail
 
 
 def test_an_exception_spoils_its_group(source):
-    for each in score(source("def f(completions):\n  return [int(c) for c in completions]"))[0].each:
-        assert "r.py, line 2: the reward `r.py:f` failed on t.csv, line 2: ValueError: invalid literal" in each.fault
+    for each in score(source("def f(completions):\n  return [int(c) for c in completions]"))[0]:
+        assert (
+            "r.py, line 2: the reward `r.py:f` failed on t.csv, line 2: ValueError: invalid literal"
+            in each.dropped.detail
+        )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +170,7 @@ FLATTENED = "prompt,reward_model.ground_truth\n2 + 2?,4\n"
 @pytest.mark.parametrize(("table", "json_columns"), [(VERL, []), (SAVED, ["reward_model"]), (FLATTENED, [])])
 def test_a_built_in_reward_reads_a_dotted_column(source, function, table, json_columns):
     reward = {"function": function, "kwargs": {"column": "reward_model.ground_truth"}}
-    assert [each.total for each in score(source("", reward, table, json_columns=json_columns))[0].each] == [1, 0]
+    assert [each.reward for each in score(source("", reward, table, json_columns=json_columns))[0]] == [1, 0]
 
 
 @pytest.mark.parametrize("function", ["exact_match", "last_number", "math_answer"])

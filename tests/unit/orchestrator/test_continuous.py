@@ -12,11 +12,10 @@ from pydantic import ValidationError
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.batching import Batcher
-from prime_rl.orchestrator.collecting import Collector
-from prime_rl.orchestrator.continuous import ContinuousCollector
-from prime_rl.orchestrator.groups import Dropped, Group, plays_of
-from tests.unit.orchestrator.test_orchestrator_batching import SOURCE, episode, turn
+from prime_rl.orchestrator.batching import Batcher, has_signal
+from prime_rl.orchestrator.groups import Group, total_size
+from prime_rl.orchestrator.schedulers import make_scheduler
+from tests.unit.orchestrator.scripted import SOURCE, dropped, episode, fill_step, run_group_by, turn
 
 EPISODE = {
     (reward, version): episode(reward, turn([1], [2], version)) for reward in (0, 1) for version in range(-9, 61)
@@ -73,7 +72,7 @@ class Simulation:
             self.started += 1
             yield Group(replace(SOURCE, group_size=size), None, 0, {"source": number})
 
-    async def play(self, group, member):
+    async def run_member(self, group, member):
         version, self.in_flight = self.version, self.in_flight + 1
         assert self.in_flight <= self.config.concurrency.max_inflight
         await asyncio.sleep(duration := self.duration(group, member))
@@ -82,18 +81,16 @@ class Simulation:
 
     async def main(self):
         config, now, published_at = self.config, asyncio.get_running_loop().time, [0]
-        collector = Collector(config, self.play, self.groups())
-        if config.concurrency.is_continuous:
-            collector = ContinuousCollector(config, self.play, self.groups(), lambda: self.version, self.steps)
+        scheduler = make_scheduler(config, run_group_by(self.run_member, config), self.groups(), self.steps)
         try:
             for step in range(1, self.steps + 1):
                 version = max(0, step - 1 - config.lag)
                 await asyncio.sleep(published_at[version] - now())
                 self.version, oldest = version, step - 1 - config.max_off_policy_steps
-                self.batches.append(await collector.play_rounds(Batcher(config, step).wanted, oldest))
+                self.batches.append(await fill_step(scheduler, Batcher(config, step), step, version, oldest))
                 published_at.append(max(now(), published_at[-1]) + self.train_s)
         finally:
-            await collector.close()
+            await scheduler.close()
             assert len(asyncio.all_tasks()) == 1
 
     @property
@@ -102,7 +99,7 @@ class Simulation:
 
     @property
     def staleness(self):
-        episodes = ((step, each) for step, batch in enumerate(self.batches) for g in batch for each in g.episodes)
+        episodes = ((step, each) for step, batch in enumerate(self.batches) for g in batch for each in g.kept)
         return [step - each.policy_version for step, each in episodes]
 
 
@@ -112,7 +109,7 @@ def test_each_group_is_taken_once_within_the_bound_and_batches_keep_their_size(s
     lag, sizes, refill = rng.randint(0, 2), rng.choice([(2,), (4,), (2, 6, 3), (12, 2)]), rng.random() < 0.3
     limits = {"async_level": lag, "max_off_policy_steps": lag + rng.randint(1, 4), "refill": refill}
     config = settings(rng.choice([1, 5, 16, 200]), **limits)
-    played = Simulation(
+    simulated = Simulation(
         config,
         duration=lambda group, member: rng.paretovariate(0.8),
         result=lambda group, member, version: EPISODE[member % 2 * (not refill or group.number % 3 > 0), version],
@@ -120,22 +117,22 @@ def test_each_group_is_taken_once_within_the_bound_and_batches_keep_their_size(s
         train_s=rng.choice([0, 3, 100]),
         sizes=sizes,
     ).run()
-    assert sorted(played.taken) == list(range(played.started))
-    assert not any(group.drops for batch in played.batches for group in batch)
-    assert lag >= played.staleness[0] >= 0 and max(played.staleness) <= config.max_off_policy_steps
-    for batch in played.batches:
-        assert 8 <= plays_of(group for group in batch if Batcher(config, 1).has_signal(group)) < 8 + max(sizes)
+    assert sorted(simulated.taken) == list(range(simulated.started))
+    assert not any(group.drops for batch in simulated.batches for group in batch)
+    assert lag >= simulated.staleness[0] >= 0 and max(simulated.staleness) <= config.max_off_policy_steps
+    for batch in simulated.batches:
+        assert 8 <= total_size(filter(has_signal, batch)) < 8 + max(sizes)
 
 
 def test_a_slow_group_is_passed_over_until_its_last_step_which_waits_for_it():
-    played = Simulation(settings(max_off_policy_steps=4), lambda group, _: 1 if group.number else 1000).run()
-    assert [group.number for group in played.batches[4]] == [0, 17, 18, 19]
-    assert max(played.staleness) == 4
+    simulated = Simulation(settings(max_off_policy_steps=4), lambda group, _: 1 if group.number else 1000).run()
+    assert [group.number for group in simulated.batches[4]] == [0, 17, 18, 19]
+    assert max(simulated.staleness) == 4
 
 
 def test_more_slow_groups_than_their_last_step_can_hold_are_waited_for_sooner():
-    played = Simulation(settings(max_off_policy_steps=4), lambda group, _: 1000 if group.number < 6 else 1).run()
-    assert [sum(group.number < 6 for group in batch) for batch in played.batches[:5]] == [0, 0, 0, 4, 2]
+    simulated = Simulation(settings(max_off_policy_steps=4), lambda group, _: 1000 if group.number < 6 else 1).run()
+    assert [sum(group.number < 6 for group in batch) for batch in simulated.batches[:5]] == [0, 0, 0, 4, 2]
 
 
 def test_the_servers_stay_full_where_a_step_would_wait_for_its_slowest():
@@ -148,16 +145,16 @@ def test_the_servers_stay_full_where_a_step_would_wait_for_its_slowest():
 
 
 def test_rollouts_do_not_pile_up_to_the_bound_behind_a_slow_trainer():
-    played = Simulation(settings(8, max_off_policy_steps=20), train_s=1000, steps=30).run()
-    assert max(played.staleness) <= 4
+    simulated = Simulation(settings(8, max_off_policy_steps=20), train_s=1000, steps=30).run()
+    assert max(simulated.staleness) <= 4
 
 
 def test_a_token_that_is_older_than_the_servers_should_hold_is_never_trained_on():
     def result(group, member, version):
         return EPISODE[member, -9 if group.number == 1 else version]
 
-    played = Simulation(settings(), lambda *_: 1, result, steps=1).run()
-    assert [group.is_stale for group in played.batches[0]] == [False, True, False, False]
+    simulated = Simulation(settings(), lambda *_: 1, result, steps=1).run()
+    assert [group.is_stale for group in simulated.batches[0]] == [False, True, False, False]
 
 
 @pytest.mark.parametrize("max_inflight", [1, 200])
@@ -167,7 +164,7 @@ def test_failures_count_as_in_the_repeatable_mode_though_they_end_first(max_infl
         return group.number % 4 < failing
 
     def result(group, member, version):
-        return Dropped("error", "it broke") if fails(group) else EPISODE[member, version]
+        return dropped("error", "it broke") if fails(group) else EPISODE[member, version]
 
     simulation = Simulation(settings(max_inflight), lambda group, _: 0.01 if fails(group) else 1, result)
     if failing > 2:
@@ -188,9 +185,9 @@ def test_groups_without_signal_that_end_first_do_not_use_up_the_top_ups(max_infl
         return EPISODE[member * is_hard(group), version]
 
     config = settings(max_inflight, refill=refill)
-    played = Simulation(config, lambda group, _: 100 if is_hard(group) else 1, result).run()
-    assert all(any(map(is_hard, batch)) for batch in played.batches)
-    assert sorted(played.taken) == list(range(played.started))
+    simulated = Simulation(config, lambda group, _: 100 if is_hard(group) else 1, result).run()
+    assert all(any(map(is_hard, batch)) for batch in simulated.batches)
+    assert sorted(simulated.taken) == list(range(simulated.started))
 
 
 def test_a_source_that_runs_dry_between_steps_stops_the_run_with_its_cause():

@@ -10,8 +10,9 @@ from scipy import stats
 from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.orchestrator.evals import task_scores
-from prime_rl.orchestrator.groups import Dropped, Episode, Group, Source
+from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.scores import eval_metrics, pass_at_k
+from tests.unit.orchestrator.scripted import dropped, episode
 
 SOURCE = {"name": "sums", "env": {"taskset": {"id": "reverse-text"}}}
 
@@ -25,8 +26,7 @@ def groups(rewards, name="sums", sampling="", keys=None):
             SimpleNamespace(key=key),
             0,
             {},
-            [Episode(name, "agent", "", reward, [], out_of_tokens=True) for reward in row if reward is not None],
-            [Dropped("error", "") for reward in row if reward is None],
+            [dropped("error") if reward is None else episode(reward) for reward in row],
         )
         for key, row in zip(keys or map(str, itertools.count()), rewards, strict=False)
     ]
@@ -80,10 +80,10 @@ def test_a_dropped_rollout_scores_zero_and_never_passes():
 
 
 def test_a_dropped_rollout_scores_its_sources_lowest_reward_if_that_is_below_zero():
-    played = [*groups([[-3, None], [-1, -1]]), *groups([[2, None]], "words")]
-    for episode in played[0].episodes + played[1].episodes:
-        episode.rewards.update(penalty=episode.reward, bonus=1)
-    metrics = eval_metrics(played, 1)
+    scored = [*groups([[-3, None], [-1, -1]]), *groups([[2, None]], "words")]
+    for each in scored[0].kept + scored[1].kept:
+        each.rewards.update(penalty=each.reward, bonus=1)
+    metrics = eval_metrics(scored, 1)
     assert (metrics["eval/sums/reward/mean"], metrics["eval/words/reward/mean"]) == (-2, 1)
     assert (metrics["eval/sums/rewards/penalty/mean"], metrics["eval/sums/rewards/bonus/mean"]) == (-2, 0.75)
 
@@ -99,17 +99,17 @@ def test_weights_that_add_up_to_the_threshold_pass():
 
 
 def test_sources_and_samplings_are_scored_apart():
-    played = [*groups([[0, 0], [0, 1]]), *groups([[1]], "words"), *groups([[1], [1], [None]], "sums", "greedy", "aab")]
-    metrics = eval_metrics(played, 1)
+    scored = [*groups([[0, 0], [0, 1]]), *groups([[1]], "words"), *groups([[1], [1], [None]], "sums", "greedy", "aab")]
+    metrics = eval_metrics(scored, 1)
     assert (metrics["eval/reward/mean"], metrics["eval/sums/avg@2"], metrics["eval/words/avg@1"]) == (0.5, 0.25, 1)
     assert (metrics["eval/greedy/reward/mean"], metrics["eval/greedy/sums/avg@1"]) == (2 / 3, 2 / 3)
     assert (metrics["eval/dropped/error"], metrics["eval/greedy/dropped/error"]) == (0, 1)
-    assert {(each.source, each.sampling): each.rewards for each in task_scores(played)} == {
+    assert {(each.source, each.sampling): each.rewards for each in task_scores(scored)} == {
         ("sums", ""): {"0": [0, 0], "1": [0, 1]},
         ("words", ""): {"0": [1]},
         ("sums", "greedy"): {"a": [1], "a#1": [1]},
     }
-    assert [each.failed for each in task_scores(played)] == [{}, {}, {"b": 1}]
+    assert [each.failed for each in task_scores(scored)] == [{}, {}, {"b": 1}]
 
 
 def test_the_first_eval_can_be_skipped():

@@ -14,7 +14,7 @@ from prime_rl.orchestrator.metrics import mask_metrics
 def test_mask_metrics_are_numpys_of_the_sizes(rows, most):
     sizes = np.random.default_rng(rows).integers(1, most + 1, rows)
     turns = [Has(completion=Has(masks=SamplingMasks.from_lists([range(size)], 1000))) for size in sizes]
-    group = Has(source=Has(sampling=TrainSamplingConfig(top_p=0.9)), episodes=[Has(turns=turns)])
+    group = Has(source=Has(sampling=TrainSamplingConfig(top_p=0.9)), kept=[Has(turns=turns)])
     metrics, histogram = mask_metrics([group])
     expected = {
         "mask_size/mean": sizes.mean(),

@@ -1,5 +1,4 @@
 import asyncio
-import itertools
 
 import numpy as np
 import pytest
@@ -8,33 +7,26 @@ from pydantic import ValidationError
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import UNREPLAYABLE_KEYS
 from prime_rl.errors import UserError
-from prime_rl.masks import SamplingMasks
-from prime_rl.orchestrator.batching import Batcher
-from prime_rl.orchestrator.collecting import Collector
+from prime_rl.orchestrator.batching import Batcher, add_advantages, batch_rollouts
 from prime_rl.orchestrator.environments.harness_settings import read_settings
-from prime_rl.orchestrator.groups import Dropped, Episode, Group, Source, Turn
-from prime_rl.orchestrator.servers.generation import Completion, server_sent_events
-
-CONFIG = OrchestratorConfig(batch_size=4, group_size=2)
-SOURCE = Source("source", 1, None, group_size=2)
-
-
-def turn(prompt, tokens, version=0):
-    masks = SamplingMasks.from_lists([[0, token] for token in tokens], 100)
-    completion = Completion(np.int32(tokens), -np.float32(tokens), masks, False, version)
-    return Turn(np.int32(prompt), completion, 0.0)
-
-
-def episode(reward, *turns, agent="agent"):
-    return Episode("source", agent, "", reward, list(turns) or [turn([1], [2])])
+from prime_rl.orchestrator.groups import Group, Source
+from prime_rl.orchestrator.schedulers import RepeatableScheduler
+from prime_rl.orchestrator.servers.generation import server_sent_events
+from tests.unit.orchestrator.scripted import (
+    CONFIG,
+    SOURCE,
+    dropped,
+    endless_groups,
+    episode,
+    fill_step,
+    run_group_by,
+    turn,
+)
 
 
-def group(*episodes, number=0):
-    return Group(SOURCE, None, 0, {"source": number}, list(episodes))
-
-
-def batch_of(*episodes):
-    return Batcher(CONFIG, 1).rollouts([group(*episodes)])
+def batch_of(*episodes, source=SOURCE):
+    add_advantages(group := Group(source, None, 0, {}, list(episodes)))
+    return batch_rollouts([group])
 
 
 def rollouts_of(*turns):
@@ -54,62 +46,62 @@ def test_each_agent_is_measured_against_its_own_kind():
 def test_a_reply_that_the_template_strips_hides_none_of_the_next_prompt():
     source = Source("source", 1, None, advantage=lambda outcomes: [outcome.input_tokens for outcome in outcomes])
     episodes = [episode(0, turn([1] * 10, [2] * thinking), turn([1] * 10 + [3] * 105, [4])) for thinking in (5, 200)]
-    assert {r.advantage for r in Batcher(CONFIG, 1).rollouts([Group(source, None, 0, {}, episodes)])} == {115}
+    assert {r.advantage for r in batch_of(*episodes, source=source)} == {115}
 
 
-def collect(config, play, oldest_version=0, spare=0, batcher=None):
+def collect(config, run_member, oldest_version=0, spare=0, batcher=None):
     async def main():
-        collector = Collector(config, play, (group(number=number) for number in itertools.count()), spare)
+        scheduler = RepeatableScheduler(config, run_group_by(run_member), endless_groups(), spare)
         try:
-            return await collector.play_rounds((batcher or Batcher(config, 1)).wanted, oldest_version)
+            return await fill_step(scheduler, batcher or Batcher(config, 1), oldest_version=oldest_version)
         finally:
-            await collector.close()
+            await scheduler.close()
 
     return asyncio.run(main())
 
 
 @pytest.mark.parametrize("spare", [0, 2])
 def test_a_group_that_turns_out_too_old_is_replaced_and_never_trained_on(spare):
-    async def play(group, member):
+    async def run_member(group, member):
         return [episode(member, turn([1], [2], version=3 if (group.number, member) in [(0, 1), (2, 0)] else 4))]
 
-    groups = collect(CONFIG, play, oldest_version=4, spare=spare)
+    groups = collect(CONFIG, run_member, oldest_version=4, spare=spare)
     assert [group.number for group in groups if group.is_stale] == [0, 2]
-    assert [(d.reason, d.finish_reason, d.policy_version) for d in groups[0].drops] == [
-        ("stale", "stop", n) for n in (4, 3)
+    assert [(e.dropped.reason, e.reward, e.policy_version) for e in groups[0].episodes] == [
+        ("stale", None, n) for n in (4, 3)
     ]
-    assert [(r.group, r.policy_version) for r in Batcher(CONFIG, 1).rollouts(groups)] == [(1, 4)] * 2 + [(3, 4)] * 2
+    assert [(r.group, r.policy_version) for r in batch_rollouts(groups)] == [(1, 4)] * 2 + [(3, 4)] * 2
 
 
-@pytest.mark.parametrize(("max_top_ups", "played", "trained"), [(9, 6, 4), (1, 4, 2)])
-def test_a_refill_plays_no_more_than_it_needs_or_may(max_top_ups, played, trained):
-    async def play(group, member):
+@pytest.mark.parametrize(("max_top_ups", "sampled", "trained"), [(9, 6, 4), (1, 4, 2)])
+def test_a_refill_samples_no_more_than_it_needs_or_may(max_top_ups, sampled, trained):
+    async def run_member(group, member):
         return [episode(member * (group.number % 3 == 2))]
 
     config = CONFIG.model_copy(update={"refill": True, "max_top_ups": max_top_ups})
-    groups = collect(config, play)
-    assert (len(groups), len(Batcher(config, 1).rollouts(groups))) == (played, trained)
+    groups = collect(config, run_member)
+    assert (len(groups), len(batch_rollouts(groups))) == (sampled, trained)
 
 
 def test_groups_whose_prompts_are_too_long_are_replaced_so_that_the_batch_is_whole():
-    async def play(group, member):
-        return [Dropped("too_long", "") if group.number % 3 else episode(member)]
+    async def run_member(group, member):
+        return [dropped("too_long") if group.number % 3 else episode(member)]
 
-    assert [rollout.group for rollout in Batcher(CONFIG, 1).rollouts(collect(CONFIG, play))] == [0, 0, 3, 3]
+    assert [rollout.group for rollout in batch_rollouts(collect(CONFIG, run_member))] == [0, 0, 3, 3]
 
 
 @pytest.mark.parametrize(("reward", "finishes"), [(1, True), (0.4, False), (0, False)])
 def test_a_step_without_signal_is_the_last_if_rewards_have_risen_and_an_error_otherwise(reward, finishes):
-    async def play(group, member):
+    async def run_member(group, member):
         return [episode(reward)]
 
     batcher = Batcher(CONFIG, 24, first_reward=0.4)
     if not finishes:
         with pytest.raises(UserError, match="Step 24 has nothing to learn from"):
-            collect(CONFIG, play, batcher=batcher)
+            collect(CONFIG, run_member, batcher=batcher)
         return
-    groups = collect(CONFIG, play, batcher=batcher)
-    assert len(groups) == 20 and [rollout.advantage for rollout in batcher.rollouts(groups)] == [0, 0]
+    groups = collect(CONFIG, run_member, batcher=batcher)
+    assert len(groups) == 20 and [rollout.advantage for rollout in batch_rollouts(groups)] == [0, 0]
     assert "risen from 0.4 to 1" in batcher.early_finish
 
 
@@ -169,6 +161,24 @@ def test_a_rewritten_history_starts_a_new_sequence():
     first, second = rollouts_of(turn([1, 2], [3, 4]), turn([1, 2, 34, 5], [6]))
     assert (first.token_ids[first.sampled].tolist(), second.token_ids[second.sampled].tolist()) == ([3, 4], [6])
     assert first.advantage == second.advantage == 0.5
+
+
+def test_each_sequence_of_an_episode_gets_the_advantages_of_its_own_tokens():
+    turns = turn([1, 2], [3, 4]), turn([1, 2, 3, 4, 5], [6]), turn([1, 9], [7, 8])
+    by_token = episode(1, *turns, advantage=2.0, token_advantages=np.float32([0, 1, 2, 3, 4]))
+    first, second = batch_rollouts([Group(SOURCE, None, 0, {}, [by_token])])
+    assert (first.token_advantages.tolist(), second.token_advantages.tolist()) == ([0, 1, 2], [3, 4])
+    assert first.advantage == second.advantage == 2
+
+
+def test_an_error_in_one_member_ends_the_step_without_waiting_for_the_rest():
+    async def run_member(group, member):
+        if (group.number, member) == (1, 1):
+            raise UserError("a bad reply")
+        await asyncio.Event().wait()
+
+    with pytest.raises(UserError, match="a bad reply"):
+        collect(CONFIG, run_member)
 
 
 @pytest.mark.parametrize("size", [1, 3, 1000])

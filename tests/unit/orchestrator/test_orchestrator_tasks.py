@@ -17,7 +17,7 @@ from prime_rl.errors import UserError
 from prime_rl.guards import fingerprint
 from prime_rl.orchestrator import process
 from prime_rl.orchestrator.environments import interception
-from prime_rl.orchestrator.environments.conversation import Conversation
+from prime_rl.orchestrator.environments.conversation import MessageLog
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks
@@ -93,7 +93,7 @@ def test_an_eval_can_take_all_tasks_and_they_keep_their_keys():
 
 def test_a_conversation_keeps_what_a_later_prompt_leaves_out():
     ask, hint, summary = (vf.UserMessage(content=text) for text in ("ask", "hint", "summary"))
-    conversation = Conversation()
+    conversation = MessageLog()
     for prompt, reply in [([ask], "one "), ([ask, vf.AssistantMessage(content="one"), hint], "two"), ([summary], "3")]:
         conversation.add_prompt(prompt)
         conversation.add(vf.AssistantMessage(content=reply))

@@ -12,7 +12,7 @@ from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.data.conversations import Conversation as Shown
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.environments.conversation import Conversation, opening_of
+from prime_rl.orchestrator.environments.conversation import MessageLog, opening_of
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.rollouts.turns import Completion
 from prime_rl.trainer.conversations import Turns
@@ -25,7 +25,7 @@ def recorded(request, tmp_path):
     renderer = Renderer(RendererConfig(**request.param), ModelConfig(name=save_family("qwen", tmp_path)))
 
     def record(reply):
-        ids, conversation = np.array(renderer.tokenizer.encode(reply), np.int32), Conversation()
+        ids, conversation = np.array(renderer.tokenizer.encode(reply), np.int32), MessageLog()
         completion = Completion(ids, np.zeros(len(ids), np.float32), None, False, 0)
         response, malformed = renderer.response(SimpleNamespace(tools=[]), [0], completion, "policy")
         conversation.add(response.message, malformed)

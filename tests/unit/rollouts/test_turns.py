@@ -2,7 +2,6 @@ import base64
 import io
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +16,7 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import HEADER, Batch, read_batch, write_batch
 from prime_rl.rollouts.fields import FIELDS, TokenField, read_field
 from prime_rl.rollouts.share import Shard
-from prime_rl.rollouts.turns import join_turns
+from prime_rl.rollouts.turns import Completion, Episode, Turn
 from prime_rl.trainer.checks import check_rollouts
 from tests.trainer_cases import SEQ_LEN, make_trainer
 
@@ -50,16 +49,13 @@ def turn(prompt, reply, number=0):
         for name in arrays
         if name in FIELDS
     }
-    sampled = SimpleNamespace(token_ids=np.int32(reply), logprobs=np.float32(reply) / -128, masks=masks, fields=fields)
-    return SimpleNamespace(prompt_ids=np.int32(prompt), completion=sampled)
+    return Turn(np.int32(prompt), Completion(np.int32(reply), np.float32(reply) / -128, masks, False, 0, fields), 0)
 
 
 def episode(number, turns=None):
     """The second turn continues the first, and the third rewrites the history."""
     turns = turns or [turn([1, 2], [10, 11]), turn([1, 2, 10, 11, 3], [12], 1), turn([1, 4], [13, 14], 2)]
-    return join_turns(
-        turns, episode=number, group=5, source="a", temperature=1.0, advantage=0.5, reward=1.0, policy_version=0
-    )
+    return Episode(turns=turns, reward=1.0, advantage=0.5).rollouts(number, group=5, source="a", temperature=1.0)
 
 
 def spy(inputs):

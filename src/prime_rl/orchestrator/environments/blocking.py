@@ -5,7 +5,7 @@ Each of its launches therefore gets a thread and a loop of its own. Other harnes
 they may share a client or a lock that is bound to it.
 
 A method that never awaits is known to block from the start. Any other is found out when it opens a blocking connection
-to the model: that attempt is cut off before it has sent anything, and its episode is played again.
+to the model: that attempt is cut off before it has sent anything, and its episode is restarted.
 """
 
 import asyncio
@@ -43,16 +43,16 @@ class _Launch:
 _launch: ContextVar[_Launch | None] = ContextVar("launch", default=None)
 
 
-def allow_blocking(env: vf.Env, play_again: Callable[[], None]) -> None:
-    """Let the environment's harnesses block. `play_again` is called from within an episode that has been cut off."""
+def allow_blocking(env: vf.Env, restart: Callable[[], None]) -> None:
+    """Let the environment's harnesses block. `restart` is called from within an episode that has been cut off."""
     for agent in agent_config_fields(env.config).values():
         harness = harness_class(agent.harness.id)
         for name in ("launch", "resume"):
             if not (method := getattr(harness, name)).__module__.startswith(KNOWN_NOT_TO_BLOCK):
-                setattr(harness, name, _in_thread_if_blocking(method, play_again))
+                setattr(harness, name, _in_thread_if_blocking(method, restart))
 
 
-def _in_thread_if_blocking(method: Callable[..., Any], play_again: Callable[[], None]) -> Callable[..., Awaitable[Any]]:
+def _in_thread_if_blocking(method: Callable[..., Any], restart: Callable[[], None]) -> Callable[..., Awaitable[Any]]:
     if not (blocks := not _awaits(method)):
         _watch_connections()
 
@@ -71,7 +71,7 @@ def _in_thread_if_blocking(method: Callable[..., Any], play_again: Callable[[], 
             _launch.reset(token)
             if watched.has_blocked:
                 blocks = True
-                play_again()
+                restart()
                 raise RuntimeError("The harness blocks, so it starts again on a thread.")
 
     return launch

@@ -1,4 +1,4 @@
-"""What was said in an episode, for its transcript."""
+"""The messages of an episode, for its transcript."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +9,11 @@ from verifiers.v1.types import content_text
 
 from prime_rl.data.conversations import MAX_CHARACTERS
 from prime_rl.orchestrator.environments.messages import sendable
-from prime_rl.orchestrator.groups import Message
+from prime_rl.rollouts.transcripts import Message
 
 
-class Conversation:
-    """Each message once, in order. If a prompt rewrites the history, what it changed follows what was said before."""
+class MessageLog:
+    """Each message once, in order. If a prompt rewrites the history, what it changed follows the earlier messages."""
 
     def __init__(self) -> None:
         self.messages: list[Message] = []

@@ -32,7 +32,7 @@ class DifficultyPools:
             raise UserError(f"Every task of the source {self._source!r} is in a difficulty pool of weight 0.")
         return self._tasks[self._bounds.searchsorted(random.Random(seed).random() * self._bounds[-1], "right")]
 
-    def shares(self) -> dict[str, float]:
-        """Of all the tasks, played or not."""
+    def fractions(self) -> dict[str, float]:
+        """Each pool's fraction of all the tasks, sampled or not."""
         counts = Counter(self._members.values())
         return {name: counts[name] / len(self._tasks) for name in self._pools}

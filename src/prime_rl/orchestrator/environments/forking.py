@@ -27,7 +27,7 @@ KILL_S = 1
 class Pulse(ctypes.Structure):
     """Memory that a worker shares with the orchestrator, which can read it whatever the worker is doing."""
 
-    _fields_ = [("pid", ctypes.c_int64), ("beats", ctypes.c_int64), ("episode", ctypes.c_int64)]
+    _fields_ = [("pid", ctypes.c_int64), ("beats", ctypes.c_int64), ("job", ctypes.c_int64)]
 
     @classmethod
     def at(cls, descriptor: int) -> "Pulse":

@@ -1,4 +1,4 @@
-"""What the orchestrator and a worker say to each other. Masks never cross: they stay in the orchestrator."""
+"""The messages between the orchestrator and a worker. Masks never cross: they stay in the orchestrator."""
 
 import asyncio
 import socket
@@ -7,11 +7,8 @@ from contextlib import suppress
 
 import msgspec
 
-from prime_rl.custom.rewards import Scores
 from prime_rl.errors import shortened
-from prime_rl.orchestrator import groups
-from prime_rl.orchestrator.groups import Dropped
-from prime_rl.rollouts.turns import Completion
+from prime_rl.rollouts.turns import Completion, Drop, Episode
 
 LENGTH_BYTES = 4
 MAX_TEXT_CHARS = 1_000_000  # of any text from a worker, such as a tool's result. An error has a lower limit
@@ -28,25 +25,6 @@ class Call(msgspec.Struct, frozen=True):
 
 
 CallModel = Callable[[Call], Awaitable[Completion]]  # raises RequestFailed
-
-
-class Scored(msgspec.Struct, frozen=True):
-    """An agent's episode, with the numbers of its calls in place of its turns."""
-
-    agent: str
-    reward: float | None  # None if its environment gave none
-    calls: list[int]
-    out_of_tokens: bool
-    malformed_tool_calls: int
-    messages: list[groups.Message] = []
-    rewards: dict[str, float | None] = {}
-
-
-class Result(msgspec.Struct, frozen=True):
-    scored: list[Scored] = []
-    dropped: list[Dropped] = []
-    hung: bool = False  # some of its code may still be running
-    scores: Scores | None = None  # the answer to `ScoreGroup`, unless it is dropped
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -70,15 +48,15 @@ class Ready(_Message, frozen=True):
     files: dict[str, bytes]  # those of `Start`, and any that it has read itself
 
 
-class Play(_Message, frozen=True):
-    episode: int  # from 1
+class RunEpisode(_Message, frozen=True):
+    job: int  # from 1
     env: int
     task: bytes  # see `TaskCodec`. Empty for the same as last time, since a group's episodes come in a row
     max_tokens: int
 
 
 class ScoreGroup(_Message, frozen=True):
-    episode: int  # it is numbered, cancelled and answered as an episode is
+    job: int
     env: int
     task: bytes
     token_ids: list[list[int]]
@@ -87,12 +65,12 @@ class ScoreGroup(_Message, frozen=True):
 
 
 class Ask(_Message, frozen=True):
-    episode: int
+    job: int
     call: Call
 
 
 class Answer(_Message, frozen=True):
-    episode: int
+    job: int
     call: int
     token_ids: bytes = b""
     logprobs: bytes = b""
@@ -102,18 +80,23 @@ class Answer(_Message, frozen=True):
 
 
 class Cancel(_Message, frozen=True):
-    episode: int
+    job: int
 
 
-class Played(_Message, frozen=True):
-    episode: int
-    result: Result
+class Done(_Message, frozen=True):
+    """The end of a job: an episode for each trained agent, or with the rewards of each reply."""
+
+    job: int
+    episodes: list[Episode] = []
+    metrics: dict[str, float] = {}  # what reward functions logged
+    failure: Drop | None = None  # in place of the episodes, if nothing is left of them
+    hung: bool = False  # some of its code may still be running
 
 
-class PlayAgain(_Message, frozen=True):
-    """In place of `Played`: the episode was cut off through no fault of its own, and this worker can now play it."""
+class Restart(_Message, frozen=True):
+    """In place of `Done`: the job was cut off through no fault of its own, and this worker can now run it."""
 
-    episode: int
+    job: int
 
 
 class Failed(_Message, frozen=True):
@@ -126,8 +109,8 @@ class Close(_Message, frozen=True):
     """Asks the worker to clear up, and is its answer when it has."""
 
 
-Message = Start | Ready | Play | ScoreGroup | Ask | Answer | Cancel | Played | PlayAgain | Failed | Close
-_decoder = msgspec.msgpack.Decoder(Message)
+WorkerMessage = Start | Ready | RunEpisode | ScoreGroup | Ask | Answer | Cancel | Done | Restart | Failed | Close
+_decoder = msgspec.msgpack.Decoder(WorkerMessage)
 
 
 def sendable(text: str) -> str:
@@ -136,14 +119,14 @@ def sendable(text: str) -> str:
 
 
 class Channel:
-    """Sending never waits, so that neither end can be held up by the other."""
+    """One end of a worker's socket. Sending never waits, so that neither end can be held up by the other."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._writer: asyncio.StreamWriter | None = None
         self._early = bytearray()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: WorkerMessage) -> None:
         body = msgspec.msgpack.encode(message)
         frame = len(body).to_bytes(LENGTH_BYTES) + body
         if self._writer is None:
@@ -151,7 +134,7 @@ class Channel:
         elif not self._writer.is_closing():
             self._writer.write(frame)
 
-    async def __aiter__(self) -> AsyncIterator[Message]:
+    async def __aiter__(self) -> AsyncIterator[WorkerMessage]:
         """Until the other end has gone."""
         reader, self._writer = await asyncio.open_unix_connection(sock=self._connection)
         self._writer.write(bytes(self._early))

@@ -34,14 +34,14 @@ class TaskCodec:
         try:
             return self._pickled(task)
         except Exception as error:
-            problem = f"can't be copied to the process that plays it: {shortened(str(error))}"
+            problem = f"can't be copied to the process that runs it: {shortened(str(error))}"
             raise UserError(f"A task of the class {type(task).__name__} {problem}. {ADVICE}") from error
 
     def decode(self, encoded: bytes) -> vf.Task:
         try:
             return _Unpickler(encoded, self._taskset).load()
         except Exception as error:
-            problem = f"holds an object that the process which plays it can't make: {shortened(str(error))}"
+            problem = f"holds an object that the process which runs it can't make: {shortened(str(error))}"
             raise UserError(f"A task of {type(self._taskset).__name__} {problem}. {ADVICE}") from error
 
     def _pickled(self, task: vf.Task) -> bytes:

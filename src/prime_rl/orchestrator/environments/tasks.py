@@ -13,7 +13,7 @@ import verifiers.v1 as vf
 from prime_rl.envs.table import TableTask
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.environments.difficulty import DifficultyPools
-from prime_rl.orchestrator.groups import Group, Source, rewards_of
+from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.run.reports import TakenGroup
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fill [0, 1) evenly, so each batch has every source's share
@@ -32,12 +32,14 @@ def fields_of(task: vf.Task) -> dict[str, Any]:
     return task.data.model_dump(exclude=vf.TaskData.model_fields.keys() - task.data.model_fields_set, warnings=False)
 
 
-def is_scored_in_groups(task: vf.Task) -> bool:
+def is_row(task: vf.Task) -> bool:
+    """Whether it is from a table, whose reward functions take a whole group."""
     return isinstance(task, TableTask)
 
 
-def place_of(task: TableTask) -> str:
-    return task.example.row.place
+def place_of(task: vf.Task) -> str:
+    """The file and line of a row. An environment's task has none."""
+    return task.example.row.place if isinstance(task, TableTask) else ""
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -91,12 +93,11 @@ def _content(task: vf.Task) -> str:
 
 
 class TaskStream(Iterator[Group]):
-    """Groups to play, without end, from several sources by weight."""
+    """Groups to run, without end, from several sources by weight."""
 
     def __init__(self, sources: Sequence[Source], held_out: HeldOut, seed: int, position: Mapping[str, int]) -> None:
         self._sources, self._seed = sources, seed
         self.position = {**dict.fromkeys((source.name for source in sources), 0), **position}
-        self.known: list[vf.Task] = []  # all those of the finite sources
         self._bounds = list(itertools.accumulate(source.ratio for source in sources))
         self._pools: dict[str, DifficultyPools] = {}
         self._taken_ahead: set[int] = set()
@@ -118,7 +119,7 @@ class TaskStream(Iterator[Group]):
         return bool(self._pools)
 
     def record(self, group: Group) -> TakenGroup:
-        if group.source.name not in self._pools or not (rewards := rewards_of(group.episodes)):
+        if group.source.name not in self._pools or not (rewards := group.rewards):
             return TakenGroup(group.number)
         return TakenGroup(group.number, group.source.name, group.task.key, fmean(rewards))
 
@@ -132,8 +133,11 @@ class TaskStream(Iterator[Group]):
                 self._pools[group.source].note(group.task, group.mean_reward)
 
     def pool_metrics(self) -> dict[str, float]:
-        shares = {source: pools.shares() for source, pools in self._pools.items()}
-        return {f"train/{source}/pools/{name}": share for source in shares for name, share in shares[source].items()}
+        return {
+            f"train/{source}/pools/{name}": fraction
+            for source, pools in self._pools.items()
+            for name, fraction in pools.fractions().items()
+        }
 
     def _endless(self, source: Source, held_out: HeldOut) -> Iterator[vf.Task]:
         """From the source's position on. Pools take over after one whole pass, which gives each task a reward."""
@@ -142,8 +146,7 @@ class TaskStream(Iterator[Group]):
             if pools:
                 raise UserError(f"The source {source.name!r} is endless, and difficulty pools need tasks that recur.")
             return itertools.islice(_unseen(source, held_out), start, None)
-        self.known += (tasks := [task for task in source.env.taskset if task not in held_out])
-        if not tasks:
+        if not (tasks := [task for task in source.env.taskset if task not in held_out]):
             raise _nothing_left(source)
         rng = random.Random(derive_seed(self._seed, source.name))
         passes = (rng.sample(tasks, len(tasks)) for _ in itertools.count())

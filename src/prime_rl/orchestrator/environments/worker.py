@@ -1,4 +1,4 @@
-"""Inside a worker process: load users' code, play the episodes that it is sent, and show that we are alive."""
+"""Inside a worker process: load users' code, run the jobs that it is sent, and show that we are alive."""
 
 import asyncio
 import logging
@@ -6,13 +6,14 @@ import pickle
 import random
 import signal
 import socket
-from collections.abc import AsyncIterator, Mapping
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 import uvloop
 import verifiers.v1 as vf
@@ -26,6 +27,7 @@ from prime_rl.errors import MAX_LOGGED_CHARS, UserError, shortened
 from prime_rl.orchestrator.environments.blocking import allow_blocking
 from prime_rl.orchestrator.environments.forking import Pulse
 from prime_rl.orchestrator.environments.interception import current_client, serving
+from prime_rl.orchestrator.environments.jobs import EpisodeJob, Job, ScoringJob, current_scoring
 from prime_rl.orchestrator.environments.messages import (
     Answer,
     Ask,
@@ -34,22 +36,19 @@ from prime_rl.orchestrator.environments.messages import (
     Channel,
     Close,
     Failed,
-    Message,
-    Play,
-    PlayAgain,
-    Played,
     Ready,
+    Restart,
+    RunEpisode,
     ScoreGroup,
     Start,
+    WorkerMessage,
     sendable,
 )
-from prime_rl.orchestrator.environments.playing import PolicyClient
 from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.orchestrator.environments.scoring import Scoring, current_scoring
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.variables import limit_inheritance
-from prime_rl.orchestrator.hangs import TICKS, DaemonThreads
 from prime_rl.orchestrator.servers.generation import RequestFailed
+from prime_rl.orchestrator.servers.timeouts import TICKS
 from prime_rl.rollouts.turns import Completion
 from prime_rl.transport.wire import withhold_token
 
@@ -61,7 +60,7 @@ UNWIND_S = 5  # for cancelled episodes to clear their sandboxes
 
 @dataclass
 class WorkerProcess:
-    """Set up in the orchestrator, and inherited by each fork. That then loads the sources that `Start` names."""
+    """A worker's own side. It is set up in the orchestrator, and each fork then loads the sources of its `Start`."""
 
     renderer: Renderer
     seq_len: int
@@ -70,17 +69,17 @@ class WorkerProcess:
     _envs: dict[int, vf.Env] = field(default_factory=dict)
     _rewards: dict[int, Rewards] = field(default_factory=dict)
     _last_task: bytes = b""
-    _playing: dict[int, PolicyClient | Scoring] = field(default_factory=dict)
-    _cut_off: set[int] = field(default_factory=set)  # episodes to play again
+    _jobs: dict[int, Job] = field(default_factory=dict)
+    _cut_off: set[int] = field(default_factory=set)  # jobs to restart
     _unfinished: set[asyncio.Task[Any]] = field(default_factory=set)
     _answers: dict[tuple[int, int], asyncio.Future[Answer]] = field(default_factory=dict)
 
     def main(self, connection: socket.socket, pulse: Pulse) -> None:
-        signal.signal(WHO_IS_RUNNING, lambda *_: setattr(pulse, "episode", self._running_episode()))
+        signal.signal(WHO_IS_RUNNING, lambda *_: setattr(pulse, "job", self._running_job()))
         withhold_token()
         limit_inheritance(self.env_vars)
         self._channel, loop = Channel(connection), uvloop.new_event_loop()
-        loop.set_default_executor(DaemonThreads())
+        loop.set_default_executor(_DaemonThreads())
         messages = aiter(self._channel)
         start = loop.run_until_complete(anext(messages))  # `run` would wait for the tasks that hang
         assert isinstance(start, Start)
@@ -96,26 +95,26 @@ class WorkerProcess:
         for source in start.sources:
             config = pickle.loads(source.config)
             self._envs[source.env] = env = load_env(config)
-            allow_blocking(env, lambda: self._cut_off.add(self._running_episode()))
+            allow_blocking(env, lambda: self._cut_off.add(self._running_job()))
             if source.columns is not None:
                 self._rewards[source.env] = Rewards(config.rewards, source.columns)
         for generator in (random, np.random):
             generator.seed()  # or all workers would draw the same numbers
 
-    def _running_episode(self) -> int:
+    def _running_job(self) -> int:
         running = current_client.get() or current_scoring.get()
-        return next((number for number, job in self._playing.items() if job is running), 0)
+        return next((number for number, job in self._jobs.items() if job is running), 0)
 
-    async def _serve(self, messages: AsyncIterator[Message], pulse: Pulse) -> None:
+    async def _serve(self, messages: AsyncIterator[WorkerMessage], pulse: Pulse) -> None:
         await self._start(held := AsyncExitStack(), pulse)
         async for message in messages:
             match message:
-                case Play() | ScoreGroup():
+                case RunEpisode() | ScoreGroup():
                     self._begin(message)
-                case Answer() if answer := self._answers.get((message.episode, message.call)):
+                case Answer() if answer := self._answers.get((message.job, message.call)):
                     if not answer.done():
                         answer.set_result(message)
-                case Cancel() if job := self._playing.get(message.episode):
+                case Cancel() if job := self._jobs.get(message.job):
                     job.running.cancel()
                 case Close():
                     await self._close(held)
@@ -144,53 +143,49 @@ class WorkerProcess:
             pulse.beats += 1
             await asyncio.sleep(self.env_timeout_s / TICKS / 2)
 
-    def _begin(self, asked: Play | ScoreGroup) -> None:
+    def _begin(self, asked: RunEpisode | ScoreGroup) -> None:
         self._last_task = asked.task or self._last_task
         try:
             task = TaskCodec(self._envs[asked.env].taskset).decode(self._last_task)
         except UserError as error:
             self._fail(error, "A task failed to arrive")
             return
-        job: PolicyClient | Scoring
+        job: Job
         if isinstance(asked, ScoreGroup):
-            job = Scoring(self._rewards[asked.env], task, asked, self.renderer)
+            job = ScoringJob(asked, self._rewards[asked.env], task, self.renderer)
         else:
-            job = PolicyClient(self.renderer, self.seq_len, asked.max_tokens, partial(self._call_model, asked.episode))
-            job.start(self._envs[asked.env], task)
-        self._playing[asked.episode] = job
-        for each in (job.running, asyncio.create_task(self._report(asked.episode, job))):
+            call_model = partial(self._call_model, asked.job)
+            job = EpisodeJob(asked, self._envs[asked.env], task, self.renderer, self.seq_len, call_model)
+        self._jobs[asked.job] = job
+        for each in (job.running, asyncio.create_task(self._report(job))):
             self._unfinished.add(each)
             each.add_done_callback(self._unfinished.discard)
 
-    async def _report(self, episode: int, job: PolicyClient | Scoring) -> None:
+    async def _report(self, job: Job) -> None:
         try:
-            result = await job.result(self.env_timeout_s)
-            if episode in self._cut_off and not result.hung:
-                self._channel.send(PlayAgain(episode))
-            else:
-                dropped = [replace(each, detail=shortened(each.detail)) for each in result.dropped]
-                self._channel.send(Played(episode, msgspec.structs.replace(result, dropped=dropped)))
+            done = await job.wait(self.env_timeout_s)
+            self._channel.send(Restart(job.number) if job.number in self._cut_off and not done.hung else done)
         except Exception as error:
             self._fail(error, "An episode failed outside its environment")
         finally:
-            del self._playing[episode]
-            self._cut_off.discard(episode)
+            del self._jobs[job.number]
+            self._cut_off.discard(job.number)
 
-    async def _call_model(self, episode: int, call: Call) -> Completion:
-        waiting = self._answers[episode, call.number] = asyncio.get_running_loop().create_future()
-        self._channel.send(Ask(episode, call))
+    async def _call_model(self, job: int, call: Call) -> Completion:
+        waiting = self._answers[job, call.number] = asyncio.get_running_loop().create_future()
+        self._channel.send(Ask(job, call))
         try:
             answer = await waiting
         finally:
-            del self._answers[episode, call.number]
+            del self._answers[job, call.number]
         if answer.failure is not None:
             raise RequestFailed(answer.failure)
         token_ids, logprobs = np.frombuffer(answer.token_ids, np.int32), np.frombuffer(answer.logprobs, np.float32)
         return Completion(token_ids, logprobs.copy(), None, answer.cut_short, answer.policy_version)
 
     async def _close(self, held: AsyncExitStack) -> None:
-        """The process then waits to be killed, since code that hangs may keep it from ending by itself."""
-        for job in self._playing.values():
+        """Cancel the jobs and clear up. The process then waits to be killed, as code that hangs may keep it alive."""
+        for job in self._jobs.values():
             if not job.running.cancelling():
                 job.running.cancel()
         if self._unfinished:
@@ -201,3 +196,20 @@ class WorkerProcess:
             logger.exception("An environment failed to stop.")
         run_exit_hooks()
         self._channel.send(Close())
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """A daemon thread for each `asyncio.to_thread`. Calls that hang would use up a pool, and keep the process alive."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def call() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        return future

@@ -6,19 +6,19 @@ The orchestrator loads tasksets too, for their tasks, but never a table's reward
 A group stays on one worker, so its prompt is rendered once, and a slow reward holds up no other worker's groups.
 An episode that has timed out may have left threads or processes behind, so its worker takes no more, and is ended once
 the rest are done. A worker that freezes or dies is ended at once. The episode to blame, if known, is dropped, and each
-other is played again alone in a worker, where there can be no doubt.
+other is run again alone in a worker, where there can be no doubt.
 
 verifiers' `EnvServerPool` would not do. It neither ends nor replaces a worker that hangs or dies, and its workers make
-their own clients from a config, so masks, routing and retries would have to leave the orchestrator.
+their own clients from a config, so masks, load balancing and retries would have to leave the orchestrator.
 """
 
 import asyncio
 import itertools
 import logging
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import cloudpickle
@@ -28,62 +28,59 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.custom import files
 from prime_rl.envs.table import TableTaskset
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.environments.conversation import opening_of
 from prime_rl.orchestrator.environments.forking import Fork, Forker
 from prime_rl.orchestrator.environments.interception import require_supported_verifiers
+from prime_rl.orchestrator.environments.jobs import timed_out
 from prime_rl.orchestrator.environments.messages import (
     Answer,
     Ask,
-    Call,
     CallModel,
     Cancel,
     Channel,
     Close,
+    Done,
     Failed,
     Load,
-    Play,
-    PlayAgain,
-    Played,
     Ready,
-    Result,
+    Restart,
+    RunEpisode,
     ScoreGroup,
     Start,
 )
-from prime_rl.orchestrator.environments.playing import timed_out
 from prime_rl.orchestrator.environments.rendering import Renderer
 from prime_rl.orchestrator.environments.task_codec import TaskCodec
 from prime_rl.orchestrator.environments.worker import WHO_IS_RUNNING, WorkerProcess
-from prime_rl.orchestrator.groups import Dropped, Group, Source
-from prime_rl.orchestrator.hangs import TICKS
+from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.servers.generation import RequestFailed
-from prime_rl.rollouts.turns import Completion
+from prime_rl.orchestrator.servers.timeouts import TICKS
+from prime_rl.rollouts.turns import Drop, Episode
 from prime_rl.run.run import Run
 
 logger = logging.getLogger(__name__)
 
-MAX_ALONE = 16  # workers with one episode each
+MAX_ALONE = 16  # workers with one job each
 HURRIED_CLOSE_S = 8  # for clearing up after an error or a signal
 
 
 class WorkerLost(Exception):
-    def __init__(self, dropped: Dropped) -> None:
-        self.dropped = dropped  # what becomes of an episode that is to blame
+    def __init__(self, failure: Drop) -> None:
+        self.failure = failure  # what becomes of a job that is to blame
 
 
 class Workers:
-    """Make it before any of the user's code is loaded or an event loop starts, and use it within `running`."""
+    """The pool of workers. Make it before users' code is loaded or a loop starts, and use it within `running`."""
 
     def __init__(self, config: OrchestratorConfig, renderer: Renderer, run: Run) -> None:
         require_supported_verifiers()
-        self._config, self._renderer = config, renderer
+        self._config = config
         self._seq_len, self._max_steps, self._start_timeout_s = run.seq_len, run.max_steps, run.wait_timeout_s
         self._forker = Forker(WorkerProcess(renderer, run.seq_len, config.env_timeout_s, config.env_vars).main)
-        self._episodes, self._alive = itertools.count(1), set[_Worker]()
+        self._job_numbers, self._alive = itertools.count(1), set[_Worker]()
         self._loads: dict[int, Load] = {}  # this and the next by the id of a source's environment
         self._codecs: dict[int, TaskCodec] = {}
         self._tasks: WeakKeyDictionary[Group, bytes] = WeakKeyDictionary()
         self._places: WeakKeyDictionary[Group, int] = WeakKeyDictionary()  # among the shared workers
-        self._alone, self._replays = asyncio.Semaphore(MAX_ALONE), 0
+        self._alone, self._restarts = asyncio.Semaphore(MAX_ALONE), 0
         self._lone_workers: dict[_Worker, Load] = {}
 
     @asynccontextmanager
@@ -106,50 +103,41 @@ class Workers:
             finally:
                 self._forker.close()
 
-    async def play(self, group: Group, call_model: CallModel) -> Result:
-        replies: dict[int, Completion] = {}  # by number, since an episode may be played again
+    async def run_episode(self, group: Group, call_model: CallModel) -> Done:
+        """Run the group's task once in its environment."""
+        max_tokens = group.source.sampling.max_completion_tokens or self._seq_len
+        return await self._run(group, RunEpisode(*self._address(group), max_tokens), call_model)
 
-        async def remembering(call: Call) -> Completion:
-            replies[call.number] = await call_model(call)
-            return replies[call.number]
-
-        play = Play(*self._address(group), group.source.sampling.max_completion_tokens or self._seq_len)
-        result = await self._run(group, play, remembering)
-        if not result.dropped or result.dropped[0].messages:
-            return result
-        # No model call was made, or the conversation was lost with its worker.
-        texts = (self._renderer.text(reply.token_ids.tolist()) for reply in replies.values())
-        said = [{"role": "assistant", "content": text} for text in texts]
-        return Result(dropped=[replace(result.dropped[0], messages=[*opening_of(group.task), *said])], hung=result.hung)
-
-    async def score(self, group: Group, token_ids: list[list[int]], version: int) -> Result:
-        """Call a table's reward functions on the replies of one group, under the same watch as an episode."""
-        return await self._run(group, ScoreGroup(*self._address(group), token_ids, version, self._max_steps))
+    async def score(self, group: Group, episodes: Sequence[Episode]) -> Done:
+        """Call a table's reward functions on these episodes' replies, under the same watch as an episode."""
+        replies = [episode.turns[-1].completion.token_ids.tolist() for episode in episodes]
+        version = min(episode.policy_version for episode in episodes)
+        return await self._run(group, ScoreGroup(*self._address(group), replies, version, self._max_steps))
 
     def _address(self, group: Group) -> tuple[int, int, bytes]:
         env = id(group.source.env)
         if group not in self._tasks:
             self._tasks[group] = self._codecs[env].encode(group.task)
-        return next(self._episodes), env, self._tasks[group]
+        return next(self._job_numbers), env, self._tasks[group]
 
-    async def _run(self, group: Group, play: Play | ScoreGroup, call_model: CallModel | None = None) -> Result:
+    async def _run(self, group: Group, request: RunEpisode | ScoreGroup, call_model: CallModel | None = None) -> Done:
         with suppress(WorkerLost):
-            return await self._worker_of(group).play(play, call_model)
-        self._replays += 1
+            return await self._worker_of(group).run(request, call_model)
+        self._restarts += 1
         try:
             async with self._alone:
-                return await self._lone_worker(play).play(play, call_model)
+                return await self._lone_worker(request).run(request, call_model)
         except WorkerLost as lost:
-            return Result(dropped=[lost.dropped])
+            return Done(request.job, failure=lost.failure)
         finally:
-            self._replays -= 1
-            while self._lone_workers and not self._replays:
+            self._restarts -= 1
+            while self._lone_workers and not self._restarts:
                 self._lone_workers.popitem()[0].retire()
 
-    def _lone_worker(self, play: Play | ScoreGroup) -> "_Worker":
-        """One with nothing else to do. It loads no more than it needs, and is used again, since loading may be slow."""
-        load = self._loads[play.env]
-        load = load if isinstance(play, ScoreGroup) else Load(load.env, load.config)
+    def _lone_worker(self, request: RunEpisode | ScoreGroup) -> "_Worker":
+        """A worker with nothing else to do. It loads only what it needs, and is reused, since loading may be slow."""
+        load = self._loads[request.env]
+        load = load if isinstance(request, ScoreGroup) else Load(load.env, load.config)
         for worker, loaded in self._lone_workers.items():
             if loaded == load and not worker.load and not worker.retired:
                 return worker
@@ -157,7 +145,7 @@ class Workers:
         return worker
 
     def _worker_of(self, group: Group) -> "_Worker":
-        """A new group goes to the one with the least to do."""
+        """The group's worker. A new group goes to the one with the least to do."""
         if group not in self._places:
             self._places[group] = min(range(len(self._shared)), key=lambda place: self._shared[place].load)
         if self._shared[place := self._places[group]].retired:
@@ -173,13 +161,13 @@ class Workers:
 
 
 @dataclass
-class _Playing:
-    request: Play | ScoreGroup
+class _PendingJob:
+    request: RunEpisode | ScoreGroup
     call_model: CallModel | None
-    result: asyncio.Future[Result] = field(default_factory=asyncio.Future)
+    result: asyncio.Future[Done] = field(default_factory=asyncio.Future)
     calls: set[asyncio.Task[None]] = field(default_factory=set)
 
-    def end(self, result: Result | Exception) -> None:
+    def end(self, result: Done | Exception) -> None:
         if not self.result.done():
             self.result.set_exception(result) if isinstance(result, Exception) else self.result.set_result(result)
 
@@ -189,12 +177,14 @@ class _Playing:
 
 
 class _Worker:
+    """The orchestrator's side of one worker process."""
+
     def __init__(self, fork: Fork, start: Start, env_timeout_s: float, start_timeout_s: float) -> None:
         self._fork, self._env_timeout_s, self._start_timeout_s = fork, env_timeout_s, start_timeout_s
         self._channel, self._ready = Channel(fork.connection), asyncio.Event()
-        self._playing: dict[int, _Playing] = {}
-        self._fate: Exception = WorkerLost(Dropped("error", "its environment ended the process that it ran in"))
-        self._culprit = 0  # the episode whose code held the event loop when last asked, if that is known
+        self._jobs: dict[int, _PendingJob] = {}
+        self._fate: Exception = WorkerLost(Drop("error", "its environment ended the process that it ran in"))
+        self._culprit = 0  # the job whose code held the event loop when last asked, if that is known
         self._last_task = b""
         self.retired = False
         self._channel.send(start)
@@ -202,7 +192,7 @@ class _Worker:
 
     @property
     def load(self) -> int:
-        return len(self._playing)
+        return len(self._jobs)
 
     async def until_ready(self) -> None:
         await asyncio.wait([ready := asyncio.create_task(self._ready.wait()), self.life], return_when="FIRST_COMPLETED")
@@ -211,22 +201,22 @@ class _Worker:
             lost = isinstance(self._fate, WorkerLost)
             raise UserError("An environment ended its process as it started.") if lost else self._fate
 
-    async def play(self, play: Play | ScoreGroup, call_model: CallModel | None) -> Result:
-        playing = self._playing[play.episode] = _Playing(play, call_model)
-        self._send(play)
+    async def run(self, request: RunEpisode | ScoreGroup, call_model: CallModel | None) -> Done:
+        job = self._jobs[request.job] = _PendingJob(request, call_model)
+        self._send(request)
         try:
-            return await playing.result
+            return await job.result
         except BaseException:
-            self._channel.send(Cancel(play.episode))
+            self._channel.send(Cancel(request.job))
             raise
         finally:
-            playing.cancel_calls()
-            del self._playing[play.episode]
+            job.cancel_calls()
+            del self._jobs[request.job]
             self._close_if_done()
 
-    def _send(self, play: Play | ScoreGroup) -> None:
-        self._channel.send(msgspec.structs.replace(play, task=b"") if play.task is self._last_task else play)
-        self._last_task = play.task
+    def _send(self, request: RunEpisode | ScoreGroup) -> None:
+        self._channel.send(msgspec.structs.replace(request, task=b"") if request.task is self._last_task else request)
+        self._last_task = request.task
 
     def retire(self) -> None:
         self.retired = True
@@ -238,7 +228,7 @@ class _Worker:
             await asyncio.wait_for(self.life, limit_s)
 
     def _close_if_done(self) -> None:
-        if self.retired and not self._playing:
+        if self.retired and not self._jobs:
             self._channel.send(Close())
 
     async def _live(self) -> None:
@@ -254,12 +244,12 @@ class _Worker:
                 duty.cancel()
             self._fork.kill()
             self._channel.close()
-        if isinstance(self._fate, WorkerLost) and self._playing:
-            logger.warning("Lost a worker with %d episodes: %s.", len(self._playing), self._fate.dropped.detail)
-            if self._culprit in self._playing:
-                self._playing[self._culprit].end(Result(dropped=[self._fate.dropped]))
-        for playing in self._playing.values():
-            playing.end(self._fate)
+        if isinstance(self._fate, WorkerLost) and self._jobs:
+            logger.warning("Lost a worker with %d episodes: %s.", len(self._jobs), self._fate.failure.detail)
+            if self._culprit in self._jobs:
+                self._jobs[self._culprit].end(Done(self._culprit, failure=self._fate.failure))
+        for job in self._jobs.values():
+            job.end(self._fate)
 
     async def _listen(self) -> None:
         async for message in self._channel:
@@ -267,33 +257,33 @@ class _Worker:
                 case Ready():
                     files.contents.update(message.files | files.contents)
                     self._ready.set()
-                case Ask() if playing := self._playing.get(message.episode):
-                    playing.calls.add(call := asyncio.create_task(self._answer(message, playing)))
-                    call.add_done_callback(playing.calls.discard)
-                case Played():
-                    self.retired |= message.result.hung
-                    if playing := self._playing.get(message.episode):
-                        playing.end(message.result)
+                case Ask() if job := self._jobs.get(message.job):
+                    job.calls.add(call := asyncio.create_task(self._answer(message, job)))
+                    call.add_done_callback(job.calls.discard)
+                case Done():
+                    self.retired |= message.hung
+                    if job := self._jobs.get(message.job):
+                        job.end(message)
                     self._close_if_done()
-                case PlayAgain() if playing := self._playing.get(message.episode):
-                    playing.cancel_calls()
-                    self._send(playing.request)
+                case Restart() if job := self._jobs.get(message.job):
+                    job.cancel_calls()
+                    self._send(job.request)
                 case Failed():
                     raise UserError(message.cause)
                 case Close():
                     return
 
-    async def _answer(self, ask: Ask, playing: _Playing) -> None:
-        assert playing.call_model is not None
-        address = ask.episode, ask.call.number
+    async def _answer(self, ask: Ask, job: _PendingJob) -> None:
+        assert job.call_model is not None
+        address = ask.job, ask.call.number
         try:
-            reply = await playing.call_model(ask.call)
+            reply = await job.call_model(ask.call)
             tokens = reply.token_ids.tobytes(), reply.logprobs.tobytes()
             self._channel.send(Answer(*address, *tokens, reply.cut_short, reply.policy_version))
         except RequestFailed as error:
             self._channel.send(Answer(*address, failure=str(error)))
         except Exception as error:
-            playing.end(error)
+            job.end(error)
 
     async def _watch(self) -> None:
         """Raises once the same code has held the worker's event loop for `env_timeout_s`."""
@@ -305,7 +295,7 @@ class _Worker:
         pulse, beats, holder, stuck = self._fork.pulse, 0, 0, 0
         while stuck <= TICKS:
             await asyncio.sleep(self._env_timeout_s / TICKS)
-            self._culprit, pulse.episode = pulse.episode, 0
+            self._culprit, pulse.job = pulse.job, 0
             if pulse.beats != beats:
                 beats, holder, stuck = pulse.beats, 0, 0
                 continue

@@ -60,7 +60,3 @@ class Requirements:
                 f"The server at {url} has another model: {status.model} has {status.vocab_size} tokens, "
                 f"and this run's tokenizer {self.token_count}."
             )
-
-
-def check_server(url, status, config, token_count, trains=True):  # type: ignore[no-untyped-def]
-    Requirements(config.samplings(), token_count, config.client.stream, trains).check(url, status)

@@ -1,0 +1,161 @@
+"""Running a group. Its environment and rewards run in a worker, and its model calls go from here to the servers."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from prime_rl.models.tokenizer import Tokenizer
+from prime_rl.orchestrator.environments.conversation import opening_of
+from prime_rl.orchestrator.environments.messages import Call
+from prime_rl.orchestrator.environments.rendering import Renderer
+from prime_rl.orchestrator.environments.tasks import derive_seed, is_row, place_of
+from prime_rl.orchestrator.environments.workers import Workers
+from prime_rl.orchestrator.groups import Group, Source
+from prime_rl.orchestrator.process import ROLE
+from prime_rl.orchestrator.routes import rows_held, with_whole_routes
+from prime_rl.orchestrator.schedulers import OnMemberEnd
+from prime_rl.orchestrator.servers.client import InferenceClient
+from prime_rl.orchestrator.servers.generation import Request, RequestFailed
+from prime_rl.orchestrator.servers.teacher import TeacherServer
+from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.fields import Fields
+from prime_rl.rollouts.turns import Completion, Drop, Episode, Turn
+from prime_rl.run.run import Run
+from prime_rl.run.waiting import waiting
+
+
+class GroupRunner:
+    """Runs the groups of training and of evals, with at most `max_inflight` of their members at once."""
+
+    def __init__(
+        self,
+        client: InferenceClient,
+        workers: Workers,
+        renderer: Renderer,
+        teachers: Mapping[str, TeacherServer],
+        max_inflight: int,
+    ) -> None:
+        self._client, self._workers, self._renderer, self._teachers = client, workers, renderer, teachers
+        self._slots = asyncio.Semaphore(max_inflight)
+
+    async def sample(self, group: Group, on_member_end: OnMemberEnd) -> None:
+        """Run each member of the group. An environment's episodes come back with their rewards."""
+
+        async def run(member: int) -> list[Episode]:
+            async with self._slots:
+                episodes = await self.run_member(group, member)
+            group.episodes += episodes  # at once, for the transcripts of a group that is cut short
+            on_member_end(episodes)
+            return episodes
+
+        async with asyncio.TaskGroup() as tasks:
+            members = [tasks.create_task(run(member)) for member in range(group.size)]
+        group.episodes = [episode for member in members for episode in member.result()]  # no timing decides this order
+
+    async def run_member(self, group: Group, member: int) -> list[Episode]:
+        """Run the group's task once, and return an episode for each agent that is trained."""
+        sampling, requests = group.source.sampling, itertools.count(1)
+        turns: dict[int, Turn] = {}  # by the number of the call
+        follows: dict[int, int] = {}  # for a turn that lacks its first routes, the turn that has them
+        group.opening = group.opening or opening_of(group.task)
+
+        async def call_model(call: Call) -> Completion:
+            if group.first_version is None:
+                group.first_version = self._client.version
+            request = Request(
+                name=f"{group.name}-{member}-{next(requests)}",
+                prompt_ids=call.prompt_ids,
+                stop_token_ids=self._renderer.stop_token_ids,
+                max_tokens=call.max_tokens,
+                sampling=sampling,
+                seed=derive_seed(group.seed, member, call.number),
+                stop=call.stop,
+                routes_from=rows_held(turns.get(call.after), call.prompt_ids) if sampling.wants_routes else 0,
+            )
+            started = time.perf_counter()
+            try:
+                completion = await self._client.generate(request, group.affinity)
+            except RequestFailed as error:
+                raise RequestFailed(f"request {request.name} failed: {error}") from error
+            turns[call.number] = Turn(np.array(call.prompt_ids, np.int32), completion, time.perf_counter() - started)
+            follows.pop(call.number, None)  # from an earlier try, whose worker was lost
+            if request.routes_from:
+                follows[call.number] = call.after
+            return completion
+
+        done = await self._workers.run_episode(group, call_model)
+        if done.failure:  # no model call was made, or the conversation was lost with its worker
+            texts = (self._renderer.text(turn.completion.token_ids.tolist()) for turn in turns.values())
+            replies = [{"role": "assistant", "content": text} for text in texts]
+            return [Episode(messages=[*group.opening, *replies], turns=list(turns.values()), dropped=done.failure)]
+        whole = with_whole_routes(turns, follows)
+        return [replace(episode, turns=[whole[number] for number in episode.calls]) for episode in done.episodes]
+
+    async def score(self, group: Group) -> None:
+        """Call a table's reward functions on the whole group. Then drop each episode that lacks a reward it needs."""
+        place = place_of(group.task)
+        if is_row(group.task) and (episodes := group.kept):
+            done = await self._workers.score(group, episodes)
+            group.metrics, scores = done.metrics, done.episodes
+            if failure := done.failure:
+                failure = replace(failure, detail=f"in the rewards of {place}, {failure.detail}")
+                scores = [Episode(dropped=failure)] * len(episodes)
+            group.episodes = [episode for episode in group.episodes if episode.dropped] + [
+                replace(episode, rewards=score.rewards, reward=score.reward, dropped=score.dropped)
+                for episode, score in zip(episodes, scores, strict=True)
+            ]
+        if group.source.algo.uses_rewards:
+            group.episodes = [_unless_unrewarded(episode, place) for episode in group.episodes]
+
+    async def add_teacher_logprobs(self, group: Group) -> None:
+        """Have the source's served teacher, if it has one, score each episode."""
+        if group.in_eval or (teacher := self._teachers.get(group.source.name)) is None:
+            return
+        rollouts = [[] if episode.dropped else group.rollouts(episode) for episode in group.episodes]
+        scored = iter(await teacher.score(list(itertools.chain.from_iterable(rollouts))))
+        group.episodes = [
+            replace(episode, teacher_fields=[_added_fields(rollout, next(scored)) for rollout in own])
+            for episode, own in zip(group.episodes, rollouts, strict=True)
+        ]
+
+
+def _added_fields(before: Rollout, after: Rollout) -> Fields:
+    return {name: values for name, values in after.fields.items() if name not in before.fields}
+
+
+def _unless_unrewarded(episode: Episode, place: str) -> Episode:
+    if episode.dropped or episode.reward is not None:
+        return episode
+    missing = " and ".join(name for name, reward in episode.rewards.items() if reward is None)
+    return episode.drop(Drop("no_reward", f"{missing or 'its environment'} gave no reward{place and f' for {place}'}"))
+
+
+@asynccontextmanager
+async def served_teachers(
+    sources: Sequence[Source], tokenizer: Tokenizer, run: Run, timeout_s: float
+) -> AsyncIterator[dict[str, TeacherServer]]:
+    """Connect to each source's served teacher, and check it. Sources with the same teacher share its connection."""
+    async with AsyncExitStack() as held:
+        by_source, by_settings = {}, {}
+        for source in sources:
+            if (teacher := source.algo.teacher) is None or teacher.base_url is None:
+                continue
+            if (key := teacher.model_dump_json()) not in by_settings:
+                connecting = TeacherServer.connect(
+                    teacher.base_url,
+                    tokenizer,
+                    run.seq_len,
+                    name=teacher.name,
+                    api_key_var=teacher.api_key_var,
+                    top_k=teacher.top_k,
+                    timeout_s=timeout_s,
+                )
+                with waiting(run.folder, ROLE, f"the teacher of the source {source.name!r}"):
+                    by_settings[key] = await held.enter_async_context(connecting)
+            by_source[source.name] = by_settings[key]
+        yield by_source

@@ -8,7 +8,7 @@ from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.monitors.constant_rewards import STEPS_TO_BE_SURE, ConstantRewards
 from prime_rl.monitors.metrics import Row
 from prime_rl.monitors.reading import rollouts_command
-from prime_rl.monitors.settings import sources_without_advantages, train_sampling
+from prime_rl.monitors.settings import summarize_settings, train_sampling
 from prime_rl.run.folder import RunFolder
 
 MAX_TOP_K_BOUND_FRACTION = 0.1
@@ -20,7 +20,7 @@ MAX_TRUNCATED_FRACTION = 0.25
 
 SAMPLING = "orchestrator.train.sampling"
 KEPT_MASS_AT = "replay/kept_mass/staleness_"
-LOSSES = {
+COUNT_WARNINGS = {
     "dropped/error": "{:g} rollouts failed and were dropped. logs/orchestrator.log says why.",
     "dropped/timeout": "{:g} rollouts timed out and were dropped. The limit is `orchestrator.env_timeout_s`.",
     "dropped/too_long": "{:g} rollouts were dropped, since their prompts leave no room. Raise `seq_len`.",
@@ -42,77 +42,76 @@ class Health:
     def __init__(self, settings: dict[str, Any], folder: RunFolder | None = None) -> None:
         self._folder = folder
         self._sampling = train_sampling(settings) or TrainSamplingConfig()
-        self._raw_logprobs = settings.get("inference", {}).get("logprobs") == "raw"
+        self._settings = summarize_settings(settings)
         self._fresh_mass = 1.0
-        self._weight_bits = settings.get("inference", {}).get("weight_bits")
-        steps_to_be_sure = min(STEPS_TO_BE_SURE, settings.get("max_steps", STEPS_TO_BE_SURE))
-        self._constant = ConstantRewards(steps_to_be_sure, sources_without_advantages(settings))
-        self._checks: list[Callable[[Row], str | None]] = [partial(self._lost, name) for name in LOSSES]
+        steps_to_be_sure = min(STEPS_TO_BE_SURE, self._settings.max_steps or STEPS_TO_BE_SURE)
+        self._constant = ConstantRewards(steps_to_be_sure, self._settings.sources_without_advantages)
+        self._checks: list[Callable[[Row], str | None]] = [partial(self._counted, name) for name in COUNT_WARNINGS]
         self._checks += [self._truncated, self._evals_truncated]
         self._checks += [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
 
     def recall(self, rows: Iterable[Row]) -> None:
-        """Those of earlier launches: a reward that the model has since mastered was not always the same."""
+        """Take in the steps of earlier launches: a reward that the model has since mastered was not always the same."""
         for row in rows:
             self._constant.note(row)
 
     def warnings(self, row: Row) -> list[str]:
-        """What is wrong at this step and has not been said before."""
+        """List what is wrong at this step and has not been warned of before."""
         found = {check: text for check in self._checks if (text := check(row))}
         self._checks = [check for check in self._checks if check not in found]
         constant = self._constant.warning(row)
-        return [*found.values(), *([constant + self._see(row)] if constant else [])]
+        return [*found.values(), *([constant + self._rollouts_hint(row)] if constant else [])]
 
-    def _see(self, row: Row, *flags: str) -> str:
+    def _rollouts_hint(self, row: Row, *flags: str) -> str:
         step = row.get("step")
         if self._folder is None or step is None or not self._folder.transcript(int(step)).exists():
             return ""
         return f" See: {rollouts_command(self._folder, '--step', step, *flags)}"
 
-    def _lost(self, name: str, row: Row) -> str | None:
+    def _counted(self, name: str, row: Row) -> str | None:
         if not (count := sum(value for key, value in row.items() if key.endswith(name))):
             return None
         flag = "--dropped" if name.startswith("dropped/") else "--malformed"
-        return LOSSES[name].format(count) + (self._see(row, flag) if row.get(f"train/{name}") else "")
+        return COUNT_WARNINGS[name].format(count) + (self._rollouts_hint(row, flag) if row.get(f"train/{name}") else "")
 
     def _truncated(self, row: Row) -> str | None:
-        if (share := row.get("train/truncated_fraction", 0)) <= MAX_TRUNCATED_FRACTION:
+        if (fraction := row.get("train/truncated_fraction", 0)) <= MAX_TRUNCATED_FRACTION:
             return None
         return (
-            f"{share:.0%} of the rollouts were cut off by a length limit, and were used as they stood. "
-            f"Raise {_length_limits(SAMPLING)}, or ask for shorter answers.{self._see(row, '--truncated')}"
+            f"{fraction:.0%} of the rollouts were cut off by a length limit, and were used as they stood. "
+            f"Raise {_length_limits(SAMPLING)}, or ask for shorter answers.{self._rollouts_hint(row, '--truncated')}"
         )
 
     def _evals_truncated(self, row: Row) -> str | None:
-        """Where training is cut off too, its warning is enough."""
-        share = max(row.get("eval/truncated_fraction", 0), row.get("eval/initial/truncated_fraction", 0))
-        if share <= MAX_TRUNCATED_FRACTION or row.get("train/truncated_fraction", 0) > MAX_TRUNCATED_FRACTION:
+        """Warn of truncated evals, unless training is truncated too and has its own warning."""
+        fraction = max(row.get("eval/truncated_fraction", 0), row.get("eval/initial/truncated_fraction", 0))
+        if fraction <= MAX_TRUNCATED_FRACTION or row.get("train/truncated_fraction", 0) > MAX_TRUNCATED_FRACTION:
             return None
         return (
-            f"{share:.0%} of the eval's rollouts were cut off by a length limit, which may lower its score. "
+            f"{fraction:.0%} of the eval's rollouts were cut off by a length limit, which may lower its score. "
             f"Raise {_length_limits('orchestrator.eval.sampling')}."
         )
 
     def _top_k_decides(self, row: Row) -> str | None:
-        share = row.get("replay/top_k_bound_fraction", 0)
+        fraction = row.get("replay/top_k_bound_fraction", 0)
         top_k_alone = self._sampling.top_p == 1 and self._sampling.min_p == 0
-        if share <= MAX_TOP_K_BOUND_FRACTION or top_k_alone:
+        if fraction <= MAX_TOP_K_BOUND_FRACTION or top_k_alone:
             return None
         return (
-            f"The top-k bound of {self._sampling.top_k_bound} cuts {share:.0%} of the masks shorter than top_p or "
+            f"The top-k bound of {self._sampling.top_k_bound} cuts {fraction:.0%} of the masks shorter than top_p or "
             f"min_p would. Raise `{SAMPLING}.top_k`, or set it to 0 for no bound."
         )
 
     def _singletons(self, row: Row) -> str | None:
-        share = row.get("replay/singleton_fraction", 0)
-        if share <= MAX_SINGLETON_FRACTION:
+        fraction = row.get("replay/singleton_fraction", 0)
+        if fraction <= MAX_SINGLETON_FRACTION:
             return None
         sampling = self._sampling
         change = f"Raise `{SAMPLING}.top_p`" if sampling.top_p < 1 else f"Lower `{SAMPLING}.min_p`"
         if sampling.top_k_bound == 1 or (sampling.top_p == 1 and sampling.min_p == 0):
             change = f"Raise `{SAMPLING}.top_k`"
         return (
-            f"{share:.1%} of the masks hold a single id, and such tokens give no gradient. "
+            f"{fraction:.1%} of the masks hold a single id, and such tokens give no gradient. "
             f"{change}, or raise `{SAMPLING}.temperature` or `{SAMPLING}.min_tokens_to_keep`."
         )
 
@@ -130,10 +129,10 @@ class Health:
 
     def _remedy(self) -> str:
         sampling = self._sampling
-        if sampling.truncates and not sampling.replays and not self._raw_logprobs:
+        if sampling.truncates and not sampling.replays and not self._settings.raw_logprobs:
             return f"The sampler truncates and the trainer does not. Set `{SAMPLING}.replay = true`."
-        if self._weight_bits:
-            return f"The server rounds its weights to {self._weight_bits} bits, as `inference.weight_bits` asks."
+        if bits := self._settings.weight_bits:
+            return f"The server rounds its weights to {bits} bits, as `inference.weight_bits` asks."
         return (
             'The server and the trainer compute different logits. Try `model.dtype = "float32"`, '
             "and remove any quantisation from `inference.vllm`."

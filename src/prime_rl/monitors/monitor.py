@@ -9,15 +9,9 @@ from prime_rl.errors import UserError
 from prime_rl.files.polling import exists_now
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
-from prime_rl.monitors.metrics import (
-    Row,
-    append_row,
-    as_initial,
-    read_rows,
-    write_rows,
-)
+from prime_rl.monitors.metrics import MetricsReader, Row, append_row, as_initial, last_logged_step, write_rows
 from prime_rl.monitors.reading import rollouts_command
-from prime_rl.monitors.settings import eval_samplings
+from prime_rl.monitors.settings import summarize_settings
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Part, Report, Sample, read_report
@@ -56,7 +50,7 @@ class Monitor:
         self._samples: list[Sample] = []
         self._logged: dict[int, Row] = {}  # the lines that earlier launches wrote
         self._health = Health(settings, folder)
-        self._display = Display(max_steps, start_step, eval_samplings(settings))
+        self._display = Display(max_steps, start_step, summarize_settings(settings).eval_samplings)
         self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self._display.say, self._display.warn)
 
     def __enter__(self) -> Self:
@@ -73,7 +67,7 @@ class Monitor:
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         try:
             if isinstance(error, KeyboardInterrupt):  # it may have come between writing a line and counting it
-                self._step = max([self._step, *(int(row["step"]) for row in read_rows(self._folder.metrics)[-1:])])
+                self._step = max(self._step, last_logged_step(self._folder.metrics) or 0)
             self._release_held_steps(wait=False)
             self.poll()
         except UserError:
@@ -124,7 +118,7 @@ class Monitor:
 
         The orchestrator repeats the evals that were cut short, so the lines from the first of those on are held back.
         """
-        self._logged = {int(row["step"]): row for row in read_rows(self._folder.metrics, skip_damaged=True)}
+        self._logged = {int(row["step"]): row for row in MetricsReader(self._folder.metrics).new_rows()}
         past = range(1, self._start_step + 1)
         self._step = next((step - 1 for step in past if self._awaits_eval(step)), self._start_step)
         write_rows(self._folder.metrics, filter(None, map(self._past_row, past[: self._step])))

@@ -1,14 +1,46 @@
-"""What monitors look up in a run's settings, which they have as plain data."""
+"""What monitors and views look up in a run's settings, which any release may have saved."""
 
 from typing import Any
 
+import msgspec
 from pydantic import ValidationError
 
 from prime_rl.configs.sampling import TrainSamplingConfig
 
 
+class SettingsSummary(msgspec.Struct, frozen=True):
+    max_steps: int | None = None
+    seed: int | None = None
+    model: str | None = None
+    keep_batches: int | None = None
+    weight_bits: int | None = None
+    raw_logprobs: bool = False
+    eval_samplings: list[str] = []  # the names of the further ones
+    sources_with_teachers: set[str] = set()
+    sources_without_advantages: set[str] = set()  # they learn from a teacher alone, and their rewards are only logged
+
+
+def summarize_settings(settings: dict[str, Any]) -> SettingsSummary:
+    """Pick out the few settings that are needed, so that the others can be of any version."""
+    orchestrator, inference = settings.get("orchestrator", {}), settings.get("inference", {})
+    sources = orchestrator.get("train", {}).get("source", [])
+    algos = {source.get("name"): source.get("algo") or orchestrator.get("algo", {}) for source in sources}
+    needed = {
+        "max_steps": settings.get("max_steps"),
+        "seed": settings.get("seed"),
+        "model": settings.get("model", {}).get("name"),
+        "keep_batches": settings.get("trainer", {}).get("keep_batches"),
+        "weight_bits": inference.get("weight_bits"),
+        "raw_logprobs": inference.get("logprobs") == "raw",
+        "eval_samplings": list((orchestrator.get("eval") or {}).get("samplings", {})),
+        "sources_with_teachers": {str(name) for name, algo in algos.items() if algo.get("teacher")},
+        "sources_without_advantages": {str(name) for name, algo in algos.items() if algo.get("reward_weight") == 0},
+    }
+    return msgspec.convert(needed, SettingsSummary)
+
+
 def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
-    """How a run's rollouts were drawn: where sources differ, those of the first.
+    """Find how a run's rollouts were sampled. Where sources differ, it is the first's sampling.
 
     None for a run that has none, or whose settings this version can't read.
     """
@@ -20,21 +52,3 @@ def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
         return None
 
 
-def sources_without_advantages(settings: dict[str, Any]) -> set[str]:
-    """Those that learn from a teacher alone. Their rewards, if they have any, are only watched."""
-    return {name for name, algo in _algos(settings).items() if algo.get("reward_weight") == 0}
-
-
-def sources_with_teachers(settings: dict[str, Any]) -> set[str]:
-    return {name for name, algo in _algos(settings).items() if algo.get("teacher")}
-
-
-def _algos(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    orchestrator = settings.get("orchestrator", {})
-    sources = orchestrator.get("train", {}).get("source", [])
-    return {source.get("name"): source.get("algo") or orchestrator.get("algo", {}) for source in sources}
-
-
-def eval_samplings(settings: dict[str, Any]) -> list[str]:
-    """The names of the evals' further samplings."""
-    return list((settings.get("orchestrator", {}).get("eval") or {}).get("samplings", {}))

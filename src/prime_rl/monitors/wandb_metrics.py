@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prime_rl.monitors.metrics import parse_row
+from prime_rl.monitors.metrics import MetricsReader
 from prime_rl.monitors.wandb_process import WandbJob
 from prime_rl.monitors.wandb_samples import sample_tables
 from prime_rl.monitors.wandb_session import Parent, run_session
@@ -21,14 +21,13 @@ def follow_metrics(run: "wandb.Run", job: WandbJob, parent: Parent) -> None:
     # The service may lack steps that the checkpoint has. An offline run starts a new file, and that gets every step.
     known = min(job.start_step, run.summary.get("step", 0)) if run.resumed else -1
     folder = RunFolder(Path(job.directory))
-    with folder.metrics.open("rb") as file:
-        unread, last_pass = b"", False
-        while not last_pass:
-            last_pass = parent.done.wait(POLL_S)
-            *lines, unread = (unread + file.read()).split(b"\n")
-            for row in map(parse_row, lines):
-                if row and row["step"] > known:
-                    run.log(row | sample_tables(folder, job, row))
+    reader, sent, last_pass = MetricsReader(folder.metrics), set(range(known + 1)), False
+    while not last_pass:
+        last_pass = parent.done.wait(POLL_S)
+        for row in reader.new_rows():
+            if row["step"] not in sent:
+                sent.add(int(row["step"]))
+                run.log(row | sample_tables(folder, job, row))
 
 
 if __name__ == "__main__":

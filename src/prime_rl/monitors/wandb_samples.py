@@ -3,8 +3,7 @@
 import json
 from typing import TYPE_CHECKING, Any
 
-from prime_rl.errors import UserError
-from prime_rl.monitors.console import shortened
+from prime_rl.errors import UserError, shortened
 from prime_rl.monitors.metrics import Row
 from prime_rl.monitors.reading import plain
 from prime_rl.monitors.wandb_process import WandbJob
@@ -22,7 +21,7 @@ TASK_FIELDS = ("answer",)  # the others can hold anything that an environment ne
 
 
 def sample_tables(folder: RunFolder, job: WandbJob, row: Row) -> dict[str, "wandb.Table"]:
-    """Those that go with a line of metrics. Earlier launches have sent their own."""
+    """Make the tables that go with a line of metrics. Earlier launches have sent their own."""
     step = int(row["step"])
     if not job.samples or 0 < step <= job.start_step:  # only `evals` has a line for step 0
         return {}
@@ -34,21 +33,21 @@ def sample_tables(folder: RunFolder, job: WandbJob, row: Row) -> dict[str, "wand
     }
     tables = {}
     for name, steps in due.items():
-        read = {each: _read(folder, each, is_eval=name == EVAL_TABLE) for each in steps}
-        if lines := [_line(each, chosen) for each in steps for chosen in sample(read[each], job.samples)]:
+        read = {each: _transcripts_of(folder, each, is_eval=name == EVAL_TABLE) for each in steps}
+        if lines := [_table_row(each, chosen) for each in steps for chosen in sample(read[each], job.samples)]:
             columns = list(dict.fromkeys(column for line in lines for column in line))
             tables[name] = wandb.Table(columns=[*columns], data=[[*map(line.get, columns)] for line in lines])
     return tables
 
 
-def _read(folder: RunFolder, step: int, *, is_eval: bool) -> list[Transcript]:
+def _transcripts_of(folder: RunFolder, step: int, *, is_eval: bool) -> list[Transcript]:
     try:
         return read_transcripts(folder.transcript(step, is_eval=is_eval))
     except UserError:  # there was no eval, or the file is off or deleted; the metrics must go on
         return []
 
 
-def _line(step: int, transcript: Transcript) -> dict[str, Any]:
+def _table_row(step: int, transcript: Transcript) -> dict[str, Any]:
     prompt, rest = transcript.split()
     task = {name: value for name, value in transcript.task.items() if name in TASK_FIELDS}
     texts = {"task": json.dumps(task, ensure_ascii=False), "prompt": plain(prompt), "completion": plain(rest)}

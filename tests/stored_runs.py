@@ -13,7 +13,7 @@ from prime_rl.monitors.monitor import join
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import EvalScores, read_report, write_report
-from prime_rl.run.run import RunInfo
+from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 
 
 def sampling(**keys):
@@ -25,9 +25,9 @@ def settings(overrides=None, **keys):
     return RLConfig.model_validate(merge(sampling(top_p=0.95) | keys, overrides or {})).as_data()
 
 
-def store_run(path, rows, *, arm=None, overrides=None, histogram=None, samples=(), **keys):
+def store_run(path, rows, *, arm=None, overrides=None, histogram=None, samples=(), version=DEFAULTS_VERSION, **keys):
     folder = RunFolder(path)
-    write_record(folder.marker, RunInfo(prime_rl_run_id=f"id{abs(hash(path))}", arm=arm))
+    write_record(folder.marker, RunInfo(prime_rl_run_id=f"id{abs(hash(path))}", arm=arm, defaults_version=version))
     config = settings(overrides, **{"max_steps": max(len(rows), 1), "run": {"name": "a"}, **keys})
     write_atomically(folder.config, tomli_w.dumps(config).encode())
     write_rows(folder.metrics, [{"step": step, **row} for step, row in enumerate(rows, start=1)])

@@ -20,6 +20,7 @@ from prime_rl.monitors.monitor import Monitor
 from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Sample, write_report
+from prime_rl.run.run import DEFAULTS_VERSION
 from tests import wandb_log
 from tests.stored_runs import store_run
 from tests.wandb_service import Service
@@ -178,9 +179,10 @@ def test_a_host_that_stays_silent_does_not_answer_and_one_that_refuses_does(serv
         assert not wandb_session.answers(f"http://127.0.0.1:{silent.getsockname()[1]}")
 
 
-def test_a_comparison_of_runs_without_the_table_sends_no_text(tmp_path, monkeypatch):
-    for arm, keys in {"a": {}, "b": {"monitors": TABLE}}.items():
-        store_run(tmp_path / arm, [{"loss/mean": 1}], arm=arm, samples=[Sample("s", "hush", "hush", 1)], **keys)
+def test_a_comparison_with_a_run_of_an_earlier_release_sends_no_text(tmp_path, monkeypatch):
+    for arm, version in {"a": 1, "b": DEFAULTS_VERSION}.items():
+        samples = [Sample("s", "hush", "hush", 1)]
+        store_run(tmp_path / arm, [{"loss/mean": 1}], arm=arm, samples=samples, monitors=TABLE, version=version)
     monkeypatch.setattr(sys, "argv", ["compare", str(tmp_path), "--wandb"])
     compare.main()
     assert "hush" in (tmp_path / "report.html").read_text() and "comparison/table" in str(wandb_log.history(tmp_path))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from prime_rl.compare.arms import Arm, group_name
 from prime_rl.compare.edits import edited
-from prime_rl.compare.runs import Arm, group_name
 from prime_rl.errors import UserError
 
 
@@ -23,7 +23,7 @@ def baseline_first(arms: Sequence[Arm], name: str | None) -> list[Arm]:
 
 
 def _split(arms: Sequence[Arm], name: str | None) -> Sequence[Arm]:
-    """Runs can differ in what none records, such as a library. Naming one of an arm sets it against the rest."""
+    """Set the named run of a lone arm against the rest: runs can differ in what none records, such as a library."""
     named = [run for run in arms[0].runs if run.folder.path.name == name]
     rest = [run for run in arms[0].runs if run.folder.path.name != name]
     if len(arms) > 1 or arms[0].runs[0].info.arm or not (named and rest):
@@ -32,7 +32,7 @@ def _split(arms: Sequence[Arm], name: str | None) -> Sequence[Arm]:
 
 
 def matches(arms: Sequence[Arm], name: str | None) -> list[tuple[Arm, Arm]]:
-    """Each arm with its baseline, which in a grid is the baseline arm at the same point."""
+    """Pair each arm with its baseline, which in a grid is the baseline arm at the same point."""
     baselines = _baselines(arms, name)
     others = [arm for arm in arms if all(arm is not baseline for baseline in baselines)]
     strays = [arm for arm in others if not any(_at_same_point(arm, baseline) for baseline in baselines)]
@@ -68,8 +68,8 @@ def _at_same_point(arm: Arm, other: Arm) -> bool:
 
 
 def steps_to_compare(arm: Arm, baseline: Arm, metric: str, question: Question) -> tuple[int, int] | None:
-    """The last eval of each. While one is still training, that would be unfair: then the last that both have had."""
-    own, other = ({step for run in each.runs for step in run.evals.curve(metric)} for each in (arm, baseline))
+    """Choose the last eval of each or, to be fair while one is still training, the last that both have had."""
+    own, other = ({step for run in each.runs for step in run.curve(metric)} for each in (arm, baseline))
     if not (own and other):
         return None
 
@@ -77,13 +77,13 @@ def steps_to_compare(arm: Arm, baseline: Arm, metric: str, question: Question) -
         return any(run.eval_step(metric, step) is not None for run in side.runs)
 
     def last(side: Arm, steps: set[int]) -> int:
-        return max({step for run in side.counted for step in run.evals.curve(metric)} or steps)
+        return max({step for run in side.counted for step in run.curve(metric)} or steps)
 
     if question.step is not None or question.baseline_step is not None:
         step = last(arm, own) if question.step is None else question.step
         wanted = step, step if question.baseline_step is None else question.baseline_step
         return wanted if has(arm, wanted[0]) and has(baseline, wanted[1]) else None
-    if (arm.is_finished and baseline.is_finished) or not (arm.trains and baseline.trains):
+    if (arm.has_all_steps and baseline.has_all_steps) or not (arm.trains and baseline.trains):
         return last(arm, own), last(baseline, other)
     shared = max((step for step in own | other if has(arm, step) and has(baseline, step)), default=0)
     return (shared, shared) if shared else None

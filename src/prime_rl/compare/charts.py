@@ -13,10 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from prime_rl.compare.arms import Arm
 from prime_rl.compare.comparison import ArmSummary, mask_shares, size_range
 from prime_rl.compare.report_colors import COLORS, color_numbers
-from prime_rl.compare.runs import Arm
-from prime_rl.monitors.metrics import points_of
 
 DASHES = ("solid", "dashed", "dotted")  # for when the colours are used up
 GREY = "#858c9b"  # legible on light and dark pages
@@ -48,7 +47,7 @@ class Pen(NamedTuple):
 
 
 def pens(arms: Sequence[Arm]) -> list[Pen]:
-    """One for each arm. Those of a single pair keep their colours whichever of them are compared."""
+    """Choose one for each arm. Those of a single pair keep their colours whichever of them are compared."""
     numbers: Sequence[int] = range(len(arms))
     names = [name for arm in arms if (name := arm.runs[0].info.arm)]
     if len(names) == len(arms) and len({arm.home for arm in arms}) == 1:
@@ -69,19 +68,16 @@ def drawing(svg: io.StringIO, width: float) -> Iterator[Axes]:
 
 
 def inline(svg: io.StringIO) -> str:
-    """Matplotlib can give a shape an id and no class, and a page needs the reverse to pick out an arm in all charts."""
+    """Make SVG for a page, with classes in place of Matplotlib's ids, which pick out an arm in all charts at once."""
     text = svg.getvalue()
     return re.sub(r'id="(line|band|bar)-(\d+)"', r'class="\1 of-\2"', text[text.index("<svg") :])
 
 
 def series(arm: Arm, metric: str) -> np.ndarray:
-    """Rows of step, mean, lowest and highest over an arm's runs. A long run's steps are pooled in windows."""
+    """Give rows of step, mean, lowest and highest over an arm's runs. A long run's steps are pooled in windows."""
     values = defaultdict(list)
     for run in arm.counted:
-        # Only the first line holds points of another step.
-        curve = {int(row["step"]): row[metric] for row in run.rows if metric in row}
-        curve |= {step: value for row in run.rows[:1] for name, step, value in points_of(row) if name == metric}
-        for step, value in curve.items():
+        for step, value in run.curve(metric).items():
             values[step].append(value)
     points = np.array([(step, sum(each) / len(each), min(each), max(each)) for step, each in sorted(values.items())])
     if len(points) > MAX_POINTS:
@@ -90,14 +86,14 @@ def series(arm: Arm, metric: str) -> np.ndarray:
 
 
 def _by_rollouts(arm: Arm, points: np.ndarray) -> np.ndarray:
-    """The same points, with the mean number of rollouts by then in place of each step."""
-    counts = (run.rollouts for run in arm.counted if run.rollouts)
-    played = [np.interp(points[:, 0], list(by_step), list(by_step.values())) for by_step in counts]
-    return np.column_stack([np.mean(played, axis=0), points[:, 1:]]) if played else points[:0]
+    """Put the mean number of rollouts by then in place of each point's step."""
+    counts = (run.rollout_counts for run in arm.counted if run.rollout_counts)
+    sampled = [np.interp(points[:, 0], list(by_step), list(by_step.values())) for by_step in counts]
+    return np.column_stack([np.mean(sampled, axis=0), points[:, 1:]]) if sampled else points[:0]
 
 
-def curves(arms: Sequence[Arm], metric: str, *, by_rollouts: bool = False) -> str | None:
-    """Each arm's mean over its seeds, in a band from the lowest to the highest."""
+def curve_chart(arms: Sequence[Arm], metric: str, *, by_rollouts: bool = False) -> str | None:
+    """Draw each arm's mean over its seeds, in a band from the lowest to the highest."""
     all_points = (_by_rollouts(arm, series(arm, metric)) if by_rollouts else series(arm, metric) for arm in arms)
     if not (lines := {index: points for index, points in enumerate(all_points) if len(points)}):
         return None
@@ -117,7 +113,7 @@ def curves(arms: Sequence[Arm], metric: str, *, by_rollouts: bool = False) -> st
     return inline(svg)
 
 
-def histogram(arms: Sequence[ArmSummary], pens: Sequence[Pen]) -> str | None:
+def histogram_chart(arms: Sequence[ArmSummary], pens: Sequence[Pen]) -> str | None:
     bounds, shares = mask_shares(arms)
     if not shares:
         return None

@@ -9,12 +9,13 @@ from typing import Any
 
 import msgspec
 
+from prime_rl.compare.arms import Arm, eval_rewards
 from prime_rl.compare.baselines import Question
 from prime_rl.compare.differences import Difference, differences
 from prime_rl.compare.edits import edited, versions
 from prime_rl.compare.eval_notes import eval_notes, missing_verdicts
 from prime_rl.compare.measures import FURTHER_EVAL, sections_with
-from prime_rl.compare.runs import Arm, StoredRun, eval_rewards, rollout_report
+from prime_rl.compare.runs import StoredRun
 from prime_rl.configs.secrets import MARK
 from prime_rl.files.records import Record
 from prime_rl.monitors.settings import train_sampling
@@ -89,9 +90,9 @@ def summarize_run(run: StoredRun, arm: Arm) -> RunSummary:
         path=str(run.folder.path),
         id=run.info.prime_rl_run_id,
         arm=run.info.arm,
-        seed=run.settings.get("seed"),
+        seed=run.summary.seed,
         steps=run.steps,
-        max_steps=run.settings.get("max_steps") if run.trains else None,
+        max_steps=run.summary.max_steps if run.trains else None,
         counted=run in arm.counted,
     )
 
@@ -100,7 +101,7 @@ def figures(arm: Arm, baseline: dict[str, Figure]) -> dict[str, Figure]:
     found = {}
     samplings = sorted({reward.sampling for reward in eval_rewards([arm])} - {""})
     for measure in chain(*sections_with(samplings).values()):
-        values = [value for run in arm.counted if (value := measure.summarize(run.rows)) is not None]
+        values = [value for run in arm.counted if (value := measure.summarize(run.metrics)) is not None]
         if values:
             found[measure.key] = figure(values, baseline.get(measure.key))
     return found
@@ -118,19 +119,19 @@ def figure(values: list[float], baseline: Figure | None) -> Figure:
 def mask_histogram(arm: Arm) -> dict[int, int]:
     total: Counter[int] = Counter()
     for run in arm.counted:
-        for row in run.rows[:: math.ceil(len(run.rows) / MAX_HISTOGRAM_STEPS) or 1]:
-            if report := rollout_report(run.folder, int(row["step"])):
+        for row in run.metrics[:: math.ceil(len(run.metrics) / MAX_HISTOGRAM_STEPS) or 1]:
+            if report := run.report(int(row["step"]), "orchestrator"):
                 total.update(report.mask_histogram)
     return {size: count for size, count in sorted(total.items()) if count}
 
 
 def size_range(bound: int) -> str:
-    """The sizes that a bin of the histogram holds."""
+    """Label a bin of the histogram with the sizes that it holds."""
     return str(bound) if bound <= 2 else f"{bound // 2 + 1}-{bound}"
 
 
 def mask_shares(arms: Sequence[ArmSummary]) -> tuple[list[int], dict[int, list[float]]]:
-    """The bounds of the bins, and by the index of each arm that has masks, its share of them in each."""
+    """Give the bins' bounds, and by the index of each arm that has masks, the fraction of them in each bin."""
     largest = max((size for arm in arms for size in arm.mask_histogram), default=0)
     bounds = [2**power for power in range(largest.bit_length())]
     totals = [sum(arm.mask_histogram.values()) for arm in arms]
@@ -144,7 +145,7 @@ def mask_shares(arms: Sequence[ArmSummary]) -> tuple[list[int], dict[int, list[f
 def progress_notes(arms: Sequence[Arm]) -> Iterator[str]:
     for arm in arms:
         for run in (run for run in arm.runs if run.trains):
-            name, planned = run.folder.path.name, run.settings.get("max_steps", 0)
+            name, planned = run.folder.path.name, run.summary.max_steps or 0
             left_out = f" It is left out of the figures of {arm.name}." if run not in arm.counted else ""
             if run.finished_early:
                 reason = str(run.info.early_finish).rstrip(".")

@@ -11,13 +11,13 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from prime_rl.compare.arms import Arm, eval_rewards
 from prime_rl.compare.baselines import Question, matches, steps_to_compare
 from prime_rl.compare.edits import edited, unlike_scoring
-from prime_rl.compare.evals import HeldOutReward
 from prime_rl.compare.intervals import Estimate, clear_together, estimate_difference
 from prime_rl.compare.measures import LAST_THREE, mean
-from prime_rl.compare.runs import Arm, StoredRun, eval_rewards
-from prime_rl.compare.scores import Prompt, prompt_scores
+from prime_rl.compare.runs import StoredRun
+from prime_rl.compare.scores import HeldOutReward, Prompt, prompt_scores
 from prime_rl.errors import UserError
 from prime_rl.monitors.metrics import REWARD
 from prime_rl.run.provenance import inputs_of_eval
@@ -61,7 +61,7 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Scored:
+class RunScore:
     run: StoredRun
     step: int  # before the arm's, if the run finished early
     reward: float
@@ -74,39 +74,39 @@ class Results:
 
     arm: Arm
     step: int
-    by_seed: Mapping[object, list[Scored]]  # runs that repeat a seed count as one
+    by_seed: Mapping[object, list[RunScore]]  # runs that repeat a seed count as one
 
     @classmethod
-    def of(cls, arm: Arm, step: int, runs: Sequence[Scored]) -> "Results":
+    def of(cls, arm: Arm, step: int, runs: Sequence[RunScore]) -> "Results":
         by_seed = defaultdict(list)
         for each in runs:
             by_seed[each.run.settings.get("seed", each.run.folder)].append(each)
         return cls(arm, step, by_seed)
 
     @property
-    def runs(self) -> list[Scored]:
+    def runs(self) -> list[RunScore]:
         return [each for repeats in self.by_seed.values() for each in repeats]
 
     def only(self, seeds: Sequence[object]) -> "Results":
         return Results(self.arm, self.step, {seed: self.by_seed[seed] for seed in seeds})
 
     def scores(self, prompts: Sequence[Prompt]) -> np.ndarray:
-        """A row for each seed. With no prompts, its one column holds the runs' means."""
+        """Make an array with a row for each seed. With no prompts, its one column holds the runs' means."""
 
-        def row(each: Scored) -> list[float]:
+        def row(each: RunScore) -> list[float]:
             return [each.by_prompt[prompt] for prompt in prompts] or [each.reward]
 
         return np.array([np.mean(list(map(row, repeats)), axis=0) for repeats in self.by_seed.values()])
 
 
 def differences(arms: Sequence[Arm], question: Question) -> list[Difference]:
-    """In each held-out reward, or in the training reward if no run has an eval."""
+    """Compare each arm with its baseline in each held-out reward, or in the training reward if no run has an eval."""
     pairs, rewards = matches(arms, question.baseline), eval_rewards(arms)
     if not pairs and question.baseline_step is not None:  # a lone arm, against its own earlier weights
         pairs = [(arms[0], arms[0])]
     found = list(_in_evals(pairs, rewards, question) if rewards else _in_training(pairs))
     if (question.step is not None or question.baseline_step is not None) and pairs and not (rewards and found):
-        steps = {step for arm in arms for run in arm.runs for each in rewards for step in run.evals.curve(each.metric)}
+        steps = {step for arm in arms for run in arm.runs for each in rewards for step in run.curve(each.metric)}
         raise UserError(
             f"No arm and its baseline have evals of those steps. There are evals of: {sorted(steps) or 'none'}."
         )
@@ -131,9 +131,9 @@ def _in_evals(
 def _in_one_eval(reward: HeldOutReward, sides: Sequence[tuple[Arm, int]]) -> tuple[Difference, Estimate]:
     own, other = (_evals_of(arm, step, reward.metric) for arm, step in sides)
     evals = [*own, *other]
-    by_prompt = prompt_scores([run.evals.outcomes(step, reward) for run, step in evals])
+    by_prompt = prompt_scores([run.eval_outcomes(step, reward) for run, step in evals])
     scored = [
-        Scored(run, step, fmean(scores.values()) if scores else run.evals.curve(reward.metric)[step], scores or {})
+        RunScore(run, step, fmean(scores.values()) if scores else run.curve(reward.metric)[step], scores or {})
         for (run, step), scores in zip(evals, by_prompt, strict=True)
     ]
     results = Results.of(*sides[0], scored[: len(own)]), Results.of(*sides[1], scored[len(own) :])
@@ -141,25 +141,25 @@ def _in_one_eval(reward: HeldOutReward, sides: Sequence[tuple[Arm, int]]) -> tup
 
 
 def _evals_of(arm: Arm, step: int, metric: str) -> list[tuple[StoredRun, int]]:
-    """Where the arm's last step is that of an early finish, a run that is merely passing it has no final result."""
+    """Pair runs with their evals' steps. At an early finish, a run that merely passes that step has no result."""
     is_early_end = step == arm.steps and all(run.finished_early for run in arm.counted)
     steps = ((run, run.eval_step(metric, step)) for run in (arm.counted if is_early_end else arm.runs))
     return [(run, its_step) for run, its_step in steps if its_step is not None]
 
 
-def _objection_to_evals(evals: Sequence[Scored], reward: HeldOutReward) -> str | None:
+def _objection_to_evals(evals: Sequence[RunScore], reward: HeldOutReward) -> str | None:
     if _unlike_rewards(list(map(_reward_settings, evals)), reward.source):
         return f"the evals have different `rewards`. {SCORE_ANEW} Give both the same rewards."
     recorded = [inputs for each in evals if (inputs := inputs_of_eval(each.run.launches, each.step))]
     if unlike := sorted({name for pair in combinations(recorded, 2) for name in unlike_scoring(*pair)}):
         return f"the evals were scored with different data or code: {', '.join(unlike)}. {SCORE_ANEW}"
-    if any(not each.by_prompt and each.run.evals.omits_failures(each.step, reward.metric) for each in evals):
+    if any(not each.by_prompt and each.run.eval_omits_failures(each.step, reward) for each in evals):
         return f"an eval left out its failed rollouts, and has no record of which they were. {SCORE_ANEW}"
     return None
 
 
-def _reward_settings(scored: Scored) -> dict[str, list[dict[str, Any]]]:
-    """The run's config has those of its last launch, with marks that are comparable between machines."""
+def _reward_settings(scored: RunScore) -> dict[str, list[dict[str, Any]]]:
+    """Find an eval's rewards: in the config if it is the last launch's, since its marks compare between machines."""
     run, inputs = scored.run, inputs_of_eval(scored.run.launches, scored.step)
     return (
         inputs.rewards if inputs and inputs.rewards != run.launches[-1].rewards else run.reward_settings(in_evals=True)
@@ -178,19 +178,19 @@ def _unlike_rewards(settings: Sequence[Mapping[str, list[dict[str, Any]]]], sour
 
 def _in_training(pairs: Sequence[tuple[Arm, Arm]]) -> Iterator[tuple[Difference, Estimate]]:
     def results(arm: Arm) -> Results:
-        rewards = ((run, mean(REWARD, LAST_THREE)(run.rows)) for run in arm.counted)
-        scored = [Scored(run, run.steps, reward, {}) for run, reward in rewards if reward is not None]
+        rewards = ((run, mean(REWARD, LAST_THREE)(run.metrics)) for run in arm.counted)
+        scored = [RunScore(run, run.steps, reward, {}) for run, reward in rewards if reward is not None]
         return Results.of(arm, arm.steps, scored)
 
     for arm, baseline in pairs:
         own, other = results(arm), results(baseline)
-        if own.runs and other.runs and (arm.steps == baseline.steps or (arm.is_finished and baseline.is_finished)):
+        if own.runs and other.runs and (arm.steps == baseline.steps or (arm.has_all_steps and baseline.has_all_steps)):
             runs = [each.run for each in (*own.runs, *other.runs)]
             yield _difference(REWARD, TRAINING_LABEL, own, other, _objection_to_training(runs))
 
 
 def _objection_to_training(runs: Sequence[StoredRun]) -> str | None:
-    """A training reward depends on all of a run's data and code."""
+    """Say why training rewards don't compare, if they don't. They depend on all of a run's data and code."""
     if _unlike_rewards([run.reward_settings(in_evals=False) for run in runs]):
         return f"the runs have different `rewards`, and no evals. {SCORE_ANEW} Give both the same rewards."
     last = [run.launches[-1] for run in runs if run.launches]
@@ -212,10 +212,10 @@ def _difference(
     scores, baseline_scores = own.scores(prompts), other.scores(prompts)
     estimate = estimate_difference(scores, baseline_scores, same_seeds=same_seeds)
     if all(scored) and not prompts:  # the prompts themselves may be the difference, however many seeds agree
-        estimate = Estimate(estimate.mean, parts=[], num_scores=1)
+        estimate = Estimate(estimate.mean, components=[], num_scores=1)
 
     runs = [each.run for each in (*own.runs, *other.runs)]
-    has_curves = not objection and all(run.rollouts and not edited([run.history]) for run in runs)
+    has_curves = not objection and all(run.rollout_counts and not edited([run.history]) for run in runs)
 
     def side(results: Results, its_scores: np.ndarray) -> Side:
         left_out = len(results.arm.runs) - len(results.runs)
@@ -241,18 +241,18 @@ def _difference(
 
 
 def _rollouts_to_match(results: Results, baseline: Results, metric: str) -> int | None:
-    """None if it never does, or if the baseline has no rise to match or no evals on the way to show it."""
+    """Count the rollouts until the baseline's reward is reached. None if never, or if its evals show no rise."""
     curve, target = _mean_curve(results, metric), _mean_curve(baseline, metric)
     on_the_way = [step for step in target if 0 < step < baseline.step]
     if not on_the_way or target[baseline.step] <= target.get(0, -np.inf):
         return None
     if (first := next((step for step in curve if curve[step] >= target[baseline.step]), None)) is None:
         return None
-    return round(fmean(each.run.rollouts[min(first, each.run.steps)] for each in results.runs))
+    return round(fmean(each.run.rollout_counts[min(first, each.run.steps)] for each in results.runs))
 
 
 def _mean_curve(results: Results, metric: str) -> dict[int, float]:
-    curves = {each.run: each.run.evals.curve(metric) for each in results.runs}
+    curves = {each.run: each.run.curve(metric) for each in results.runs}
     means = {}
     for step in sorted({results.step}.union(*curves.values())):
         values = [curve[own] for run, curve in curves.items() if (own := run.eval_step(metric, step)) is not None]

@@ -2,25 +2,17 @@
 
 from collections.abc import Sequence
 
-from prime_rl.run.provenance import Inputs
-
-History = dict[str, tuple[str, ...]]  # the digests that each input has had, oldest first
-
-
-def history(launches: Sequence[Inputs]) -> History:
-    digests = [inputs.digests for inputs in launches]
-    names = sorted({name for each in digests for name in each})
-    return {name: tuple(dict.fromkeys(each[name] for each in digests if name in each)) for name in names}
+from prime_rl.run.provenance import History, Inputs
 
 
 def edited(histories: Sequence[History]) -> list[str]:
-    """The inputs that have had more than one content among them."""
+    """List the inputs that have had more than one content among them."""
     names = sorted({name for each in histories for name in each})
     return [name for name in names if len({digest for each in histories for digest in each.get(name, ())}) > 1]
 
 
 def versions(histories: Sequence[History]) -> list[dict[str, str | None]]:
-    """For each history, which contents of each edited input it had, as in `version 1, then 2`."""
+    """Describe, for each history, which contents of each edited input it had, as in `version 1, then 2`."""
     found: list[dict[str, str | None]] = [{} for _ in histories]
     for name in edited(histories):
         contents = list(dict.fromkeys(digest for each in histories for digest in each.get(name, ())))
@@ -31,7 +23,7 @@ def versions(histories: Sequence[History]) -> list[dict[str, str | None]]:
 
 
 def unlike_scoring(one: Inputs, other: Inputs) -> list[str]:
-    """The data and code in which two evals differ. A renamed file is no difference, nor is a source that one lacks."""
+    """List the data and code in which two evals differ, other than by a file's name or a source that one lacks."""
     if changed := [name for name in one.edited_since(other) if name in one.scoring and name in other.scoring]:
         return changed
 

@@ -17,7 +17,7 @@ ROUNDING = 1e-9  # of the largest score
 
 
 @dataclass(frozen=True)
-class Part:
+class VarianceComponent:
     """What one source of chance adds to the variance of the mean."""
 
     variance: float
@@ -30,13 +30,14 @@ class Part:
 @dataclass(frozen=True)
 class Estimate:
     mean: float
-    parts: list[Part]  # none, if there is one score or all are alike
+    components: list[VarianceComponent]  # none, if there is one score or all are alike
     num_scores: int
-    least: Part | None = None  # over the prompts alone. A few seeds can agree by luck, and must not narrow that
+    # Over the prompts alone. A few seeds can agree by luck, and must not narrow that.
+    least: VarianceComponent | None = None
 
     def margin(self, alpha: float = ALPHA) -> float | None:
-        """Half the interval's width. Pooled degrees of freedom would make it too narrow with two or three seeds."""
-        together = math.hypot(*(part.margin(alpha) for part in self.parts))
+        """Compute half the interval's width. Pooled degrees of freedom would be too narrow with few seeds."""
+        together = math.hypot(*(each.margin(alpha) for each in self.components))
         return max(together, self.least.margin(alpha) if self.least else 0) or None
 
     def is_clear(self, alpha: float = ALPHA) -> bool:
@@ -47,29 +48,29 @@ class Estimate:
 
 
 def estimate_difference(arm: np.ndarray, baseline: np.ndarray, *, same_seeds: bool) -> Estimate:
-    """Each has a row for each seed, and a column for each of the same prompts. A single column holds runs' means."""
+    """Estimate `arm - baseline`. Each has a row for each seed, and a column for each prompt or one of runs' means."""
     terms = [arm - baseline] if same_seeds else [arm, -baseline]
     by_prompt = np.sum([term.mean(axis=0) for term in terms], axis=0)
-    parts = [_variance_of_mean(term.mean(axis=1)) for term in terms if len(term) > 1]
+    components = [_variance_of_mean(term.mean(axis=1)) for term in terms if len(term) > 1]
     prompts = _variance_of_mean(by_prompt) if len(by_prompt) > 1 else None
     if prompts:  # the noise shows in the seeds' means and in the prompts' means, and must count once
-        parts.append(Part(prompts.variance - sum(map(_noise, terms)), prompts.degrees_of_freedom))
+        components.append(VarianceComponent(prompts.variance - sum(map(_noise, terms)), prompts.degrees_of_freedom))
     rounding = ROUNDING * max(np.abs(arm).max(), np.abs(baseline).max())
     mean = float(by_prompt.mean())
     return Estimate(
         mean=mean if abs(mean) > rounding else 0.0,
-        parts=[part for part in parts if part.variance > rounding**2],
+        components=[each for each in components if each.variance > rounding**2],
         num_scores=min(arm.size, baseline.size),
         least=prompts if prompts and prompts.variance > rounding**2 else None,
     )
 
 
-def _variance_of_mean(values: np.ndarray) -> Part:
-    return Part(float(values.var(ddof=1)) / len(values), len(values) - 1)
+def _variance_of_mean(values: np.ndarray) -> VarianceComponent:
+    return VarianceComponent(float(values.var(ddof=1)) / len(values), len(values) - 1)
 
 
 def _noise(scores: np.ndarray) -> float:
-    """The variance of their mean that neither seeds nor prompts explain. With one seed it stays with the prompts."""
+    """Estimate the variance that neither seeds nor prompts explain. With one seed it stays with the prompts."""
     seeds, prompts = scores.shape
     if seeds == 1:
         return 0.0
@@ -78,7 +79,7 @@ def _noise(scores: np.ndarray) -> float:
 
 
 def clear_together(estimates: Sequence[Estimate]) -> list[bool]:
-    """Which can be told from zero, with a chance of at most `ALPHA` that any of them is luck: Holm's method."""
+    """Decide which differ from zero, with a chance of at most `ALPHA` that any of them is luck: Holm's method."""
     clear = [False] * len(estimates)
     while (undecided := clear.count(False)) and (
         found := [

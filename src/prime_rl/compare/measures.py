@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from math import prod
 from statistics import fmean
 
-from prime_rl.compare.evals import HeldOutReward
+from prime_rl.compare.scores import HeldOutReward
 from prime_rl.monitors import metrics
-from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.metrics import Metrics
 
-Summary = Callable[[Sequence[Row]], float | None]
+Summary = Callable[[Sequence[Metrics]], float | None]
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,9 @@ class Measure:
 
 
 def mean(metric: str, steps: slice = slice(None), weight: Sequence[str] = ()) -> Summary:
-    """Over the rows in `steps` that have the metric, each weighing the product of the metrics in `weight`."""
+    """Average over the rows in `steps` that have the metric, each weighing the product of the metrics in `weight`."""
 
-    def summarize(rows: Sequence[Row]) -> float | None:
+    def summarize(rows: Sequence[Metrics]) -> float | None:
         having = [row for row in rows[steps] if metric in row]
         weights = [prod(row.get(factor, 1) for factor in weight) for row in having]
         return fmean([row[metric] for row in having], weights) if sum(weights) else None
@@ -39,14 +39,14 @@ def largest(metric: str) -> Summary:
     return lambda rows: max((row[metric] for row in rows if metric in row), default=None)
 
 
-def initial_eval_reward(rows: Sequence[Row]) -> float | None:
-    """A folder that `evals` wrote has a line for step 0."""
+def initial_eval_reward(rows: Sequence[Metrics]) -> float | None:
+    """Find the starting model's reward. A folder that `evals` wrote has it in a line for step 0."""
     is_own_line = rows and rows[0]["step"] == 0
     return rows[0].get(metrics.EVAL_REWARD) if is_own_line else latest(metrics.INITIAL_EVAL_REWARD)(rows)
 
 
-def loop_time(rows: Sequence[Row]) -> float | None:
-    """The trainer's wait for batch 1 depends on which process started first. Collecting that batch stands for it."""
+def loop_time(rows: Sequence[Metrics]) -> float | None:
+    """Add up the steps. Collecting batch 1 stands for the wait for it, which depends on who started first."""
     times = [row["time/step"] for row in rows if "time/step" in row]
     if not times:
         return None
@@ -54,8 +54,8 @@ def loop_time(rows: Sequence[Row]) -> float | None:
     return sum(times) - wait + rows[0].get("time/collect", wait)
 
 
-def supervised_loss(rows: Sequence[Row]) -> float | None:
-    """An RL loss says nothing about progress."""
+def supervised_loss(rows: Sequence[Metrics]) -> float | None:
+    """Average the last losses, unless they are RL's, which say nothing about progress."""
     return None if any(metrics.RATIO in row for row in rows) else mean("loss/mean", LAST_THREE)(rows)
 
 
@@ -125,7 +125,7 @@ FURTHER_EVAL = "eval_reward/"  # and the name of a sampling: the key of its meas
 
 
 def sections_with(samplings: Iterable[str]) -> dict[str, list[Measure]]:
-    """`SECTIONS`, with a row for each further sampling of the evals."""
+    """Extend `SECTIONS` with a row for each further sampling of the evals."""
     rewards = map(HeldOutReward, samplings)
     further = [Measure(FURTHER_EVAL + each.sampling, each.label, latest(each.metric)) for each in rewards]
     learning = SECTIONS["Learning"]
@@ -134,6 +134,6 @@ def sections_with(samplings: Iterable[str]) -> dict[str, list[Measure]]:
 
 
 def curves_with(samplings: Iterable[str]) -> dict[str, str]:
-    """`CURVES`, with one for each further sampling of the evals."""
+    """Extend `CURVES` with one for each further sampling of the evals."""
     rewards = {metric: CURVES[metric] for metric in (metrics.REWARD, metrics.EVAL_REWARD)}
     return rewards | {each.metric: each.label for each in map(HeldOutReward, samplings)} | CURVES

@@ -10,17 +10,27 @@ from typing import Literal
 import msgspec
 from rich.console import Console
 
+from prime_rl.compare.arms import group_arms
 from prime_rl.compare.baselines import Question, baseline_first
 from prime_rl.compare.comparison import COMPARISON_FILE, REPORT_FILE, compare
 from prime_rl.compare.report import render_report
-from prime_rl.compare.runs import find_runs, group_arms
+from prime_rl.compare.runs import StoredRun, find_runs
 from prime_rl.compare.table import markdown, print_table
 from prime_rl.configs.monitors import WandbConfig
 from prime_rl.files.atomic import write_atomically
-from prime_rl.monitors.console import encodable, say
+from prime_rl.monitors.console import encodable, print_plain
 from prime_rl.monitors.wandb_process import WandbProcess
 
 Style = Literal["table", "json", "markdown"]
+
+
+def wandb_of(runs: Sequence[StoredRun]) -> WandbConfig:
+    """Log where the first run does, and send text only if every run has sent its own."""
+    first = runs[0].wandb_settings
+    place = {key: first[key] for key in ("project", "entity", "group") if key in first}
+    mode = "offline" if first.get("mode") == "offline" else "auto"
+    samples = min(run.wandb_settings["samples"] for run in runs)
+    return WandbConfig.model_validate({**place, "mode": mode, "samples": samples})
 
 
 def publish(
@@ -42,10 +52,10 @@ def publish(
     title = homes.pop().name if is_pair else " vs ".join(arm.name for arm in arms)
     write_atomically(output / COMPARISON_FILE, f"{as_json}\n".encode())
     write_atomically(output / REPORT_FILE, render_report(title, comparison, arms).encode())
-    tell = partial(say, Console(stderr=style != "table"))  # JSON and Markdown have stdout to themselves
-    tell(f"Report: {output / REPORT_FILE}")
+    log = partial(print_plain, Console(stderr=style != "table"))  # JSON and Markdown have stdout to themselves
+    log(f"Report: {output / REPORT_FILE}")
 
-    process = WandbProcess("prime_rl.compare.wandb_summary", tell, lambda text: tell(f"Warning: {text}", "yellow"))
+    process = WandbProcess(f"{__package__}.wandb_summary", log, lambda text: log(f"Warning: {text}", "yellow"))
     name = f"{wandb.with_environment().name or title}-comparison"
     process.start(wandb, output, uuid.uuid4().hex[:12], name, {"arm": "comparison"})
     process.finish(success=True)

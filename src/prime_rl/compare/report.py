@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from prime_rl.compare import charts
+from prime_rl.compare.arms import Arm
+from prime_rl.compare.charts import curve_chart, histogram_chart, pens
 from prime_rl.compare.comparison import Comparison
 from prime_rl.compare.differences import Difference
 from prime_rl.compare.measures import curves_with
-from prime_rl.compare.runs import Arm, latest_samples
 from prime_rl.compare.table import sections
 from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
 from prime_rl.models.token_texts import as_characters
@@ -25,17 +25,17 @@ def shade(mask_size: int | None) -> int:
 
 
 def visible(token: str) -> str:
-    """A token with its white space in sight."""
+    """Show a token with its white space in sight."""
     return printable(token.replace(" ", "·").replace("\n", "↵")) or "∅"
 
 
 def breakable(name: str) -> list[str]:
-    """The pieces of an arm's name between which a line may end."""
+    """Split an arm's name where a line may end."""
     return re.findall(r"[^,=]*[,=]|[^,=]+", name)
 
 
 def interval_bar(difference: Difference, table: VerdictTable) -> str:
-    """CSS for where 0, the difference and its interval's ends lie on an axis that the table's rows share."""
+    """Write CSS for where 0, the difference and its interval's ends lie on an axis that the table's rows share."""
     others = [other for lines in table.by_baseline.values() for other, _ in lines]
     ends = [0.0, *(end for other in others for end in other.interval or [other.mean])]
     least, span = min(ends), max(ends) - min(ends)
@@ -45,19 +45,19 @@ def interval_bar(difference: Difference, table: VerdictTable) -> str:
 
 
 def _curves(comparison: Comparison, arms: Sequence[Arm]) -> list[tuple[str, str, str]]:
-    """Where the arms' steps differ in size, the held-out rewards are drawn against rollouts too."""
+    """Draw each curve. Where the arms' batch sizes differ, the held-out rewards are drawn against rollouts too."""
     titles = curves_with(comparison.samplings)
-    drawn = [(title, metric, charts.curves(arms, metric)) for metric, title in titles.items()]
+    drawn = [(title, metric, curve_chart(arms, metric)) for metric, title in titles.items()]
     if "orchestrator.batch_size" in comparison.arms[0].settings:
         evals = [metric for metric in titles if metric.startswith("eval/")]
-        again = [(titles[metric], metric, charts.curves(arms, metric, by_rollouts=True)) for metric in evals]
+        again = [(titles[metric], metric, curve_chart(arms, metric, by_rollouts=True)) for metric in evals]
         drawn[len(evals) + 1 : len(evals) + 1] = again
     return [(title, metric, svg) for title, metric, svg in drawn if svg]
 
 
 def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> str:
     environment = Environment(
-        loader=PackageLoader("prime_rl.compare", "."),
+        loader=PackageLoader(__package__, "."),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
@@ -65,11 +65,10 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
     )
     environment.filters.update(as_characters=as_characters, shade=shade, visible=visible, paragraphs=printable_lines)
     environment.filters.update(interval_bar=interval_bar, own_name=own_name, breakable=breakable)
-    pens = charts.pens(arms)
     return environment.get_template("report.html.jinja").render(
         title=title,
         arms=comparison.arms,
-        pens=pens,
+        pens=pens(arms),
         missing_verdicts=comparison.missing_verdicts,
         notes=[note for note in comparison.notes if note not in comparison.missing_verdicts],
         sections=sections(comparison),
@@ -78,8 +77,8 @@ def render_report(title: str, comparison: Comparison, arms: Sequence[Arm]) -> st
         index_of={arm.name: index for index, arm in enumerate(arms)},
         crowded=len(arms) > MAX_ARMS_IN_FULL,
         curves=_curves(comparison, arms),
-        histogram=charts.histogram(comparison.arms, pens),
-        samples=[latest_samples(arm.counted[0].folder, arm.counted[0].steps) for arm in arms],
+        histogram=histogram_chart(comparison.arms, pens(arms)),
+        samples=[arm.counted[0].latest_samples(arm.counted[0].steps) for arm in arms],
         shades=SHADES,
         max_tokens=MAX_TOKENS_SHOWN,
     )

@@ -1,31 +1,28 @@
-"""Finding stored runs, and grouping those that repeat one experiment into arms."""
+"""The one reader of stored runs: where they lie, and their settings, metrics, reports, evals and state."""
 
-import json
 import os
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from pydantic import ValidationError
 
-from prime_rl.compare.edits import History, history
-from prime_rl.compare.evals import HeldOutReward, StoredEvals
+from prime_rl.compare.scores import HeldOutReward, Outcomes
 from prime_rl.configs.commands import RLConfig, SFTConfig
-from prime_rl.configs.paired import PairedConfig, PlannedArm
+from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.monitors.metrics import Row, read_rows
-from prime_rl.monitors.settings import train_sampling
+from prime_rl.monitors.metrics import Metrics, last_logged_step, points_of, read_rows
+from prime_rl.monitors.settings import SettingsSummary, summarize_settings, train_sampling
 from prime_rl.run.folder import RunFolder, stored_settings
-from prime_rl.run.provenance import Inputs, read_inputs
+from prime_rl.run.provenance import History, Inputs, history, read_inputs
 from prime_rl.run.reports import Part, Report, Sample, read_report
 from prime_rl.run.run import RunInfo
 
@@ -35,50 +32,41 @@ MAX_STEPS_WITHOUT_SAMPLES = 100
 MAX_DEPTH = 2  # an output folder, a pair in it, and the pair's runs
 
 
-@dataclass(frozen=True, eq=False)
+class Progress(msgspec.Struct, frozen=True):
+    step: int | None  # at which it finished, or else the last that was logged. None if that can't be read
+    written: float  # when the run last wrote a metric, a report or a transcript, in seconds since 1970
+    max_steps: int | None
+    finished: bool
+    early_finish: str | None
+    problems: list[str]
+
+
 class StoredRun:
-    folder: RunFolder
-    info: RunInfo
-    settings: dict[str, Any]
-    rows: list[Row]
-    launches: list[Inputs]  # empty for a run that recorded none
+    """A run, finished or not. It reads a file when that is first needed, so make a new one to see later changes.
 
-    @property
-    def steps(self) -> int:
-        return int(self.rows[-1]["step"]) if self.rows else 0
+    A damaged file raises `UserError`, except in `summary`, `report` and `progress`.
+    """
 
-    @property
-    def finished_early(self) -> bool:
-        """With nothing left to learn. Its last weights then stand for those of every later step."""
-        return self.info.early_finish is not None and self.info.finished_step is not None
-
-    @property
-    def is_finished(self) -> bool:
-        return self.finished_early or self.steps >= self.settings.get("max_steps", 0)
-
-    @property
-    def trains(self) -> bool:
-        """A folder that `evals` wrote has evals alone."""
-        return not self.rows or not all(name.startswith(("step", "eval/", "time/eval")) for name in self.rows[0])
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._curves: dict[str, dict[int, float]] = {}
+        self._eval_reports: dict[int, Report | None] = {}
 
     @cached_property
-    def evals(self) -> StoredEvals:
-        return StoredEvals(self.folder, self.rows, self.settings)
+    def info(self) -> RunInfo:
+        return read_record(self.folder.marker, RunInfo)
 
     @cached_property
-    def rollouts(self) -> dict[int, int]:
-        """How many had been played by the end of each step. Empty for a run that played none."""
-        totals = list(accumulate(int(row.get("train/rollouts", 0)) for row in self.rows))
-        return {0: 0, **{int(row["step"]): n for row, n in zip(self.rows, totals, strict=True)}} if any(totals) else {}
-
-    def eval_step(self, metric: str, step: int) -> int | None:
-        """The step of the eval that scored its weights as they were after `step`, if there is one."""
-        last = min(step, self.info.finished_step or step) if self.finished_early else step
-        return last if last in self.evals.curve(metric) else None
+    def settings(self) -> dict[str, Any]:
+        """Its resolved config, with the secrets hidden. Empty for a run that stopped before it saved one."""
+        return hide_secrets(stored_settings(self.folder))
 
     @cached_property
-    def history(self) -> History:
-        return history(self.launches)
+    def summary(self) -> SettingsSummary:
+        """The settings that views depend on. Without them, which `progress` reports, a run can still be shown."""
+        with suppress(UserError):
+            return self._summarize()
+        return SettingsSummary()
 
     @cached_property
     def config(self) -> RLConfig | SFTConfig | None:
@@ -86,6 +74,13 @@ class StoredRun:
         for model in (RLConfig, SFTConfig):
             with suppress(ValidationError, UserError):
                 return model.model_validate(self.settings)
+        return None
+
+    @cached_property
+    def pair(self) -> PairedConfig | None:
+        """The `[paired]` table of a pair's folder. None also for one that this version can't read."""
+        with suppress(KeyError, TypeError, ValidationError):  # before there was `plain_names`, all names were plain
+            return PairedConfig.model_validate({"plain_names": True} | stored_settings(self.folder)["paired"])
         return None
 
     @cached_property
@@ -101,7 +96,7 @@ class StoredRun:
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}
 
     def reward_settings(self, *, in_evals: bool) -> dict[str, list[dict[str, Any]]]:
-        """The `rewards` of each source. Evals with no sources of their own use those of training."""
+        """List the `rewards` of each source. Evals with no sources of their own use those of training."""
         with suppress(UserError):
             orchestrator = self.config and compile_spec(self.config, check=False).orchestrator
             train, named = orchestrator.sources() if orchestrator else ([], [])
@@ -109,149 +104,188 @@ class StoredRun:
             return {source.name: [each.model_dump(mode="json") for each in source.rewards] for source in sources}
         return {}
 
-
-@dataclass(frozen=True)
-class Arm:
-    name: str
-    runs: list[StoredRun]
-    pair: PairedConfig | None = None  # the table of the paired run that it is from
-
     @property
-    def home(self) -> Path:
-        return self.runs[0].folder.path.parent
+    def wandb_settings(self) -> dict[str, Any]:
+        """Its `[monitors.wandb]` table. `samples` is 0 unless the run is known to have asked for text to be sent."""
+        table = {"samples": 0} | self.settings.get("monitors", {}).get("wandb", {})
+        # Version 1 saved `samples = 8` whether or not the user's config had the table.
+        return table | {"samples": 0} if self.info.defaults_version == 1 else table
 
     @cached_property
-    def planned(self) -> PlannedArm | None:
-        arms = self.pair.planned_arms() if self.pair else []
-        return next((arm for arm in arms if arm.name == self.runs[0].info.arm), None)
+    def launches(self) -> list[Inputs]:
+        """The data, code and models of each launch. Empty for a run that recorded none."""
+        return read_inputs(self.folder)
 
-    @property
-    def trains(self) -> bool:
-        return self.runs[0].trains
+    @cached_property
+    def history(self) -> History:
+        return history(self.launches)
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether some run is."""
-        return any(run.is_finished for run in self.runs)
+    @cached_property
+    def metrics(self) -> list[Metrics]:
+        """A row for each step, in order."""
+        by_step = {row["step"]: row for row in read_rows(self.folder.metrics)}
+        return [by_step[step] for step in sorted(by_step)]
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """Give a metric's values by step, from 0 for the starting weights."""
+        if metric not in self._curves:
+            first = {step: value for row in self.metrics[:1] for name, step, value in points_of(row) if name == metric}
+            later = {int(row["step"]): row[metric] for row in self.metrics[1:] if metric in row}
+            self._curves[metric] = dict(sorted(first.items())) | later
+        return self._curves[metric]
+
+    @cached_property
+    def rollout_counts(self) -> dict[int, int]:
+        """How many had been sampled by the end of each step. Empty for a run that sampled none."""
+        totals = list(accumulate(int(row.get("train/rollouts", 0)) for row in self.metrics))
+        steps = (int(row["step"]) for row in self.metrics)
+        return {0: 0, **dict(zip(steps, totals, strict=True))} if any(totals) else {}
+
+    def report(self, step: int, kind: Part) -> Report | None:
+        """Read a report. One that is damaged counts as missing, since the metrics stand without it."""
+        with suppress(UserError):
+            return read_report(self.folder, step, kind)
+        return None
+
+    def latest_samples(self, last_step: int) -> tuple[int, list[Sample]]:
+        """Find the newest step that kept samples, and those samples. With no training, they are the last eval's."""
+        for step in range(last_step, max(last_step - MAX_STEPS_WITHOUT_SAMPLES, 0), -1):
+            if (report := self.report(step, "orchestrator")) and report.samples:
+                return step, report.samples
+        return last_step, report.samples if (report := self._eval_report(last_step)) else []
+
+    @cached_property
+    def eval_rewards(self) -> set[HeldOutReward]:
+        """Those that any of its evals has."""
+        names = {name for row in self.metrics[:1] for name, _, _ in points_of(row)}.union(*self.metrics[1:])
+        if not (means := list(filter(HeldOutReward.METRIC.fullmatch, names))):
+            return set()
+        last = self._eval_report(max(max(self.curve(metric)) for metric in means))
+        samplings = {*self.summary.eval_samplings, *(scores.sampling for scores in (last.scores if last else ()))}
+        return {HeldOutReward.of(metric, samplings) for metric in means}
+
+    def eval_step(self, metric: str, step: int) -> int | None:
+        """Find the step of the eval that scored its weights as they were after `step`."""
+        last = min(step, self.info.finished_step or step) if self.finished_early else step
+        return last if last in self.curve(metric) else None
+
+    def eval_outcomes(self, step: int, reward: HeldOutReward) -> list[Outcomes]:
+        """List each source's. Empty if the run kept no scores for each prompt, as the first release did not."""
+        if (report := self._eval_report(step)) is None:
+            return []
+        chosen = (each for each in report.scores if each.sampling == reward.sampling)
+        return [Outcomes.of(each, report) for each in chosen if reward.source in ("", each.source)]
+
+    def eval_omits_failures(self, step: int, reward: HeldOutReward) -> bool:
+        """Whether its mean may leave out failed rollouts, as it did before they were recorded."""
+        if not self.curve(reward.metric.removesuffix("reward/mean") + "dropped_fraction").get(step):
+            return False
+        return not ((report := self._eval_report(step)) and any(each.failed is not None for each in report.scores))
 
     @property
     def steps(self) -> int:
-        return max(run.steps for run in self.counted)
+        return int(self.metrics[-1]["step"]) if self.metrics else 0
 
-    @cached_property
-    def counted(self) -> list[StoredRun]:
-        """The runs that got furthest or finished early. Averaging in one that was stopped would pass for spread."""
-        has_early = any(run.finished_early for run in self.runs)
-        others = [run for run in self.runs if not run.finished_early and (run.is_finished or not has_early)]
-        furthest = max((run.steps for run in others), default=None)
-        return [run for run in self.runs if run.finished_early or (run in others and run.steps == furthest)]
+    @property
+    def trains(self) -> bool:
+        """A folder that `evals` wrote has evals alone."""
+        return not (self.metrics and all(name.startswith(("step", "eval/", "time/eval")) for name in self.metrics[0]))
+
+    @property
+    def finished_early(self) -> bool:
+        """With nothing left to learn. Its last weights then stand for those of every later step."""
+        return self.info.early_finish is not None and self.info.finished_step is not None
+
+    @property
+    def has_all_steps(self) -> bool:
+        return self.finished_early or self.steps >= (self.summary.max_steps or 0)
+
+    def progress(self) -> Progress:
+        """Find how far the run has got, reading little enough to ask every few seconds, and list what is damaged."""
+        folder, problems = self.folder, list[str]()
+        max_steps, info = None, RunInfo(prime_rl_run_id="")
+        try:
+            max_steps = self._summarize().max_steps
+        except UserError as error:
+            problems.append(str(error))
+        try:
+            info = self.info
+        except UserError as error:
+            problems.append(str(error))
+        # A finished run that is resumed with more steps keeps its `finished_step` until it trains again.
+        step = end = info.finished_step if info.early_finish or (info.finished_step or 0) >= (max_steps or 0) else None
+        try:
+            logged = last_logged_step(folder.metrics)
+            if end is None or (logged, end) == (0, 1):  # `evals` counts the starting model alone as one step
+                step = logged or 0
+            elif (logged or 0) < end:
+                problems.append(f"{folder.metrics} has no whole line for the steps after {logged or 0}.")
+        except UserError as error:
+            problems.append(str(error))
+        written = max(map(_modified_at, (folder.marker, folder.metrics, folder.transcripts, folder.reports)))
+        return Progress(step, written, max_steps, end is not None, info.early_finish, problems)
+
+    def _summarize(self) -> SettingsSummary:
+        try:
+            return summarize_settings(self.settings)
+        except OSError as error:
+            raise UserError(f"Can't read {self.folder.config}: {error.strerror}") from error
+        except (msgspec.ValidationError, AttributeError, TypeError, RecursionError) as error:  # TOML of another shape
+            raise UserError(f"{self.folder.config} is damaged: {error}") from error
+
+    def _eval_report(self, step: int) -> Report | None:
+        if step not in self._eval_reports:
+            self._eval_reports[step] = self.report(step, "eval")
+        return self._eval_reports[step]
 
 
-def read_settings(folder: RunFolder) -> dict[str, Any]:
-    """With their secrets hidden. Empty for a run that stopped before it saved them."""
-    return hide_secrets(stored_settings(folder))
+def _modified_at(path: Path) -> float:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return 0
 
 
-def pair_table(folder: RunFolder) -> PairedConfig | None:
-    """None also for one that this version can't read: its arms still compare, in the order of their names."""
-    with suppress(KeyError, TypeError, ValidationError):  # before there was `plain_names`, all names were plain
-        return PairedConfig.model_validate({"plain_names": True} | stored_settings(folder)["paired"])
-    return None
-
-
-def read_run(path: Path) -> StoredRun:
+def run_folders(path: Path, depth: int = MAX_DEPTH) -> list[RunFolder]:
+    """List the runs at or beneath a folder without opening them, also those that have logged nothing yet."""
     folder = RunFolder(path)
-    rows = {row["step"]: row for row in read_rows(folder.metrics)}
-    info = read_record(folder.marker, RunInfo)
-    return StoredRun(folder, info, read_settings(folder), [rows[step] for step in sorted(rows)], read_inputs(folder))
+    is_ours = os.path.lexists(folder.marker)
+    if is_ours and os.path.lexists(folder.metrics):
+        return [folder]
+    if os.path.isdir(path) and not os.access(path, os.R_OK | os.X_OK) and path.name != folder.config.parent.name:
+        return [folder]  # it may be a run, which must not vanish without a word
+    children = sorted(child for child in path.glob("[!.]*") if os.path.isdir(child)) if depth else []
+    return [run for child in children for run in run_folders(child, depth - 1)] or [folder] * is_ours
 
 
-def rollout_report(folder: RunFolder, step: int, part: Part = "orchestrator") -> Report | None:
-    """Reports hold only the histogram and the samples, so a comparison goes on without one that is lost."""
-    with suppress(UserError):
-        return read_report(folder, step, part)
-    return None
-
-
-def latest_samples(folder: RunFolder, last_step: int) -> tuple[int, list[Sample]]:
-    """The newest step that kept samples, and those samples. With no training, those of the last eval."""
-    for step in range(last_step, max(last_step - MAX_STEPS_WITHOUT_SAMPLES, 0), -1):
-        if (report := rollout_report(folder, step)) and report.samples:
-            return step, report.samples
-    evaluated = rollout_report(folder, last_step, "eval")
-    return last_step, evaluated.samples if evaluated else []
-
-
-def runs_beneath(path: Path, depth: int = MAX_DEPTH) -> list[StoredRun]:
-    folder = RunFolder(path)
-    is_ours = os.path.isfile(folder.marker)
-    if is_ours and folder.metrics.exists():
-        return [read_run(path)]
-    children = sorted(child for child in path.glob("[!.]*") if child.is_dir()) if depth else []
-    runs = [run for child in children for run in runs_beneath(child, depth - 1)]
-    if is_ours and (pair := pair_table(folder)):
-        order: dict[str | None, int] = {arm.name: index for index, arm in enumerate(pair.planned_arms())}
-        arms = [run for run in runs if run.info.arm]  # a pair's warm-up run is no arm
-        return sorted(arms, key=lambda run: order.get(run.info.arm, len(order)))
-    # A dry run leaves a folder with no metrics, which counts only if it was asked for by name.
-    return runs or ([read_run(path)] if is_ours and depth == MAX_DEPTH else [])
+def require_runs(path: Path) -> Path:
+    """Refuse a path that holds no runs, and resolve any other."""
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
+    if not run_folders(path):
+        raise UserError(f"{path} holds no runs. A run's folder has a run.json.")
+    return path.resolve()
 
 
 def find_runs(paths: Sequence[Path]) -> list[StoredRun]:
-    """The runs at or beneath some folders, each once, in the order given."""
+    """Find the runs that have started at or beneath some folders: each once, and a pair's in the order of its plan."""
     runs: dict[Path, StoredRun] = {}
     for path in paths:
-        if not path.is_dir():
-            raise UserError(f"{path} is not a folder." if path.exists() else f"{path} does not exist.")
-        if not (found := runs_beneath(path.resolve())):
-            raise UserError(f"{path} holds no runs. A run's folder has a run.json and a metrics.jsonl.")
-        runs.update({run.folder.path: run for run in found})
+        if not (found := _started_runs(require_runs(path))):
+            raise UserError(f"{path} holds no runs that have started, and so have a metrics.jsonl.")
+        runs |= {run.folder.path: run for run in found}
     return list(runs.values())
 
 
-def group_arms(runs: Sequence[StoredRun]) -> list[Arm]:
-    """Group by arm within a pair, and other runs if they differ only in seed and names. An edit splits a group."""
-    alike: dict[object, list[StoredRun]] = {}
-    for run in runs:
-        path = run.folder.path
-        by_settings = json.dumps(run.experiment, sort_keys=True, default=str) if run.settings else path
-        alike.setdefault((path.parent, run.info.arm) if run.info.arm else by_settings, []).append(run)
-    groups, paths = [], []
-    for edits, group in (each for same in alike.values() for each in enumerate(_by_inputs(same))):
-        suffix = "" if not (edits and group[0].info.arm) else f" (edited {edits})" if edits > 1 else " (edited)"
-        groups.append(group)
-        paths.append(group[0].folder.path.parent / (group_name(group) + suffix))
-
-    # Names that clash take on the folders above them until they differ.
-    depths = [1] * len(paths)
-    for _ in range(max(len(path.parts) for path in paths)):
-        names = [str(Path(*path.parts[-depth:])) for path, depth in zip(paths, depths, strict=True)]
-        uses = Counter(names)
-        depths = [depth + (uses[name] > 1) for name, depth in zip(names, depths, strict=True)]
-    homes = {run.folder.path.parent for run in runs if run.info.arm}
-    pairs = {home: pair_table(RunFolder(home)) for home in homes}
-    return [
-        Arm(name, group, pairs[group[0].folder.path.parent] if group[0].info.arm else None)
-        for name, group in zip(names, groups, strict=True)
-    ]
-
-
-def _by_inputs(runs: list[StoredRun]) -> list[list[StoredRun]]:
-    """Runs that recorded no inputs stay with the others, unless those differ among themselves."""
-    groups: dict[object, list[StoredRun]] = {}
-    for run in runs:
-        groups.setdefault(tuple(run.history.items()), []).append(run)
-    return list(groups.values()) if len(groups.keys() - {()}) > 1 else [runs]
-
-
-def group_name(runs: Sequence[StoredRun]) -> str:
-    first, *others = runs
-    return first.info.arm or first.folder.path.name + (f" and {len(others)} more" if others else "")
-
-
-def eval_rewards(arms: Sequence[Arm]) -> list[HeldOutReward]:
-    """Under each sampling: that of all sources together, and of each if there are several."""
-    rewards = {reward for arm in arms for run in arm.runs for reward in run.evals.rewards()}
-    sources = Counter(reward.sampling for reward in rewards if reward.source)
-    repeats = {each for each in rewards if sources[each.sampling] == 1 and HeldOutReward(each.sampling) in rewards}
-    return sorted(reward for reward in rewards if not reward.source or reward not in repeats)
+def _started_runs(root: Path) -> list[StoredRun]:
+    runs = list(map(StoredRun, run_folders(root)))
+    if [run.folder.path for run in runs] == [root]:  # a dry run has no metrics, and counts if it is asked for by name
+        return runs if os.path.exists(runs[0].folder.metrics) or not runs[0].pair else []
+    ranked = []
+    for home in dict.fromkeys(run.folder.path.parent for run in runs):
+        started = [run for run in runs if run.folder.path.parent == home and os.path.exists(run.folder.metrics)]
+        if pair := StoredRun(RunFolder(home)).pair:  # its warm-up run is no arm
+            plan = {arm.name: index for index, arm in enumerate(pair.planned_arms())}
+            ranked += [(home, plan.get(run.info.arm, len(plan)), run) for run in started if run.info.arm]
+        else:
+            ranked += [(run.folder.path, 0, run) for run in started]
+    return [run for *_, run in sorted(ranked, key=lambda each: each[:2])]

@@ -1,14 +1,40 @@
-"""A score for each prompt of the evals that are compared, such that a failed rollout helps neither side."""
+"""The rewards of evals, and a score for each of their prompts such that a failed rollout helps neither side."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import ClassVar, Self
 
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.reports import EvalScores, Report
 
 Prompt = tuple[str, str]  # its source and its key
+
+
+@dataclass(frozen=True, order=True)
+class HeldOutReward:
+    """One of the rewards that an eval gives."""
+
+    sampling: str = ""  # empty for `orchestrator.eval.sampling`
+    source: str = ""  # empty for all together
+
+    METRIC: ClassVar = re.compile(r"eval/(?:(.+)/)?(?<!/rewards/)reward/mean")
+
+    @classmethod
+    def of(cls, metric: str, samplings: Collection[str]) -> Self:
+        """Parse the name of a mean, which alone doesn't tell a sampling from a source."""
+        first, _, rest = (path := cls.METRIC.sub(r"\1", metric)).partition("/")
+        return cls(first, rest) if first in samplings else cls("", path)
+
+    @property
+    def metric(self) -> str:
+        return "/".join(filter(None, (metric_prefix(self.sampling), self.source, "reward/mean")))
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, ("Held-out reward", self.sampling, self.source)))
 
 
 @dataclass(frozen=True)
@@ -23,11 +49,11 @@ class Outcomes:
 
     @classmethod
     def of(cls, scores: EvalScores, report: Report) -> "Outcomes":
-        """Where failures were not recorded, they are worked out from the counts in the metrics."""
+        """Read a report's scores. Failures that were not recorded are worked out from the counts in its metrics."""
         rewards = {key: values for key, values in scores.rewards.items() if values}
         prefix = f"{metric_prefix(scores.sampling)}/{scores.source}"
-        share = report.metrics.get(f"{prefix}/dropped_fraction", 0)
-        if scores.failed is not None or not share:
+        dropped = report.metrics.get(f"{prefix}/dropped_fraction", 0)
+        if scores.failed is not None or not dropped:
             return cls(scores.source, rewards, scores.failed or {})
         sizes = (name.removeprefix(f"{prefix}/pass@") for name in report.metrics if name.startswith(f"{prefix}/pass@"))
         size = max((int(each) for each in sizes if each.isdecimal()), default=0)
@@ -35,7 +61,7 @@ class Outcomes:
         nameless = max(0, round(report.metrics.get(f"{prefix}/prompts", 0)) - len(rewards))
         count = sum(failed.values()) + nameless * size
         total = count + sum(map(len, rewards.values()))
-        return cls(scores.source, rewards, failed, nameless, is_whole=count > 0 and count == round(share * total))
+        return cls(scores.source, rewards, failed, nameless, is_whole=count > 0 and count == round(dropped * total))
 
     @property
     def keys(self) -> set[str]:
@@ -43,7 +69,7 @@ class Outcomes:
 
 
 def prompt_scores(evals: Sequence[Sequence[Outcomes]]) -> list[dict[Prompt, float] | None]:
-    """For each eval, the mean of each prompt's rollouts, or None if it isn't known which of them failed.
+    """Average each prompt's rollouts in each eval. An eval gives None if it isn't known which of them failed.
 
     A failure scores 0, or the source's lowest reward in any of these evals if that is lower. With a floor of its own,
     an eval would gain by failing wherever the others score lowest.

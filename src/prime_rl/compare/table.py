@@ -16,7 +16,7 @@ from rich.text import Text
 from prime_rl.compare.comparison import COMPARISON_FILE, ArmSummary, Comparison, Figure
 from prime_rl.compare.measures import Measure, sections_with
 from prime_rl.compare.verdicts import VerdictTable, own_name, verdict_notes, verdict_tables
-from prime_rl.monitors.console import encodable, printable, say
+from prime_rl.monitors.console import encodable, print_plain, printable
 
 MISSING = "-"
 MAX_SETTINGS_SHOWN = 16
@@ -50,7 +50,7 @@ def figure_cells(measure: Measure, arms: Sequence[ArmSummary]) -> list[Cell]:
 
 
 def figure_cell(measure: Measure, figure: Figure | None, least: float) -> Cell:
-    """The least figure of a line sets the unit and the digits of a time."""
+    """Format a figure. The least one of its line sets the unit and the digits of a time."""
     if figure is None:
         return Cell(MISSING)
     spec, scale, unit, remark = measure.format, 1, "", ""
@@ -73,7 +73,7 @@ def run_cells(arm: ArmSummary) -> tuple[Cell, Cell]:
 
 
 def sections(comparison: Comparison) -> dict[str, Lines]:
-    """The table's parts by title, without the lines that no arm has."""
+    """Lay out the table's parts by title, without the lines that no arm has."""
     arms = comparison.arms
     seeds, steps = zip(*map(run_cells, arms), strict=True)
     keys = list(arms[0].settings)
@@ -94,7 +94,7 @@ def sections(comparison: Comparison) -> dict[str, Lines]:
 
 
 def print_table(comparison: Comparison, console: Console) -> None:
-    """The figures, and then the verdicts, which are left in sight."""
+    """Print the figures, and then the verdicts, which are left in sight."""
     if not console.is_terminal:  # a file or a pipe has no width to fold to
         console = Console(file=console.file, width=UNLIMITED_WIDTH)
     parts = sections(comparison)
@@ -106,15 +106,15 @@ def print_table(comparison: Comparison, console: Console) -> None:
         }
         _print_rows(console, ["", *(headings[index] for index in columns)], rows)
     for note in comparison.notes:
-        say(console, printable(note))
+        print_plain(console, printable(note))
     for table in verdict_tables(comparison.differences):
         _print_verdicts(console, table)
     if notes := list(verdict_notes(comparison.differences)):
-        say(console, "\n".join(["", *map(printable, notes)]))
+        print_plain(console, "\n".join(["", *map(printable, notes)]))
 
 
 def _columns_that_fit(parts: dict[str, Lines], headings: Sequence[str], width: int) -> list[range]:
-    """Many arms are split over several tables, or every figure would be folded."""
+    """Split many arms over several tables, or every figure would be folded."""
     lines = [line for part in parts.values() for line in part.items()]
     texts = [*(str(cell) for _, cells in lines for cell in cells), *"\n".join(headings).split("\n")]
     room = width - min(max(len(label) for label, _ in lines), LABEL_WIDTH) - CELL_PADDING
@@ -140,18 +140,18 @@ def _print_rows(console: Console, headings: Sequence[str], rows: Rows) -> None:
 
 
 def _print_verdicts(console: Console, table: VerdictTable) -> None:
-    """As plain lines: in one of rich's tables, a baseline's long name would be folded into the first column."""
+    """Print plain lines: in one of rich's tables, a baseline's long name would be folded into the first column."""
     rows = {"": [["", *table.columns]], **_verdict_rows(table)}
     texts = {title: [[printable(str(cell)) for cell in row] for row in lines] for title, lines in rows.items()}
     widths = [max(map(len, column)) for column in zip(*chain(*texts.values()), strict=True)]
     first = 1 if sum(widths) + CELL_PADDING * len(widths) <= console.width else 2  # the rewards are in the table above
-    say(console, "\n" + printable(_heading(table)), "bold")
+    print_plain(console, "\n" + printable(_heading(table)), "bold")
     for title, lines in texts.items():
         if title:
-            say(console, printable(title), "bold cyan")
+            print_plain(console, printable(title), "bold cyan")
         for line in lines:
             cells = (line[index].rjust(widths[index] + CELL_PADDING) for index in range(first, len(line)))
-            say(console, f"  {line[0].ljust(widths[0])}{''.join(cells)}")
+            print_plain(console, f"  {line[0].ljust(widths[0])}{''.join(cells)}")
 
 
 def _heading(table: VerdictTable) -> str:

@@ -71,7 +71,7 @@ def verdict_tables(differences: Sequence[Difference]) -> list[VerdictTable]:
 
 
 def own_name(difference: Difference) -> str:
-    """The arm's name without the values of the grid that its baseline has too."""
+    """Shorten the arm's name by the values of the grid that its baseline has too."""
     shared = {part for part in difference.baseline.name.split(",") if "=" in part}
     return ",".join(part for part in difference.arm.name.split(",") if part not in shared) or difference.arm.name
 
@@ -108,6 +108,6 @@ def verdict_notes(differences: Sequence[Difference]) -> Iterator[str]:
         )
     if any(each.baseline.rollouts_to_match is not None for each in differences):
         yield (
-            "Rollouts to match are those played until the mean curve first reaches the baseline's reward, "
+            "Rollouts to match are those sampled until the mean curve first reaches the baseline's reward, "
             "for the arm and for the baseline itself. They have no interval."
         )

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from prime_rl.compare.comparison import COMPARISON_FILE, REPORT_FILE, Comparison, mask_shares, size_range
 from prime_rl.compare.differences import Difference
 from prime_rl.compare.measures import curves_with
-from prime_rl.compare.runs import latest_samples
+from prime_rl.compare.runs import StoredRun
 from prime_rl.compare.table import sections
 from prime_rl.compare.verdicts import coverage, verdict
 from prime_rl.files.records import read_record
 from prime_rl.monitors.wandb_process import WandbJob
-from prime_rl.monitors.wandb_session import Parent, run_session, tell
+from prime_rl.monitors.wandb_session import Parent, log_to_parent, run_session
 from prime_rl.run.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -40,13 +40,13 @@ def _difference_row(difference: Difference) -> dict[str, Any]:
 
 
 def text_panels(comparison: Comparison, directory: Path) -> dict[str, Any]:
-    """Those that have prompts and replies."""
+    """Make the panels that have prompts and replies."""
     import wandb
 
     samples = []
     for arm in comparison.arms:
         run = next(run for run in arm.runs if run.counted)
-        step, kept = latest_samples(RunFolder(Path(run.path)), run.steps)
+        step, kept = StoredRun(RunFolder(Path(run.path))).latest_samples(run.steps)
         for sample in kept:
             sizes = " ".join(str(token.mask_size) for token in sample.tokens if token.mask_size)
             samples.append([arm.name, step, sample.source, sample.prompt, sample.answer, sample.reward, sizes])
@@ -114,9 +114,9 @@ def log_comparison(run: "wandb.Run", job: WandbJob, parent: Parent) -> None:
     run.log(panels(comparison) | (text_panels(comparison, Path(job.directory)) if job.samples else {}))
     if not run.offline:
         try:
-            tell(f"W&B workspace: {workspace(comparison, run.entity, job).save().url}")
+            log_to_parent(f"W&B workspace: {workspace(comparison, run.entity, job).save().url}")
         except Exception as error:  # the tables are still worth uploading
-            tell(f"Warning: the W&B workspace was not saved: {error}")
+            log_to_parent(f"Warning: the W&B workspace was not saved: {error}")
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import msgspec
 
 from prime_rl.compare.report_colors import COLORS
-from prime_rl.dashboard.conversations import conversation
-from prime_rl.dashboard.curves import Curves, MetricsFile
+from prime_rl.compare.runs import StoredRun
+from prime_rl.dashboard.conversations import rollout_page
+from prime_rl.dashboard.curves import CurveCache, Curves
 from prime_rl.dashboard.groups import Listing, step_page
-from prime_rl.dashboard.runs import Runs, settings_of
+from prime_rl.dashboard.runs import Runs
 from prime_rl.dashboard.search import search
 from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
@@ -60,11 +61,11 @@ class MaskQuery(RolloutQuery, frozen=True, kw_only=True):
 Route = tuple[type[msgspec.Struct], Callable[[Any], object]]
 
 
-def routes(runs: Runs) -> Mapping[str, Route]:
-    named, metrics_file = runs.named, cache(MetricsFile)
+def api_routes(runs: Runs) -> Mapping[str, Route]:
+    named, curve_cache = runs.named, cache(CurveCache)
 
     def curves(folder: RunFolder, chosen: list[str]) -> Curves:
-        return metrics_file(folder.metrics).curves(chosen, settings_of(folder).eval_samplings)
+        return curve_cache(folder.metrics).curves(chosen, StoredRun(folder).summary.eval_samplings)
 
     return {
         "runs": (Query, lambda _: runs.entries()),
@@ -72,7 +73,7 @@ def routes(runs: Runs) -> Mapping[str, Route]:
         "curves": (CurvesQuery, lambda q: curves(named(q.run), q.metrics)),
         "step": (StepQuery, lambda q: step_page(named(q.run), q.step, q.eval, q)),
         "search": (SearchQuery, lambda q: search(named(q.run), q.q, q.before)),
-        "rollout": (RolloutQuery, lambda q: conversation(read_step(named(q.run), q.place), q.rollout, q.q)),
+        "rollout": (RolloutQuery, lambda q: rollout_page(read_step(named(q.run), q.place), q.rollout, q.q)),
         "tokens": (RolloutQuery, lambda q: tokens_of(named(q.run), q.place, q.rollout)),
         "mask": (MaskQuery, lambda q: mask_of(named(q.run), q.place, q.rollout, q.token, q.ids)),
     }

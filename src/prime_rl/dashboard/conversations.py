@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from prime_rl.dashboard.steps import Step
+from prime_rl.dashboard.steps import StepRollouts
 from prime_rl.errors import shortened
 from prime_rl.rollouts.messages import ShownMessage, as_text
 from prime_rl.rollouts.selection import Selection, find
@@ -35,7 +35,7 @@ class Brief(msgspec.Struct, frozen=True):
     matches: bool = True
 
 
-class Conversation(msgspec.Struct, frozen=True):
+class RolloutPage(msgspec.Struct, frozen=True):
     row: Brief
     group: list[Brief]  # the best first
     source: str
@@ -51,12 +51,12 @@ class Conversation(msgspec.Struct, frozen=True):
     found_in: int | None  # the message that a search quotes
 
 
-def conversation(step: Step, index: int, query: str = "") -> Conversation:
+def rollout_page(step: StepRollouts, index: int, query: str = "") -> RolloutPage:
     chosen = step.transcript(index)
     group = [(at, each) for at, each in enumerate(step.transcripts) if each.group_key == chosen.group_key]
     group.sort(key=lambda pair: Selection(order="best").rank(pair[1]))
     found = find(chosen, query) if query else None
-    return Conversation(
+    return RolloutPage(
         row=brief(index, chosen),
         group=[brief(at, each, excerpt=excerpt(each, chars=BRIEF_CHARS)) for at, each in group],
         source=source_name(chosen),
@@ -74,7 +74,7 @@ def conversation(step: Step, index: int, query: str = "") -> Conversation:
 
 
 def source_name(transcript: Transcript) -> str:
-    """An eval can play one source under several samplings, whose rewards don't belong together."""
+    """Name its source with its sampling: an eval may have several, whose rewards don't belong together."""
     return f"{transcript.source} ({transcript.sampling})" if transcript.sampling else transcript.source
 
 
@@ -84,22 +84,22 @@ def brief(index: int, transcript: Transcript, *, excerpt: Excerpt | None = None,
 
 
 def prompt_line(transcript: Transcript) -> str:
-    """The last thing said before the model first spoke."""
+    """Quote the prompt's last message."""
     given, _ = transcript.split()
-    return _line(shortened(_said(given[-1]) if given else as_text(transcript.task), LINE_CHARS))
+    return _line(shortened(_message_text(given[-1]) if given else as_text(transcript.task), LINE_CHARS))
 
 
 def excerpt(transcript: Transcript, query: str = "", chars: int = LINE_CHARS) -> Excerpt:
-    """The text around a match. With no match, both ends of the last reply."""
+    """Quote the text around a match, or with no match both ends of the last reply."""
     if query and (found := find(transcript, query)):
         start = max(_start_of_match(found.text, query) - CHARS_BEFORE_MATCH, 0)
         return Excerpt(found.label, "…" * (start > 0) + _line(found.text[start : start + 2 * chars]))
     replies = [message for message in transcript.split()[1] if message.get("role") == "assistant"]
-    return Excerpt("reply", _line(shortened(_said(replies[-1]), chars)) if replies else "")
+    return Excerpt("reply", _line(shortened(_message_text(replies[-1]), chars)) if replies else "")
 
 
 def _start_of_match(text: str, query: str) -> int:
-    """Folding the case can lengthen a text, as it turns ß into ss."""
+    """Find where the query starts. Folding the case can lengthen a text, as it turns ß into ss."""
     folded_start = text.casefold().index(query.casefold())
     return bisect_right(range(len(text)), folded_start, key=lambda end: len(text[:end].casefold())) - 1
 
@@ -108,6 +108,6 @@ def _line(text: str) -> str:
     return text.replace("\n", " ↵ ")
 
 
-def _said(message: dict[str, Any]) -> str:
+def _message_text(message: dict[str, Any]) -> str:
     shown = ShownMessage.of(message)
     return " ".join(filter(None, (shown.content, *map(str, shown.calls), shown.reasoning)))

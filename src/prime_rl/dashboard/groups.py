@@ -10,10 +10,10 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from prime_rl.compare.evals import HeldOutReward
+from prime_rl.compare.runs import StoredRun
+from prime_rl.compare.scores import HeldOutReward
 from prime_rl.dashboard.conversations import Brief, Excerpt, brief, excerpt, prompt_line, source_name
-from prime_rl.dashboard.runs import settings_of
-from prime_rl.dashboard.steps import Place, places, read_step, report_of
+from prime_rl.dashboard.steps import Place, places, read_step
 from prime_rl.monitors.metrics import REWARD
 from prime_rl.rollouts.selection import Selection
 from prime_rl.rollouts.transcripts import GroupKey, Transcript
@@ -113,15 +113,16 @@ class _Group:
 
 
 def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Listing) -> StepPage:
-    """With no `number`, the newest."""
+    """Make the page of a step or an eval. With no `number`, it is the newest."""
     kept = places(folder)
     alike = [each for each in kept if each.is_eval == is_eval]
     place = Place(number, is_eval) if number is not None else (alike or kept or [Place(1)])[-1]
     other, step = Place(place.step, not place.is_eval), read_step(folder, place)
-    report = report_of(folder, place)
-    taught = () if place.is_eval else settings_of(folder).sources_with_teachers
+    run = StoredRun(folder)
+    report = run.report(place.step, place.report_kind) or Report(metrics={})
+    with_teachers = () if place.is_eval else run.summary.sources_with_teachers
     failures = _failures(step.transcripts, report) if place.is_eval else {}
-    groups = _groups(step.transcripts, listing, taught, failures)
+    groups = _groups(step.transcripts, listing, with_teachers, failures)
     matched = [group for group in groups if group.matching and (listing.only != "no_signal" or group.no_signal)]
     matched.sort(key=lambda group: _rank(group, listing))
     by_sampling = defaultdict(list)
@@ -146,7 +147,7 @@ def step_page(folder: RunFolder, number: int | None, is_eval: bool, listing: Lis
 
 
 def _failures(transcripts: Sequence[Transcript], report: Report) -> dict[str, _Score]:
-    """What a dropped rollout scores in an eval, by source and sampling: 0, or the lowest reward if that is lower."""
+    """Score an eval's dropped rollouts, by source and sampling: 0, or the lowest reward if that is lower."""
     if any(scores.failed is None for scores in report.scores):  # the release that made it left them out
         return {}
     failures = {source_name(each): _Score(0.0, {}) for each in transcripts}
@@ -161,14 +162,14 @@ def _failures(transcripts: Sequence[Transcript], report: Report) -> dict[str, _S
 
 
 def _groups(
-    transcripts: Sequence[Transcript], listing: Listing, taught: Container[str], failures: Mapping[str, _Score]
+    transcripts: Sequence[Transcript], listing: Listing, with_teachers: Container[str], failures: Mapping[str, _Score]
 ) -> list[_Group]:
     selection = Selection(
         text=listing.q,
         only_dropped=listing.only == "dropped",
         only_truncated=listing.only == "truncated",
         only_malformed=listing.only == "malformed",
-        order=listing.sort if listing.sort in ("worst", "best") else "played",
+        order=listing.sort if listing.sort in ("worst", "best") else "sampled",
     )
     members: dict[GroupKey, dict[int, Transcript]] = defaultdict(dict)
     for index, transcript in enumerate(transcripts):
@@ -179,14 +180,14 @@ def _groups(
         source = source_name(next(iter(rollouts.values())))
         matching = [index for index, each in rollouts.items() if selection.holds(each)]
         matching.sort(key=lambda index: selection.rank(transcripts[index]))
-        groups.append(_Group(rollouts, matching, source in taught, failures.get(source)))
+        groups.append(_Group(rollouts, matching, source in with_teachers, failures.get(source)))
     return groups
 
 
 def _rank(group: _Group, listing: Listing) -> tuple[bool, float]:
-    """A group is as bad or as good as the rollout that it leads to. With no rewards, it comes last."""
+    """Rank a group as the rollout that it leads to. With no rewards, it comes last."""
     if listing.sort != "spread":
-        return Selection(order=listing.sort or "played").rank(group.rollouts[group.matching[0]])
+        return Selection(order=listing.sort or "sampled").rank(group.rollouts[group.matching[0]])
     rewards = _rewards(group.rollouts.values())
     return (False, min(rewards) - max(rewards)) if rewards else (True, 0)
 
@@ -233,7 +234,7 @@ def _totals(groups: Sequence[_Group], place: Place, report: Report, listing: Lis
 
 
 def _histogram(rewards: np.ndarray) -> list[int]:
-    """NumPy's own refuses rewards that differ only by rounding."""
+    """Count rewards in bins. NumPy's own histogram refuses rewards that differ only by rounding."""
     if not (rewards.size and np.ptp(rewards)):
         return []
     bins = ((rewards - rewards.min()) / np.ptp(rewards) * HISTOGRAM_BINS).astype(int)

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from prime_rl.dashboard.conversations import Brief, brief, excerpt
-from prime_rl.dashboard.steps import Place, Step, file_of, places, read_step
+from prime_rl.dashboard.steps import Place, StepRollouts, file_of, places, read_step
 from prime_rl.rollouts.selection import Selection
 from prime_rl.run.folder import RunFolder
 
@@ -37,7 +37,7 @@ def search(folder: RunFolder, query: str, before: int | None) -> Slice:
     while left:
         place = left.pop()
         path = file_of(folder, place)
-        step = read_step(folder, place) if _may_hold(path, query) else Step()
+        step = read_step(folder, place) if _may_hold(path, query) else StepRollouts()
         incomplete += path.parent == folder.reports or bool(step.notice)
         if hits := [(index, each) for index, each in enumerate(step.transcripts) if selection.holds(each)]:
             first = [brief(index, each, excerpt=excerpt(each, query)) for index, each in hits[:QUOTED]]
@@ -48,12 +48,12 @@ def search(folder: RunFolder, query: str, before: int | None) -> Slice:
 
 
 def _position(place: Place) -> int:
-    """Unlike an index into the list of steps, it stays right while the run adds and prunes them."""
+    """Number the steps and evals in a way that, unlike an index, holds while the run adds and prunes them."""
     return 2 * place.step + place.is_eval
 
 
 def _may_hold(path: Path, query: str) -> bool:
-    """Looking through a file's text is many times quicker than decoding it."""
+    """Rule a file out by looking through its text, which is many times quicker than decoding it."""
     try:
         content = path.read_text("utf-8")
     except (OSError, UnicodeDecodeError):  # `read_step` knows what is left of the step, and why

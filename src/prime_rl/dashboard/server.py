@@ -5,13 +5,12 @@ import errno
 import re
 import socket
 from collections.abc import Awaitable, Callable
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
 
-from prime_rl.dashboard.api import routes
+from prime_rl.dashboard.api import api_routes
 from prime_rl.dashboard.runs import Runs
 from prime_rl.errors import UserError
 from prime_rl.transport.ports import LOOPBACK
@@ -19,7 +18,7 @@ from prime_rl.transport.ports import LOOPBACK
 DEFAULT_PORTS = range(7400, 7420)
 # With any port, since a tunnel may use another. A site can point its own name at 127.0.0.1, but can't send these.
 LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
-TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+STATIC = Path(__file__).with_name("static")
 HEADERS = {
     # Trusted types make the browser refuse `innerHTML` and its kind, should the page's own code ever use them.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -31,7 +30,7 @@ HEADERS = {
 
 
 def listen(port: int | None) -> socket.socket:
-    """On `port`, or on the first of the default ones that is free."""
+    """Listen on `port`, or on the first of the default ones that is free."""
     for number in DEFAULT_PORTS if port is None else [port]:
         try:
             return socket.create_server((LOOPBACK, number))
@@ -41,20 +40,15 @@ def listen(port: int | None) -> socket.socket:
 
 
 def serve(runs: Runs, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM."""
     web.run_app(application(runs), sock=listener, print=None, access_log=None, shutdown_timeout=1)
 
 
 def application(runs: Runs) -> web.Application:
-    api = routes(runs)
-    static = {
-        each.name: each for each in (files(__package__) / "static").iterdir() if PurePath(each.name).suffix in TYPES
-    }
+    api = api_routes(runs)
 
-    async def page(request: web.Request) -> web.Response:
-        if not (file := static.get(request.match_info.get("name", "index.html"))):
-            raise web.HTTPNotFound
-        return web.Response(text=file.read_text("utf-8"), content_type=TYPES[PurePath(file.name).suffix])
+    async def page(request: web.Request) -> web.FileResponse:
+        return web.FileResponse(STATIC / "index.html")
 
     async def data(request: web.Request) -> web.Response:
         if not (route := api.get(request.match_info["name"])):
@@ -74,7 +68,7 @@ def application(runs: Runs) -> web.Application:
 
     # A link's list of metrics can outgrow aiohttp's default limit on a request's first line.
     app = web.Application(middlewares=[_only_local], handler_args={"max_line_size": 2**16})
-    app.add_routes([web.get("/", page), web.get("/static/{name}", page), web.get("/api/{name}", data)])
+    app.add_routes([web.get("/", page), web.static("/static", STATIC), web.get("/api/{name}", data)])
     app.on_response_prepare.append(_add_headers)
     return app
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from prime_rl.dashboard.runs import settings_of
-from prime_rl.dashboard.steps import Place, edition, read_step
+from prime_rl.compare.runs import StoredRun
+from prime_rl.dashboard.steps import Place, file_version, read_step
 from prime_rl.dashboard.vocabulary import vocabulary
 from prime_rl.errors import UserError
 from prime_rl.models.token_texts import as_characters
@@ -82,7 +82,7 @@ def _in_text(tokens: list[Token]) -> list[Token]:
 
 
 def mask_of(folder: RunFolder, place: Place, index: int, position: int, most: int) -> Mask:
-    """Up to `most` ids of the mask of `tokens_of(...)[position]`, and the sampled one in any case."""
+    """Give up to `most` ids of the mask of `tokens_of(...)[position]`, and the sampled one in any case."""
     step = read_step(folder, place)
     transcript = step.transcript(index)
     if step.samples and position < len(kept := step.samples[index].tokens):
@@ -119,15 +119,15 @@ def _mask(folder: RunFolder, rollout: Rollout, at: int, most: int) -> Mask:
 
 
 def _sequences(folder: RunFolder, place: Place, transcript: Transcript) -> list[Rollout]:
-    """An episode is several sequences if a turn rewrote the history."""
+    """Find an episode in its batch. It is several sequences if a turn rewrote the history."""
     if place.is_eval:
         raise UserError("Tokens come from a step's batch, and an eval has none.")
     if transcript.episode is None:
         why = f"it was dropped as `{transcript.dropped}`" if transcript.dropped else transcript.detail
         raise UserError(f"Tokens come from the step's batch, and this rollout is not in it{why and ': '}{why}.")
     path = folder.batch(place.step)
-    if not (current := edition(path)):
-        kept = settings_of(folder).keep_batches
+    if not (current := file_version(path)):
+        kept = StoredRun(folder).summary.keep_batches
         raise UserError(
             f"The batch of {place} is not kept, so its tokens and masks can't be shown. "
             f"The run keeps its last {'few' if kept is None else kept} batches: "
@@ -142,10 +142,10 @@ def _sequences(folder: RunFolder, place: Place, transcript: Transcript) -> list[
         if (each.group, each.episode, None if math.isnan(each.reward) else each.reward) == key
     ]
     if not sequences:
-        raise UserError(f"The batch of {place} doesn't hold this rollout. A resumed run may be playing the step again.")
+        raise UserError(f"The batch of {place} doesn't hold this rollout. A resumed run may be repeating the step.")
     return sequences
 
 
 @lru_cache(1)
-def _batch(path: Path, edition: object) -> Batch:
+def _batch(path: Path, file_version: object) -> Batch:
     return read_batch(path)

@@ -31,17 +31,11 @@ def parser() -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help answers at once.
     from prime_rl.compare.baselines import Question
-    from prime_rl.compare.publish import publish
+    from prime_rl.compare.publish import publish, wandb_of
     from prime_rl.compare.runs import find_runs
     from prime_rl.configs.monitors import WandbConfig
 
-    wandb = WandbConfig(mode="disabled")
-    if arguments.wandb:
-        tables = [run.settings.get("monitors", {}).get("wandb", {}) for run in find_runs(arguments.runs)]
-        mode = "offline" if tables[0].get("mode") == "offline" else "auto"
-        place = {key: tables[0][key] for key in ("project", "entity", "group") if key in tables[0]}
-        samples = min(table.get("samples", 0) for table in tables)  # text is sent only if every run has sent its own
-        wandb = WandbConfig.model_validate({**place, "mode": mode, "samples": samples})
+    wandb = wandb_of(find_runs(arguments.runs)) if arguments.wandb else WandbConfig(mode="disabled")
     first, *others = arguments.runs
     default = first if not others and os.access(first, os.W_OK, effective_ids=True) else Path("outputs/comparison")
     question = Question(arguments.baseline, arguments.step, arguments.baseline_step)

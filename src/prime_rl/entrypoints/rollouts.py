@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         only_dropped=arguments.dropped,
         only_truncated=arguments.truncated,
         only_malformed=arguments.malformed,
-        order=arguments.order or "played",
+        order=arguments.order or "sampled",
     )
     is_search = selection != Selection(source=selection.source, order=selection.order)
     steps = arguments.step or (_steps("all") if is_search else None)

@@ -80,7 +80,7 @@ def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
-    """Only its owner can read a `private` file, from the moment that it is made."""
+    """Write a file that appears whole. Only its owner can read a `private` one, from the moment that it is made."""
     with publishing(path) as scratch:
         if private:
             scratch.touch(PRIVATE_MODE)

@@ -19,7 +19,7 @@ def file_checksum(path: Path, start: int = 0, end: int = sys.maxsize) -> int:
 
 
 def followed_by(checksum: int, nbytes: int) -> int:
-    """What a stretch adds, by XOR, to the checksum of a file in which that many bytes come after it."""
+    """Compute what a stretch adds, by XOR, to the checksum of a file in which that many bytes come after it."""
     power = _X_TO_THE_8
     while nbytes:
         if nbytes & 1:

@@ -20,7 +20,7 @@ from prime_rl.monitors.metrics import (
     REFERENCE_KL,
     REWARD,
     TEACHER_KL,
-    Row,
+    Metrics,
 )
 from prime_rl.run.reports import Sample
 
@@ -32,7 +32,7 @@ UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\u
 
 
 def printable(text: str) -> str:
-    """Text on one line, with escapes in place of the characters that a display would obey."""
+    """Put text on one line, with escapes in place of the characters that a display would obey."""
     return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -44,12 +44,12 @@ def encodable(console: Console, text: str) -> str:
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def say(console: Console, text: str, style: str = "") -> None:
+def print_plain(console: Console, text: str, style: str = "") -> None:
     """Print text as it is: never as markup, never folded, and whatever the stream's encoding."""
     console.print(Text(encodable(console, printable_lines(text)), style), soft_wrap=True)
 
 
-def figures(row: Row, formats: dict[str, str]) -> list[str]:
+def figures(row: Metrics, formats: dict[str, str]) -> list[str]:
     return [template.format(row[key]) for key, template in formats.items() if key in row]
 
 
@@ -79,21 +79,21 @@ class Display:
         if self._console.is_interactive:
             self._progress.stop()
 
-    def say(self, text: str, style: str = "") -> None:
-        say(self._console, text, style)
+    def log(self, text: str, style: str = "") -> None:
+        print_plain(self._console, text, style)
 
     def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}", "yellow")
+        self.log(f"Warning: {text}", "yellow")
 
     def phase(self, text: str) -> None:
         self._progress.update(self._task, description=printable(text))
         if not self._console.is_interactive:
-            self.say(text)
+            self.log(text)
 
     def scored(self, count: int) -> None:
         self._progress.update(self._task, description="Scoring", completed=count)
 
-    def step(self, row: Row) -> None:
+    def step(self, row: Metrics) -> None:
         step, now = int(row["step"]), time.monotonic()
         left = self._time_left(step, now)
         signals = figures(row, {REWARD: "reward {:.3f}", TEACHER_KL: "teacher KL {:.3g}"})
@@ -102,36 +102,36 @@ class Display:
         self._progress.update(self._task, description="Training", completed=step, figures="  ".join(main + left))
 
         if INITIAL_EVAL_REWARD in row:
-            self.say(f"Held-out reward before training: {self._scores(row, 'eval/initial')}", "cyan")
+            self.log(f"Held-out reward before training: {self._scores(row, 'eval/initial')}", "cyan")
         if "val/initial/loss" in row:
-            self.say(f"Validation loss before training: {row['val/initial/loss']:.4f}", "cyan")
+            self.log(f"Validation loss before training: {row['val/initial/loss']:.4f}", "cyan")
         if signals or step == self._max_steps or now - self._printed_at >= QUIET_S:
             self._printed_at = now
             more = figures(row, {RATIO: "ratio {:.3f}", MASK_SIZE: "mask size {:.1f}", "time/step": "{:.1f} s"})
             count = f"Step {step:>{len(str(self._max_steps))}}/{self._max_steps}"
-            self.say("  ".join([count, *main, *more, *([] if self._console.is_interactive else left)]))
+            self.log("  ".join([count, *main, *more, *([] if self._console.is_interactive else left)]))
         if "val/loss" in row:
-            self.say(f"Validation loss after step {step}: {row['val/loss']:.4f}", "cyan")
+            self.log(f"Validation loss after step {step}: {row['val/loss']:.4f}", "cyan")
         if EVAL_REWARD in row:
-            self.say(f"Held-out reward after step {step}: {self._scores(row, 'eval')}", "cyan")
+            self.log(f"Held-out reward after step {step}: {self._scores(row, 'eval')}", "cyan")
         else:  # only some sources were due
             for source in (match[1] for name in row if (match := SOURCE_PROMPTS.fullmatch(name))):
-                self.say(
+                self.log(
                     f"Held-out reward of {source} after step {step}: {self._scores(row, f'eval/{source}')}", "cyan"
                 )
 
     def samples(self, samples: Sequence[Sample]) -> None:
         for sample in samples:
             earned = "" if sample.reward is None else f", with reward {sample.reward:.2f}"
-            self.say(f"\nA sample from {printable(sample.source)}{earned}", "bold")
+            self.log(f"\nA sample from {printable(sample.source)}{earned}", "bold")
             for label, text in (("prompt", sample.prompt), ("answer", sample.answer)):
                 shown = shortened(text, MAX_SAMPLE_CHARS)
-                self.say(f"  {label}  {printable(shown)}", "dim" if label == "prompt" else "")
+                self.log(f"  {label}  {printable(shown)}", "dim" if label == "prompt" else "")
         if samples:
-            self.say("")
+            self.log("")
 
-    def _scores(self, row: Row, prefix: str) -> str:
-        """The mean reward and its standard error, under each sampling."""
+    def _scores(self, row: Metrics, prefix: str) -> str:
+        """Format the mean reward and its standard error, under each sampling."""
         error = " ± {:.3f}" if self._console.encoding.startswith("utf") else " +/- {:.3f}"
         scores = []
         for label, its_prefix in [("", prefix), *((f"{name} ", f"{prefix}/{name}") for name in self._eval_samplings)]:
@@ -140,7 +140,7 @@ class Display:
         return ", ".join(scores)
 
     def _time_left(self, step: int, now: float) -> list[str]:
-        """At the pace of recent steps. The first is left out, since it holds the start-up."""
+        """Estimate it at the pace of recent steps. The first is left out, since it holds the start-up."""
         self._arrivals.append((now, step))
         since, first = self._arrivals[0]
         if step in (first, self._max_steps):

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.metrics import Metrics
 
 STEPS_TO_BE_SURE = 3
 ROUNDING = 1e-9  # equal floats can have a mean that differs from them, and so a deviation above 0
@@ -21,7 +21,7 @@ class ConstantRewards:
         self._steps: Counter[tuple[str, str]] = Counter()
         self._settled: set[tuple[str, str]] = set()
 
-    def note(self, row: Row) -> None:
+    def note(self, row: Metrics) -> None:
         for match in filter(None, map(DEVIATION.fullmatch, row)):
             if match["source"] in self._ignored_sources:
                 continue
@@ -31,7 +31,7 @@ class ConstantRewards:
             if not (math.isclose(mean, first, rel_tol=ROUNDING) and row[match[0]] <= ROUNDING * abs(first)):
                 self._settled.add(reward)
 
-    def warning(self, row: Row) -> str | None:
+    def warning(self, row: Metrics) -> str | None:
         self.note(row)
         found = [
             each for each, steps in self._steps.items() if steps >= self._steps_to_be_sure and each not in self._settled

@@ -13,13 +13,13 @@ from rich.text import Text
 from prime_rl.configs.spec import Spec
 from prime_rl.monitors.console import Display, encodable, printable
 from prime_rl.monitors.health import MAX_TRUNCATED_FRACTION
-from prime_rl.monitors.metrics import EVAL_REWARD, Row, append_row, write_rows
+from prime_rl.monitors.metrics import EVAL_REWARD, Metrics, append_row, write_rows
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Report, read_report
 
-# By metric: the share above which to warn, and what to say.
+# By metric: the fraction above which to warn, and what to say.
 WARNINGS = {
     "dropped_fraction": (0, "were dropped, and count as failures: they score 0, or the lowest reward if lower."),
     "truncated_fraction": (
@@ -38,7 +38,7 @@ class EvalsMonitor:
         self._reports: dict[int, Report] = {}
         self._warned: set[str] = set()
         self._display = Display(len(self._steps), 0)
-        self.say, self.phase = self._display.say, self._display.phase
+        self.say, self.phase = self._display.log, self._display.phase
         self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self.say, self._display.warn)
 
     def __enter__(self) -> Self:
@@ -81,7 +81,7 @@ class EvalsMonitor:
 
 
 def print_scores(reports: dict[int, Report], *, with_steps: bool) -> None:
-    """A table for each source under each sampling, with a row for each step."""
+    """Print a table for each source under each sampling, with a row for each step."""
     console = Console(width=UNBOUNDED_WIDTH, highlight=False)
     for title, prefix in dict(each for report in reports.values() for each in _sources(report)).items():
         pattern = re.compile(re.escape(prefix) + r"/((avg|pass)@(\d+))")
@@ -93,29 +93,29 @@ def print_scores(reports: dict[int, Report], *, with_steps: bool) -> None:
         for step, report in reports.items():
             row = report.metrics
             cells = [_with_error(row, f"{prefix}/{score}", f"{prefix}/{score}") for score in scores]
-            shares = [row.get(f"{prefix}/{kind}_fraction") for kind in ("truncated", "dropped")]
-            cells += ["-" if share is None else f"{share:.1%}" for share in shares]
+            fractions = [row.get(f"{prefix}/{kind}_fraction") for kind in ("truncated", "dropped")]
+            cells += ["-" if fraction is None else f"{fraction:.1%}" for fraction in fractions]
             shown = (encodable(console, cell) for cell in cells)
             table.add_row(*[str(step)] * with_steps, f"{row[f'{prefix}/prompts']:.0f}", *shown)
         console.print("", Text(encodable(console, printable(title)), "bold"), table, sep="\n")
 
 
 def _sources(report: Report) -> Iterator[tuple[str, str]]:
-    """The title of each source under each sampling, and the prefix of its metrics."""
+    """Yield the title of each source under each sampling, and the prefix of its metrics."""
     for each in report.scores:
         title = f"{each.source}, {each.sampling}" if each.sampling else each.source
         yield title, f"{metric_prefix(each.sampling)}/{each.source}"
 
 
-def _with_error(row: Row, name: str, prefix: str) -> str:
+def _with_error(row: Metrics, name: str, prefix: str) -> str:
     if name not in row:
         return "-"
     return f"{row[name]:.3f}" + (f" ± {row[f'{prefix}/stderr']:.3f}" if f"{prefix}/stderr" in row else "")
 
 
 def _warnings(report: Report) -> Iterator[tuple[str, str]]:
-    """Each with the metric that it is about."""
+    """Yield each warning with the metric that it is about."""
     for title, prefix in _sources(report):
         for name, (limit, warning) in WARNINGS.items():
-            if (share := report.metrics.get(f"{prefix}/{name}", 0)) > limit:
-                yield f"{prefix}/{name}", f"{share:.1%} of the rollouts of {title} {warning}"
+            if (fraction := report.metrics.get(f"{prefix}/{name}", 0)) > limit:
+                yield f"{prefix}/{name}", f"{fraction:.1%} of the rollouts of {title} {warning}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.monitors.constant_rewards import STEPS_TO_BE_SURE, ConstantRewards
-from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.metrics import Metrics
 from prime_rl.monitors.reading import rollouts_command
 from prime_rl.monitors.settings import summarize_settings, train_sampling
 from prime_rl.run.folder import RunFolder
@@ -46,35 +46,35 @@ class Health:
         self._fresh_mass = 1.0
         steps_to_be_sure = min(STEPS_TO_BE_SURE, self._settings.max_steps or STEPS_TO_BE_SURE)
         self._constant = ConstantRewards(steps_to_be_sure, self._settings.sources_without_advantages)
-        self._checks: list[Callable[[Row], str | None]] = [partial(self._counted, name) for name in COUNT_WARNINGS]
+        self._checks: list[Callable[[Metrics], str | None]] = [partial(self._counted, name) for name in COUNT_WARNINGS]
         self._checks += [self._truncated, self._evals_truncated]
         self._checks += [self._top_k_decides, self._singletons, self._ratio_off, self._mismatch, self._mass_leaves]
 
-    def recall(self, rows: Iterable[Row]) -> None:
+    def recall(self, rows: Iterable[Metrics]) -> None:
         """Take in the steps of earlier launches: a reward that the model has since mastered was not always the same."""
         for row in rows:
             self._constant.note(row)
 
-    def warnings(self, row: Row) -> list[str]:
+    def warnings(self, row: Metrics) -> list[str]:
         """List what is wrong at this step and has not been warned of before."""
         found = {check: text for check in self._checks if (text := check(row))}
         self._checks = [check for check in self._checks if check not in found]
         constant = self._constant.warning(row)
         return [*found.values(), *([constant + self._rollouts_hint(row)] if constant else [])]
 
-    def _rollouts_hint(self, row: Row, *flags: str) -> str:
+    def _rollouts_hint(self, row: Metrics, *flags: str) -> str:
         step = row.get("step")
         if self._folder is None or step is None or not self._folder.transcript(int(step)).exists():
             return ""
         return f" See: {rollouts_command(self._folder, '--step', step, *flags)}"
 
-    def _counted(self, name: str, row: Row) -> str | None:
+    def _counted(self, name: str, row: Metrics) -> str | None:
         if not (count := sum(value for key, value in row.items() if key.endswith(name))):
             return None
         flag = "--dropped" if name.startswith("dropped/") else "--malformed"
         return COUNT_WARNINGS[name].format(count) + (self._rollouts_hint(row, flag) if row.get(f"train/{name}") else "")
 
-    def _truncated(self, row: Row) -> str | None:
+    def _truncated(self, row: Metrics) -> str | None:
         if (fraction := row.get("train/truncated_fraction", 0)) <= MAX_TRUNCATED_FRACTION:
             return None
         return (
@@ -82,7 +82,7 @@ class Health:
             f"Raise {_length_limits(SAMPLING)}, or ask for shorter answers.{self._rollouts_hint(row, '--truncated')}"
         )
 
-    def _evals_truncated(self, row: Row) -> str | None:
+    def _evals_truncated(self, row: Metrics) -> str | None:
         """Warn of truncated evals, unless training is truncated too and has its own warning."""
         fraction = max(row.get("eval/truncated_fraction", 0), row.get("eval/initial/truncated_fraction", 0))
         if fraction <= MAX_TRUNCATED_FRACTION or row.get("train/truncated_fraction", 0) > MAX_TRUNCATED_FRACTION:
@@ -92,7 +92,7 @@ class Health:
             f"Raise {_length_limits('orchestrator.eval.sampling')}."
         )
 
-    def _top_k_decides(self, row: Row) -> str | None:
+    def _top_k_decides(self, row: Metrics) -> str | None:
         fraction = row.get("replay/top_k_bound_fraction", 0)
         top_k_alone = self._sampling.top_p == 1 and self._sampling.min_p == 0
         if fraction <= MAX_TOP_K_BOUND_FRACTION or top_k_alone:
@@ -102,7 +102,7 @@ class Health:
             f"min_p would. Raise `{SAMPLING}.top_k`, or set it to 0 for no bound."
         )
 
-    def _singletons(self, row: Row) -> str | None:
+    def _singletons(self, row: Metrics) -> str | None:
         fraction = row.get("replay/singleton_fraction", 0)
         if fraction <= MAX_SINGLETON_FRACTION:
             return None
@@ -115,13 +115,13 @@ class Health:
             f"{change}, or raise `{SAMPLING}.temperature` or `{SAMPLING}.min_tokens_to_keep`."
         )
 
-    def _ratio_off(self, row: Row) -> str | None:
+    def _ratio_off(self, row: Metrics) -> str | None:
         ratio = row.get("replay/on_policy/ratio", 1)
         if abs(ratio - 1) <= MAX_RATIO_ERROR:
             return None
         return f"With the same weights on both sides, the mean importance ratio is {ratio:.3f}, not 1. {self._remedy()}"
 
-    def _mismatch(self, row: Row) -> str | None:
+    def _mismatch(self, row: Metrics) -> str | None:
         kl = row.get("replay/on_policy/mismatch_kl", 0)
         if kl <= MAX_MISMATCH_KL:
             return None
@@ -138,7 +138,7 @@ class Health:
             "and remove any quantisation from `inference.vllm`."
         )
 
-    def _mass_leaves(self, row: Row) -> str | None:
+    def _mass_leaves(self, row: Metrics) -> str | None:
         masses = {int(key.removeprefix(KEPT_MASS_AT)): row[key] for key in row if key.startswith(KEPT_MASS_AT)}
         self._fresh_mass = masses.pop(0, self._fresh_mass)
         # Fresh rollouts can be rare, and the last ones seen may have kept far more than top_p promises.

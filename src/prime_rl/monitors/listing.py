@@ -20,7 +20,7 @@ MAX_BYTES = "`orchestrator.transcripts.max_bytes`"
 
 
 @dataclass(frozen=True)
-class Files:
+class TranscriptRange:
     folder: RunFolder
     steps: list[int]  # ascending, and at least one
     is_eval: bool
@@ -29,21 +29,22 @@ class Files:
         return f"the eval{'s' * (len(self.steps) > 1)} of {_span(self.steps)}" if self.is_eval else _span(self.steps)
 
 
-def choose_files(folder: RunFolder, wanted: range | None, *, is_eval: bool) -> Files:
-    """With no `wanted` steps, the newest. Evals are meant where there can be nothing else: at step 0, or in `evals`."""
+def choose_files(folder: RunFolder, wanted: range | None, *, is_eval: bool) -> TranscriptRange:
+    """Choose the `wanted` steps, or the newest. Step 0 and the folders of `evals` can only mean evals."""
     if not (stored := stored_transcripts(folder)):
         raise UserError(_why_none(folder))
     is_eval = is_eval or wanted == range(1) or all(its_eval for _, its_eval in stored)
     if not (kept := [step for step, its_eval in stored if its_eval == is_eval]):
         raise UserError(f"{folder.path} has no transcripts of evals. `[orchestrator.eval]` turns evals on.")
     if steps := kept[-1:] if wanted is None else [step for step in kept if step in wanted]:
-        return Files(folder, steps, is_eval)
+        return TranscriptRange(folder, steps, is_eval)
     assert wanted is not None
-    part = "eval" if is_eval else "orchestrator"
-    took_place = wanted[0] < kept[-1] and folder.report(wanted[0], part).exists()
+    kind = "eval" if is_eval else "orchestrator"
+    took_place = wanted[0] < kept[-1] and folder.report(wanted[0], kind).exists()
     why = f" They were deleted to keep within {MAX_BYTES}, or none were written then." if took_place else ""
+    missing = TranscriptRange(folder, sorted({wanted[0], wanted[-1]}), is_eval)
     raise UserError(
-        f"{folder.path} has no transcripts of {Files(folder, sorted({wanted[0], wanted[-1]}), is_eval)}.{why} "
+        f"{folder.path} has no transcripts of {missing}.{why} "
         + (f"It has evals of steps {', '.join(map(str, kept))}." if is_eval else f"It has {_span(kept)}.")
     )
 
@@ -61,20 +62,20 @@ def _why_none(folder: RunFolder) -> str:
             f"{folder.path} has no transcripts: it is from a version that wrote none, or {MAX_BYTES} was 0. "
             f"Its reports in {folder.reports} hold a few samples of each step."
         )
-    return f"{folder.path} has no transcripts, since it has played no rollouts so far."
+    return f"{folder.path} has no transcripts, since it has sampled no rollouts so far."
 
 
 def _span(steps: list[int]) -> str:
     return f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
 
 
-def print_json(files: Files, selection: Selection, limit: int | None) -> None:
+def print_json(files: TranscriptRange, selection: Selection, limit: int | None) -> None:
     for step, transcript in itertools.islice(_chosen(files, selection, limit), limit):
         print(json.dumps({"step": step, **msgspec.to_builtins(transcript)}))  # ASCII, so safe on a terminal
 
 
-def print_text(files: Files, selection: Selection, limit: int | None) -> None:
-    """The task is repeated only where it changes."""
+def print_text(files: TranscriptRange, selection: Selection, limit: int | None) -> None:
+    """Print each rollout, and its task wherever that changes."""
     chosen, count, shown_task = _chosen(files, selection, limit), 0, None
     for step, transcript in itertools.islice(chosen, limit):
         sampling = f", sampling {transcript.sampling}" if transcript.sampling else ""
@@ -88,16 +89,16 @@ def print_text(files: Files, selection: Selection, limit: int | None) -> None:
     print(f"{count or 'No'} rollout{'s' * (count != 1)} {'from' if count else 'match in'} {files}.{more}")
 
 
-def _chosen(files: Files, selection: Selection, limit: int | None) -> Iterator[tuple[int, Transcript]]:
-    """One more than `limit` at least, if there are so many. With a limit, only one file is in memory at a time."""
+def _chosen(files: TranscriptRange, selection: Selection, limit: int | None) -> Iterator[tuple[int, Transcript]]:
+    """Yield the matches in order, at least one more than `limit`. With a limit, one file is in memory at a time."""
     matches = _matches(files, selection)
-    if selection.order == "played":
+    if selection.order == "sampled":
         return matches
     count = sys.maxsize if limit is None else limit + 1
     return iter(heapq.nsmallest(count, matches, key=lambda match: selection.rank(match[1])))
 
 
-def _matches(files: Files, selection: Selection) -> Iterator[tuple[int, Transcript]]:
+def _matches(files: TranscriptRange, selection: Selection) -> Iterator[tuple[int, Transcript]]:
     sources: set[str] = set()
     for step in files.steps:
         path = files.folder.transcript(step, is_eval=files.is_eval)

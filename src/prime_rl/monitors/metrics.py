@@ -12,7 +12,7 @@ import msgspec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
 
-Row = dict[str, int | float]
+Metrics = dict[str, int | float]  # a row of the file: one step's
 TAIL_BYTES = 2**17  # room for a whole line and a half-written one
 
 REWARD = "train/agg/all/agent/reward/mean"
@@ -34,7 +34,7 @@ def as_initial(name: str) -> str:
     return re.sub(r"\beval\b", "eval/initial", name, count=1)
 
 
-def points_of(row: Row) -> Iterator[tuple[str, int, float]]:
+def points_of(row: Metrics) -> Iterator[tuple[str, int, float]]:
     """Yield each metric's name, step and value, with the starting model's eval and validation back at step 0."""
     step = int(row["step"])
     for name, value in row.items():
@@ -56,7 +56,7 @@ class MetricsReader:
         self._offset, self._last_line, self._line_number = offset, b"", 1
         self._status: os.stat_result | None = None
 
-    def new_rows(self) -> Iterator[Row]:
+    def new_rows(self) -> Iterator[Metrics]:
         """Yield the rows since the last call. A last line cut short is no damage: the run may be writing it."""
         try:
             with self.path.open("rb") as file:
@@ -70,7 +70,7 @@ class MetricsReader:
             if not isinstance(error, FileNotFoundError):
                 raise UserError(f"Can't read {self.path}: {error.strerror}") from error
 
-    def _parse(self, lines: Iterable[bytes]) -> Iterator[Row]:
+    def _parse(self, lines: Iterable[bytes]) -> Iterator[Metrics]:
         for line in lines:
             row, is_whole = _parse_row(line), line.endswith(b"\n")
             if not (row or is_whole):
@@ -94,14 +94,14 @@ class MetricsReader:
         self._on_restart()
 
 
-def _parse_row(line: bytes) -> Row | None:
+def _parse_row(line: bytes) -> Metrics | None:
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        row = msgspec.json.decode(line, type=Row)
+        row = msgspec.json.decode(line, type=Metrics)
         return row if isinstance(row.get("step"), int) else None
     return None
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[Metrics]:
     """Read a whole `metrics.jsonl`, and refuse one with a damaged line."""
     rows = list((reader := MetricsReader(path)).new_rows())
     if reader.damaged_lines:
@@ -116,11 +116,11 @@ def last_logged_step(path: Path) -> int | None:
     return steps[-1] if steps else None
 
 
-def write_rows(path: Path, rows: Iterable[Row]) -> None:
+def write_rows(path: Path, rows: Iterable[Metrics]) -> None:
     write_atomically(path, b"".join(msgspec.json.encode(row) + b"\n" for row in rows))
 
 
-def append_row(path: Path, row: Row) -> None:
+def append_row(path: Path, row: Metrics) -> None:
     try:
         with path.open("ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")

@@ -9,7 +9,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.polling import exists_now
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
-from prime_rl.monitors.metrics import MetricsReader, Row, append_row, as_initial, last_logged_step, write_rows
+from prime_rl.monitors.metrics import Metrics, MetricsReader, append_row, as_initial, last_logged_step, write_rows
 from prime_rl.monitors.reading import rollouts_command
 from prime_rl.monitors.settings import summarize_settings
 from prime_rl.monitors.wandb_process import WandbProcess
@@ -21,7 +21,7 @@ SAMPLES_SHOWN = 3
 Reports = dict[tuple[int, Part], Report]
 
 
-def join(step: int, reports: Reports) -> Row:
+def join(step: int, reports: Reports) -> Metrics:
     metrics = {}
     for (reported_step, _), report in reports.items():
         for name, value in report.metrics.items():
@@ -48,10 +48,10 @@ class Monitor:
         self._run_id, self._settings, self._arm = run_id, settings, arm
         self._max_steps, self._start_step, self._step = max_steps, start_step, start_step
         self._samples: list[Sample] = []
-        self._logged: dict[int, Row] = {}  # the lines that earlier launches wrote
+        self._logged: dict[int, Metrics] = {}  # the lines that earlier launches wrote
         self._health = Health(settings, folder)
         self._display = Display(max_steps, start_step, summarize_settings(settings).eval_samplings)
-        self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self._display.say, self._display.warn)
+        self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self._display.log, self._display.warn)
 
     def __enter__(self) -> Self:
         self._rewind()
@@ -78,7 +78,7 @@ class Monitor:
                 self._display.stop()
                 self._display.samples(self._samples[:SAMPLES_SHOWN])
                 if self._samples and self._folder.transcripts.exists():
-                    self._display.say(f"To read every rollout: {rollouts_command(self._folder)}")
+                    self._display.log(f"To read every rollout: {rollouts_command(self._folder)}")
             finally:
                 self._wandb.finish(success=kind is None)
 
@@ -99,17 +99,17 @@ class Monitor:
 
     def say(self, text: str) -> None:
         """Print a line above the live display."""
-        self._display.say(text)
+        self._display.log(text)
 
     def phase(self, text: str) -> None:
-        """Say what the run is doing, until the next step is logged."""
+        """Show what the run is doing, until the next step is logged."""
         self._display.phase(text)
 
     def _expected(self, step: int) -> list[tuple[int, Part]]:
-        return [(reported, part) for reported in ([1, 0] if step == 1 else [step]) for part in self._parts(reported)]
+        return [(reported, kind) for reported in ([1, 0] if step == 1 else [step]) for kind in self._parts(reported)]
 
     def _is_complete(self, step: int) -> bool:
-        """An early finish adds an eval to a step just before its first report, so the parts are asked for again."""
+        """Whether its reports are all in. An early finish adds an eval just before the first, so this asks twice."""
         expected = self._expected(step)
         return all(exists_now(self._folder.report(*key)) for key in expected) and expected == self._expected(step)
 
@@ -133,20 +133,20 @@ class Monitor:
             self._step = step
 
     def _unlogged_evals(self, step: int) -> list[int]:
-        """The steps whose evals belong in this step's line, and are not in the one that was written."""
-        line, evals = self._logged.get(step, {}), (each for each, part in self._expected(step) if part == "eval")
+        """List the steps whose evals belong in this step's line, and are not in the one that was written."""
+        line, evals = self._logged.get(step, {}), (each for each, kind in self._expected(step) if kind == "eval")
         return [each for each in evals if ("time/eval" if each else as_initial("time/eval")) not in line]
 
     def _awaits_eval(self, step: int) -> bool:
         return not all(exists_now(self._folder.report(each, "eval")) for each in self._unlogged_evals(step))
 
-    def _past_row(self, step: int) -> Row | None:
+    def _past_row(self, step: int) -> Metrics | None:
         if step in self._logged and not self._unlogged_evals(step):
             return self._logged[step]
         return self._logged.get(step, {}) | (self._recover(step) or {}) or None
 
-    def _recover(self, step: int) -> Row | None:
-        """The row of a step that will not run again, from whichever of its reports are left."""
+    def _recover(self, step: int) -> Metrics | None:
+        """Rebuild the row of a step that will not run again from whichever of its reports are left."""
         reports: Reports = {}
         for key in self._expected(step):
             try:

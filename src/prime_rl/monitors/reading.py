@@ -21,7 +21,7 @@ def rollouts_command(folder: RunFolder, *arguments: object) -> str:
 
 
 def task_lines(transcript: Transcript) -> Iterator[str]:
-    """What the rollouts of a group share: the row's fields, as JSON so that 12 differs from "12", and the prompt."""
+    """Show what a group shares: the row's fields, as JSON so that 12 differs from "12", and the prompt."""
     for name, value in own_fields(transcript).items():
         yield _labelled("field", printable(f"{name} = {shortened(as_json(value), MAX_FIELD_CHARS)}"))
     yield from message_lines(transcript.split()[0])
@@ -41,13 +41,13 @@ def message_lines(messages: list[Message]) -> Iterator[str]:
 
 
 def plain(messages: list[Message]) -> str:
-    """For a cell of a table. One message that is only text stands without a label."""
+    """Join messages for a table's cell. One message that is only text stands without a label."""
     parts = [part for message in messages for part in _parts(message)]
     return parts[0][1] if len(parts) == 1 else "\n\n".join(f"{label}: {text}" for label, text in parts)
 
 
 def glimpse(transcript: Transcript) -> list[str]:
-    """Three short lines: how it did on which row, the end of its prompt, and its last reply."""
+    """Give three short lines: how it did on which row, the end of its prompt, and its last reply."""
     prompt, rest = transcript.split()
     fields = own_fields(transcript)
     row = f"  {shortened(as_json(fields), MAX_GLIMPSE_CHARS)}" if fields else ""
@@ -59,7 +59,7 @@ def glimpse(transcript: Transcript) -> list[str]:
 
 
 def outcome(transcript: Transcript) -> str:
-    """On one line: each reward, the advantage, how it ended, and why it was not trained on."""
+    """Put on one line each reward, the advantage, how it ended, and why it was not trained on."""
     each = transcript
     parts = ", ".join(f"{name} {_number(value)}" for name, value in each.rewards.items())
     facts = [
@@ -76,17 +76,17 @@ def outcome(transcript: Transcript) -> str:
 
 
 def own_fields(transcript: Transcript) -> dict[str, Any]:
-    """The row's fields, but for the prompt, which its messages show."""
-    said = [message.get("content") for message in transcript.messages]
+    """Give the row's fields, but for the prompt, which its messages show."""
+    contents = [message.get("content") for message in transcript.messages]
 
     def is_shown(prompt: Any) -> bool:
-        return bool(said) and (not isinstance(prompt, str) or prompt in said)
+        return bool(contents) and (not isinstance(prompt, str) or prompt in contents)
 
     return {name: value for name, value in transcript.task.items() if not (name in PROMPT_FIELDS and is_shown(value))}
 
 
 def _parts(message: Message) -> list[tuple[str, str]]:
-    """Its reasoning, its content and its tool calls, each with a label."""
+    """Label its reasoning, its content and its tool calls."""
     shown = ShownMessage.of(message)
     parts = [("reasoning", shown.reasoning)] if shown.reasoning else []
     if shown.content or not shown.calls:
@@ -95,7 +95,7 @@ def _parts(message: Message) -> list[tuple[str, str]]:
 
 
 def _quoted(text: str) -> str:
-    """Whitespace at the edges fails many a comparison, so it stands inside the quotes, as escapes unless a space."""
+    """Quote text with the white space at its edges, which fails many a comparison, as escapes unless a space."""
     blank = "".join(character for character in set(text) if character == " " or not character.isprintable())
     start = len(text) - len(text.lstrip(blank))
     end = max(start, len(text.rstrip(blank)))

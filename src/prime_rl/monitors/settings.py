@@ -50,5 +50,3 @@ def train_sampling(settings: dict[str, Any]) -> TrainSamplingConfig | None:
         return TrainSamplingConfig.model_validate(train["sampling"] | own[0])
     except (KeyError, TypeError, AttributeError, ValidationError):
         return None
-
-

@@ -46,8 +46,8 @@ def kill_descendants(pid: int) -> None:
 class WandbProcess:
     """Runs `module` as one W&B run. Whatever goes wrong with it costs one warning."""
 
-    def __init__(self, module: str, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
-        self._module, self._say, self._warn = module, say, warn
+    def __init__(self, module: str, log: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        self._module, self._log, self._warn = module, log, warn
         self._process: subprocess.Popen[bytes] | None = None
         self._unread = b""
         self._reason = ""
@@ -75,15 +75,15 @@ class WandbProcess:
         env = {key: value for key, value in os.environ.items() if key not in withheld}
         # Tables wait there for their upload. In the home folder, those of offline runs would never be deleted.
         env.setdefault("WANDB_DATA_DIR", str(directory.absolute() / "wandb"))
-        self._log = directory / "logs" / "wandb.log"
+        self._log_file = directory / "logs" / "wandb.log"
         try:
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-            with self._log.open("ab") as log:
+            self._log_file.parent.mkdir(parents=True, exist_ok=True)
+            with self._log_file.open("ab") as log_file:
                 self._process = process = subprocess.Popen(
                     [sys.executable, "-P", "-m", self._module],  # -P: a `wandb/` folder here is not the package
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=log,
+                    stderr=log_file,
                     env={**env, "WANDB_ERROR_REPORTING": "false", "PYTHONIOENCODING": "utf-8:backslashreplace"},
                     start_new_session=True,  # Ctrl-C is for the parent, which has steps left to log
                 )
@@ -97,7 +97,7 @@ class WandbProcess:
             process.stdin.flush()
 
     def poll(self) -> None:
-        """Pass on what the process has said, and notice its end."""
+        """Pass on the process's messages, and notice its end."""
         if self._process is None:
             return
         process, code = self._process, self._process.poll()
@@ -107,7 +107,7 @@ class WandbProcess:
             if line.startswith(FAILURE_PREFIX):
                 self._reason = line.removeprefix(FAILURE_PREFIX)
             else:
-                self._say(line)
+                self._log(line)
         if code is None:
             return
         self._process = None
@@ -116,7 +116,7 @@ class WandbProcess:
             process.stdin.close()
         if code:
             reason = self._reason or f"its process ended with code {code}"
-            self._warn(f"W&B logging stopped: {reason}. Nothing else is affected. See {self._log}.")
+            self._warn(f"W&B logging stopped: {reason}. Nothing else is affected. See {self._log_file}.")
 
     def finish(self, *, success: bool) -> None:
         if self._process is None:

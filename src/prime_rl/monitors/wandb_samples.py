@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from prime_rl.errors import UserError, shortened
-from prime_rl.monitors.metrics import Row
+from prime_rl.monitors.metrics import Metrics
 from prime_rl.monitors.reading import plain
 from prime_rl.monitors.wandb_process import WandbJob
 from prime_rl.rollouts.selection import sample
@@ -20,7 +20,7 @@ MAX_CELL_CHARS = 20_000
 TASK_FIELDS = ("answer",)  # the others can hold anything that an environment needs, such as a key
 
 
-def sample_tables(folder: RunFolder, job: WandbJob, row: Row) -> dict[str, "wandb.Table"]:
+def sample_tables(folder: RunFolder, job: WandbJob, row: Metrics) -> dict[str, "wandb.Table"]:
     """Make the tables that go with a line of metrics. Earlier launches have sent their own."""
     step = int(row["step"])
     if not job.samples or 0 < step <= job.start_step:  # only `evals` has a line for step 0

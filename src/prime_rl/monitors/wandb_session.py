@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 ANSWER_TIMEOUT_S = 5
 
 
-def tell(text: str) -> None:
+def log_to_parent(text: str) -> None:
     with suppress(BrokenPipeError):  # the parent was killed
         os.write(sys.stdout.fileno(), os.fsencode(text.replace("\n", " ") + "\n"))
 
@@ -58,7 +58,7 @@ class Parent:
         while self.succeeded and os.getppid() == self._pid:
             time.sleep(0.1)
         time.sleep(ABORT_TIMEOUT_S - 1)
-        tell(f"{FAILURE_PREFIX}it was still busy when the run ended")
+        log_to_parent(f"{FAILURE_PREFIX}it was still busy when the run ended")
         leave(1)
 
 
@@ -98,7 +98,9 @@ def open_run(job: WandbJob, job_type: str) -> "wandb.Run":
     if answers(url := wandb.setup().settings.base_url):
         return start(mode="online", resume="allow")
     run = start(mode="offline")
-    tell(f"W&B does not answer at {scrub(url)}, so this run is recorded offline. To upload: {sync_command(run)}")
+    log_to_parent(
+        f"W&B does not answer at {scrub(url)}, so this run is recorded offline. To upload: {sync_command(run)}"
+    )
     return run
 
 
@@ -138,17 +140,17 @@ def run_session(job_type: str, work: Callable[["wandb.Run", WandbJob, Parent], N
         run = open_run(job, job_type)
         offline, sync = run.offline, sync_command(run)
         if not offline:
-            tell(f"W&B: {run.url}")
+            log_to_parent(f"W&B: {run.url}")
         work(run, job, parent)
         parent.done.wait()
         run.finish(exit_code=0 if parent.succeeded else 1)
         wandb.teardown()
         if offline:
-            tell(f"W&B ran offline. To upload: {sync}")
+            log_to_parent(f"W&B ran offline. To upload: {sync}")
     except BaseException as error:
         traceback.print_exc()
         if sync:  # the route may have been lost on the way
-            tell(f"To upload what was recorded: {sync}")
-        tell(f"{FAILURE_PREFIX}{(str(error) or type(error).__name__).rstrip('.')[:300]}")
+            log_to_parent(f"To upload what was recorded: {sync}")
+        log_to_parent(f"{FAILURE_PREFIX}{(str(error) or type(error).__name__).rstrip('.')[:300]}")
         leave(1)
     leave(0)

@@ -17,7 +17,7 @@ class ToolCall(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, call: Any) -> Self:
-        """OpenAI nests the name and the arguments under `function`, and verifiers does not."""
+        """Read a call. OpenAI nests the name and the arguments under `function`, and verifiers does not."""
         fields = call if isinstance(call, dict) else {"arguments": call}
         if isinstance(fields.get("function"), dict):
             fields = fields | fields["function"]
@@ -57,7 +57,7 @@ def as_text(value: Any) -> str:
 
 
 def _unescaped(escapes: re.Match[str]) -> str:
-    """Half of a character stays an escape, since UTF-8 can't hold it."""
+    """Undo escapes. Half of a character stays one, since UTF-8 can't hold it."""
     if escapes[0] == "\\\\":
         return escapes[0]
     return json.loads(f'"{escapes[0]}"').encode(errors="backslashreplace").decode()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from prime_rl.rollouts.messages import ShownMessage
 from prime_rl.rollouts.transcripts import Transcript
 
-Order = Literal["played", "worst", "best"]
+Order = Literal["sampled", "worst", "best"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Selection:
     group: int | None = None
     text: str = ""  # in a message, a field of the task or the reason for a drop, in upper or lower case
     only_dropped: bool = False
-    order: Order = "played"
+    order: Order = "sampled"
     only_truncated: bool = False
     only_malformed: bool = False
 
@@ -42,8 +42,8 @@ class Selection:
         )
 
     def rank(self, transcript: Transcript) -> tuple[bool, float]:
-        """A key to sort by. A rollout with no reward is neither bad nor good, so it comes last in both orders."""
-        if self.order == "played":
+        """Give a key to sort by. A rollout with no reward is neither bad nor good, so it comes last in both orders."""
+        if self.order == "sampled":
             return False, 0.0
         if transcript.reward is None:
             return True, 0.0
@@ -51,7 +51,7 @@ class Selection:
 
 
 def sample(transcripts: Sequence[Transcript], count: int) -> list[Transcript]:
-    """A few that span the rest: the worst, the best, one that was dropped, and others evenly between."""
+    """Pick a few that span the rest: the worst, the best, one that was dropped, and others evenly between."""
     ranked = sorted((each for each in transcripts if not each.dropped), key=Selection(order="worst").rank)
     dropped = sorted((each for each in transcripts if each.dropped), key=lambda each: each.dropped != "error")
     scored = min(len(ranked), count - bool(dropped and count > 1))
@@ -60,7 +60,7 @@ def sample(transcripts: Sequence[Transcript], count: int) -> list[Transcript]:
 
 
 def find(transcript: Transcript, text: str) -> Passage | None:
-    """The first passage that has the text in upper or lower case. What the model wrote is searched first."""
+    """Find the first passage that has the text in upper or lower case. What the model wrote is searched first."""
     folded = text.casefold()
     return next((each for each in _passages(transcript) if folded in each.text.casefold()), None)
 
@@ -83,7 +83,7 @@ def _passages(transcript: Transcript) -> Iterator[Passage]:
 
 
 def _values(data: Any) -> Iterator[str]:
-    """The text of everything in nested data but the keys, which every transcript has."""
+    """Yield the text of everything in nested data but the keys, which every transcript has."""
     if isinstance(data, dict | list):
         for item in data.values() if isinstance(data, dict) else data:
             yield from _values(item)

@@ -49,7 +49,7 @@ class Transcript(Record, frozen=True, kw_only=True):
         return self.source, self.sampling, self.group
 
     def split(self) -> tuple[list[Message], list[Message]]:
-        """The messages before the first that the model wrote, and the rest."""
+        """Split the messages before the first that the model wrote."""
         replies = [index for index, each in enumerate(self.messages) if each.get("role") == "assistant"]
         first = min(replies[self.given_replies :], default=len(self.messages))
         return self.messages[:first], self.messages[first:]
@@ -77,7 +77,7 @@ def encode_transcripts(transcripts: Iterable[Transcript]) -> bytes:
 
 
 def _stored(transcript: Transcript, first: Transcript | None) -> dict[str, Any]:
-    """The fields of its line. `first` is the first of its group, unless it is that itself."""
+    """Give the fields of its line. `first` is the first of its group, unless it is that itself."""
     line = msgspec.structs.asdict(transcript) | {"detail": _limited(transcript.detail, MAX_DETAIL_CHARS)}
     task, (prompt, rest), shared = line.pop("task"), transcript.split(), 0
     if first is not None and (task is first.task or _encode(task) == _encode(first.task)):
@@ -95,7 +95,7 @@ def _each_limited(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _limited(value: Any, max_chars: int) -> Any:
-    """The value, or if it is too long, both ends of its text or its JSON."""
+    """Cut a value that is too long to both ends of its text or its JSON."""
     text = value if isinstance(value, str) else _encode(value).decode()
     if len(text) <= max_chars:
         return value
@@ -104,7 +104,7 @@ def _limited(value: Any, max_chars: int) -> Any:
 
 
 def _encode(value: Any) -> bytes:
-    """A task or a tool can hold any object, and none of them may cost a run its step."""
+    """Encode anything: a task or a tool can hold any object, and none may cost a run its step."""
     try:
         return msgspec.json.encode(value)
     except (TypeError, ValueError):
@@ -126,7 +126,7 @@ def _as_json(value: Any) -> Any:
 
 
 def read_transcripts(path: Path) -> list[Transcript]:
-    """Each with its row and all its messages."""
+    """Read a file's transcripts, each with its row and all its messages."""
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content.partition(b"\n")[0] or b"{}", type=Record).format_version
@@ -141,7 +141,7 @@ def read_transcripts(path: Path) -> list[Transcript]:
 
 
 def salvage_transcripts(path: Path) -> list[Transcript]:
-    """Those that are still whole in a file that `read_transcripts` refuses."""
+    """Read those that are still whole in a file that `read_transcripts` refuses."""
     lines, decoder = [], msgspec.json.Decoder(_Line)
     with suppress(OSError):
         for line in path.read_bytes().split(b"\n"):
@@ -151,7 +151,7 @@ def salvage_transcripts(path: Path) -> list[Transcript]:
 
 
 def _whole(lines: Iterable[_Line]) -> Iterator[Transcript]:
-    """The lines with what they share put back. One whose group has lost its first line is left out."""
+    """Put back what the lines share. One whose group has lost its first line is left out."""
     firsts: dict[GroupKey, _Line] = {}
     for line in lines:
         fields = msgspec.structs.asdict(line)

@@ -46,7 +46,7 @@ def seal_checkpoint(
 
 
 def verify_checkpoint(directory: Path, known: Mapping[str, int] | None = None) -> CheckpointInfo:
-    """`known` has the checksums of files that have just been read."""
+    """Check each file against its checksum. `known` has those of files that have just been read."""
     info, found = read_record(directory / INFO_FILE, CheckpointInfo), dict(known or {})
     for name, checksum in info.checksums.items():
         if name not in found and (directory / name).is_file():
@@ -65,9 +65,9 @@ def keep_checkpoint(directory: Path) -> None:
 
 
 def flush_reports(folder: RunFolder, step: int) -> None:
-    """A resume reads the reports up to its checkpoint's step, so they have to outlive a power cut as it does."""
+    """Flush the reports up to a checkpoint's step: a resume reads them, so they too must outlive a power cut."""
     flushed = max((saved for saved in steps_in(folder.checkpoints) if saved < step), default=0)
-    reports = (folder.report(each, part) for each in range(flushed, step + 1) for part in get_args(Part))
+    reports = (folder.report(each, kind) for each in range(flushed, step + 1) for kind in get_args(Part))
     for path in (*reports, folder.reports):
         if exists_now(path):
             flush(path)

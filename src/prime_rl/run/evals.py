@@ -5,12 +5,12 @@ from prime_rl.run.folder import RunFolder, stored_broadcasts
 
 
 def metric_prefix(sampling: str) -> str:
-    """`sampling` is the name of a further one, or empty for `orchestrator.eval.sampling`."""
+    """Give the prefix of an eval's metrics. `sampling` names a further one, or is empty for the main one."""
     return f"eval/{sampling}" if sampling else "eval"
 
 
 def overdue_evals(folder: RunFolder, evals: EvalConfig | None, start_step: int, max_steps: int) -> list[int]:
-    """The steps before `start_step`, ascending, whose eval is due, has no report, and still has weights to run on.
+    """List the steps before `start_step` whose eval is due, has no report, and still has weights to run on.
 
     An eval runs beside the next steps, so a checkpoint can be ahead of it. Step 0 has the starting weights. Batch 2
     waits for their eval, so only step 1 can overtake it, and a server that outlives the run still holds them then.

@@ -13,13 +13,13 @@ from prime_rl.files.text import read_text
 
 
 def step_entries(directory: Path) -> list[tuple[int, Path]]:
-    """The `step_N` entries of a directory, each with its step."""
+    """List the `step_N` entries of a directory, each with its step."""
     matches = ((re.fullmatch(r"step_(\d+)(\..+)?", entry.name), entry) for entry in directory.glob("step_*"))
     return [(int(match[1]), entry) for match, entry in matches if match]
 
 
 def steps_in(directory: Path) -> list[int]:
-    """The steps, ascending, that have a `step_N` entry in a directory."""
+    """List the steps, ascending, that have a `step_N` entry in a directory."""
     return sorted({step for step, _ in step_entries(directory)})
 
 
@@ -119,8 +119,8 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
 
-    def report(self, step: int, part: str) -> Path:
-        return self.reports / f"step_{step}.{part}.json"
+    def report(self, step: int, kind: str) -> Path:
+        return self.reports / f"step_{step}.{kind}.json"
 
     def early_finish(self, step: int) -> Path:
         """Exists before that step's batch and reports do, if the run ends with it. It holds the reason."""
@@ -142,7 +142,7 @@ class RunFolder:
 
 
 def stored_settings(folder: RunFolder) -> dict[str, Any]:
-    """Its resolved config as plain data. Empty for a run that stopped before it saved one."""
+    """Read its resolved config as plain data. Empty for a run that stopped before it saved one."""
     try:
         return tomllib.loads(read_text(folder.readable_config)) if folder.config.exists() else {}
     except tomllib.TOMLDecodeError as error:
@@ -150,16 +150,16 @@ def stored_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def inner_runs(folder: RunFolder) -> list[RunFolder]:
-    """Those right inside it, as the arms of a pair are."""
+    """List the runs right inside it, as the arms of a pair are."""
     return [RunFolder(marker.parent) for marker in sorted(folder.path.glob(f"*/{folder.marker.name}"))]
 
 
 def stored_transcripts(folder: RunFolder) -> list[tuple[int, bool]]:
-    """The step of each file of transcripts and whether it is an eval's, oldest first."""
+    """List the step of each file of transcripts and whether it is an eval's, oldest first."""
     matches = (re.fullmatch(r"step_(0|[1-9]\d*)(\.eval)?\.jsonl", path.name) for path in folder.transcripts.glob("*"))
     return sorted((int(match[1]), bool(match[2])) for match in matches if match)
 
 
 def stored_broadcasts(folder: RunFolder) -> list[int]:
-    """The steps whose broadcast holds weights. One by NCCL does not."""
+    """List the steps whose broadcast holds weights. One by NCCL does not."""
     return [step for step in steps_in(folder.broadcasts) if any(folder.broadcast(step).glob("*.safetensors"))]

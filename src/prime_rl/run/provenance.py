@@ -9,6 +9,7 @@ from prime_rl.files.records import Record, read_record
 from prime_rl.run.folder import RunFolder
 
 Digests = dict[str, str]  # by the name that the config gives the file, folder, module or dataset
+History = dict[str, tuple[str, ...]]  # the digests that each input has had, oldest first
 
 
 class Inputs(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,10 +37,16 @@ class Provenance(Record, frozen=True, kw_only=True):
 
 
 def read_inputs(folder: RunFolder) -> list[Inputs]:
-    """Of each launch whose steps the run still has. Those of a release that recorded none are missing."""
+    """Read those of each launch whose steps the run still has. Those of a release that recorded none are missing."""
     return read_record(folder.provenance, Provenance).launches if folder.provenance.exists() else []
 
 
+def history(launches: Sequence[Inputs]) -> History:
+    digests = [inputs.digests for inputs in launches]
+    names = sorted({name for each in digests for name in each})
+    return {name: tuple(dict.fromkeys(each[name] for each in digests if name in each)) for name in names}
+
+
 def inputs_of_eval(launches: Sequence[Inputs], step: int) -> Inputs | None:
-    """None if it is older than the record."""
+    """Find the inputs of the launch that made an eval. None if it is older than the record."""
     return next((inputs for inputs in reversed(launches) if step not in inputs.earlier_evals), None)

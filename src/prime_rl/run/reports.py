@@ -1,4 +1,4 @@
-"""What each process has to say about a step. The monitors join the parts."""
+"""What each process reports about a step. The monitor joins a step's reports."""
 
 import logging
 import math
@@ -63,7 +63,7 @@ class Report(Record, frozen=True, kw_only=True):
 def write_report(
     folder: RunFolder,
     step: int,
-    part: Part,
+    kind: Part,
     metrics: Mapping[str, float],
     mask_histogram: Mapping[int, int] | None = None,
     samples: Sequence[Sample] = (),
@@ -71,7 +71,7 @@ def write_report(
     scores: Sequence[EvalScores] = (),
     prompts: Sequence[str] = (),
 ) -> None:
-    """JSON has no NaN or infinity, so such a metric is left out."""
+    """Write a report. JSON has no NaN or infinity, so such a metric is left out."""
     finite = {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
     report = Report(
         metrics=finite,
@@ -81,11 +81,11 @@ def write_report(
         scores=list(scores),
         prompts=list(prompts),
     )
-    write_record(folder.report(step, part), report)
+    write_record(folder.report(step, kind), report)
 
 
-def read_report(folder: RunFolder, step: int, part: Part) -> Report | None:
-    path = folder.report(step, part)
+def read_report(folder: RunFolder, step: int, kind: Part) -> Report | None:
+    path = folder.report(step, kind)
     return read_record(path, Report) if exists_now(path) else None
 
 
@@ -98,11 +98,11 @@ def notify(folder: RunFolder, line: str) -> None:
 
 
 def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterator[TakenGroup]:
-    """By all steps up to that one, in order. Unless they are `required`, a lost report only costs a warning."""
+    """Yield the groups of all steps up to that one. Unless they are `required`, a lost report costs a warning."""
     for step in range(1, last_step + 1):
         try:
             yield from read_record(folder.report(step, "orchestrator"), Report).groups
         except UserError as error:
             if required:
                 raise UserError(f"The difficulty pools are rebuilt from each step's report. {error}") from error
-            logger.warning("Groups that step %d took out of turn may be played again. %s", step, error)
+            logger.warning("Groups that step %d took out of turn may be sampled again. %s", step, error)

@@ -30,7 +30,7 @@ def prompts_of_model(directory: Path) -> set[str]:
 
 
 def prompts_of_run(folder: RunFolder, last_step: int) -> set[str]:
-    """Those that the weights after that step have been trained on."""
+    """Collect those that the weights after that step have been trained on."""
     digests = prompts_of_model(folder.config.parent)
     for step in range(1, last_step + 1):
         with suppress(UserError):  # `sft` has no such reports, and a resume warns of one that is lost

@@ -5,8 +5,9 @@ import sys
 import pytest
 import tomli_w
 
+from prime_rl.compare.arms import group_arms
 from prime_rl.compare.comparison import compare
-from prime_rl.compare.runs import find_runs, group_arms
+from prime_rl.compare.runs import find_runs
 from prime_rl.compare.table import markdown, sections
 from prime_rl.entrypoints.compare import main
 from prime_rl.errors import UserError

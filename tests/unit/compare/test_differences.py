@@ -9,10 +9,11 @@ import pytest
 import tomli_w
 from rich.console import Console
 
+from prime_rl.compare.arms import group_arms
 from prime_rl.compare.baselines import Question, baseline_first
 from prime_rl.compare.comparison import compare
 from prime_rl.compare.intervals import estimate_difference
-from prime_rl.compare.runs import find_runs, group_arms
+from prime_rl.compare.runs import find_runs
 from prime_rl.compare.table import markdown, print_table, sections
 from prime_rl.compare.verdicts import coverage, fields, verdict, verdict_notes
 from prime_rl.configs.commands import RLConfig

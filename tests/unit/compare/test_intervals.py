@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from prime_rl.compare.intervals import Estimate, Part, clear_together, estimate_difference
+from prime_rl.compare.intervals import Estimate, VarianceComponent, clear_together, estimate_difference
 
 TRIALS = 1000
 # Three standard errors of the simulation below 95%.
@@ -89,7 +89,7 @@ def test_a_grid_of_equal_arms_seldom_has_a_winner_and_a_real_one_is_found():
 
 def test_each_clear_difference_lowers_the_bar_for_the_rest():
     def with_p_values(*values):
-        return clear_together([Estimate(stats.t.isf(value / 2, 9), [Part(1, 9)], 10) for value in values])
+        return clear_together([Estimate(stats.t.isf(value / 2, 9), [VarianceComponent(1, 9)], 10) for value in values])
 
     assert with_p_values(0.04, 0.01, 0.02) == [True, True, True]
     assert with_p_values(0.04, 0.01, 0.03) == [False, True, False]

@@ -12,6 +12,8 @@ import msgspec
 import pytest
 import tomli_w
 
+from prime_rl.compare.publish import wandb_of
+from prime_rl.compare.runs import find_runs
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.spec import compile_spec
@@ -26,7 +28,7 @@ from prime_rl.launcher.slurm import write_script
 from prime_rl.monitors.metrics import REWARD, write_rows
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import RunInfo
-from tests.stored_runs import store_eval
+from tests.stored_runs import store_eval, store_run
 
 NOBODY = 65534
 KEY = "trainer.loss.kwargs.url"
@@ -146,3 +148,12 @@ def test_a_secret_keeps_its_place_in_a_grid(home):
     with pytest.raises(UserError, match="twice") as refusal:
         paired([*URLS, *URLS])
     assert "hush" not in str(refusal.value)
+
+
+def test_wandb_gets_a_comparisons_text_only_if_every_run_is_known_to_have_asked_for_that(tmp_path):
+    asked = store_run(tmp_path / "asked", [{}], monitors={"wandb": {"project": "tests"}})
+    earlier = Path(__file__).parents[2] / "stored/lora_v1"
+    assert "samples = 8" in RunFolder(earlier).config.read_text()
+    assert wandb_of(find_runs([asked])).samples == 8
+    for other in (earlier, store_run(tmp_path / "silent", [{}])):
+        assert wandb_of(find_runs([asked, other])).samples == wandb_of(find_runs([other])).samples == 0

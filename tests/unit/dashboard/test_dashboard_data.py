@@ -8,17 +8,18 @@ import socket
 import msgspec
 import pytest
 
+from prime_rl.compare.arms import group_arms
 from prime_rl.compare.baselines import baseline_first
 from prime_rl.compare.charts import pens, series
 from prime_rl.compare.report_colors import COLORS
-from prime_rl.compare.runs import find_runs, group_arms
+from prime_rl.compare.runs import StoredRun, find_runs
 from prime_rl.dashboard import search as searching
 from prime_rl.dashboard import server
-from prime_rl.dashboard.api import routes
-from prime_rl.dashboard.conversations import conversation
-from prime_rl.dashboard.curves import MetricsFile
+from prime_rl.dashboard.api import api_routes
+from prime_rl.dashboard.conversations import rollout_page
+from prime_rl.dashboard.curves import CurveCache
 from prime_rl.dashboard.groups import GROUPS_A_PAGE, Listing, step_page
-from prime_rl.dashboard.runs import Runs, progress
+from prime_rl.dashboard.runs import Runs
 from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
 from prime_rl.errors import UserError
@@ -75,6 +76,10 @@ def test_a_port_in_use_is_passed_over_unless_it_was_asked_for(monkeypatch):
         server.listen(70000)
 
 
+def progress(folder):
+    return StoredRun(folder).progress()
+
+
 def finish(folder, step, **keys):
     write_record(folder.marker, RunInfo(prime_rl_run_id="id", finished_step=step, **keys))
 
@@ -104,7 +109,7 @@ def test_a_run_that_ended_early_and_the_eval_of_a_single_model_are_finished(tmp_
 def test_a_damaged_line_is_named_and_the_step_stays_true(tmp_path, line):
     folder = RunFolder(store_run(tmp_path / "run", [{REWARD: 0.5}] * 6))
     finish(folder, 6)
-    metrics, lines = MetricsFile(folder.metrics), folder.metrics.read_bytes().splitlines(keepends=True)
+    metrics, lines = CurveCache(folder.metrics), folder.metrics.read_bytes().splitlines(keepends=True)
     assert not metrics.curves([]).problem
     lines[line - 1] = b"?" + lines[line - 1][1:]
     folder.metrics.write_bytes(b"".join(lines))
@@ -122,7 +127,7 @@ def test_what_is_wrong_with_one_run_is_told_of_that_run_alone(tmp_path, damage):
         store_readable_run(tmp_path / name)
     spoil, complaint = DAMAGES[damage]
     spoil(RunFolder(tmp_path / "b"))
-    api = routes(Runs([tmp_path]))
+    api = api_routes(Runs([tmp_path]))
     problems = {entry.name: " ".join(entry.progress.problems) for entry in api["runs"][1](None)}
     assert problems["a"] == problems["c"] == "" and complaint in problems["b"]
     query, curves = api["curves"]
@@ -152,7 +157,7 @@ def test_a_run_keeps_its_colour_when_another_appears_and_an_arm_has_that_of_its_
 
 def test_a_fine_tunes_validation_loss_is_drawn_beside_its_loss_from_step_0(tmp_path):
     rows = [{"loss/mean": 3, "val/initial/loss": 4}, {"loss/mean": 2, "val/loss": 2.5}]
-    points = MetricsFile(RunFolder(store_run(tmp_path / "run", rows)).metrics).curves([]).points
+    points = CurveCache(RunFolder(store_run(tmp_path / "run", rows)).metrics).curves([]).points
     assert list(points.items()) == [("loss/mean", [(1, 3), (2, 2)]), ("val/loss", [(0, 4), (2, 2.5)])]
     (arm,) = group_arms(find_runs([tmp_path / "run"]))
     assert series(arm, "val/loss")[:, :2].tolist() == [[0, 4], [2, 2.5]]
@@ -162,7 +167,7 @@ def test_the_first_curves_include_each_sampling_of_the_evals(tmp_path):
     evals = {"orchestrator": {"eval": {"samplings": {"greedy": {"temperature": 0}}}}}
     run = store_run(tmp_path / "run", [{REWARD: 0.5}], overrides=evals)
     store_eval(run, 1, {("words", ""): [0.5], ("words", "greedy"): [1]})
-    query, curves = routes(Runs([run]))["curves"]
+    query, curves = api_routes(Runs([run]))["curves"]
     assert list(curves(query("run")).points) == [REWARD, EVAL_REWARD, "eval/greedy/reward/mean"]
     RunFolder(run).config.write_text("[")
     assert list(curves(query("run")).points) == [REWARD, EVAL_REWARD]
@@ -171,13 +176,13 @@ def test_the_first_curves_include_each_sampling_of_the_evals(tmp_path):
 def test_only_the_eval_of_the_starting_weights_is_drawn_at_step_0(tmp_path):
     own = "eval/initials/reward/mean"  # of a source with that name
     run = store_run(tmp_path / "run", [{own: 0.5, as_initial(own): 0.25, as_initial("time/eval"): 3}])
-    curves = MetricsFile(RunFolder(run).metrics).curves([own, "time/eval"])
+    curves = CurveCache(RunFolder(run).metrics).curves([own, "time/eval"])
     assert curves.names == [own, "time/eval"]
     assert curves.points == {own: [(0, 0.25), (1, 0.5)], "time/eval": [(0, 3)]}
 
 
 def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):
-    metrics = MetricsFile(folder.metrics)
+    metrics = CurveCache(folder.metrics)
 
     def rewards():
         return metrics.curves([REWARD]).points.get(REWARD)
@@ -283,7 +288,7 @@ def test_a_step_that_is_cut_short_pruned_or_absent_shows_what_is_left_and_says_s
     assert [group.excerpt.text for group in page(folder).groups] == ["two"]
     assert "`orchestrator.transcripts.max_bytes`" in page(folder).notice
     with pytest.raises(UserError, match=r"no rollout 4 .*max_bytes"):
-        conversation(read_step(folder, Place(3)), 4)
+        rollout_page(read_step(folder, Place(3)), 4)
     folder.report(3, "orchestrator").write_text("{")
     assert "damaged" in page(folder).notice
     assert page(folder, 9).notice == "This run has no rollouts of step 9."
@@ -296,7 +301,7 @@ def test_messages_of_any_shape_are_shown(folder):
         {},
     ]
     write_transcripts(folder.transcript(3), [transcript(0, "", 0, between=odd)])
-    _, parts, calls, empty, _ = conversation(read_step(folder, Place(3)), 0).messages
+    _, parts, calls, empty, _ = rollout_page(read_step(folder, Place(3)), 0).messages
     assert parts.content == 'Look:\n{"type": "image_url", "image_url": "a.png"}'
     assert [(call.name, call.arguments) for call in calls.calls] == [("f", '{"a": 1}'), ("", "broken")]
     assert (empty.role, empty.content) == ("", "")
@@ -350,7 +355,7 @@ def test_a_hit_says_where_in_its_rollout_it_is(folder, query, label, text, messa
     write_transcripts(folder.transcript(4), [played])
     newest = searching.search(folder, query, None).steps[0]
     assert (newest.place, newest.first[0].excerpt.label, newest.first[0].excerpt.text) == (Place(4), label, text)
-    assert conversation(read_step(folder, Place(4)), 0, query).found_in == message
+    assert rollout_page(read_step(folder, Place(4)), 0, query).found_in == message
 
 
 def test_a_search_does_not_count_a_file_that_is_cut_short_as_searched(folder, monkeypatch):
@@ -409,11 +414,11 @@ def test_without_a_tokenizer_on_this_machine_tokens_are_ids(folder):
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_stored_run_opens_with_its_curves_and_samples(version):
     folder = Runs([STORED]).named(version)
-    points = MetricsFile(folder.metrics).curves([]).points
+    points = CurveCache(folder.metrics).curves([]).points
     assert [[step for step, _ in points[name]] for name in (REWARD, EVAL_REWARD)] == [[1, 2], [0, 2]]
     samples = read_report(folder, 2, "orchestrator").samples
     assert [group.reward for group in page(folder, 2).groups] == [sample.reward for sample in samples] != []
-    assert conversation(read_step(folder, Place(2)), 1).messages[1].content == samples[1].answer
+    assert rollout_page(read_step(folder, Place(2)), 1).messages[1].content == samples[1].answer
     assert tokens_of(folder, Place(2), 1).tokens[0].mask_size == samples[1].tokens[0].mask_size
     assert [each.text for each in mask_of(folder, Place(2), 1, 0, 50).ids] == samples[1].tokens[0].candidates
     assert page(folder, 0, True).totals[0].rollouts == len(read_report(folder, 0, "eval").samples)

@@ -11,7 +11,7 @@ from prime_rl.errors import UserError
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.metrics import REWARD, append_row
 from prime_rl.monitors.monitor import Monitor
-from prime_rl.monitors.settings import eval_samplings
+from prime_rl.monitors.settings import summarize_settings
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Sample, write_report
 from tests.stored_runs import settings
@@ -62,9 +62,8 @@ def test_steps_are_logged_in_order_once_all_their_parts_are_in(folder):
 def test_an_evals_line_has_the_standard_error_under_each_sampling(capsys):
     scores = {"reward/mean": 0.5, "reward/stderr": 0.04, "greedy/reward/mean": 0.75, "a_source/reward/mean": 0.1}
     evals = {f"{prefix}/{name}": value for prefix in ("eval", "eval/initial") for name, value in scores.items()}
-    Display(4, 0, eval_samplings(settings({"orchestrator": {"eval": {"samplings": {"greedy": {}}}}}))).step(
-        row(1, **evals)
-    )
+    summary = summarize_settings(settings({"orchestrator": {"eval": {"samplings": {"greedy": {}}}}}))
+    Display(4, 0, summary.eval_samplings).step(row(1, **evals))
     before, _, after = capsys.readouterr().out.splitlines()
     assert before == "Held-out reward before training: 0.500 ± 0.040, greedy 0.750"
     assert after == "Held-out reward after step 1: 0.500 ± 0.040, greedy 0.750"
@@ -173,7 +172,7 @@ display.start()
 for step in (1, 2):
     display.step({"step": step, "train/agg/all/agent/reward/mean": 0.5, "mismatch_kl/all/mean": 0.001})
 display.phase("[/odd] phase")
-display.say("\u4e16")
+display.log("\u4e16")
 display.stop()
 """
 

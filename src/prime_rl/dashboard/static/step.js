@@ -4,7 +4,7 @@ import { button, fill, h, notice, searchForm, select, stat, stepper } from "./do
 import { ask, changeDetector, go, link, stepKeys, stepName } from "./state.js";
 import { count, marked, number, percent, quoted, signed } from "./text.js";
 
-const ORDERS = { "": "As played", worst: "Worst first", best: "Best first", spread: "Widest spread first" };
+const ORDERS = { "": "As sampled", worst: "Worst first", best: "Best first", spread: "Widest spread first" };
 const KINDS = {
   "": "All rollouts",
   truncated: "Cut off",

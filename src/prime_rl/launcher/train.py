@@ -110,9 +110,9 @@ class _Objects:
         if key == "rewards":
             return [self._reward(each) for each in (value if isinstance(value, list | tuple) else [value])]
         if key in ("loss", "algo") and callable(value):
-            return {"type": "custom", "import_path": self.refer(value, "import_path")}
+            return {"type": "custom", "import_path": self._add(_name(value, key), value)}
         if key in ("function", "import_path") and callable(value):
-            return self._add(_name(value), value)
+            return self._add(_name(value, "reward" if key == "function" else "custom"), value)
         if isinstance(value, Mapping) and key != "kwargs":
             return {name: self.refer(item, name) for name, item in value.items()}
         if isinstance(value, list | tuple):
@@ -133,7 +133,7 @@ class _Objects:
         if isinstance(function, functools.partial) and not function.args:
             keywords, function = function.keywords, function.func
         if getattr(function, "__module__", "").startswith("prime_rl.rewards"):
-            table |= {"function": _name(function), "kwargs": keywords | table.get("kwargs", {})}
+            table |= {"function": _name(function, "reward"), "kwargs": keywords | table.get("kwargs", {})}
         return self.refer(table)
 
     def _add(self, name: str, value: Any) -> str:
@@ -141,9 +141,9 @@ class _Objects:
         return next(each for each in names if self.by_reference.setdefault(each, value) is value)
 
 
-def _name(function: Any) -> str:
+def _name(function: Any, of_a_lambda: str) -> str:
     name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    return name if name.isidentifier() else "reward"
+    return name if name.isidentifier() else of_a_lambda
 
 
 def _rows(data: Any) -> list[dict[str, Any]]:

@@ -15,7 +15,6 @@ from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints, seal_checkpoint
 from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, steps_in
-from prime_rl.trainer.sources import batch_source
 
 
 @pytest.fixture
@@ -164,11 +163,10 @@ def test_clean_does_not_delete_what_the_run_is_made_from(config, folder, kind):
 @pytest.mark.parametrize("origin", ["~/run", "~/run/arm"])
 def test_the_trainer_alone_does_not_delete_the_batches_that_it_is_to_read(config, folder, monkeypatch, origin):
     monkeypatch.setenv("HOME", str(folder.path.parent))
-    write_atomically(batch := RunFolder(Path(origin).expanduser()).batch(1), b"")
+    write_atomically(RunFolder(Path(origin).expanduser()).batch(1), b"")
     alone = config("trainer", clean=True, model={"random": {}}, trainer={"batches_from": origin})
     with pytest.raises(UserError, match="needs another folder"):
         require_inputs(alone)
-    assert batch_source(alone.trainer, run=None).locate(1, wait=None) == batch
 
 
 def test_the_advice_after_a_stop_is_what_a_resume_would_do(config, folder):

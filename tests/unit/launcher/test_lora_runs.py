@@ -21,7 +21,7 @@ from prime_rl.launcher.saved_run import open_run
 from prime_rl.local_models import local_model, parameter_count
 from prime_rl.run.folder import RunFolder
 from prime_rl.trainer.rl import train
-from prime_rl.trainer.sft import fine_tune
+from tests.sft_cases import fine_tune
 from tests.trainer_cases import chat, make_batch, make_run, plain_model
 from tests.unit.launcher.test_saved_runs import ROOT, STORED, export
 
@@ -110,8 +110,8 @@ def test_the_adapter_of_sft_is_exported_and_a_moved_base_can_be_named(tiny_model
     with claim(spec := compile_spec(config)) as folder:
         begin(spec, folder)
         save_config(spec, folder)
-    options = {"seq_len": 64, "seed": 0, "on_step": lambda *_: None, "lora": config.model.lora}
-    fine_tune(config, config.model, cycle([chat("abc", "cba")]), folder.weights, **options)
+    own = {"max_steps": 2, "batch_size": 1, "optim": {"lr": 0.01}, "model": {"lora": {}}}
+    fine_tune(base, folder.weights, cycle([chat("abc", "cba")]), **own)
     assert_exports_agree(folder.path, base, tmp_path)
     with pytest.raises(UserError, match="is a LoRA adapter"):
         local_model(ModelConfig(name=str(folder.weights)), 0)

@@ -4,9 +4,10 @@ TYPE_CHECKING = False  # as `typing`'s, whose import would take most of this one
 if TYPE_CHECKING:
     from prime_rl.launcher.train import train
     from prime_rl.sampler import Sampler
+    from prime_rl.trainer.trainer import Trainer
 
-__all__ = ["Sampler", "train"]
-_MODULES = {"Sampler": "sampler", "train": "launcher.train"}
+__all__ = ["Sampler", "Trainer", "train"]
+_MODULES = {"Sampler": "sampler", "Trainer": "trainer.trainer", "train": "launcher.train"}
 
 
 def __getattr__(name: str) -> object:

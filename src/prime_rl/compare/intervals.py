@@ -1,9 +1,4 @@
-"""Intervals for a difference in reward, where both the seeds and the prompts are samples.
-
-A score is taken to be a mean, plus an effect of its seed, plus one of its prompt, plus noise. Every seed meets the same
-prompts, so more seeds don't average the prompts' effects away, nor more prompts the seeds'. Each gives a part of the
-variance, with degrees of freedom of its own.
-"""
+"""Intervals for a difference in reward, where both the seeds and the prompts are samples."""
 
 import math
 from collections.abc import Sequence
@@ -48,7 +43,12 @@ class Estimate:
 
 
 def estimate_difference(arm: np.ndarray, baseline: np.ndarray, *, same_seeds: bool) -> Estimate:
-    """Estimate `arm - baseline`. Each has a row for each seed, and a column for each prompt or one of runs' means."""
+    """Estimate `arm - baseline`. Each has a row for each seed, and a column for each prompt or one of runs' means.
+
+    A score is taken to be a mean, plus an effect of its seed, plus one of its prompt, plus noise. Every seed meets the
+    same prompts, so more seeds don't average the prompts' effects away, nor more prompts the seeds'. Each gives a
+    component of the variance, with degrees of freedom of its own.
+    """
     terms = [arm - baseline] if same_seeds else [arm, -baseline]
     by_prompt = np.sum([term.mean(axis=0) for term in terms], axis=0)
     components = [_variance_of_mean(term.mean(axis=1)) for term in terms if len(term) > 1]

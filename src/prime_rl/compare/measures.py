@@ -6,8 +6,21 @@ from math import prod
 from statistics import fmean
 
 from prime_rl.compare.scores import HeldOutReward
-from prime_rl.monitors import metrics
-from prime_rl.monitors.metrics import Metrics
+from prime_rl.monitors.metrics import (
+    ENTROPY,
+    EVAL_REWARD,
+    FULL_ENTROPY,
+    INITIAL_EVAL_REWARD,
+    KEPT_MASS,
+    MASK_SIZE,
+    MISMATCH_KL,
+    RATIO,
+    REFERENCE_KL,
+    REWARD,
+    ROUTING_MISMATCH,
+    TEACHER_KL,
+    Metrics,
+)
 
 Summary = Callable[[Sequence[Metrics]], float | None]
 
@@ -42,7 +55,7 @@ def largest(metric: str) -> Summary:
 def initial_eval_reward(rows: Sequence[Metrics]) -> float | None:
     """Find the starting model's reward. A folder that `evals` wrote has it in a line for step 0."""
     is_own_line = rows and rows[0]["step"] == 0
-    return rows[0].get(metrics.EVAL_REWARD) if is_own_line else latest(metrics.INITIAL_EVAL_REWARD)(rows)
+    return rows[0].get(EVAL_REWARD) if is_own_line else latest(INITIAL_EVAL_REWARD)(rows)
 
 
 def loop_time(rows: Sequence[Metrics]) -> float | None:
@@ -56,7 +69,7 @@ def loop_time(rows: Sequence[Metrics]) -> float | None:
 
 def supervised_loss(rows: Sequence[Metrics]) -> float | None:
     """Average the last losses, unless they are RL's, which say nothing about progress."""
-    return None if any(metrics.RATIO in row for row in rows) else mean("loss/mean", LAST_THREE)(rows)
+    return None if any(RATIO in row for row in rows) else mean("loss/mean", LAST_THREE)(rows)
 
 
 FIRST, FROM_SECOND, LAST_THREE = slice(1), slice(1, None), slice(-3, None)
@@ -65,26 +78,26 @@ TOKENS = [*REQUESTS, "inference/agg/request_generation_tokens"]
 
 SECTIONS = {
     "Learning": [
-        Measure("first_reward", "Reward, step 1", mean(metrics.REWARD, FIRST)),
-        Measure("reward", "Reward, last 3 steps", mean(metrics.REWARD, LAST_THREE)),
+        Measure("first_reward", "Reward, step 1", mean(REWARD, FIRST)),
+        Measure("reward", "Reward, last 3 steps", mean(REWARD, LAST_THREE)),
         Measure("initial_eval_reward", "Held-out reward, before", initial_eval_reward),
-        Measure("eval_reward", "Held-out reward, latest", latest(metrics.EVAL_REWARD)),
-        Measure("teacher_kl", "Teacher KL, last 3 steps", mean(metrics.TEACHER_KL, LAST_THREE), ".3g"),
+        Measure("eval_reward", "Held-out reward, latest", latest(EVAL_REWARD)),
+        Measure("teacher_kl", "Teacher KL, last 3 steps", mean(TEACHER_KL, LAST_THREE), ".3g"),
         Measure("loss", "Loss, last 3 steps", supervised_loss),
         Measure("val_loss", "Validation loss, latest", latest("val/loss")),
-        Measure("entropy", "Entropy, last 3 steps", mean(metrics.ENTROPY, LAST_THREE)),
-        Measure("full_vocab_entropy", "Whole-vocabulary entropy", mean(metrics.FULL_ENTROPY, LAST_THREE)),
+        Measure("entropy", "Entropy, last 3 steps", mean(ENTROPY, LAST_THREE)),
+        Measure("full_vocab_entropy", "Whole-vocabulary entropy", mean(FULL_ENTROPY, LAST_THREE)),
     ],
     "Trainer against sampler": [
-        Measure("first_ratio", "Ratio, step 1", mean(metrics.RATIO, FIRST), ".4f"),
-        Measure("ratio", "Ratio, all steps", mean(metrics.RATIO), ".4f"),
-        Measure("first_mismatch_kl", "Mismatch KL, step 1", mean(metrics.MISMATCH_KL, FIRST), ".1e"),
-        Measure("mismatch_kl", "Mismatch KL, all steps", mean(metrics.MISMATCH_KL), ".1e"),
+        Measure("first_ratio", "Ratio, step 1", mean(RATIO, FIRST), ".4f"),
+        Measure("ratio", "Ratio, all steps", mean(RATIO), ".4f"),
+        Measure("first_mismatch_kl", "Mismatch KL, step 1", mean(MISMATCH_KL, FIRST), ".1e"),
+        Measure("mismatch_kl", "Mismatch KL, all steps", mean(MISMATCH_KL), ".1e"),
         Measure("mismatch_kl_p99", "Mismatch KL, p99", mean("mismatch_kl/all/p99"), ".1e"),
         Measure("mismatch_kl_max", "Mismatch KL, worst token", largest("mismatch_kl/all/max"), ".1e"),
-        Measure("routing_mismatch", "Routes overruled", mean(metrics.ROUTING_MISMATCH), ".4f"),
-        Measure("mask_size", "Mask size", mean(metrics.MASK_SIZE), ".1f"),
-        Measure("kept_mass", "Kept mass", mean(metrics.KEPT_MASS)),
+        Measure("routing_mismatch", "Routes overruled", mean(ROUTING_MISMATCH), ".4f"),
+        Measure("mask_size", "Mask size", mean(MASK_SIZE), ".1f"),
+        Measure("kept_mass", "Kept mass", mean(KEPT_MASS)),
     ],
     "Time": [
         Measure("loop_time_s", "Whole loop", loop_time, "time"),
@@ -101,21 +114,21 @@ SECTIONS = {
 MEASURES = [measure for section in SECTIONS.values() for measure in section]
 
 CURVES = {
-    metrics.REWARD: "Reward",
-    metrics.EVAL_REWARD: "Held-out reward",
-    metrics.TEACHER_KL: "Teacher KL",
-    metrics.REFERENCE_KL: "Reference KL",
+    REWARD: "Reward",
+    EVAL_REWARD: "Held-out reward",
+    TEACHER_KL: "Teacher KL",
+    REFERENCE_KL: "Reference KL",
     "train/completion_tokens/mean": "Length, tokens",
     "train/truncated_fraction": "Truncated share",
     "train/no_signal_fraction": "No-signal share",
     "replay/singleton_fraction": "Single-id masks",
     "optim/grad_norm": "Gradient norm",
-    metrics.RATIO: "Importance ratio",
-    metrics.MISMATCH_KL: "Mismatch KL",
-    metrics.ROUTING_MISMATCH: "Routes overruled",
-    metrics.ENTROPY: "Entropy",
-    metrics.FULL_ENTROPY: "Whole-vocab entropy",
-    metrics.KEPT_MASS: "Kept mass",
+    RATIO: "Importance ratio",
+    MISMATCH_KL: "Mismatch KL",
+    ROUTING_MISMATCH: "Routes overruled",
+    ENTROPY: "Entropy",
+    FULL_ENTROPY: "Whole-vocab entropy",
+    KEPT_MASS: "Kept mass",
     "time/model_call": "Model call, seconds",
     "loss/mean": "Loss",
     "val/loss": "Validation loss",
@@ -135,5 +148,5 @@ def sections_with(samplings: Iterable[str]) -> dict[str, list[Measure]]:
 
 def curves_with(samplings: Iterable[str]) -> dict[str, str]:
     """Extend `CURVES` with one for each further sampling of the evals."""
-    rewards = {metric: CURVES[metric] for metric in (metrics.REWARD, metrics.EVAL_REWARD)}
+    rewards = {metric: CURVES[metric] for metric in (REWARD, EVAL_REWARD)}
     return rewards | {each.metric: each.label for each in map(HeldOutReward, samplings)} | CURVES

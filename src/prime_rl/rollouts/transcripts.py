@@ -1,7 +1,4 @@
-"""Rollouts as a person reads them, and their files: one line of JSON for each.
-
-From version 2, a line leaves out the row and the prompt that the first line of its group has, and long texts are cut.
-"""
+"""Rollouts as a person reads them, and their files: one line of JSON for each."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -56,7 +53,7 @@ class Transcript(Record, frozen=True, kw_only=True):
 
 
 class _Line(Transcript, frozen=True, kw_only=True):
-    """A transcript as it is stored."""
+    """A transcript as it is stored. From version 2, it leaves out the row and prompt of its group's first line."""
 
     task: dict[str, Any] = {}
     shared_task: bool = False  # its `task` is that of the group's first line

@@ -1,8 +1,4 @@
-"""The prompts that a model has been trained on, as digests, so that no later eval reports one as held out.
-
-A model's folder lists them all. A run lists those of its starting model and of its demonstrations, and the report of
-each RL step adds its own.
-"""
+"""The prompts that a model has been trained on, as digests, so that no later eval reports one as held out."""
 
 import hashlib
 from collections.abc import Iterable
@@ -18,6 +14,12 @@ FILE = "trained_prompts.json"
 
 
 class TrainedPrompts(Record, frozen=True, kw_only=True):
+    """The prompts that a model has been trained on, so that no later eval reports one as held out.
+
+    A model's folder lists them all. A run lists those of its starting model and of its demonstrations, and the report
+    of each RL step adds its own.
+    """
+
     digests: list[str]
 
 

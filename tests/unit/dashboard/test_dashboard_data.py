@@ -13,13 +13,13 @@ from prime_rl.compare.baselines import baseline_first
 from prime_rl.compare.charts import pens, series
 from prime_rl.compare.report_colors import COLORS
 from prime_rl.compare.runs import StoredRun, find_runs
-from prime_rl.dashboard import search as searching
-from prime_rl.dashboard import server
 from prime_rl.dashboard.api import api_routes
 from prime_rl.dashboard.conversations import rollout_page
 from prime_rl.dashboard.curves import CurveCache
 from prime_rl.dashboard.groups import GROUPS_A_PAGE, Listing, step_page
 from prime_rl.dashboard.runs import Runs
+from prime_rl.dashboard.search import search
+from prime_rl.dashboard.server import listen
 from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
 from prime_rl.errors import UserError
@@ -68,12 +68,12 @@ def test_a_port_in_use_is_passed_over_unless_it_was_asked_for(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(UserError, match=f"port {port}: it is in use"):
-            server.listen(port)
-        monkeypatch.setattr(server, "DEFAULT_PORTS", [port, 0])
-        with server.listen(None) as listener:
+            listen(port)
+        monkeypatch.setattr(f"{listen.__module__}.DEFAULT_PORTS", [port, 0])
+        with listen(None) as listener:
             assert listener.getsockname()[0] == "127.0.0.1"
     with pytest.raises(UserError, match="port 70000"):
-        server.listen(70000)
+        listen(70000)
 
 
 def progress(folder):
@@ -319,11 +319,11 @@ def test_messages_of_any_shape_are_shown(folder):
     ],
 )
 def test_a_search_in_slices_covers_each_step_once_while_the_run_grows(folder, monkeypatch, query, expected):
-    monkeypatch.setattr(searching, "SLICE_S", -1)
-    slices = [searching.search(folder, query, None)]
+    monkeypatch.setattr(f"{search.__module__}.SLICE_S", -1)
+    slices = [search(folder, query, None)]
     while slices[-1].before is not None:
         write_transcripts(folder.transcript(3 + len(slices)), TRANSCRIPTS)
-        slices.append(searching.search(folder, query, slices[-1].before))
+        slices.append(search(folder, query, slices[-1].before))
     assert [each.left for each in slices] == [4, 3, 2, 1, 0]
     assert [(found.place, found.matches) for each in slices for found in each.steps] == list(expected.items())
     assert sum(each.incomplete for each in slices) == 1  # step 1, which has only samples
@@ -353,16 +353,16 @@ def test_a_hit_says_where_in_its_rollout_it_is(folder, query, label, text, messa
     task = {"ports": ["Brest"], "street": "ß" * 500 + "Straße"}
     played = transcript(0, "It is 5", 1, prompt="An example?", between=between, task=task, given_replies=1)
     write_transcripts(folder.transcript(4), [played])
-    newest = searching.search(folder, query, None).steps[0]
+    newest = search(folder, query, None).steps[0]
     assert (newest.place, newest.first[0].excerpt.label, newest.first[0].excerpt.text) == (Place(4), label, text)
     assert rollout_page(read_step(folder, Place(4)), 0, query).found_in == message
 
 
 def test_a_search_does_not_count_a_file_that_is_cut_short_as_searched(folder, monkeypatch):
-    monkeypatch.setattr(searching, "SLICE_S", 60)
-    assert searching.search(folder, "nowhere", None).incomplete == 1
+    monkeypatch.setattr(f"{search.__module__}.SLICE_S", 60)
+    assert search(folder, "nowhere", None).incomplete == 1
     folder.transcript(3).write_bytes(folder.transcript(3).read_bytes()[:-20])
-    assert searching.search(folder, "nowhere", None).incomplete == 2
+    assert search(folder, "nowhere", None).incomplete == 2
 
 
 def test_tokens_span_an_episodes_sequences_and_a_mask_has_each_ids_probability(folder):

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from prime_rl.errors import UserError
-from prime_rl.monitors import metrics
 from prime_rl.monitors.metrics import MetricsReader, last_logged_step, read_rows, write_rows
 
 ROWS = [{"step": step, "loss/mean": 1 / step} for step in (1, 2, 3)]
@@ -35,5 +34,5 @@ def test_the_last_step_is_found_from_the_end_alone(tmp_path, monkeypatch):
     path = tmp_path / "metrics.jsonl"
     assert last_logged_step(path) is None
     path.write_bytes(b"\n".join(LINES)[:-1])
-    monkeypatch.setattr(metrics, "TAIL_BYTES", len(LINES[1] + LINES[2]) + 5)
+    monkeypatch.setattr(f"{last_logged_step.__module__}.TAIL_BYTES", len(LINES[1] + LINES[2]) + 5)
     assert last_logged_step(path) == 2

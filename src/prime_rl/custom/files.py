@@ -15,7 +15,7 @@ from types import CodeType, ModuleType
 __path__: list[str] = []  # makes this a package
 
 # By path, as first read. A process that is given these runs the same code, though a file has been edited since.
-contents: dict[str, bytes] = {}
+file_contents: dict[str, bytes] = {}
 
 
 def import_file(path: Path) -> ModuleType:
@@ -29,7 +29,7 @@ def import_file(path: Path) -> ModuleType:
             loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
-            contents.pop(str(path), None)
+            file_contents.pop(str(path), None)
             raise
     return sys.modules[name]
 
@@ -41,9 +41,9 @@ class _Loader(SourceFileLoader):
         return spec
 
     def get_code(self, fullname: str) -> CodeType:
-        if self.path not in contents:
-            contents[self.path] = self.get_data(self.path)
-        return compile(contents[self.path], self.path, "exec", dont_inherit=True)
+        if self.path not in file_contents:
+            file_contents[self.path] = self.get_data(self.path)
+        return compile(file_contents[self.path], self.path, "exec", dont_inherit=True)
 
 
 class _Finder:

@@ -52,7 +52,7 @@ def _file_module(path: Path | str) -> ModuleType:
 
 
 def _import_plugged_functions(task: vf.TaskConfig) -> None:
-    """verifiers would import each in the first episode that calls it, under the event loop."""
+    """Import them now. verifiers would import each in the first episode that calls it, under the event loop."""
     for each in (*task.rewards.values(), *task.metrics.values(), *task.stops.values()):
         if each.fn:
             loaders.plugged_fn(each.fn)
@@ -76,7 +76,7 @@ def _is_old_api(error: Exception) -> bool:
 
 
 def _with_local_defaults(table: dict[str, Any]) -> dict[str, Any]:
-    """Left alone, verifiers gives each agent a shell in a remote sandbox."""
+    """The table with a local runtime and harness for each agent, where verifiers would use a remote sandbox."""
     table = copy.deepcopy(table)
     given = table["taskset"]["id"]
     taskset_id = table["taskset"]["id"] = _plugin_id(given, "tasksets")
@@ -124,14 +124,14 @@ def _plugin_id(given: str, kind: str) -> str:
 
 
 def _register(plugin_id: str, module: ModuleType) -> str:
-    """verifiers finds a plugin by importing its id, and looks among its own first."""
+    """Let verifiers find the module by this id. It imports a plugin's id, and looks among its own first."""
     for kind in BUILT_IN:
         sys.modules[f"verifiers.v1.{kind}.{_module_name(plugin_id)}"] = module
     return plugin_id
 
 
 def _offer_harness(harness_id: str, module: ModuleType) -> None:
-    """By its plain name too, which an environment may use in its own code, unless that would hide another."""
+    """Register a harness by its plain name, which an environment's code may use, unless that would hide another."""
     name = _module_name(harness_id)
     if name.isidentifier() and f"verifiers.v1.harnesses.{name}" not in sys.modules:
         found = (importlib.util.find_spec(each) for each in (f"verifiers.v1.harnesses.{name}", name))
@@ -146,7 +146,7 @@ def _default_harness(taskset_id: str) -> str:
 
 
 def _refuse_own_sampling(config: vf.EnvConfig) -> None:
-    """An agent with no client of its own uses the policy, whose sampling the trainer has to know."""
+    """Refuse sampling settings on an agent that uses the policy, whose sampling the trainer has to know."""
     for role, agent in agent_config_fields(config).items():
         sampling = agent.sampling.model_dump(exclude_none=True) if agent.sampling else {}
         keys = [f"sampling.{key}" for key in sampling if key != "max_tokens"] + ["model"] * (agent.model is not None)

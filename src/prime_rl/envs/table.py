@@ -27,7 +27,7 @@ class TableTasksetConfig(vf.TasksetConfig):
 
 
 class TableTask(vf.Task[vf.TaskData]):
-    """It has no reward of its own: verifiers scores one rollout at a time, and a reward function takes a group."""
+    """A row. It has no reward of its own: verifiers scores a rollout at a time, and reward functions take a group."""
 
     example: Example  # not in `data`, which must be JSON and is hashed for every rollout
 

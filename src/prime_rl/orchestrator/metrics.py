@@ -64,7 +64,7 @@ def reward_function_metrics(groups: Sequence[Group], prefix: str) -> dict[str, f
 
 
 def mask_metrics(groups: Sequence[Group]) -> tuple[dict[str, float], dict[int, int]]:
-    """The metrics, and the histogram of sizes. Both are empty with replay off."""
+    """The masks' metrics, and the histogram of their sizes. Both are empty with replay off."""
     masks, at_bound = [], []
     for group in groups:
         sampling, completions = group.source.sampling, (t.completion for e in group.kept for t in e.turns)

@@ -23,7 +23,7 @@ def rows_held(earlier: Turn | None, prompt_ids: list[int]) -> int:
 
 
 def with_whole_routes(turns: Mapping[int, Turn], follows: Mapping[int, int]) -> dict[int, Turn]:
-    """`follows` names, for each turn that lacks its first rows, the turn before. Those turns then share one array."""
+    """The turns with all their rows. `follows` names the turn before each that lacks some, and they share one array."""
     whole = dict(turns)
     for last in follows.keys() - follows.values():
         chain = [last]

@@ -1,1 +1,1 @@
-"""All that touches verifiers: the sources, their tasks, and the worker processes in which episodes are played."""
+"""The sources, their tasks, and the worker processes in which users' code runs."""

@@ -25,16 +25,18 @@ from verifiers.v1.configs.agent import agent_config_fields
 from verifiers.v1.runtimes import RuntimeProcess
 from verifiers.v1.utils.loaders import harness_class
 
-KNOWN_NOT_TO_BLOCK = ("verifiers.", "prime_rl.envs.", __name__)  # by their modules
+from prime_rl.envs.in_process import InProcessHarness
+
+KNOWN_NOT_TO_BLOCK = ("verifiers.", InProcessHarness.__module__, __name__)  # by their modules
 
 
 class _WouldDeadlock(BaseException):
-    """It is no `Exception`, which a client would catch in order to retry."""
+    """Cuts off a blocking call to the model. It is no `Exception`, which a client would catch in order to retry."""
 
 
 @dataclass
 class _Launch:
-    """One on the worker's loop."""
+    """A launch of a harness on the worker's loop."""
 
     port: int | None  # at which it calls the model
     has_blocked: bool = False
@@ -84,7 +86,7 @@ def _awaits(method: Callable[..., Any]) -> bool:
 
 
 def _to_the_end(method: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    """Code that never awaits gets no loop, so that it may start its own, as the synchronous side of a library does."""
+    """Call the method on this thread. One that never awaits gets no loop, so that it may start its own."""
     result = method(*arguments, **named)
     if not inspect.iscoroutinefunction(method):
         return result

@@ -44,12 +44,12 @@ def messages_of(task: vf.Task) -> list[Message]:
 
 
 def opening_of(task: vf.Task) -> list[Message]:
-    """The same, for a transcript."""
+    """The messages that a task begins with, as a transcript holds them."""
     return _sendable(messages_of(task))
 
 
 def _gist(message: vf.Message) -> tuple[str, str]:
-    """A harness may send a reply back without its reasoning or its padding."""
+    """What tells two messages apart. A harness may send a reply back without its reasoning or its padding."""
     return message.role, content_text(message.content).strip()
 
 

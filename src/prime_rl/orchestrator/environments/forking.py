@@ -117,7 +117,7 @@ def _serve(requests: socket.socket, main: Callable[[socket.socket, Pulse], None]
 
 
 def _as_child(main: Callable[[], None]) -> NoReturn:
-    """It dies with its parent, hears no Ctrl-C, and never returns into its parent's code."""
+    """Run `main` in a fork that dies with its parent, hears no Ctrl-C, and never returns into its parent's code."""
     try:
         die_with_parent()
         os.setsid()

@@ -18,7 +18,7 @@ from prime_rl.orchestrator.groups import Source
 
 
 def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[Source], list[Source]]:
-    """Those to train on, and those that `[orchestrator.eval]` names."""
+    """Load the sources to train on, and those that `[orchestrator.eval]` names."""
 
     def load(source: SourceConfig, group_size: int, sampling: SamplingConfig, algo: AlgoConfig) -> Source:
         settings = source.group_size or group_size, source.own_sampling(sampling)

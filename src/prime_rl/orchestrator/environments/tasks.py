@@ -119,12 +119,13 @@ class TaskStream(Iterator[Group]):
         return bool(self._pools)
 
     def record(self, group: Group) -> TakenGroup:
+        """What a step's report keeps of a group, for `note` after a resume."""
         if group.source.name not in self._pools or not (rewards := group.rewards):
             return TakenGroup(group.number)
         return TakenGroup(group.number, group.source.name, group.task.key, fmean(rewards))
 
     def note(self, taken: Iterable[TakenGroup]) -> None:
-        """What steps have taken. An earlier launch may have taken some out of turn, beyond `position`."""
+        """Learn which groups steps have taken. An earlier launch may have taken some out of turn, beyond `position`."""
         start = sum(self.position.values())
         for group in taken:
             if group.number >= start:
@@ -140,12 +141,12 @@ class TaskStream(Iterator[Group]):
         }
 
     def _endless(self, source: Source, held_out: HeldOut) -> Iterator[vf.Task]:
-        """From the source's position on. Pools take over after one whole pass, which gives each task a reward."""
+        """The source's tasks from its position on. Pools take over after one pass, which gives each task a reward."""
         start, pools = self.position[source.name], source.curriculum.sampler.pools
         if not source.env.taskset.bounded:
             if pools:
                 raise UserError(f"The source {source.name!r} is endless, and difficulty pools need tasks that recur.")
-            return itertools.islice(_unseen(source, held_out), start, None)
+            return itertools.islice(_not_held_out(source, held_out), start, None)
         if not (tasks := [task for task in source.env.taskset if task not in held_out]):
             raise _nothing_left(source)
         rng = random.Random(derive_seed(self._seed, source.name))
@@ -157,7 +158,7 @@ class TaskStream(Iterator[Group]):
         return itertools.chain(next(passes)[start:], map(self._pools[source.name].draw, seeds))
 
 
-def _unseen(source: Source, held_out: HeldOut) -> Iterator[vf.Task]:
+def _not_held_out(source: Source, held_out: HeldOut) -> Iterator[vf.Task]:
     skipped = 0
     for task in source.env.taskset:
         skipped = skipped + 1 if task in held_out else 0

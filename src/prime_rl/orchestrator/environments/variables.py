@@ -39,7 +39,7 @@ def inherited(env_vars: Mapping[str, str]) -> dict[str, str]:
 
 
 def limit_inheritance(env_vars: Mapping[str, str]) -> None:
-    """For the rest of this process's life. A `multiprocessing` pool runs the user's own code, and inherits all."""
+    """Limit what programs inherit from now on. A `multiprocessing` pool runs users' own code, and inherits all."""
 
     def by_default(start: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(start)

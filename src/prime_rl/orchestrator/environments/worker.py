@@ -18,7 +18,7 @@ import numpy as np
 import uvloop
 import verifiers.v1 as vf
 
-from prime_rl.custom import files
+from prime_rl.custom.files import file_contents
 from prime_rl.custom.rewards import Rewards
 from prime_rl.descendants import run_exit_hooks
 from prime_rl.envs.in_process import shared_connections
@@ -91,7 +91,7 @@ class WorkerProcess:
         loop.run_until_complete(self._serve(messages, pulse))
 
     def _load(self, start: Start) -> None:
-        files.contents.update(start.files)
+        file_contents.update(start.files)
         for source in start.sources:
             config = pickle.loads(source.config)
             self._envs[source.env] = env = load_env(config)
@@ -128,7 +128,7 @@ class WorkerProcess:
             self._fail(error, "An environment failed to start")
             return
         held.callback(asyncio.create_task(self._beat(pulse)).cancel)
-        self._channel.send(Ready(files.contents))
+        self._channel.send(Ready(file_contents))
 
     def _fail(self, error: Exception, occasion: str) -> None:
         """End the run."""

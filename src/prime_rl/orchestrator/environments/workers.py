@@ -25,7 +25,7 @@ import cloudpickle
 import msgspec
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
-from prime_rl.custom import files
+from prime_rl.custom.files import file_contents
 from prime_rl.envs.table import TableTaskset
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.environments.forking import Fork, Forker
@@ -85,6 +85,7 @@ class Workers:
 
     @asynccontextmanager
     async def running(self, sources: Iterable[Source]) -> AsyncIterator[None]:
+        """Start the workers, which load these sources, and end them afterwards."""
         close_s: float = HURRIED_CLOSE_S
         try:
             for source in sources:
@@ -121,6 +122,7 @@ class Workers:
         return next(self._job_numbers), env, self._tasks[group]
 
     async def _run(self, group: Group, request: RunEpisode | ScoreGroup, call_model: CallModel | None = None) -> Done:
+        """Run the job on its group's worker, and if that is lost, once more alone."""
         with suppress(WorkerLost):
             return await self._worker_of(group).run(request, call_model)
         self._restarts += 1
@@ -139,7 +141,7 @@ class Workers:
         load = self._loads[request.env]
         load = load if isinstance(request, ScoreGroup) else Load(load.env, load.config)
         for worker, loaded in self._lone_workers.items():
-            if loaded == load and not worker.load and not worker.retired:
+            if loaded == load and not worker.num_jobs and not worker.retired:
                 return worker
         self._lone_workers[worker := self._start([load])] = load
         return worker
@@ -147,13 +149,13 @@ class Workers:
     def _worker_of(self, group: Group) -> "_Worker":
         """The group's worker. A new group goes to the one with the least to do."""
         if group not in self._places:
-            self._places[group] = min(range(len(self._shared)), key=lambda place: self._shared[place].load)
+            self._places[group] = min(range(len(self._shared)), key=lambda place: self._shared[place].num_jobs)
         if self._shared[place := self._places[group]].retired:
             self._shared[place] = self._start(self._loads.values())
         return self._shared[place]
 
     def _start(self, sources: Iterable[Load]) -> "_Worker":
-        start = Start(list(sources), files.contents)
+        start = Start(list(sources), file_contents)
         worker = _Worker(self._forker.fork(), start, self._config.env_timeout_s, self._start_timeout_s)
         self._alive.add(worker)
         worker.life.add_done_callback(lambda _: self._alive.discard(worker))
@@ -191,7 +193,7 @@ class _Worker:
         self.life = asyncio.create_task(self._live())
 
     @property
-    def load(self) -> int:
+    def num_jobs(self) -> int:
         return len(self._jobs)
 
     async def until_ready(self) -> None:
@@ -255,7 +257,7 @@ class _Worker:
         async for message in self._channel:
             match message:
                 case Ready():
-                    files.contents.update(message.files | files.contents)
+                    file_contents.update(message.files | file_contents)
                     self._ready.set()
                 case Ask() if job := self._jobs.get(message.job):
                     job.calls.add(call := asyncio.create_task(self._answer(message, job)))
@@ -286,7 +288,7 @@ class _Worker:
             job.end(error)
 
     async def _watch(self) -> None:
-        """Raises once the same code has held the worker's event loop for `env_timeout_s`."""
+        """Watch the worker's pulse, and raise once the same code has held its event loop for `env_timeout_s`."""
         try:
             await asyncio.wait_for(self._ready.wait(), self._start_timeout_s)
         except TimeoutError:

@@ -22,10 +22,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeVar
 
 import msgspec
 import numpy as np
-from pydantic import BaseModel, ValidationError
 
 from prime_rl.configs.inference import InferenceConfig
-from prime_rl.configs.mistakes import explain
+from prime_rl.configs.mistakes import validated
 from prime_rl.configs.orchestrator import ClientConfig, ConcurrencyConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
@@ -55,7 +54,6 @@ HEARTBEAT_S = 10  # the first rank meets the others this often while it works, s
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 T = TypeVar("T")
-Table = TypeVar("Table", bound=BaseModel)
 
 
 class SavesWeights(Protocol):
@@ -123,13 +121,11 @@ class Sampler:
         client: Mapping[str, Any] | None = None,
         **inference: Any,
     ) -> None:
-        settings = (
-            _table(ModelConfig, name=os.fspath(model), dtype=dtype, trust_remote_code=trust_remote_code),
-            _table(InferenceConfig, **inference),
-            _table(ClientConfig, **{"base_url": base_url or [], **(client or {})}),
-            _table(RendererConfig, **renderer or {}),
-        )
-        if settings[2].base_url and inference:
+        named = {"name": os.fspath(model), "dtype": dtype, "trust_remote_code": trust_remote_code}
+        source, server = validated(ModelConfig, named), validated(InferenceConfig, inference)
+        connection = validated(ClientConfig, {"base_url": base_url or [], **(client or {})})
+        rendering = validated(RendererConfig, renderer or {}, "renderer")
+        if connection.base_url and inference:
             raise UserError(f"`{min(inference)}` is set where a server starts, and `base_url` names one that runs.")
         self._seed, self._calls, self._groups, self._updates = _whole("seed", seed, 0), 0, 0, 0
         self._ranks = ranks = _joined_ranks()
@@ -139,7 +135,7 @@ class Sampler:
         try:
             with ranks.together() if ranks else nullcontext():
                 if ranks is None or ranks.first:
-                    self._session = _Session(*settings, output_dir, resources)
+                    self._session = _Session(source, server, connection, rendering, output_dir, resources)
             self._folder = Path(self._call(_Session.begin, returns=str))
         except BaseException:
             self.close()
@@ -156,7 +152,7 @@ class Sampler:
             raise UserError("`sample` takes a list of prompts. For a single one, pass `[prompt]`.")
         prompts = list(prompts)
         is_greedy = sampling.get("temperature") == 0 and sampling.keys() <= SamplingConfig.model_fields.keys()
-        config = _table(SamplingConfig if is_greedy else TrainSamplingConfig, **sampling)
+        config = validated(SamplingConfig if is_greedy else TrainSamplingConfig, sampling)
         random = np.random.default_rng([self._seed, self._calls + 1] if seed is None else _whole("seed", seed, 0))
         seeds = random.integers(2**63, size=(len(prompts), _whole("n", n, 1))).tolist()
         if self._ranks:
@@ -322,13 +318,6 @@ def _new_folder(output_dir: str | os.PathLike[str] | None, is_shared: bool) -> P
     folder = Path(output_dir or "outputs", name).expanduser().absolute()  # the default of `inference` too
     folder.mkdir(parents=True)
     return folder
-
-
-def _table(kind: type[Table], /, **keys: Any) -> Table:
-    try:
-        return kind.model_validate(keys)
-    except ValidationError as error:
-        raise UserError(explain(error, kind, [])) from None
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -10,6 +11,17 @@ from prime_rl.configs.layers import Layer, located
 from prime_rl.configs.secrets import quoted, scrub
 from prime_rl.configs.translation import their_keys_in
 from prime_rl.configs.tree import Key, is_table, tables, type_at
+from prime_rl.errors import UserError
+
+Table = TypeVar("Table", bound=BaseModel)
+
+
+def validated(kind: type[Table], keys: object, name: str = "") -> Table:
+    """A table from a script's keywords, or from the value of its keyword `name`. A mistake raises UserError."""
+    try:
+        return kind.model_validate(keys)
+    except ValidationError as error:
+        raise UserError(f"{f'In `{name}`: ' if name else ''}{explain(error, kind, [])}") from None
 
 
 def explain(error: ValidationError, model: type[BaseModel], layers: Sequence[Layer]) -> str:

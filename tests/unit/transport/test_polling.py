@@ -1,3 +1,4 @@
+import asyncio
 import os
 from pathlib import Path
 
@@ -6,10 +7,12 @@ import torch
 
 from prime_rl.files.polling import exists_now
 from prime_rl.launcher.children import Process, Remote
+from prime_rl.orchestrator.loop import published_weights
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report, write_report
 from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.stopping import StopRequest
+from tests.trainer_cases import make_run
 
 
 @pytest.fixture(autouse=True)
@@ -54,4 +57,5 @@ def test_the_processes_of_a_run_see_each_others_files_at_once(tmp_path):
     folder.broadcast(1).mkdir(parents=True)
     for path in (folder.stop_request, folder.joined("trainer"), folder.done("trainer")):
         path.touch()
-    assert seen() == [True] * 4 and exists_now(folder.broadcast(1))
+    asyncio.run(published_weights(make_run(tmp_path, "model", wait_timeout_s=0), 1))
+    assert seen() == [True] * 4

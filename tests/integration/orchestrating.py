@@ -41,12 +41,12 @@ def settings(*sources, sampling=SAMPLING, **config):
     return OrchestratorConfig(**{"batch_size": 8, "group_size": 4, "train": train, **config})
 
 
-def play(server, folder, config, **fields):
+def play(server, folder, config, keep_all_groups=False, **fields):
     """One step with no trainer, unless `fields` of Run say otherwise. Returns the run folder."""
     defaults = {"max_steps": 1, "seq_len": 128, "servers": [server.url], "solo": True, "wait_timeout_s": 120}
     run = Run(RunFolder(folder), ModelConfig(name=server.model), id=folder.name, **defaults | fields)
     with mock.patch.dict(os.environ, {TOKEN_VARIABLE: server.token}):
-        orchestrate(config.with_eval_limit(), run)
+        orchestrate(config.with_eval_limit(), run, keep_all_groups)
     return run.folder
 
 

@@ -36,21 +36,21 @@ def by_prompt(folder):
 
 
 @pytest.mark.parametrize(
-    ("faults", "expected", "workers"),
+    ("faults", "expected", "workers", "limit_s"),
     [
-        (["raise", "nan", "half a character", "await@", "thread@", "async retry@"], {"error": 6, "timeout": 6}, 1),
-        (["regex@", "power", "retry@", "block@"], {"timeout": 8}, 2),
-        (["native@", "regex in a thread", "exit@"], {"timeout": 4, "error": 2}, 1),
+        (["raise", "nan", "half a character", "await@", "thread@", "async retry@"], {"error": 6, "timeout": 6}, 1, 1),
+        (["regex@", "power", "retry@", "block@"], {"timeout": 8}, 2, 2),
+        (["native@", "regex in a thread", "exit@"], {"timeout": 4, "error": 2}, 1, 2),
     ],
     ids=["awaiting", "blocking", "deaf to signals"],
 )
 def test_a_bad_reward_drops_only_its_own_rollouts_and_its_processes_end(
-    tiny_server, tmp_path, monkeypatch, faults, expected, workers
+    tiny_server, tmp_path, monkeypatch, faults, expected, workers, limit_s
 ):
     (pids := tmp_path / "pids").mkdir()
     monkeypatch.setenv("PROBE_PIDS", str(pids))
     size, before = {"batch_size": 2 * (len(faults) + 3), "group_size": 2}, psutil.Process().children(recursive=True)
-    limits = {"env_timeout_s": 2, "max_failed_fraction": 0.7, "concurrency": {"env_workers": workers}}
+    limits = {"env_timeout_s": limit_s, "max_failed_fraction": 0.7, "concurrency": {"env_workers": workers}}
     config = settings(probe(*faults, *"abc"), **size, **limits)
     folder = play(tiny_server, tmp_path / "faulty", config)
     assert drops(folder) == expected
@@ -100,11 +100,6 @@ def test_a_reward_of_none_is_dropped_and_is_not_in_the_baseline(tiny_server, tmp
     assert parts == pytest.approx([14 / 3, 1])
     assert sorted(rollout.reward for rollout in rollouts(folder)) == [2, 6, 6]
     assert [rollout.reward - rollout.advantage for rollout in rollouts(folder)] == pytest.approx([14 / 3] * 3)
-
-
-def test_too_many_failed_rollouts_stop_the_run_with_their_cause(tiny_server, tmp_path):
-    with pytest.raises(UserError, match=r"max_failed_fraction.*the reward broke"):
-        play(tiny_server, tmp_path, settings(probe("raise")))
 
 
 def test_the_failed_share_is_of_all_the_rounds_of_a_step(tiny_server, tmp_path):

@@ -58,6 +58,6 @@ def test_a_row_is_sent_as_sft_reads_it_and_rewards_see_that_its_prompt_opened_th
 )
 def test_a_request_that_cannot_become_a_prompt_is_named(sends, complaint, tiny_server, tmp_path):
     source = {"env": {"taskset": {"id": HARNESS, "sends": sends, "notes": tmp_path / "notes"}}}
-    config = settings(source, batch_size=2, group_size=2, renderer={"tool_parser": "qwen3"})
+    config = settings(source, batch_size=2, group_size=2, max_top_ups=0, renderer={"tool_parser": "qwen3"})
     with pytest.raises(UserError, match=complaint):
         play(tiny_server, tmp_path / "run", config)

@@ -47,7 +47,10 @@ def test_every_rollout_has_a_transcript_that_agrees_with_the_batch(tiny_server, 
 
 @pytest.mark.parametrize(
     ("prompt", "cause", "shown"),
-    [("flat", "nothing to learn", "letters 0.1"), ("raise", "Too many", "DROPPED as error")],
+    [
+        ("flat", "nothing to learn", "letters 0.1"),
+        ("raise", "Too many.*max_failed_fraction.*the reward broke", "DROPPED as error"),
+    ],
 )
 def test_a_run_that_stops_leaves_its_transcripts_and_shows_a_few(tiny_server, tmp_path, prompt, cause, shown):
     with pytest.raises(UserError, match=cause) as stop:

@@ -252,7 +252,7 @@ def test_a_huge_exception_is_cut(tiny_server, tmp_path, caplog, kind):
     code = """
 def fail(prompt):
     if prompt == "a":
-        raise ValueError("It began" + "x" * 20_000_000 + "and ended")
+        raise ValueError("It began" + "x" * 2_000_000 + "and ended")
 
 
 def reward(prompts):
@@ -275,7 +275,7 @@ Task.huge = vf.reward(huge)
 
 
 def test_a_file_that_a_worker_cannot_load_stops_the_run(tiny_server, tmp_path, nothing_left):
-    file = saved(tmp_path / "rewards.py", "\nraise ValueError('x' * 20_000_000)")
+    file = saved(tmp_path / "rewards.py", "\nraise ValueError('x' * 2_000_000)")
     with pytest.raises(UserError, match=r"rewards\.py, line 2: Can't load the reward") as raised:
         play(tiny_server, tmp_path / "run", settings(table(tmp_path, f"{file}:reward")))
     assert len(str(raised.value)) < MAX_ERROR_CHARS + 500

@@ -80,8 +80,8 @@ QWEN_TOKENS = "<|im_end|> <|im_start|> <|endoftext|> <tool_call> </tool_call> <t
 # Each template, and its special tokens. The first of them is the tokenizer's `eos_token`.
 FAMILIES = {
     "plain": (PLAIN, f"{QWEN_TOKENS} <think> </think>"),
-    "llama": (LLAMA, "<|eot|> <|eom|> <|begin|> <|head|> <|/head|>"),
-    "gpt-oss": (GPT_OSS, "<|return|> <|call|> <|end|> <|start|> <|message|> <|channel|>"),
+    "llama": (LLAMA, "<|eot|> <|eom|> <|begin|> <|head|> <|/head|> <tool_call>"),
+    "gpt-oss": (GPT_OSS, "<|return|> <|call|> <|end|> <|start|> <|message|> <|channel|> <tool_call>"),
     "r1": (R1, "<|eos|> <|begin|> <|User|> <|Assistant|> <|Output|> <|Call|>"),
     "qwen": (QWEN, f"{QWEN_TOKENS} <think> </think>"),
 }

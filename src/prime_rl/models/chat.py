@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 import renderers
 from jinja2 import TemplateError
 from renderers.base import MODEL_RENDERER_MAP
+from renderers.parsers import get_tool_parser
 
 from prime_rl.configs.renderer import RAW, RendererConfig, renderer_classes
 from prime_rl.configs.shared import ModelConfig
@@ -121,6 +122,11 @@ class Chat:
         result = {"role": "tool", "content": "1", "name": "f", "tool_call_id": call["id"]}
         with self.blaming("The environment has tools"):
             self.proof.require([QUESTION, CALL | {"tool_calls": [call]}, result], [tool])
+        if self._parser_lacks_tags:
+            raise UserError(
+                f"The environment has tools, and the `tool_parser` {self._config.options['tool_parser']!r} would never "
+                f"find a call, since this model has no tokens for its tags. Choose another, or set {KEY}."
+            )
 
     def render(self, messages: Messages, tools: Tools = None) -> list[int]:
         """The prompt for the assistant's next turn."""
@@ -189,6 +195,12 @@ class Chat:
 
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _parser_lacks_tags(self) -> bool:
+        """A `tool_parser` finds its tags by their token ids, and without them takes every call for plain text."""
+        parser, added = self._config.options.get("tool_parser"), list(self._added)
+        return bool(parser) and get_tool_parser(parser, self.tokenizer).extract(added) == (added, [])
 
     def _configure(self, variables: dict[str, Any]) -> None:
         """Set up all that depends on the template's variables. What takes a rendering is found when needed."""

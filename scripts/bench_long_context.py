@@ -30,8 +30,8 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.trainer.attention import PackAttention, flex, tiles
-from prime_rl.trainer.attention.sight import Sight
+from prime_rl.trainer.attention import TreeAttention, flex, tiles
+from prime_rl.trainer.attention.sight import Visibility
 from prime_rl.trainer.conversations import Turns
 from prime_rl.trainer.examples import Example
 from prime_rl.trainer.packing import pack_sequences
@@ -101,8 +101,8 @@ def bench_sft(options: Namespace) -> None:
 
 
 def bench_attention(options: Namespace) -> None:
-    (pack,) = pack_sequences([each.token_ids for each in make_group(8000, 16, 512)], 10**6)
-    needed, attend = int((pack.positions + 1).sum()), partial(PackAttention(pack), scale=128**-0.5)
+    (micro_batch,) = pack_sequences([each.token_ids for each in make_group(8000, 16, 512)], 10**6)
+    needed, attend = int((micro_batch.positions + 1).sum()), partial(TreeAttention(micro_batch), scale=128**-0.5)
     causal = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     dtype = getattr(torch, benchlib.fastest_dtype(options.device))
 
@@ -114,7 +114,7 @@ def bench_attention(options: Namespace) -> None:
         output = function(*inputs)
         torch.autograd.grad(output, inputs, output.detach())
 
-    packed, plain = states(len(pack.token_ids)), states(round((2 * needed) ** 0.5))
+    packed, plain = states(len(micro_batch.token_ids)), states(round((2 * needed) ** 0.5))
     arms = {"the pack": partial(run, attend, packed), "causal, as many pairs": partial(run, causal, plain)}
     ratio = compare("Attention for a prompt of 8,000 tokens with 16 answers of 512", arms, options)
 
@@ -125,9 +125,9 @@ def bench_attention(options: Namespace) -> None:
         least = sum(each.nbytes for each in (*packed, attend(*packed)))
     saved = sum(storage.nbytes() for storage in kept.values())
     print(f"Saved for the backward pass in 28 layers, in {dtype}: {28 * saved / 2**30:.2f} GiB")
-    mask = flex.block_mask(Sight.of(pack), torch.device(options.device))
+    mask = flex.block_mask(Visibility.of(micro_batch), torch.device(options.device))
     in_blocks = int((mask.kv_num_blocks + mask.full_kv_num_blocks).sum()) * flex.BLOCK_NODES**2
-    in_tiles = sum(tile.pairs for tile in tiles.cut_into_tiles(Sight.of(pack)))
+    in_tiles = sum(tile.pairs for tile in tiles.cut_into_tiles(Visibility.of(micro_batch)))
     benchlib.verdict("Pairs in the CPU's tiles against those needed", in_tiles / needed, at_most=1.2)
     benchlib.verdict("Pairs in the GPU's blocks against those needed", in_blocks / needed, at_most=1.2)
     benchlib.verdict("Time against causal attention", ratio, at_most=1.2)
@@ -137,7 +137,7 @@ def bench_attention(options: Namespace) -> None:
 def bench_window(options: Namespace) -> None:
     group = make_group(2000, 8, 256)
     alone, packed = (make_trainer(options, layers=2, window=512) for _ in range(2))
-    alone.policy.pack_tokens = 0
+    alone.policy.micro_batch_tokens = 0
     alone.policy.model.set_attn_implementation("sdpa")
     trainers = {"one sequence a pass": alone, "packed": packed}
     arms = {name: partial(trainer.forward_backward, group) for name, trainer in trainers.items()}

@@ -22,7 +22,7 @@ FULL, LORA = "Full fine-tuning", "LoRA"
 
 
 def held_bytes(optimizer: Optimizer) -> int:
-    weights = [*optimizer.policy.parameters(), *optimizer.policy.masters.values()]
+    weights = [*optimizer.policy.parameters(), *optimizer.policy.master_weights.values()]
     state = [value for values in optimizer.rules["adamw"].state.values() for value in values.values()]
     tensors = [*weights, *state, *(weight.grad for weight in weights if weight.grad is not None)]
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())

@@ -39,7 +39,10 @@ def step(trainer: Trainer, rollouts: list[Rollout]) -> None:
 def computed_tokens(trainer: Trainer, sequences: Sequence[Any]) -> int:
     """Those that go through the model, where a shared prefix counts once."""
     policy, inputs = trainer.policy, [each.token_ids[:-1] for each in sequences]
-    return sum(len(pack.token_ids) for pack in pack_sequences(inputs, policy.pack_tokens, None, policy.pack_stretch))
+    return sum(
+        len(micro_batch.token_ids)
+        for micro_batch in pack_sequences(inputs, policy.micro_batch_tokens, None, policy.micro_batch_stretch)
+    )
 
 
 def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:

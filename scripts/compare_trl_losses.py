@@ -128,7 +128,7 @@ def main(folder: Path) -> bool:
             loss = trainer.forward_backward(batch)["loss/mean"]
             their_loss, gradients = trl_step(folder, batch, theirs)
             error = max(
-                (trainer.policy.masters[key].grad - each).norm() / each.norm() for key, each in gradients.items()
+                (trainer.policy.master_weights[key].grad - each).norm() / each.norm() for key, each in gradients.items()
             )
             # TRL writes this one as a ratio of 1 with the logprob's gradient, so only the gradients can be equal.
             same_value = name == "reinforce" or abs(loss - their_loss) < TOLERANCE

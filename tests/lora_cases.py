@@ -14,7 +14,7 @@ def lora_trainer(folder, config, dtype="float32", lora=LORA, **more):
     trainer = make_trainer(folder, config, dtype, lora=lora, **more)
     policy = trainer.policy
     torch.manual_seed(0)
-    for name, master in policy.masters.items():
+    for name, master in policy.master_weights.items():
         if "lora_B" in name:
             whole = 0.03 * torch.randn(master.shape)
             own = whole.chunk(policy.ranks.world_size)[policy.ranks.rank]
@@ -27,10 +27,10 @@ def lora_policy(*arguments, **options):
     return lora_trainer(*arguments, **options).policy
 
 
-def merged_model(folder, masters, lora=LORA):
+def merged_model(folder, master_weights, lora=LORA):
     """The plain model with `W + alpha / rank * B @ A` for weights, and the leaves A and B by their names."""
     model = plain_model(folder).requires_grad_(False)
-    leaves = {name: master.detach().cpu().clone().requires_grad_() for name, master in masters.items()}
+    leaves = {name: master.detach().cpu().clone().requires_grad_() for name, master in master_weights.items()}
     for name in {name.partition(".lora_")[0] for name in leaves}:
         layer = model.get_submodule(name)
         update = (

@@ -21,16 +21,16 @@ def make_optimizer(folder, optim, lora=None):
     return Trainer(folder, dtype="float32", device="cpu", lora=lora, optim=optim).optimizer
 
 
-def gradients(masters, step):
+def gradients(master_weights, step):
     generator = torch.Generator().manual_seed(step)
-    return {name: torch.randn(master.shape, generator=generator) for name, master in masters.items()}
+    return {name: torch.randn(master.shape, generator=generator) for name, master in master_weights.items()}
 
 
 def take_step(optimizer, step):
     from torch.distributed.tensor import distribute_tensor
 
-    for name, whole in gradients(optimizer.policy.masters, step).items():
-        master = optimizer.policy.masters[name]
+    for name, whole in gradients(optimizer.policy.master_weights, step).items():
+        master = optimizer.policy.master_weights[name]
         master.grad = distribute_tensor(whole, master.device_mesh, master.placements) if is_sharded(master) else whole
     optimizer.step(loss=0.0)
 
@@ -43,4 +43,4 @@ def stepped_optimizer(*arguments):
 
 
 def tensors_of(optimizer):
-    return {name: (master, optimizer.state_of(master)) for name, master in optimizer.policy.masters.items()}
+    return {name: (master, optimizer.state_of(master)) for name, master in optimizer.policy.master_weights.items()}

@@ -37,7 +37,7 @@ def make_trainer(folder, config, dtype="float32", device="cpu", seq_len=SEQ_LEN,
 
 
 def gradients(trainer):
-    return {name: master.grad.cpu().clone() for name, master in trainer.policy.masters.items()}
+    return {name: master.grad.cpu().clone() for name, master in trainer.policy.master_weights.items()}
 
 
 def random_sequences(rng, count):

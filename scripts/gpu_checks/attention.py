@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpu_checks.common import Bench, Result, relative_gap
-from prime_rl.trainer.attention import PackAttention
+from prime_rl.trainer.attention import TreeAttention
 from prime_rl.trainer.packing import pack_sequences
 
 ERROR, MOST_KEPT = 0.02, 1.2
@@ -27,11 +27,11 @@ def check_attention(bench: Bench, windowed: bool) -> Result:
     sizes, long, kept = bench.sizes, bench.sizes.long, {}
     window, heads = sizes.window if windowed else None, sizes.width // sizes.head_dim
     sequences = [np.repeat([0, 1 + at], [long.prompt_tokens, long.answer_tokens]) for at in range(long.answers)]
-    (pack,) = pack_sequences(sequences, sum(map(len, sequences)))
-    attend = partial(PackAttention(pack), scale=sizes.head_dim**-0.5, window=window)
+    (micro_batch,) = pack_sequences(sequences, sum(map(len, sequences)))
+    attend = partial(TreeAttention(micro_batch), scale=sizes.head_dim**-0.5, window=window)
 
     def random(count: int) -> Tensor:
-        return torch.randn(1, len(pack.token_ids), count, sizes.head_dim, device=bench.device).bfloat16()
+        return torch.randn(1, len(micro_batch.token_ids), count, sizes.head_dim, device=bench.device).bfloat16()
 
     states, upstream = (
         [random(n).transpose(1, 2).requires_grad_() for n in (2 * heads, heads, heads)],
@@ -43,7 +43,7 @@ def check_attention(bench: Bench, windowed: bool) -> Result:
         return output, *torch.autograd.grad(output, states, upstream)
 
     wide, expected = [each.detach().float().requires_grad_() for each in states], torch.zeros_like(upstream).float()
-    for at, path in enumerate(pack.paths):
+    for at, path in enumerate(micro_batch.paths):
         own = slice(long.prompt_tokens if at else 0, None)  # the prompt's outputs count once
         output = plain_attention(*(each[:, :, path] for each in wide), window)[own]
         output.backward(upstream[0, path[own]].float())

@@ -133,17 +133,17 @@ class Trainee:
 
     def gradient_gaps(self) -> dict[str, float]:
         self.backward()
-        device, masters, lora = self.policy.ranks.device, self.policy.masters, self.lora
+        device, master_weights, lora = self.policy.ranks.device, self.policy.master_weights, self.lora
         reference = self.reference and load_plain(self.reference, device)
         expected = plain_gradients(load_plain(self.folder, device), reference, self.batch)
         if lora:  # B starts at zero, so A has no gradient, and B's follows from that of the layer's whole weight
             expected = {
                 name.replace("lora_A", "lora_B"): lora.alpha / lora.rank * expected[base] @ first.T
-                for name, first in masters.items()
+                for name, first in master_weights.items()
                 if (base := name.replace("lora_A.default.", "")) != name
             }
         whole = (lambda grad: grad.full_tensor()) if self.policy.ranks.world_size > 1 else (lambda grad: grad)
-        return {name: relative_gap(whole(masters[name].grad), gradient) for name, gradient in expected.items()}
+        return {name: relative_gap(whole(master_weights[name].grad), gradient) for name, gradient in expected.items()}
 
 
 def check_step(step: Step, bench: Bench) -> Result:
@@ -162,28 +162,30 @@ def update_and_files(bench: Bench) -> Result:
     """AdamW, and then a broadcast, its checksums and a checkpoint. Those three are what is timed."""
     step = Step({"optim": {"lr": 1e-3, "max_norm": 1e9, "weight_decay": 0}})
     trainee = Trainee(bench, step, bench.sizes.short, CHECKED_LAYERS)
-    trainer, masters = trainee.trainer, trainee.policy.masters
+    trainer, master_weights = trainee.trainer, trainee.policy.master_weights
     trainee.backward()
-    expected = {name: master - 1e-3 * master.grad / (master.grad.abs() + 1e-8) for name, master in masters.items()}
+    expected = {
+        name: master - 1e-3 * master.grad / (master.grad.abs() + 1e-8) for name, master in master_weights.items()
+    }
     trainer.optim_step()
-    errors = {"AdamW": (max(largest_gap(masters[name], expected[name]) for name in masters), 1e-6)}
-    trained, saved = {name: master.clone() for name, master in masters.items()}, []
+    errors = {"AdamW": (max(largest_gap(master_weights[name], expected[name]) for name in master_weights), 1e-6)}
+    trained, saved = {name: master.clone() for name, master in master_weights.items()}, []
 
     def save() -> object:
         saved.append(step := len(saved) + 1)
         trainer.save_weights(bench.folder / f"broadcast-{step}")
         trainer.save_state(bench.folder / f"state-{step}")
-        return weight_checksums(masters.items())
+        return weight_checksums(master_weights.items())
 
-    same_checksums = save() == weight_checksums((name, master.cpu()) for name, master in masters.items())
+    same_checksums = save() == weight_checksums((name, master.cpu()) for name, master in master_weights.items())
     errors["checksums that differ from the CPU's"] = int(not same_checksums), 0
     served = load_plain(bench.folder / "broadcast-1", trainee.policy.ranks.device).named_parameters()
     errors["broadcast"] = max(largest_gap(weight, trained[name].bfloat16()) for name, weight in served), 0
     trainee.step()
     trainer.load_state(bench.folder / "state-1")
-    errors["checkpoint"] = max(largest_gap(masters[name], trained[name]) for name in masters), 0
+    errors["checkpoint"] = max(largest_gap(master_weights[name], trained[name]) for name in master_weights), 0
     once = replace(bench, sizes=replace(bench.sizes, rounds=1))
-    return Result(errors, *once.measure(save), f"{sum(map(torch.numel, masters.values())):,} parameters")
+    return Result(errors, *once.measure(save), f"{sum(map(torch.numel, master_weights.values())):,} parameters")
 
 
 def two_ranks(bench: Bench) -> Result:

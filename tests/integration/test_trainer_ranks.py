@@ -148,8 +148,8 @@ def test_both_ranks_have_some_of_those_episodes_and_small_packs_split_one(case, 
     splits = []
     for share in (read_shard(folder / f"{name}.batch", rank, 2) for rank in (0, 1)):
         inputs = [rollout.token_ids[:-1] for rollout in share.rollouts]
-        packs = pack_sequences(inputs, tokens, stretch=TrainerConfig().micro_batch_stretch)
-        parts = [episode for pack in packs for episode in set(share.episodes()[pack.members])]
+        micro_batches = pack_sequences(inputs, tokens, stretch=TrainerConfig().micro_batch_stretch)
+        parts = [episode for micro_batch in micro_batches for episode in set(share.episodes()[micro_batch.members])]
         assert parts
         splits.append(len(parts) > len(set(parts)))
     assert any(splits) == (tokens == 24)
@@ -214,15 +214,18 @@ def test_a_checkpoint_of_two_ranks_is_exported_whole(folder, tiny_model, tmp_pat
 def test_a_sharded_adapter_gets_the_gradient_of_the_merged_model(case, folder):
     name, batch, dtype, loss = LORA_CASES[case]
     config, batch = TrainerConfig(loss=loss), read_batch(folder / f"{batch}.batch")
-    model, leaves = merged_model(folder / name, lora_policy(folder / name, config, dtype).masters)
+    model, leaves = merged_model(folder / name, lora_policy(folder / name, config, dtype).master_weights)
     plain_objective(model, batch, config.loss, {}, str(folder / name))[0].backward()
     tolerance = 1e-4 if dtype == "float32" else 0.03
     assert_same_gradients(load_file(folder / f"{case}.0.safetensors"), leaves, tolerance, dtype)
 
 
 def test_a_sharded_adapter_follows_the_servers_routes(folder):
-    batch, masters = read_batch(folder / "routed.batch"), lora_policy(folder / "experts", LORA_ROUTING).masters
-    model, leaves = merged_model(folder / "experts", masters)
+    batch, master_weights = (
+        read_batch(folder / "routed.batch"),
+        lora_policy(folder / "experts", LORA_ROUTING).master_weights,
+    )
+    model, leaves = merged_model(folder / "experts", master_weights)
     plain_loss(Following(folder / "experts", batch, model), batch, LORA_ROUTING.loss).backward()
     assert_same_gradients(load_file(folder / "lora with routes.0.safetensors"), leaves)
 

@@ -23,7 +23,7 @@ from prime_rl.trainer.checkpoint import save_checkpoint
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
 from prime_rl.trainer.rl import train
-from prime_rl.trainer.shards import Shards
+from prime_rl.trainer.shards import ShardedModel
 from prime_rl.trainer.shared_files import tensor_file_checksums
 from prime_rl.trainer.trainer import Trainer
 from tests.distillation_cases import SERVER, opd, use_frozen
@@ -117,7 +117,7 @@ def own_loop(model, folder):
 
 
 def save_gradients(trainer, path):
-    save_file({name: master.grad.full_tensor() for name, master in trainer.policy.masters.items()}, path)
+    save_file({name: master.grad.full_tensor() for name, master in trainer.policy.master_weights.items()}, path)
 
 
 def lora_cases(model, folder, ranks):
@@ -147,7 +147,7 @@ def optimizer_cases(folder):
 def file_cases(model, folder, ranks):
     for name, splits in CONVERTED.items():
         source = ModelConfig(name=str(folder / name), dtype="float32")
-        layer = Shards(source, ranks, frozen=True).model.model.layers[0]
+        layer = ShardedModel(source, ranks, frozen=True).model.model.layers[0]
         assert all(weight.untyped_storage().nbytes() == 4 for weight in layer.parameters()) == splits
         broadcast(policy := Policy(source, CONFIG, SEQ_LEN, ranks), folder / f"{name}.broadcast")
 
@@ -177,7 +177,7 @@ def main(model, folder):
     ranks, results = join_ranks(), {}
     for case, (name, batch, dtype, recompute) in GRADIENT_CASES.items():
         trainer = make_trainer(folder / name, CONFIG, dtype, activation_checkpointing=recompute)
-        assert all(2 * master.to_local().numel() == master.numel() for master in trainer.policy.masters.values())
+        assert all(2 * master.to_local().numel() == master.numel() for master in trainer.policy.master_weights.values())
         results[case] = trainer.forward_backward(read_batch(folder / f"{batch}.batch"))
         save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
 
@@ -185,11 +185,11 @@ def main(model, folder):
     for batch in ("replay", "episodes"):  # first, to show that the trainer is as good as before
         with pytest.raises(UserError, match="rank 1 failed" if ranks.first else r"two_ranks\.py, line \d+"):
             trainer.forward_backward(read_batch(folder / f"{batch}.batch"), loss=fails_on_the_second_rank)
-    for case, (loss, batch, trainer.policy.pack_tokens) in LOSS_RUNS.items():
+    for case, (loss, batch, trainer.policy.micro_batch_tokens) in LOSS_RUNS.items():
         results[case] = trainer.forward_backward(read_batch(folder / f"{batch}.batch"), loss=loss)
         save_gradients(trainer, folder / f"{case}.{ranks.rank}.safetensors")
         trainer.zero_grad()
-    trainer.policy.pack_tokens = 24
+    trainer.policy.micro_batch_tokens = 24
     for case, (loss, algos) in distillation_runs(folder).items():
         use_frozen(trainer, folder / "untied", algos).zero_grad()
         results[case] = trainer.forward_backward(read_batch(folder / "scored.batch"), loss=loss)

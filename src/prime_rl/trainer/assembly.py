@@ -15,14 +15,14 @@ from prime_rl.trainer.loading import decoder_layers, saved_buffers
 from prime_rl.trainer.ranks import ALONE, Ranks, is_sharded
 from prime_rl.transport.weights import TensorChecksum
 
-Part = dict[str, Tensor]
+Tensors = dict[str, Tensor]
 
 
 class Assembly:
     """`weights` in `dtype`, and the buffers that are saved with them.
 
     The files may fuse or split a layer's tensors, so the unit is a part: one decoder layer, or all that is in none.
-    Each rank has its own parts to put together. Apart from `outline`, all ranks must call each method together.
+    Each rank has its own parts to put together. Apart from `metadata`, all ranks must call each method together.
     """
 
     def __init__(
@@ -31,11 +31,11 @@ class Assembly:
         self.ranks, self.model, self.dtype, self._weights = ranks, model, dtype, weights.keys()
         layers = set(decoder_layers(model))
         prefixes = [f"{name}." for name, module in model.named_modules() if module in layers]
-        parts = defaultdict[str, Part](dict)
+        parts = defaultdict[str, Tensors](dict)
         for name, tensor in (saved_buffers(model) | dict(weights)).items():
             parts[next(filter(name.startswith, prefixes), "")][name] = tensor.detach()
         self.parts = sorted(parts.values(), key=_size, reverse=True)
-        self._dealt: list[list[Part]] = [[] for _ in range(ranks.world_size)]
+        self._dealt: list[list[Tensors]] = [[] for _ in range(ranks.world_size)]
         sizes = [0] * ranks.world_size
         for part in self.parts:
             rank = sizes.index(min(sizes))
@@ -43,27 +43,27 @@ class Assembly:
             sizes[rank] += _size(part)
         self.own_parts = self._dealt[ranks.rank]
 
-    def outline(self, parts: Sequence[Part]) -> Part:
+    def metadata(self, parts: Sequence[Tensors]) -> Tensors:
         """What these parts will come to, as tensors with no values."""
-        outline: Part = {}
+        metadata: Tensors = {}
         for part in parts:
             empty = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in part.items()}
-            outline |= self._stored(empty)
-        return outline
+            metadata |= self._stored(empty)
+        return metadata
 
-    def own(self) -> Iterator[Part]:
+    def own(self) -> Iterator[Tensors]:
         """This rank's parts, one at a time, and then empty ones until all ranks are done."""
         for turn in zip_longest(*self._dealt):
             yield self._assemble([part or {} for part in turn])
 
-    def on_first_rank(self, number: int) -> Part:
+    def on_first_rank(self, number: int) -> Tensors:
         return self._assemble([self.parts[number], *[{}] * (self.ranks.world_size - 1)])
 
     def checksums(self) -> dict[str, TensorChecksum]:
         """Those that a broadcast of this model would carry."""
         return joined_checksums([each for part in map(checksums_of, self.own()) for each in part], self.ranks)
 
-    def _assemble(self, parts: Sequence[Part]) -> Part:
+    def _assemble(self, parts: Sequence[Tensors]) -> Tensors:
         """Each rank gets the part that is at its own place in the list."""
         own = dict(parts[self.ranks.rank])
         for turn in zip_longest(*([name for name, each in part.items() if is_sharded(each)] for part in parts)):
@@ -82,12 +82,12 @@ class Assembly:
         distributed.all_to_all_single(whole.view(-1), torch.cat(sent), sizes, list(map(len, sent)))
         return whole
 
-    def _stored(self, part: Part) -> Part:
+    def _stored(self, part: Tensors) -> Tensors:
         typed = {name: each.to(self.dtype) if name in self._weights else each for name, each in part.items()}
         return revert_weight_conversion(self.model, typed)
 
 
-def checksums_of(part: Part) -> list[tuple[str, str, int]]:
+def checksums_of(part: Tensors) -> list[tuple[str, str, int]]:
     return [(name, str(tensor.dtype), checksum(tensor)) for name, tensor in part.items()]
 
 
@@ -95,5 +95,5 @@ def joined_checksums(own: list[tuple[str, str, int]], ranks: Ranks) -> dict[str,
     return {name: TensorChecksum(dtype, value) for rows in ranks.gather(own) for name, dtype, value in rows}
 
 
-def _size(part: Part) -> int:
+def _size(part: Tensors) -> int:
     return sum(tensor.numel() for tensor in part.values())

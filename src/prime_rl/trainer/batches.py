@@ -1,7 +1,8 @@
 """From what a script gives the Trainer to the rollouts of a batch."""
 
 import math
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,8 +25,8 @@ class Items:
 
     @classmethod
     def read(cls, given: Sequence[Any], turns_of: Callable[[list[Message]], list[Example]]) -> "Items":
-        if isinstance(given, str) or not (given := list(given)):
-            raise UserError(f"The trainer needs a list of rollouts or of conversations, and got {given!r}.")
+        if isinstance(given, str) or not isinstance(given, Iterable) or not (given := list(given)):
+            raise UserError(f"The trainer needs a list of rollouts or of conversations, and got {reprlib.repr(given)}.")
         rollouts, kinds = [], set()
         for index, item in enumerate(given):
             if is_conversation := isinstance(item, list) and all(isinstance(message, dict) for message in item):

@@ -62,7 +62,7 @@ def _stream(assembly: Assembly, destination: Path, send: Send | None) -> None:
     failure = None
     if ranks.first and send:
         try:
-            send(destination, TensorStream(assembly.outline(assembly.parts), checksums, tensors))
+            send(destination, TensorStream(assembly.metadata(assembly.parts), checksums, tensors))
         except UserError as error:
             failure = error
     while (number := ranks.max(-1)) >= 0:

@@ -102,7 +102,7 @@ def _state(optimizer: Optimizer) -> dict[str, Tensor]:
     """The live tensors, so that loading fills them in place. The learning rate follows from the step."""
     state = {"random_state": torch.get_rng_state(), "skipped_steps": torch.tensor(optimizer.skipped_steps)}
     state[SCHEDULE_START] = torch.tensor(optimizer.schedule_start)
-    for name, master in optimizer.policy.masters.items():
+    for name, master in optimizer.policy.master_weights.items():
         state[WEIGHTS + name] = master.detach()
         state |= {f"{MOMENTS}{name}.{key}": value for key, value in optimizer.state_of(master).items()}
     return state

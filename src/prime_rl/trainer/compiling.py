@@ -15,7 +15,7 @@ from prime_rl.trainer.loading import decoder_layers
 
 
 def compile_layers(model: PreTrainedModel, device: torch.device) -> None:
-    """For any number of tokens. Attention over a pack keeps itself outside."""
+    """For any number of tokens. Attention over a micro-batch keeps itself outside."""
     if not (layers := decoder_layers(model)):
         raise UserError(f"{type(model).__name__} does not support `compile`.")
     variable, usual = ("CXX", ["g++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])

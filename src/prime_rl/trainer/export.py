@@ -33,11 +33,11 @@ TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def save_model(policy: Policy, tokenizer: Tokenizer | None, destination: Path) -> None:
-    """Write the float32 masters: an adapter alone, or a model with the original's tokenizer and generation settings."""
+    """Write the master weights: an adapter alone, or a model with the original's tokenizer and generation settings."""
     ranks = policy.ranks
     with publishing_together(destination, ranks, durable=True) as scratch:
         if policy.lora:
-            tensors = gather_adapter(policy, policy.masters, torch.float32, torch.device("cpu"))
+            tensors = gather_adapter(policy, policy.master_weights, torch.float32, torch.device("cpu"))
             with writing_together(destination, ranks):
                 if ranks.first:
                     write_adapter(policy.lora.info, tensors, scratch)
@@ -46,7 +46,7 @@ def save_model(policy: Policy, tokenizer: Tokenizer | None, destination: Path) -
         with writing_together(destination, ranks):
             if ranks.first:
                 write_model(policy.model, {}, tokenizer, scratch, torch.float32)  # all but the weights
-        assembly = Assembly(policy.model, policy.masters, torch.float32, ranks)
+        assembly = Assembly(policy.model, policy.master_weights, torch.float32, ranks)
         write_weights_file(assembly, scratch / WEIGHTS_FILE, destination)
         with writing_together(destination, ranks):
             flush(scratch / WEIGHTS_FILE)  # each host has its own cache
@@ -77,9 +77,11 @@ def write_adapter(info: AdapterInfo, tensors: dict[str, Tensor], folder: Path) -
     shutil.copymode(folder / ADAPTER_CONFIG_FILE, folder / ADAPTER_FILE)  # safetensors lets only the owner read
 
 
-def peft_names(masters: dict[str, Tensor]) -> dict[str, Tensor]:
+def peft_names(master_weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """From an adapter's names in the model to those in PEFT's file."""
-    return {f"base_model.model.{name.removesuffix('.default.weight')}.weight": each for name, each in masters.items()}
+    return {
+        f"base_model.model.{name.removesuffix('.default.weight')}.weight": each for name, each in master_weights.items()
+    }
 
 
 def write_model(

@@ -11,11 +11,11 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.models.teacher import check_teacher
 from prime_rl.trainer.loading import decoder_layers
 from prime_rl.trainer.norms import fuse_norms
-from prime_rl.trainer.packing import Indices, Pack
-from prime_rl.trainer.policy import Logits, Policy, hidden_at, takes_packs
+from prime_rl.trainer.packing import Indices, MicroBatch
+from prime_rl.trainer.policy import Logits, Policy, can_pack, hidden_at
 from prime_rl.trainer.probe import logit_scale
 from prime_rl.trainer.ranks import Ranks
-from prime_rl.trainer.shards import Shards
+from prime_rl.trainer.shards import ShardedModel
 
 
 class FrozenModel(nn.Module):
@@ -24,20 +24,20 @@ class FrozenModel(nn.Module):
     def __init__(self, source: ModelConfig, vocab_size: int, seq_len: int, ranks: Ranks) -> None:
         super().__init__()
         self.ranks, self.dtype = ranks, getattr(torch, source.dtype)
-        shards = Shards(source, ranks, frozen=True)
-        self.model = shards.model
+        sharded_model = ShardedModel(source, ranks, frozen=True)
+        self.model = sharded_model.model
         self.logit_scale = logit_scale(self.model)
-        self.takes_packs = takes_packs(self.model, seq_len)
+        self.can_pack = can_pack(self.model, seq_len)
         fuse_norms(self.model)
         self._fit_vocabulary(vocab_size)
         self.model.requires_grad_(False)  # a resized head is a new one
         if ranks.world_size > 1:
-            self._shard(shards)
+            self._shard(sharded_model)
         self.model.to(ranks.device)
 
     @torch.no_grad()
-    def forward(self, pack: Pack, nodes: Indices) -> Logits:
-        hidden = hidden_at(self.model, pack, nodes, self.dtype, self.ranks.device)
+    def forward(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
+        hidden = hidden_at(self.model, micro_batch, nodes, self.dtype, self.ranks.device)
         return Logits.of(self.model, hidden, self.logit_scale)
 
     @torch.no_grad()
@@ -50,13 +50,13 @@ class FrozenModel(nn.Module):
                 for table in layer.parameters():
                     table[rows:] = table[:rows].mean(dim=0)
 
-    def _shard(self, shards: Shards) -> None:
+    def _shard(self, sharded_model: ShardedModel) -> None:
         from torch.distributed.fsdp import fully_shard  # a slow import that one rank can do without
 
         mesh, layers = self.ranks.mesh(), decoder_layers(self.model)
         whole = set(self.parameters()) - {parameter for layer in layers for parameter in layer.parameters()}
         for layer in layers:
-            shards.hand_over(layer)
+            sharded_model.hand_over(layer)
             fully_shard(layer, mesh=mesh, reshard_after_forward=True)
         fully_shard(self, mesh=mesh, ignored_params=whole)
 
@@ -65,13 +65,13 @@ class FrozenBase:
     """The starting model of a LoRA run: the policy with its adapter off, and no second copy."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy, self.takes_packs = policy, bool(policy.pack_tokens)
+        self.policy, self.can_pack = policy, bool(policy.micro_batch_tokens)
 
     @torch.no_grad()
-    def __call__(self, pack: Pack, nodes: Indices) -> Logits:
+    def __call__(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
         assert self.policy.lora is not None
         with self.policy.lora.off():
-            return self.policy.logits(pack, nodes)
+            return self.policy.logits(micro_batch, nodes)
 
 
 Frozen = FrozenModel | FrozenBase

@@ -19,7 +19,7 @@ from prime_rl.errors import UserError
 from prime_rl.models.folder import ORIGIN_FILE, model_folder, origin
 from prime_rl.trainer.assembly import Assembly
 from prime_rl.trainer.loading import decoder_layers
-from prime_rl.trainer.shards import Shards
+from prime_rl.trainer.shards import ShardedModel
 from prime_rl.trainer.shared_files import tensor_file_checksums
 
 logger = logging.getLogger(__name__)
@@ -32,11 +32,11 @@ ROUTED = {"experts", "gate", "router", "shared_expert_gate"}  # what transformer
 class LoRA:
     """Adds the adapter to the model. Its A is drawn from torch's CPU generator and its B is zero, both in float32."""
 
-    def __init__(self, shards: Shards, config: LoRAConfig) -> None:
-        model, ranks = shards.model, shards.ranks
+    def __init__(self, sharded_model: ShardedModel, config: LoRAConfig) -> None:
+        model, ranks = sharded_model.model, sharded_model.ranks
         targets, folder = choose_targets(model, config.target_modules), model_folder(model.name_or_path)
         # A server proves with these that it has the same base.
-        self.base_checksums = Assembly(model, shards.weights(), model.dtype, ranks).checksums()
+        self.base_checksums = Assembly(model, sharded_model.weights(), model.dtype, ranks).checksums()
         # The server finds a layer by its name in the model's files, where at most the prefix may be missing.
         for name in targets:
             if not {f"{name}.weight", f"{name.partition('.')[2]}.weight"} & self.base_checksums.keys():

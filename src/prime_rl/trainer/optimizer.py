@@ -47,7 +47,7 @@ class Optimizer:
         step = self.steps + 1
         if lr is None:
             lr = learning_rate(self.config, step - self.schedule_start, self.max_steps - self.schedule_start)
-        norm = clip_grad_norm_(self.policy.masters.values(), self.config.optim.max_norm or math.inf).item()
+        norm = clip_grad_norm_(self.policy.master_weights.values(), self.config.optim.max_norm or math.inf).item()
         if math.isfinite(loss) and math.isfinite(norm):
             for rule in self.rules.values():
                 rule.param_groups[0]["lr"] = lr

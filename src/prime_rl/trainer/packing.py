@@ -20,27 +20,27 @@ Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)
-class Routes:
-    """The experts that the nodes of one pass must take, in the layers that have a router."""
+class ExpertRoutes:
+    """The experts that the nodes of one micro-batch must take, in the layers that have a router."""
 
     experts: Tensor  # [nodes, routers, top-k], each route in rising order
-    overruled: Tensor  # [nodes, routers]. The pass sets it where a router would have chosen other experts
+    overruled: Tensor  # [nodes, routers]. Set where a router would have chosen other experts
 
     @classmethod
-    def of(cls, experts: np.ndarray, device: torch.device) -> "Routes":
+    def of(cls, experts: np.ndarray, device: torch.device) -> "ExpertRoutes":
         overruled = torch.zeros(experts.shape[:2], dtype=torch.bool, device=device)
         return cls(torch.from_numpy(experts).to(device).long(), overruled)
 
 
 @dataclass(frozen=True, eq=False)
-class Pack:
+class MicroBatch:
     """The input of one forward pass: the nodes of a prefix tree, depth first."""
 
     token_ids: Indices
     positions: Indices
     members: list[int]  # the sequences in it, by their place in the batch
     paths: list[Indices]  # for each member, the node of each of its tokens
-    routes: Routes | None = None  # None: the model chooses its own experts
+    routes: ExpertRoutes | None = None  # None: the model chooses its own experts
 
     def nodes(self, members: Sequence[int], chosen: Sequence[NDArray[np.bool_]]) -> Indices:
         """The nodes of these members' tokens that are flagged in `chosen`, which has an entry for each sequence."""
@@ -55,18 +55,18 @@ class Pack:
             rows[path] = values[member][: len(path)]
         return rows
 
-    def only(self, members: Container[int]) -> "Pack":
+    def only(self, members: Container[int]) -> "MicroBatch":
         """The part of the tree that these sequences pass through."""
         paths = {member: path for member, path in zip(self.members, self.paths, strict=True) if member in members}
         if len(paths) in (0, len(self.members)):
             return self if paths else IDLE
         nodes = np.unique(np.concatenate(list(paths.values())))
         renumbered = [nodes.searchsorted(path) for path in paths.values()]
-        return Pack(self.token_ids[nodes], self.positions[nodes], list(paths), renumbered)
+        return MicroBatch(self.token_ids[nodes], self.positions[nodes], list(paths), renumbered)
 
 
-# Ranks take their passes together, so one with nothing left to do runs this.
-IDLE = Pack(np.zeros(1, np.int64), np.zeros(1, np.int64), [], [])
+# Ranks run their micro-batches together, so one with nothing left to do runs this.
+IDLE = MicroBatch(np.zeros(1, np.int64), np.zeros(1, np.int64), [], [])
 
 
 def pack_sequences(
@@ -74,12 +74,12 @@ def pack_sequences(
     max_tokens: int,
     routes: Sequence[np.ndarray] | None = None,
     stretch: float = 0,
-) -> list[Pack]:
-    """The fewest packs that hold the sequences, of about the same size.
+) -> list[MicroBatch]:
+    """The fewest micro-batches that hold the sequences, of about the same size.
 
-    A pack has at most `max_tokens` nodes, unless it holds one sequence that is longer. It may also grow to `stretch`
-    times its longest sequence, but only by sequences of which it already holds at least half. A `max_tokens` of 0 gives
-    each sequence a pack to itself.
+    A micro-batch has at most `max_tokens` nodes, unless it holds one sequence that is longer. It may also grow to
+    `stretch` times its longest sequence, but only by sequences of which it already holds at least half. A `max_tokens`
+    of 0 gives each sequence a micro-batch to itself.
 
     `routes` has a row for each token of each sequence. With it, two tokens are one node only if their rows are equal.
     """
@@ -115,7 +115,7 @@ def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def _cut(lengths: list[int], shared: list[int], max_tokens: int, stretch: float, even_size: int) -> list[list[int]]:
-    """Fill packs in order. Stopping each at `even_size` leaves work for the last ones."""
+    """Fill micro-batches in order. Stopping each at `even_size` leaves work for the last ones."""
     cuts: list[list[int]] = []
     size = longest = 0
     for index, length in enumerate(lengths):
@@ -133,7 +133,7 @@ def _cut(lengths: list[int], shared: list[int], max_tokens: int, stretch: float,
     return cuts
 
 
-def _tree(sequences: Sequence[np.ndarray], members: list[int], shared: list[int]) -> Pack:
+def _tree(sequences: Sequence[np.ndarray], members: list[int], shared: list[int]) -> MicroBatch:
     token_ids, positions, paths = [], [], []
     path, size = np.empty(0, np.int64), 0
     for member, common in zip(members, [0, *shared[1:]], strict=True):
@@ -143,4 +143,4 @@ def _tree(sequences: Sequence[np.ndarray], members: list[int], shared: list[int]
         token_ids.append(own)
         positions.append(np.arange(common, len(path)))
         paths.append(path)
-    return Pack(np.concatenate(token_ids).astype(np.int64), np.concatenate(positions), members, paths)
+    return MicroBatch(np.concatenate(token_ids).astype(np.int64), np.concatenate(positions), members, paths)

@@ -22,15 +22,15 @@ from prime_rl.models.folder import has_experts
 from prime_rl.trainer.compiling import compile_layers
 from prime_rl.trainer.loading import decoder_layers
 from prime_rl.trainer.norms import fuse_norms
-from prime_rl.trainer.packing import Indices, Pack
+from prime_rl.trainer.packing import Indices, MicroBatch
 from prime_rl.trainer.probe import hidden_states, logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.routing_probe import switch_to_routing_replay
-from prime_rl.trainer.shards import Shards
+from prime_rl.trainer.shards import ShardedModel
 
 logger = logging.getLogger(__name__)
 
-CACHED_PRODUCTS = 64  # one pass needs a few dozen
+CACHED_PRODUCTS = 64  # one micro-batch needs a few dozen
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Logits:
 
 
 class Policy(nn.Module):
-    """The model computes in `dtype`. The optimiser updates `masters`, which are float32 and collect the gradient.
+    """The model computes in `dtype`. Its `master_weights` are float32, collect the gradient and take the updates.
 
-    With `lora` only the adapter has masters, and the base is held once, in `dtype`.
+    With `lora` only the adapter has master weights, and the base is held once, in `dtype`.
     """
 
     def __init__(
@@ -64,12 +64,12 @@ class Policy(nn.Module):
         self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
         # No dropout: the trainer must score what the server sampled.
-        shards = Shards(source, ranks, frozen=lora is not None)
-        self.model = shards.model
+        sharded_model = ShardedModel(source, ranks, frozen=lora is not None)
+        self.model = sharded_model.model
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
-        self.pack_tokens = config.micro_batch_tokens if takes_packs(self.model, seq_len) else 0
-        self.pack_stretch = config.micro_batch_stretch
+        self.micro_batch_tokens = config.micro_batch_tokens if can_pack(self.model, seq_len) else 0
+        self.micro_batch_stretch = config.micro_batch_stretch
         self.routers = None
         if config.enable_router_replay:  # first, so that a recomputed layer gets its routes
             self.routers = switch_to_routing_replay(self.model)
@@ -80,7 +80,7 @@ class Policy(nn.Module):
         if lora:
             from prime_rl.trainer.lora import LoRA  # only such a run pays for importing PEFT
 
-            self.lora = LoRA(shards, lora)
+            self.lora = LoRA(sharded_model, lora)
         if config.model.compile:  # which fuses the norms with their neighbours
             compile_layers(self.model, ranks.device)
         else:
@@ -91,14 +91,14 @@ class Policy(nn.Module):
                 raise UserError(f"{type(self.model).__name__} does not support `activation_checkpointing`.")
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        self.masters = self._shard(shards) if ranks.world_size > 1 else self._keep_whole()
+        self.master_weights = self._shard(sharded_model) if ranks.world_size > 1 else self._keep_whole()
 
-    def forward(self, pack: Pack, nodes: Indices) -> Tensor:
-        return hidden_at(self.model, pack, nodes, self.dtype, self.ranks.device)
+    def forward(self, micro_batch: MicroBatch, nodes: Indices) -> Tensor:
+        return hidden_at(self.model, micro_batch, nodes, self.dtype, self.ranks.device)
 
-    def logits(self, pack: Pack, nodes: Indices) -> Logits:
+    def logits(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
         """Run the model. A sharded head stays whole until the next backward pass ends, or until `reshard_head`."""
-        return Logits.of(self.model, self(pack, nodes), self.logit_scale)
+        return Logits.of(self.model, self(micro_batch, nodes), self.logit_scale)
 
     def reshard_head(self) -> None:
         if self.ranks.world_size > 1:
@@ -119,28 +119,28 @@ class Policy(nn.Module):
             self.reshard_head()
 
     def trained(self) -> dict[str, Tensor]:
-        """The parameters that have masters."""
+        """The parameters that have master weights."""
         return {name: each for name, each in self.model.named_parameters() if each.requires_grad or not self.lora}
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Cast the masters to `dtype`, once for all the passes of a step. FSDP does its own casting."""
+        """Cast the master weights to `dtype`, once for the whole step. FSDP does its own casting."""
         if self.ranks.world_size == 1 and self.dtype != torch.float32:
-            torch._foreach_copy_(list(self.trained().values()), list(self.masters.values()))
+            torch._foreach_copy_(list(self.trained().values()), list(self.master_weights.values()))
 
     def _keep_whole(self) -> dict[str, Tensor]:
         self.model.to(self.ranks.device)
-        masters = {}
+        master_weights = {}
         for name, parameter in self.trained().items():
-            masters[name] = master = parameter.detach()
+            master_weights[name] = master = parameter.detach()
             parameter.data = master.to(self.dtype)
             parameter.grad_dtype = torch.float32
             parameter.grad = master.grad = torch.zeros_like(master)
         # Its gradient is then a few rows added to the one above, not another vocabulary-sized tensor.
         self.model.get_input_embeddings().sparse = True
-        return masters
+        return master_weights
 
-    def _shard(self, shards: Shards) -> dict[str, Tensor]:
+    def _shard(self, sharded_model: ShardedModel) -> dict[str, Tensor]:
         # A slow import that one rank can do without.
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -148,7 +148,7 @@ class Policy(nn.Module):
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # The root holds the embedding and the head, which may be tied. The loss reads the head after the root has run.
         for module in (*decoder_layers(self.model), self):
-            shards.hand_over(module)
+            sharded_model.hand_over(module)
             sharded = fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=module is not self)
             # The loss is already divided by the tokens of all ranks, so gradients add up.
             sharded.set_gradient_divide_factor(1.0)
@@ -157,12 +157,14 @@ class Policy(nn.Module):
         return self.trained()
 
 
-def hidden_at(model: PreTrainedModel, pack: Pack, nodes: Indices, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return hidden_states(model, pack, device).index_select(0, torch.from_numpy(nodes).to(device)).to(dtype)
+def hidden_at(
+    model: PreTrainedModel, micro_batch: MicroBatch, nodes: Indices, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    return hidden_states(model, micro_batch, device).index_select(0, torch.from_numpy(nodes).to(device)).to(dtype)
 
 
-def takes_packs(model: PreTrainedModel, seq_len: int) -> bool:
+def can_pack(model: PreTrainedModel, seq_len: int) -> bool:
     """Switch the model to tree attention if it can be, and say if not."""
     if reason := switch_to_tree_attention(model, seq_len):
-        logger.warning("%s takes one sequence a pass, which is slower: %s.", type(model).__name__, reason)
+        logger.warning("%s takes one sequence at a time, which is slower: %s.", type(model).__name__, reason)
     return not reason

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from prime_rl.errors import UserError
-from prime_rl.trainer.attention import PackAttention, packed_attention, window_as_mask
-from prime_rl.trainer.packing import Pack, pack_sequences
+from prime_rl.trainer.attention import TreeAttention, packed_attention, window_as_mask
+from prime_rl.trainer.packing import MicroBatch, pack_sequences
 
 TREE_ATTENTION = "prime_rl_tree"
 SEQUENCES = [np.array([11, 12, 13, 14]), np.array([11, 12, 15, 16, 17]), np.array([18, 19, 13])]
@@ -37,19 +37,19 @@ def _in_float32() -> Iterator[None]:
         yield
 
 
-def hidden_states(model: PreTrainedModel, pack: Pack, device: torch.device) -> Tensor:
-    """What the head reads, [nodes, width]. Without tree attention the pack must be a single sequence."""
-    return _run(model, PackAttention(pack), device)
+def hidden_states(model: PreTrainedModel, micro_batch: MicroBatch, device: torch.device) -> Tensor:
+    """What the head reads, [nodes, width]. Without tree attention the micro-batch must be a single sequence."""
+    return _run(model, TreeAttention(micro_batch), device)
 
 
-def _run(model: PreTrainedModel, attention: PackAttention, device: torch.device) -> Tensor:
-    pack = attention.pack
-    inputs: dict[str, object] = {"input_ids": torch.from_numpy(pack.token_ids).to(device)[None]}
+def _run(model: PreTrainedModel, attention: TreeAttention, device: torch.device) -> Tensor:
+    micro_batch = attention.micro_batch
+    inputs: dict[str, object] = {"input_ids": torch.from_numpy(micro_batch.token_ids).to(device)[None]}
     if model.config._attn_implementation == TREE_ATTENTION:
-        inputs["position_ids"] = torch.from_numpy(pack.positions).to(device)[None]
-        inputs["pack_attention"] = attention
-    if pack.routes is not None:
-        inputs["routes"] = pack.routes
+        inputs["position_ids"] = torch.from_numpy(micro_batch.positions).to(device)[None]
+        inputs["tree_attention"] = attention
+    if micro_batch.routes is not None:
+        inputs["routes"] = micro_batch.routes
     return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
 
 
@@ -82,14 +82,14 @@ def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None
     if reason := _obstacle_in_config(model):
         return reason
     expected = _apart(model, SEQUENCES)
-    (pack,) = pack_sequences(SEQUENCES, sum(map(len, SEQUENCES)))
+    (micro_batch,) = pack_sequences(SEQUENCES, sum(map(len, SEQUENCES)))
     own_attention = model.config._attn_implementation
     AttentionInterface.register(TREE_ATTENTION, packed_attention)
     AttentionMaskInterface.register(TREE_ATTENTION, window_as_mask)
     model.set_attn_implementation(TREE_ATTENTION)
     try:
-        packed = _run(model, attention := PackAttention(pack), torch.device("cpu"))
-        if not _close(packed[np.concatenate(pack.paths)], expected):
+        packed = _run(model, attention := TreeAttention(micro_batch), torch.device("cpu"))
+        if not _close(packed[np.concatenate(micro_batch.paths)], expected):
             reason = "packing changes its outputs"
         elif (window := _window_in_config(model)) and window < seq_len and window not in attention.plans:
             reason = f"its layers are not told of its sliding window of {window} tokens"

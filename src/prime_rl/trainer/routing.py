@@ -3,8 +3,8 @@
 A router of transformers scores the experts, takes the best with `topk`, and makes their gate weights from the scores.
 Only the answer of that `topk` is replaced. The weights are still the router's own work, so it still has a gradient.
 
-The routes of a pass are an argument of each decoder layer, and are in force only while that layer runs. So a layer that
-is recomputed gets them again, and a pass without them, such as a reference's, chooses its own.
+The routes of a micro-batch are an argument of each decoder layer, and hold only while it runs. So a layer that
+is recomputed gets them again, and a micro-batch without them, such as a reference's, chooses its own.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.share import Shard
-from prime_rl.trainer.packing import Routes
+from prime_rl.trainer.packing import ExpertRoutes
 
 
 class ForcedChoice(TorchFunctionMode):
@@ -98,7 +98,7 @@ class Routers:
         block: nn.Module | None,
         column: int | None,
         *args: Any,
-        routes: Routes | None = None,
+        routes: ExpertRoutes | None = None,
         **kwargs: Any,
     ) -> Any:
         if routes is None or block is None:

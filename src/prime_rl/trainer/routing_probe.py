@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.trainer.loading import decoder_layers
-from prime_rl.trainer.packing import Routes, pack_sequences
+from prime_rl.trainer.packing import ExpertRoutes, pack_sequences
 from prime_rl.trainer.probe import SEQUENCES, hidden_states
 from prime_rl.trainer.routing import ForcedChoice, Routers
 
@@ -34,7 +34,7 @@ def check_routers(source: ModelConfig) -> None:
 
 
 def switch_to_routing_replay(model: PreTrainedModel) -> Routers:
-    """From here on, a pack that has routes is run with them. A model that would not follow them is refused."""
+    """From here on, a micro-batch that has routes is run with them. A model that would not follow them is refused."""
     with _refusing(model):
         routers = _find_routers(model)
         routers.attach(decoder_layers(model))
@@ -109,9 +109,9 @@ def _try_block(block: nn.Module, width: int) -> tuple[int, int]:
 @torch.no_grad()
 def _try_whole_model(model: PreTrainedModel, routers: Routers) -> None:
     """Each layer's experts must be called with the random routes that the pass was given."""
-    (pack,) = pack_sequences(SEQUENCES[:1], 0)
-    shape = len(pack.token_ids), len(routers.blocks), routers.num_experts
-    routes = Routes.of(np.sort(np.random.default_rng(0).random(shape).argsort()[..., : routers.top_k]), CPU)
+    (micro_batch,) = pack_sequences(SEQUENCES[:1], 0)
+    shape = len(micro_batch.token_ids), len(routers.blocks), routers.num_experts
+    routes = ExpertRoutes.of(np.sort(np.random.default_rng(0).random(shape).argsort()[..., : routers.top_k]), CPU)
     called: list[list[list[int]]] = []
 
     def note(_experts: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
@@ -120,6 +120,6 @@ def _try_whole_model(model: PreTrainedModel, routers: Routers) -> None:
     with ExitStack() as hooks:
         for block in routers.blocks.values():
             hooks.enter_context(block.get_submodule("experts").register_forward_pre_hook(note, with_kwargs=True))
-        hidden_states(model, replace(pack, routes=routes), CPU)
+        hidden_states(model, replace(micro_batch, routes=routes), CPU)
     if called != routes.experts.transpose(0, 1).tolist():
         raise NotImplementedError("its experts are not called with the routes that its layers are given")

@@ -35,7 +35,7 @@ FINGERPRINTS = {
 _return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _keep: 0)
 
 
-class Shards:
+class ShardedModel:
     """`model` can be probed and adapted as a whole one on the CPU can, if all ranks run it together.
 
     The parameters of its decoder layers take no memory, and get their values from all ranks only while their layer

@@ -24,7 +24,7 @@ from prime_rl.rollouts.share import Shard
 from prime_rl.trainer.frozen import Frozen, FrozenModels
 from prime_rl.trainer.heads import AnyHead, Head, MergedEndsHead, ServedHead, kl_term
 from prime_rl.trainer.metrics import StepMetrics
-from prime_rl.trainer.packing import IDLE, Indices, Pack, Routes, pack_sequences
+from prime_rl.trainer.packing import IDLE, ExpertRoutes, Indices, MicroBatch, pack_sequences
 from prime_rl.trainer.policy import Logits, Policy
 from prime_rl.trainer.tokens import SampledTokens
 
@@ -45,7 +45,7 @@ class Heads:
     kl_terms: dict[Model, KLTerm]
 
 
-class Step:
+class ForwardBackward:
     """One rank's work on its shard of a batch. All ranks must call each public method together."""
 
     def __init__(
@@ -74,24 +74,13 @@ class Step:
         self.frozen_models = [model for model in dict.fromkeys(models) if model is not None]  # the same on every rank
         self.cached_gradients: dict[int, Tensors] = {}  # of the rollouts whose episode no one micro-batch holds
 
-    def forward_backward(self, weight: float, after_micro_batch: Callable[[], None]) -> dict[str, float]:
+    def backward(self, weight: float, after_micro_batch: Callable[[], None]) -> dict[str, float]:
         """Add `weight` times the gradient of the batch's loss to the master weights, and return the metrics."""
-        packs = self._pack(self.token_ids)
+        micro_batches = self._pack(self.token_ids)
         if self.loss.needs_whole_sequences:
-            self._cache_gradients_of_split_episodes(packs, after_micro_batch)
-        for pack in packs:
-            surrogate, parts = self._run_models(pack, self.metrics)
-            with self._agreeing():
-                for members, heads in parts:
-                    inputs = self._loss_inputs(members, heads, self.metrics)
-                    if members[0] in self.cached_gradients:
-                        gradients = _joined([self.cached_gradients[member] for member in members])
-                    else:
-                        gradients = self._loss_gradients(members, heads.tokens, inputs)
-                    for name, gradient in gradients.items():  # an input that the loss ignores costs nothing
-                        if inputs[name].requires_grad and gradient.any():
-                            surrogate = surrogate + (weight * gradient * inputs[name]).sum()
-            surrogate.backward()
+            self._cache_gradients_of_split_episodes(micro_batches, after_micro_batch)
+        for micro_batch in micro_batches:
+            self._surrogate(micro_batch, weight).backward()
             after_micro_batch()
         for name, values in self.custom.metrics.items() if self.custom else ():
             self.metrics.add(f"loss/{name}", torch.cat(values))
@@ -100,39 +89,60 @@ class Step:
     def logprobs(self, after_micro_batch: Callable[[], None]) -> list[Tensor]:
         """The policy's, at each rollout's sampled tokens."""
         found = [torch.empty(0)] * len(self.token_ids)
-        for pack in self._pack(self.token_ids):
-            logits = self.policy.logits(self._with_routes(pack), pack.nodes(pack.members, self.predicts))
-            if pack.members:
-                tokens = self._tokens(pack.members)
+        for micro_batch in self._pack(self.token_ids):
+            logits = self.policy.logits(
+                self._with_routes(micro_batch), micro_batch.nodes(micro_batch.members, self.predicts)
+            )
+            if micro_batch.members:
+                tokens = self._tokens(micro_batch.members)
                 logprobs = Head(logits, tokens, whole_masks=False).logprobs.cpu()
-                for member, own in zip(pack.members, tokens.by_rollout(logprobs), strict=True):
+                for member, own in zip(micro_batch.members, tokens.by_rollout(logprobs), strict=True):
                     found[member] = own
             after_micro_batch()
         return found
 
-    def _pack(self, sequences: Sequence[np.ndarray]) -> list[Pack]:
+    def _pack(self, sequences: Sequence[np.ndarray]) -> list[MicroBatch]:
         """The micro-batches of these sequences, with idle ones until every rank has as many."""
         policy = self.policy
-        max_tokens = policy.pack_tokens if all(model.takes_packs for model in self.frozen_models) else 0
-        packs = pack_sequences(sequences, max_tokens, self.routes, policy.pack_stretch)
-        return packs + [IDLE] * (self.ranks.max(len(packs)) - len(packs))
+        max_tokens = policy.micro_batch_tokens if all(model.can_pack for model in self.frozen_models) else 0
+        micro_batches = pack_sequences(sequences, max_tokens, self.routes, policy.micro_batch_stretch)
+        return micro_batches + [IDLE] * (self.ranks.max(len(micro_batches)) - len(micro_batches))
 
-    def _run_models(self, pack: Pack, metrics: StepMetrics | None) -> tuple[Tensor, list[tuple[Members, Heads]]]:
+    def _surrogate(self, micro_batch: MicroBatch, weight: float) -> Tensor:
+        """A scalar whose gradient by the weights is `weight` times this micro-batch's part of the loss's."""
+        surrogate, parts = self._run_models(micro_batch, self.metrics)
+        with self._agreeing():
+            for members, heads in parts:
+                inputs = self._loss_inputs(members, heads, self.metrics)
+                if members[0] in self.cached_gradients:
+                    gradients = _joined([self.cached_gradients[member] for member in members])
+                else:
+                    gradients = self._loss_gradients(members, heads.tokens, inputs)
+                for name, gradient in gradients.items():
+                    if inputs[name].requires_grad and gradient.any():  # an input that the loss ignores costs nothing
+                        surrogate = surrogate + (weight * gradient * inputs[name]).sum()
+        return surrogate
+
+    def _run_models(
+        self, micro_batch: MicroBatch, metrics: StepMetrics | None
+    ) -> tuple[Tensor, list[tuple[Members, Heads]]]:
         """Run the frozen models and the policy, and give their heads for each set of like rollouts.
 
         The tensor is a zero that depends on the policy, since the backward pass must reach every layer on every rank.
         """
-        parts = self._like_rollouts(pack.members)
+        parts = self._like_rollouts(micro_batch.members)
         frozen_logits = {}
         for model in self.frozen_models:  # each reads only what it scores. A sharded one runs even with nothing
             own = [members for members in parts if model in (self.reference, self.teachers[members[0]])]
             if own or self.ranks.world_size > 1:
-                frozen_logits[model] = self._logits_by_part(model, pack.only({*chain(*own)}), own)[1]
-        pack = self._with_routes(pack)
-        zero, logits = self._logits_by_part(self.policy.logits, pack, parts)
-        if metrics and pack.routes:  # a shared token counts for each rollout, so that packing has no say in the mean
-            overruled = pack.routes.overruled.float().mean(dim=1)
-            metrics.add("routing/mismatch_fraction", overruled[np.concatenate(pack.paths)])
+                frozen_logits[model] = self._logits_by_part(model, micro_batch.only({*chain(*own)}), own)[1]
+        micro_batch = self._with_routes(micro_batch)
+        zero, logits = self._logits_by_part(self.policy.logits, micro_batch, parts)
+        if (
+            metrics and micro_batch.routes
+        ):  # a shared token counts for each rollout, so that packing has no say in the mean
+            overruled = micro_batch.routes.overruled.float().mean(dim=1)
+            metrics.add("routing/mismatch_fraction", overruled[np.concatenate(micro_batch.paths)])
         return zero, [(members, self._heads(members, logits, frozen_logits)) for members in parts]
 
     def _heads(self, members: Members, logits: PartLogits, frozen_logits: dict[Frozen, PartLogits]) -> Heads:
@@ -199,17 +209,21 @@ class Step:
         return dict(zip(free, gradients, strict=True))
 
     @torch.no_grad()
-    def _cache_gradients_of_split_episodes(self, packs: list[Pack], after_micro_batch: Callable[[], None]) -> None:
+    def _cache_gradients_of_split_episodes(
+        self, micro_batches: list[MicroBatch], after_micro_batch: Callable[[], None]
+    ) -> None:
         """Find the loss's gradients for the episodes that no one micro-batch holds, by first scoring those alone."""
-        packs_of = np.zeros(len(self.episodes), np.int64)
-        for pack in packs:
-            packs_of[np.unique(self.episodes[pack.members])] += 1
-        is_split = packs_of[self.episodes] > 1
+        micro_batches_of = np.zeros(len(self.episodes), np.int64)
+        for micro_batch in micro_batches:
+            micro_batches_of[np.unique(self.episodes[micro_batch.members])] += 1
+        is_split = micro_batches_of[self.episodes] > 1
         if not self.ranks.max(int(is_split.any())):
             return
         inputs: dict[int, Tensors] = {}
-        for pack in self._pack([ids if own else ids[:0] for ids, own in zip(self.token_ids, is_split, strict=True)]):
-            for members, heads in self._run_models(pack, None)[1]:
+        for micro_batch in self._pack(
+            [ids if own else ids[:0] for ids, own in zip(self.token_ids, is_split, strict=True)]
+        ):
+            for members, heads in self._run_models(micro_batch, None)[1]:
                 inputs |= _by_rollout(members, heads.tokens, self._loss_inputs(members, heads, None))
             after_micro_batch()
         with self._agreeing():
@@ -229,9 +243,9 @@ class Step:
         return list(parts.values())
 
     def _logits_by_part(
-        self, model: Callable[[Pack, Indices], Logits], pack: Pack, parts: list[Members]
+        self, model: Callable[[MicroBatch, Indices], Logits], micro_batch: MicroBatch, parts: list[Members]
     ) -> tuple[Tensor, PartLogits]:
-        logits = model(pack, pack.nodes([*chain(*parts)], self.predicts))
+        logits = model(micro_batch, micro_batch.nodes([*chain(*parts)], self.predicts))
         counts = [sum(len(self.batch.rollouts[member].logprobs) for member in members) for members in parts]
         hidden = logits.hidden.split(counts) if len(parts) > 1 else [logits.hidden] * len(parts)
         by_part = {members[0]: replace(logits, hidden=own) for members, own in zip(parts, hidden, strict=True)}
@@ -246,11 +260,11 @@ class Step:
     def _tokens(self, members: Members) -> SampledTokens:
         return SampledTokens([self.batch.rollouts[member] for member in members], self.ranks.device)
 
-    def _with_routes(self, pack: Pack) -> Pack:
+    def _with_routes(self, micro_batch: MicroBatch) -> MicroBatch:
         """They go to the device one micro-batch at a time. An idle rank has none, and any experts will do for it."""
-        if self.routes is None or not pack.members:
-            return pack
-        return replace(pack, routes=Routes.of(pack.at_nodes(self.routes), self.ranks.device))
+        if self.routes is None or not micro_batch.members:
+            return micro_batch
+        return replace(micro_batch, routes=ExpertRoutes.of(micro_batch.at_nodes(self.routes), self.ranks.device))
 
     def _agreeing(self) -> AbstractContextManager[None]:
         """Stop every rank if the user's function fails on one, before the others wait for it in a backward pass."""

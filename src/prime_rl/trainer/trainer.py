@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,7 +42,7 @@ from prime_rl.trainer.frozen import FrozenModels
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
-from prime_rl.trainer.step import Step
+from prime_rl.trainer.step import ForwardBackward
 from prime_rl.transport.weights import CHECKSUMS_FILE
 
 logger = logging.getLogger(__name__)
@@ -87,13 +87,15 @@ class Trainer:
     ) -> None:
         if idle := sorted(RUN_KEYS & settings.keys()):
             raise UserError(f"{idle[0]}: this key is for the `rl` command, and a Trainer has no run folder.")
-        self._default_loss = settings.pop("loss", {})
+        self._loss = _read_loss(settings.pop("loss", {}))
         self.config = _table(TrainerConfig, {**settings, "model": {"compile": compile}})
+        for name, value in {"seq_len": seq_len, "max_steps": max_steps}.items():
+            if value is not None and not (isinstance(value, Integral) and value > 0):
+                raise UserError(f"`{name}` must be a whole number above 0, and is {value!r}.")
         if max_steps is None and self.config.scheduler.type != "constant":
             raise UserError(f"A {self.config.scheduler.type} schedule needs `max_steps`, to know where it ends.")
         self._lora = None if lora is None else _table(LoRAConfig, lora, "lora")
         self._renderer, self._seed = _table(RendererConfig, renderer or {}, "renderer"), seed
-        loss, _ = _read_loss(self._default_loss)
 
         self.ranks = replace(join_ranks(), device=torch.device(device)) if device else join_ranks()
         source = _table(ModelConfig, {"name": str(model), "dtype": dtype, "trust_remote_code": trust_remote_code})
@@ -104,7 +106,7 @@ class Trainer:
         with _seeded(seed, torch.device("cpu")):  # every rank draws the same adapter
             self.policy = Policy(self.source, self.config, self.seq_len, self.ranks, self._lora)
             self.frozen = FrozenModels(self.policy, self.source, self.seq_len, algos or {})
-            if loss.needs_reference:
+            if self._loss[0].needs_reference:
                 self.frozen.load_reference()
         self.optimizer = Optimizer(self.policy, self.config, max_steps or sys.maxsize)
         self.after_micro_batch: Callable[[], None] = lambda: None  # where a run's loop may stop a long step
@@ -128,7 +130,7 @@ class Trainer:
         is a name, a dict of `[trainer.loss]` or a function of `LossInputs`. The gradient is always that of the mean
         loss over all that was given since the last step.
         """
-        config, custom = _read_loss(self._default_loss if loss is None else loss)
+        config, function = self._loss if loss is None else _read_loss(loss)
         if isinstance(rollouts, Batch) and advantages is None and config.type != "cross_entropy":
             batch = Shard.of(rollouts, self.ranks.rank, self.ranks.world_size)
         else:
@@ -144,15 +146,15 @@ class Trainer:
                 raise UserError(
                     "One step can't mix a mean over tokens with a mean over episodes. Set the loss's `average`."
                 )
-        step = self._step(batch, config, custom)
+        work = self._checked(batch, config, CustomLoss(config, function) if config.type == "custom" else None)
         count = batch.total_episodes if config.averages_sequences else batch.total_sampled_tokens
         weight = count / (before.count + count)
         try:
             if before.count:
-                gradients = [master.grad for master in self.policy.masters.values() if master.grad is not None]
+                gradients = [master.grad for master in self.policy.master_weights.values() if master.grad is not None]
                 torch._foreach_mul_(gradients, 1 - weight)
             with self._computing(), torch.enable_grad():
-                metrics = step.forward_backward(weight, self.after_micro_batch)
+                metrics = work.backward(weight, self.after_micro_batch)
         except BaseException:
             self.policy.reshard_head()
             self.zero_grad()
@@ -186,9 +188,9 @@ class Trainer:
         """For each rollout or conversation, the logprobs of its sampled tokens, on the CPU and with no gradient."""
         items = self._items(rollouts)
         batch = self._shard(items)
-        step = self._step(batch, LossConfig())
+        work = self._checked(batch, LossConfig())
         with self._computing(), self.policy.evaluating():
-            own = [logprobs.numpy().tobytes() for logprobs in step.logprobs(self.after_micro_batch)]
+            own = [logprobs.numpy().tobytes() for logprobs in work.logprobs(self.after_micro_batch)]
         found = dict(pair for pairs in self.ranks.gather(list(zip(batch.places, own, strict=True))) for pair in pairs)
         joined = np.frombuffer(b"".join(found[place] for place in range(len(found))), np.float32)
         counts = [sum(len(rollout.logprobs) for rollout in item) for item in items.rollouts]
@@ -238,7 +240,7 @@ class Trainer:
         shard = Shard.of(Batch(self.step + 1, rollouts), self.ranks.rank, self.ranks.world_size)
         return replace(shard, is_sampled=items.is_sampled)
 
-    def _step(self, batch: Shard, loss: LossConfig, custom: CustomLoss | None = None) -> Step:
+    def _checked(self, batch: Shard, loss: LossConfig, custom: CustomLoss | None = None) -> ForwardBackward:
         """Refuse a batch that this model can't score, before any work."""
         routers, routes = self.policy.routers, None
         with self.ranks.together():
@@ -246,7 +248,7 @@ class Trainer:
             has_routes = any("routed_experts" in rollout.fields for rollout in batch.whole)
             if routers and batch.is_sampled and (has_routes or self.config.enable_router_replay):
                 routes = routers.read(batch)
-        return Step(self.policy, self.frozen, batch, routes, loss, custom, self.config.full_vocab_tokens)
+        return ForwardBackward(self.policy, self.frozen, batch, routes, loss, custom, self.config.full_vocab_tokens)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -284,8 +286,8 @@ def _prepared(items: Items, advantages: Sequence[Any] | None, loss: LossConfig) 
     return items
 
 
-def _read_loss(loss: AnyLoss) -> tuple[LossConfig, CustomLoss | None]:
-    """In a dict, `function` may stand for `import_path`."""
+def _read_loss(loss: AnyLoss) -> tuple[LossConfig, LossFunction | None]:
+    """The loss's settings, and its function if it came as one. In a dict, `function` may stand for `import_path`."""
     function = None
     if not isinstance(loss, LossConfig):
         keys = dict(loss) if isinstance(loss, Mapping) else {"function": loss} if callable(loss) else {"type": loss}
@@ -293,7 +295,7 @@ def _read_loss(loss: AnyLoss) -> tuple[LossConfig, CustomLoss | None]:
             keys = {"type": "custom", "import_path": getattr(function, "__name__", "function"), **keys}
         loss = _table(CrossEntropyConfig if keys.get("type") == "cross_entropy" else LossConfig, keys, "loss")
     try_centering(loss, function)
-    return loss, CustomLoss(loss, function) if loss.type == "custom" else None
+    return loss, function
 
 
 def _table(kind: type[Table], keys: Any, name: str = "") -> Table:

@@ -14,25 +14,25 @@ Rules = dict[str, torch.optim.Optimizer]
 
 def update_rules(policy: Policy, config: OptimConfig) -> Rules:
     """Each master weight is in one of them. Its state exists at once, so that a checkpoint can be loaded into it."""
-    masters = list(policy.masters.values())
+    master_weights = list(policy.master_weights.values())
     if config.type == "adamw":
-        return {"adamw": _adamw(masters, config)}
+        return {"adamw": _adamw(master_weights, config)}
     if config.type == "sgd":
-        return {"sgd": _sgd(masters, config)}
+        return {"sgd": _sgd(master_weights, config)}
     if config.type == "sign_sgd":
-        return {"sign_sgd": SignSGD(masters, config.weight_decay)}
-    shapes = {master: _matrix_shape(policy.model, name, master) for name, master in policy.masters.items()}
+        return {"sign_sgd": SignSGD(master_weights, config.weight_decay)}
+    shapes = {master: _matrix_shape(policy.model, name, master) for name, master in policy.master_weights.items()}
     assert config.mu is not None
     muon = Muon({master: shape for master, shape in shapes.items() if shape}, config.mu, config.weight_decay)
     others = [master for master, shape in shapes.items() if not shape]
     return {"muon": muon, "adamw": _adamw(others, config)} if others else {"muon": muon}
 
 
-def _adamw(masters: Sequence[Tensor], config: OptimConfig) -> torch.optim.AdamW:
+def _adamw(master_weights: Sequence[Tensor], config: OptimConfig) -> torch.optim.AdamW:
     assert config.betas1 is not None and config.betas2 is not None
     betas = config.betas1, config.betas2
-    adamw = torch.optim.AdamW(masters, betas=betas, weight_decay=config.weight_decay, fused=True)
-    for master in masters:
+    adamw = torch.optim.AdamW(master_weights, betas=betas, weight_decay=config.weight_decay, fused=True)
+    for master in master_weights:
         adamw.state[master] = {
             "step": torch.zeros((), device=master.device),
             "exp_avg": torch.zeros_like(master),
@@ -41,17 +41,17 @@ def _adamw(masters: Sequence[Tensor], config: OptimConfig) -> torch.optim.AdamW:
     return adamw
 
 
-def _sgd(masters: Sequence[Tensor], config: OptimConfig) -> torch.optim.SGD:
+def _sgd(master_weights: Sequence[Tensor], config: OptimConfig) -> torch.optim.SGD:
     momentum, nesterov = config.momentum or 0, bool(config.momentum and config.nesterov)
-    sgd = torch.optim.SGD(masters, momentum=momentum, nesterov=nesterov, weight_decay=config.weight_decay)
-    for master in masters if momentum else ():
+    sgd = torch.optim.SGD(master_weights, momentum=momentum, nesterov=nesterov, weight_decay=config.weight_decay)
+    for master in master_weights if momentum else ():
         sgd.state[master] = {"momentum_buffer": torch.zeros_like(master)}
     return sgd
 
 
 class SignSGD(torch.optim.Optimizer):
-    def __init__(self, masters: Sequence[Tensor], weight_decay: float) -> None:
-        super().__init__(masters, {"lr": 0.0, "weight_decay": weight_decay})
+    def __init__(self, master_weights: Sequence[Tensor], weight_decay: float) -> None:
+        super().__init__(master_weights, {"lr": 0.0, "weight_decay": weight_decay})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
@@ -65,7 +65,7 @@ class SignSGD(torch.optim.Optimizer):
 
 
 class Muon(torch.optim.Optimizer):
-    """torch's Muon takes only whole matrices. This keeps the momentum as the masters are, sharded and stacked.
+    """torch's Muon takes only whole matrices. This keeps the momentum as the master weights are, sharded and stacked.
 
     `shapes` has, for each master, the shape of the matrices that it consists of.
     """

@@ -37,8 +37,8 @@ class _Stretch:
 
 def write_weights_file(assembly: Assembly, path: Path, destination: Path) -> dict[str, TensorChecksum]:
     """Returns the tensors' checksums. `destination` is the folder that an error names."""
-    ranks, outline = assembly.ranks, assembly.outline(assembly.own_parts)
-    own = [(name, _dtype_name(each.dtype), list(each.shape), each.nbytes) for name, each in outline.items()]
+    ranks, metadata = assembly.ranks, assembly.metadata(assembly.own_parts)
+    own = [(name, _dtype_name(each.dtype), list(each.shape), each.nbytes) for name, each in metadata.items()]
     entries, bounds, size = {}, [0], 0
     for rows in ranks.gather(own):
         for name, dtype, shape, nbytes in rows:

@@ -67,8 +67,8 @@ class Bench:
         self.batches = {on: scored_batch(self.model, plain_model(self.teacher), on) for on in (True, False)}
         self.policy, self.load = self.trainer.policy, self.trainer.frozen.load
 
-    def train(self, batch, loss, algos, pack_tokens=2048, ends=()):
-        self.policy.pack_tokens = pack_tokens
+    def train(self, batch, loss, algos, micro_batch_tokens=2048, ends=()):
+        self.policy.micro_batch_tokens = micro_batch_tokens
         use_frozen(self.trainer, self.start, algos, ends).zero_grad()
         return self.trainer.forward_backward(batch, loss=loss), gradients(self.trainer)
 
@@ -77,8 +77,8 @@ class Bench:
         plain = LossConfig(**(loss if plain_loss is None else plain_loss))
         total, expected = plain_objective(self.model, batch, plain, plain_algos or algos, self.start, ends)
         total.backward()
-        for pack_tokens in (2048, 40):
-            metrics, found = self.train(batch, loss, algos, pack_tokens, ends)
+        for micro_batch_tokens in (2048, 40):
+            metrics, found = self.train(batch, loss, algos, micro_batch_tokens, ends)
             assert_same_gradients(found, self.model, 2e-5)
             if plain_loss is None:
                 terms = {
@@ -147,17 +147,17 @@ def test_each_source_has_its_own_teacher_beside_rewards_and_a_reference(bench, c
 
 @pytest.mark.parametrize("kind", ["windowed", "unpackable"])
 def test_a_teacher_reads_each_sequence_as_it_would_alone(bench, kind):
-    assert bench.load(str(bench.teachers[kind])).takes_packs == (kind == "windowed")
+    assert bench.load(str(bench.teachers[kind])).can_pack == (kind == "windowed")
     bench.assert_plain(bench.batches[True], {}, {"a": opd(bench.teachers[kind]), "b": GRPO})
 
 
 def test_a_teacher_reads_only_its_own_sources_rollouts_and_their_shared_prefix_once(bench):
-    teacher, batch, packs = bench.load(str(bench.teacher)), bench.batches[True], []
-    with teacher.register_forward_pre_hook(lambda _, inputs: packs.append(inputs[0])):
+    teacher, batch, micro_batches = bench.load(str(bench.teacher)), bench.batches[True], []
+    with teacher.register_forward_pre_hook(lambda _, inputs: micro_batches.append(inputs[0])):
         bench.train(batch, {}, {"a": GRPO, "b": opd(bench.teacher)})
     sequences = [rollout.token_ids[:-1].tolist() for rollout in only(batch, "b").rollouts]
     prefixes = {tuple(ids[: end + 1]) for ids in sequences for end in range(len(ids))}
-    assert [len(pack.token_ids) for pack in packs] == [len(prefixes)]
+    assert [len(micro_batch.token_ids) for micro_batch in micro_batches] == [len(prefixes)]
 
 
 def test_a_teacher_with_a_shorter_head_gives_the_missing_ids_its_mean_logit(bench):

@@ -85,9 +85,9 @@ def test_the_stored_batches_give_the_loss_and_gradients_of_the_release_that_wrot
     assert {name: metrics[name] for name in released["metrics"]} == pytest.approx(
         released["metrics"], rel=1e-5, abs=1e-7
     )
-    assert trainer.policy.masters.keys() == released["gradients"].keys()
+    assert trainer.policy.master_weights.keys() == released["gradients"].keys()
     for name, (norm, product) in released["gradients"].items():
-        gradient = trainer.policy.masters[name].grad.flatten().double()
+        gradient = trainer.policy.master_weights[name].grad.flatten().double()
         found = gradient.norm().item(), (gradient @ torch.arange(len(gradient)).double().cos()).item()
         assert found == pytest.approx((norm, product), rel=0, abs=1e-5 * norm), name
 
@@ -207,7 +207,7 @@ def rollout_of(ids=(5, 6), mask=(6, 7), vocab_size=128, temperature=1.0):
 def test_single_id_masks_give_no_gradient(tiny_model):
     trainer = make_trainer(tiny_model, CONFIG)
     assert trainer.forward_backward(Batch(1, [rollout_of(mask=[6])]))["replay/ratio/mean"] == 1
-    assert not any(master.grad.any() for master in trainer.policy.masters.values())
+    assert not any(master.grad.any() for master in trainer.policy.master_weights.values())
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def settings(**lora):
 def assert_trains_as_merged(folder, config=CONFIG, dtype="float32", lora=LORA, tolerance=1e-4, replay=True, **options):
     trainer = lora_trainer(folder, config, dtype, lora=lora, **options)
     policy = trainer.policy
-    model, leaves = merged_model(folder, policy.masters, lora)
+    model, leaves = merged_model(folder, policy.master_weights, lora)
     batch = make_batch(model, group_size=2, replay=replay)
     metrics = trainer.forward_backward(batch)
     (loss := plain_loss(model, batch, config.loss)).backward()
@@ -87,7 +87,7 @@ def test_an_architectures_adapter_gets_the_gradient_of_the_merged_model(case, tm
     folder = save(tmp_path, *(PACKED | ONE_AT_A_TIME)[case])
     lora = LORA.model_copy(update={"target_modules": ["in_proj", "x_proj"]}) if case == "recurrent" else LORA
     assert_trains_as_merged(folder, lora=lora)
-    assert bool(lora_policy(folder, CONFIG, "bfloat16", lora=lora).pack_tokens) == (case in PACKED)
+    assert bool(lora_policy(folder, CONFIG, "bfloat16", lora=lora).micro_batch_tokens) == (case in PACKED)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -129,8 +129,8 @@ def test_only_the_adapter_has_masters_and_optimiser_state(tiny_model):
     trainer = lora_trainer(tiny_model, CONFIG, "bfloat16")
     policy = trainer.policy
     assert {weight.dtype for weight in policy.model.parameters()} == {torch.bfloat16}
-    assert len(policy.masters) == len(trainer.optimizer.rules["adamw"].state) == 3 * 7 * 2
-    assert all(".lora_" in name and master.dtype == torch.float32 for name, master in policy.masters.items())
+    assert len(policy.master_weights) == len(trainer.optimizer.rules["adamw"].state) == 3 * 7 * 2
+    assert all(".lora_" in name and master.dtype == torch.float32 for name, master in policy.master_weights.items())
 
 
 @pytest.mark.parametrize("head", ["dense", "wide", "kl"])
@@ -169,7 +169,7 @@ def test_the_base_is_the_reference_and_a_teacher_with_no_copy(tiny_model, over):
     trainer = lora_trainer(tiny_model, config, algos=algos)
     reference = trainer.frozen.load_reference()
     assert isinstance(reference, FrozenBase) and trainer.frozen.teachers["test"] is reference
-    model, leaves = merged_model(tiny_model, trainer.policy.masters)
+    model, leaves = merged_model(tiny_model, trainer.policy.master_weights)
     batch = make_batch(model, group_size=2)
     metrics = trainer.forward_backward(batch)
     total, expected = plain_objective(model, batch, config.loss, algos, str(tiny_model))
@@ -199,7 +199,7 @@ def test_targets_in_a_mixture_of_experts_are_found_or_refused_by_name(tmp_path, 
         with pytest.raises(UserError, match=layers):
             lora_policy(folder, CONFIG, lora=lora)
     else:
-        names = lora_policy(folder, CONFIG, lora=lora).masters
+        names = lora_policy(folder, CONFIG, lora=lora).master_weights
         assert {name.removeprefix("model.layers.").partition(".lora_")[0] for name in names} == layers
 
 
@@ -215,7 +215,7 @@ def test_a_published_models_adapter_loads_in_peft_and_merges_to_the_trained_mode
     if name not in MODELS:
         save(folder, "qwen3_moe", PACKED["experts"][1] | {"mlp_only_layers": [0]})
     policy, base = lora_policy(folder, CONFIG), ModelConfig(name=str(folder), dtype="float32")
-    expected = merged_model(folder, policy.masters)[0](TOKENS).logits
+    expected = merged_model(folder, policy.master_weights)[0](TOKENS).logits
     assert (expected - plain_model(folder)(TOKENS).logits).abs().max() > 1e-3
     save_model(policy, None, tmp_path / "adapter")
     export_checkpoint(tmp_path / "adapter", base, tmp_path / "merged")
@@ -230,12 +230,16 @@ def test_a_published_models_adapter_loads_in_peft_and_merges_to_the_trained_mode
 
 
 def test_a_run_stores_and_sends_only_the_adapter(trained):
-    folder, masters = trained.folder, load_file(trained.folder.weights / ADAPTER)
+    folder, master_weights = trained.folder, load_file(trained.folder.weights / ADAPTER)
     assert {path.name for path in folder.weights.iterdir()} == {ADAPTER, "adapter_config.json", "base.json"}
-    assert len(masters) == 42 and all(master.dtype == torch.float32 and master.any() for master in masters.values())
-    torch.testing.assert_close(peft_names(read_weights(folder.checkpoint(3))), masters, atol=0, rtol=0)
+    assert len(master_weights) == 42 and all(
+        master.dtype == torch.float32 and master.any() for master in master_weights.values()
+    )
+    torch.testing.assert_close(peft_names(read_weights(folder.checkpoint(3))), master_weights, atol=0, rtol=0)
     sent = load_file(folder.broadcast(3) / ADAPTER)
-    torch.testing.assert_close(sent, {name: master.bfloat16() for name, master in masters.items()}, atol=0, rtol=0)
+    torch.testing.assert_close(
+        sent, {name: master.bfloat16() for name, master in master_weights.items()}, atol=0, rtol=0
+    )
     checksums = read_record(folder.broadcast(3) / "checksums.json", AdapterChecksums)
     assert (checksums.tensors, checksums.scale) == (weight_checksums(sent.items()).tensors, 5 / 3)
     assert metrics_of(trained, 1)["reference_kl/all/mean"] == 0 < metrics_of(trained, 3)["reference_kl/all/mean"]

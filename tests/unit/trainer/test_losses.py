@@ -37,10 +37,10 @@ def batches(model):
     return {replay: make_episodes(model, replay=replay) for replay in (True, False)}
 
 
-def train(trainer, batch, loss, pack_tokens=2048):
+def train(trainer, batch, loss, micro_batch_tokens=2048):
     """The metrics, the gradients, and whether each pass kept its activations."""
     policy, passes = trainer.policy, []
-    policy.pack_tokens, policy.pack_stretch = pack_tokens, 1
+    policy.micro_batch_tokens, policy.micro_batch_stretch = micro_batch_tokens, 1
     trainer.zero_grad()
     with policy.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled())):
         metrics = trainer.forward_backward(batch, loss=loss)
@@ -53,7 +53,9 @@ def test_each_loss_is_its_plain_formula_however_episodes_are_packed(case, replay
     model.zero_grad()
     loss = plain_loss(model, batches[replay], TrainerConfig(loss=LOSS_CASES[case]).loss)
     loss.backward()
-    results = [train(trainer, batches[replay], LOSS_CASES[case], pack_tokens) for pack_tokens in (2048, 40, 1)]
+    results = [
+        train(trainer, batches[replay], LOSS_CASES[case], micro_batch_tokens) for micro_batch_tokens in (2048, 40, 1)
+    ]
     for metrics, found, _ in results:
         assert metrics["loss/mean"] == pytest.approx(loss.item(), abs=1e-5)
         assert metrics == pytest.approx(results[0][0], abs=1e-5)

@@ -50,7 +50,7 @@ def test_an_architecture_trains_as_plain_and_is_broadcast_as_stored(case, tmp_pa
     folder = save(tmp_path / "model", *(PACKED | ONE_AT_A_TIME)[case])
     assert_trains_as_plain(folder, make_batch(plain_model(folder), group_size=2), CONFIG)
     policy = make_policy(folder, CONFIG)
-    assert bool(policy.pack_tokens) == (case in PACKED)
+    assert bool(policy.micro_batch_tokens) == (case in PACKED)
     broadcast(policy, tmp_path / "broadcast")
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("broadcast", "model")))
 
@@ -68,9 +68,9 @@ def test_a_published_models_export_and_broadcast_load_as_the_trained_model(name,
     policy = trainer.policy
     for saved in ("broadcast", "export", "restored"):
         torch.testing.assert_close(
-            dict(plain_model(tmp_path / saved).named_parameters()), policy.masters, atol=0, rtol=0
+            dict(plain_model(tmp_path / saved).named_parameters()), policy.master_weights, atol=0, rtol=0
         )
-        assert AutoConfig.from_pretrained(tmp_path / saved).tie_word_embeddings == (HEAD not in policy.masters)
+        assert AutoConfig.from_pretrained(tmp_path / saved).tie_word_embeddings == (HEAD not in policy.master_weights)
 
 
 def test_running_the_model_finds_mixing_that_its_config_does_not_show(tmp_path, monkeypatch):
@@ -90,7 +90,7 @@ def test_a_model_that_keeps_its_own_attention_does_not_get_cudnns(tmp_path):
     trainer, seen = make_trainer(save(tmp_path, *ONE_AT_A_TIME["hybrid"]), CONFIG), set()
     trainer.policy.register_forward_hook(lambda *_: seen.add(torch.backends.cuda.cudnn_sdp_enabled()))
     trainer.forward_backward(make_batch(plain_model(tmp_path), groups=1))
-    assert not trainer.policy.pack_tokens and seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+    assert not trainer.policy.micro_batch_tokens and seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_a_soft_capped_head_is_refused_by_name(tmp_path):

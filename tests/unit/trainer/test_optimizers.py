@@ -48,18 +48,18 @@ def as_in_the_files(tensors):
 
 
 def assert_steps_as_torch(kind, optimizer):
-    masters = optimizer.policy.masters
-    plain = as_in_the_files(masters)
+    master_weights = optimizer.policy.master_weights
+    plain = as_in_the_files(master_weights)
     matrices = [name for name in plain if kind == "muon" and ".layers." in name and plain[name].ndim == 2]
     groups = {MUON: matrices, REFERENCES[kind]: [name for name in plain if name not in matrices]}
     rules = [rule([plain[name] for name in names], LR, weight_decay=DECAY) for rule, names in groups.items() if names]
     for step in (1, 2, 3):
         take_step(optimizer, step)
-        for name, gradient in as_in_the_files(gradients(masters, step)).items():
+        for name, gradient in as_in_the_files(gradients(master_weights, step)).items():
             plain[name].grad = gradient
         for rule in rules:
             rule.step()
-    torch.testing.assert_close(as_in_the_files(masters), plain, rtol=0, atol=1e-6)
+    torch.testing.assert_close(as_in_the_files(master_weights), plain, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("lora", [None, LORA], ids=["whole", "lora"])
@@ -86,15 +86,15 @@ def test_another_optimisers_checkpoint_is_refused_unless_its_state_is_skipped(ki
     with pytest.raises(UserError, match=r"another optimiser.*skip-optimizer"):
         load_checkpoint(other, tmp_path / "saved")
     load_checkpoint(other, tmp_path / "saved", CheckpointConfig(skip_optimizer=True))
-    torch.testing.assert_close(other.policy.masters, adamw.policy.masters, rtol=0, atol=0)
+    torch.testing.assert_close(other.policy.master_weights, adamw.policy.master_weights, rtol=0, atol=0)
     assert not any(moment.any() for _, state in tensors_of(other).values() for moment in state.values())
 
 
 def test_a_learning_rate_of_zero_leaves_the_weights():
     optimizer = make_optimizer(SMALL_MODEL, {"type": "muon", "lr": 0})
-    before = as_in_the_files(optimizer.policy.masters)
+    before = as_in_the_files(optimizer.policy.master_weights)
     take_step(optimizer, 1)
-    torch.testing.assert_close(as_in_the_files(optimizer.policy.masters), before, rtol=0, atol=0)
+    torch.testing.assert_close(as_in_the_files(optimizer.policy.master_weights), before, rtol=0, atol=0)
 
 
 def torch_rates(schedule, steps):

@@ -65,7 +65,9 @@ def assert_follows(folder, batch, config):
     assert metrics["loss/mean"] == pytest.approx(loss.item(), abs=1e-5)
     assert_same_gradients(gradients(trainer), plain.model)
     routers = [
-        master for name, master in trainer.policy.masters.items() if name.endswith((".gate.weight", ".router.weight"))
+        master
+        for name, master in trainer.policy.master_weights.items()
+        if name.endswith((".gate.weight", ".router.weight"))
     ]
     assert routers and all(router.grad.abs().sum(1).all() for router in routers)
     assert 0.5 < metrics[OVERRULED] == pytest.approx(np.mean(plain.overruled)) and metrics[OVERRULED] < 1
@@ -129,7 +131,7 @@ def test_an_adapter_is_trained_along_the_routes(folder, batch):
     config = routing_config(loss=LOSS_CASES["gspo"], activation_checkpointing=True)
     trainer = lora_trainer(folder, config)
     metrics = trainer.forward_backward(batch)
-    merged, leaves = merged_model(folder, trainer.policy.masters)
+    merged, leaves = merged_model(folder, trainer.policy.master_weights)
     plain_loss(Following(folder, batch, merged), batch, config.loss).backward()
     assert_same_gradients(gradients(trainer), leaves)
     rounded = lora_trainer(folder, config, "bfloat16").forward_backward(batch)
@@ -142,7 +144,7 @@ def test_a_reference_chooses_its_own_routes(folder, batch, lora):
     trainer = (lora_trainer if lora else make_trainer)(folder, config)
     own, following = (
         plain_model(folder),
-        Following(folder, batch, merged_model(folder, trainer.policy.masters)[0] if lora else None),
+        Following(folder, batch, merged_model(folder, trainer.policy.master_weights)[0] if lora else None),
     )
     expected = []
     for rollout in batch.rollouts:
@@ -172,7 +174,7 @@ def test_a_missing_or_misaligned_route_is_an_error(folder, batch, change, messag
     trainer = make_trainer(folder, CONFIG)
     with pytest.raises(UserError, match=f"batch 1: rollout 4 .*{message}"):
         trainer.forward_backward(read_batch(tmp_path / "stored"))
-    assert not any(master.grad.any() for master in trainer.policy.masters.values())
+    assert not any(master.grad.any() for master in trainer.policy.master_weights.values())
 
 
 def test_routes_need_a_row_for_each_input_token_and_none_for_a_dense_layer(folder, batch):

@@ -7,7 +7,7 @@ from prime_rl.guards import fingerprint
 from prime_rl.trainer.loading import decoder_layers, load_model
 from prime_rl.trainer.probe import logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
-from prime_rl.trainer.shards import FINGERPRINTS, Shards
+from prime_rl.trainer.shards import FINGERPRINTS, ShardedModel
 from tests.trainer_cases import SEQ_LEN, plain_model
 
 
@@ -18,8 +18,8 @@ def test_the_installed_transformers_loads_in_shards():
 def test_another_transformers_loads_the_whole_model_and_says_why(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr("transformers.PreTrainedModel.maybe_distribute_model", lambda *_: None)
     ranks = Ranks(torch.device("cpu"), rank=1, world_size=2)
-    shards = Shards(ModelConfig(name=str(tiny_model)), ranks, frozen=False)
-    torch.testing.assert_close(shards.model.state_dict(), plain_model(tiny_model).state_dict(), rtol=0, atol=0)
+    sharded_model = ShardedModel(ModelConfig(name=str(tiny_model)), ranks, frozen=False)
+    torch.testing.assert_close(sharded_model.model.state_dict(), plain_model(tiny_model).state_dict(), rtol=0, atol=0)
     assert "Each rank loads the whole model" in caplog.text and "maybe_distribute_model (now" in caplog.text
 
 

@@ -151,6 +151,7 @@ def test_a_function_gets_the_inputs_that_its_dict_asks_for(trainer, rollouts):
     ("call", "message"),
     [
         (lambda r: ([], []), "needs a list of rollouts or of conversations"),
+        (lambda r: (r[0], [1.0]), "needs a list of rollouts or of conversations"),
         (lambda r: (r, [1.0]), "1 advantages for 6 rollouts"),
         (lambda r: (r, 1.0), "must be a list with an entry for each"),
         (lambda r: (r[:2], [1.0, [1.0]]), r"Rollout 1 has \d+ sampled tokens, and its advantages have the shape \[1\]"),
@@ -206,6 +207,7 @@ def test_a_call_that_fails_midway_discards_the_gradient_and_says_so(trainer, rol
         ({"dtype": "float16"}, "dtype: this should be"),
         ({"keep_batches": 3}, "no run folder"),
         ({"scheduler": {"type": "cosine"}}, "needs `max_steps`"),
+        ({"max_steps": 0}, "`max_steps` must be a whole number"),
         ({"seq_len": 10**6}, "8192 positions"),
     ],
 )
@@ -232,7 +234,7 @@ def test_a_saved_state_goes_on_to_the_same_bits_beside_its_model_and_the_scripts
         first.save_state(tmp_path)
     second.load_state(tmp_path)
     assert second.step == 2 and learn(first) == learn(second) and second.step == 3
-    torch.testing.assert_close(second.policy.masters, first.policy.masters, rtol=0, atol=0)
+    torch.testing.assert_close(second.policy.master_weights, first.policy.master_weights, rtol=0, atol=0)
     assert (tmp_path / "notes.txt").read_text() == "mine" and len(list(tmp_path.glob("*model.safetensors"))) == 1
     assert torch.get_rng_state().equal(before[0]) and signal.getsignal(signal.SIGINT) == before[1]
 

@@ -1,4 +1,4 @@
-"""A pack's attention on a GPU: one FlexAttention kernel, which skips the blocks in which no query sees a key."""
+"""A micro-batch's attention on a GPU: one FlexAttention kernel, which skips the blocks in which no query sees a key."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from prime_rl.trainer.attention.sight import Sight
+from prime_rl.trainer.attention.sight import Visibility
 
 BLOCK_NODES = 128
 MIN_BLOCKS = 2  # the compiler would make a kernel of its own for a size of 1
@@ -17,14 +17,15 @@ MIN_WIDTH = 16  # of a product in Triton
 MAX_KERNELS = 64  # each model's head sizes need one with gradients and one without. The compiler's own limit is 8
 
 
-def block_mask(sight: Sight, device: torch.device) -> BlockMask:
+def block_mask(visibility: Visibility, device: torch.device) -> BlockMask:
     """From each block's extremes, with no table of pairs. The last block is filled with nodes that see themselves."""
-    nodes = len(sight.ends)
+    nodes = len(visibility.ends)
     size = max(MIN_BLOCKS, -(-nodes // BLOCK_NODES)) * BLOCK_NODES
-    ends = np.append(sight.ends, np.arange(nodes, size) + 1)
-    positions = np.pad(sight.positions, (0, size - nodes), "edge")
+    ends = np.append(visibility.ends, np.arange(nodes, size) + 1)
+    positions = np.pad(visibility.positions, (0, size - nodes), "edge")
     end, position, horizon = (
-        torch.tensor(each, dtype=torch.int32, device=device) for each in (ends, positions, positions + sight.window)
+        torch.tensor(each, dtype=torch.int32, device=device)
+        for each in (ends, positions, positions + visibility.window)
     )
 
     def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -34,8 +35,8 @@ def block_mask(sight: Sight, device: torch.device) -> BlockMask:
     first = torch.arange(0, size, BLOCK_NODES, device=device)
     (least_end, most_end), (least, most) = (each.view(-1, BLOCK_NODES).aminmax(dim=1) for each in (end, position))
     start = first[:, None]
-    some = (first <= start) & (start < most_end) & (least[:, None] < most + sight.window)
-    every = (first < start) & (start + BLOCK_NODES <= least_end) & (most[:, None] < least + sight.window)
+    some = (first <= start) & (start < most_end) & (least[:, None] < most + visibility.window)
+    every = (first < start) & (start + BLOCK_NODES <= least_end) & (most[:, None] < least + visibility.window)
     return BlockMask.from_kv_blocks(*_listed(some & ~every), *_listed(every), BLOCK_SIZE=BLOCK_NODES, mask_mod=sees)
 
 
@@ -58,7 +59,7 @@ def flex_attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scal
 
 
 def _filled(states: Tensor, nodes: int) -> Tensor:
-    """To whole blocks and one memory layout, so that one compiled kernel serves every pack."""
+    """To whole blocks and one memory layout, so that one compiled kernel serves every micro-batch."""
     padding = 0, max(0, MIN_WIDTH - states.shape[-1]), 0, 0, 0, nodes - states.shape[2]
     return functional.pad(states.transpose(1, 2), padding).contiguous().transpose(1, 2)
 

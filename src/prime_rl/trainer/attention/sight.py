@@ -1,14 +1,14 @@
-"""Which nodes of a pack see which."""
+"""Which nodes of a micro-batch see which."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from prime_rl.trainer.packing import Indices, Pack
+from prime_rl.trainer.packing import Indices, MicroBatch
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class Visibility:
     """Nodes are in depth-first order, so those that descend from a node follow it without a gap.
 
     A query sees a key if it is that node or descends from it, and is fewer than `window` positions further on.
@@ -19,11 +19,11 @@ class Sight:
     window: int
 
     @classmethod
-    def of(cls, pack: Pack, window: int | None = None) -> "Sight":
-        ends, size = np.empty_like(pack.positions), 0
-        for path in pack.paths or [np.arange(len(ends))]:
+    def of(cls, micro_batch: MicroBatch, window: int | None = None) -> "Visibility":
+        ends, size = np.empty_like(micro_batch.positions), 0
+        for path in micro_batch.paths or [np.arange(len(ends))]:
             ends[path] = size = max(size, path[-1] + 1)
-        return cls(ends, pack.positions, min(window or len(ends), len(ends)))
+        return cls(ends, micro_batch.positions, min(window or len(ends), len(ends)))
 
     def table(self, queries: slice, keys: Indices) -> np.ndarray:
         """[queries, keys], true where the one sees the other."""

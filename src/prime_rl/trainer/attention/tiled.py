@@ -1,4 +1,4 @@
-"""A pack's attention on a CPU: one call of torch's fused kernel for each tile.
+"""A micro-batch's attention on a CPU: one call of torch's fused kernel for each tile.
 
 The kernel also gives each query's log of its sum of weights, by which the tiles' outputs are mixed. Given the mixed
 output and sum, its backward pass gives a tile's exact share of the gradient.
@@ -62,10 +62,10 @@ class _TiledAttention(torch.autograd.Function):
         totals = [log_sums.new_zeros(states.shape) for states in (query, key, value)]
         for tile in ctx.tiles:
             dtype = log_sums.dtype if tile.pairs < BFLOAT16_BACKWARD_PAIRS else query.dtype
-            slope, q, out = (_read(each, tile.queries, dtype) for each in (upstream, query, output))
+            gradient, q, out = (_read(each, tile.queries, dtype) for each in (upstream, query, output))
             k, v = (_read(each, tile.keys, dtype) for each in (key, value))
             log_sum = _read(log_sums, tile.queries, log_sums.dtype)
-            parts = _backward(slope, q, k, v, out, log_sum, **_options(tile, dtype), scale=ctx.scale)
+            parts = _backward(gradient, q, k, v, out, log_sum, **_options(tile, dtype), scale=ctx.scale)
             for total, nodes, part in zip(totals, (tile.queries, tile.keys, tile.keys), parts, strict=True):
                 if isinstance(nodes, slice):
                     total[nodes].add_(_written(part))

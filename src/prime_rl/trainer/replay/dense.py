@@ -68,14 +68,14 @@ class DenseHead:
                 out[in_out] = logits[in_tile]
 
     def logits_backward(
-        self, slopes: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
+        self, logit_gradients: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
     ) -> Tensor | None:
         sums, cursors = self._sums(gradients), starts.clone()
         for ids, block in sums.blocks():
             for rows in spans(self.hidden, axis=0):
                 in_tile, in_out = self._next_entries(cursors, rows, ids)
                 tile = self.temperature.new_zeros(rows.stop - rows.start, len(block))
-                tile[in_tile] = slopes(in_tile[0] + rows.start, in_out)
+                tile[in_tile] = logit_gradients(in_tile[0] + rows.start, in_out)
                 sums.add(rows, tile)
         return sums.by_hidden
 

@@ -70,13 +70,13 @@ class MaskLogprobs(torch.autograd.Function):
         for span, piece in _pieces(grad, ctx.parts.masks.counts):
             totals[span] = mask_sums(piece, sizes[span])
 
-        def slopes(totals: Tensor, temperature: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+        def logit_gradients(totals: Tensor, temperature: Tensor, rows: Tensor, places: Tensor) -> Tensor:
             return (grad[places] - logprobs[places].exp_().mul_(totals[rows])).div_(temperature[rows])
 
         with torch.autocast(hidden.device.type, enabled=False):
             for rows, head in ctx.parts.heads(hidden, weight, temperature):
-                own_slopes = partial(slopes, totals[rows], temperature[rows])
-                gradients.set_rows(rows, head.logits_backward(own_slopes, starts[rows], gradients))
+                own_gradients = partial(logit_gradients, totals[rows], temperature[rows])
+                gradients.set_rows(rows, head.logits_backward(own_gradients, starts[rows], gradients))
         return *gradients.for_autograd(), None, None
 
 

@@ -38,21 +38,21 @@ class SparseHead:
         """Add to the weight's gradient, and return that of `hidden`. The formulas are in `DenseHead`."""
         log_p, scale = self._logprobs() if memo is None else memo, self._per_entry(grad / self.temperature)
         probabilities = log_p.exp()
-        slopes = (self._is_sampled(tokens).float() - probabilities).mul_(scale)
+        logit_gradients = (self._is_sampled(tokens).float() - probabilities).mul_(scale)
         if grad_entropy is not None:
             spread = (log_p + self._per_entry(self._entropy(log_p))).mul_(probabilities)
-            slopes -= spread.mul_(self._per_entry(grad_entropy / self.temperature))
-        return self._backward(slopes, gradients)
+            logit_gradients -= spread.mul_(self._per_entry(grad_entropy / self.temperature))
+        return self._backward(logit_gradients, gradients)
 
     def write_logits(self, out: Tensor, starts: Tensor) -> None:
         """Each row's go into `out` from its place in `starts` on, with no temperature."""
         out[places(starts, self.sizes, self.rows)] = self._logits()
 
     def logits_backward(
-        self, slopes: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
+        self, logit_gradients: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
     ) -> Tensor | None:
-        """As `scores_backward`. `slopes` gives the gradients of some entries' logits, from their rows and places."""
-        return self._backward(slopes(self.rows, places(starts, self.sizes, self.rows)), gradients)
+        """As `scores_backward`. `logit_gradients` gives the gradients of some entries' logits, from their rows and places."""
+        return self._backward(logit_gradients(self.rows, places(starts, self.sizes, self.rows)), gradients)
 
     def _logits(self) -> Tensor:
         return _kernels(self.hidden).dots(self.hidden, self.weight, self.rows, self.ids)
@@ -65,12 +65,14 @@ class SparseHead:
     def _entropy(self, log_p: Tensor) -> Tensor:
         return -self._per_row(log_p.exp().mul_(log_p), "sum")
 
-    def _backward(self, slopes: Tensor, gradients: Gradients) -> Tensor | None:
+    def _backward(self, logit_gradients: Tensor, gradients: Gradients) -> Tensor | None:
         if gradients.by_weight is not None:
-            _add_weight_gradient(gradients.by_weight, self.hidden, self.rows, self.ids, slopes)
+            _add_weight_gradient(gradients.by_weight, self.hidden, self.rows, self.ids, logit_gradients)
         if gradients.by_hidden is None:
             return None
-        return _kernels(self.hidden).weighted_sums(self.weight, self.offsets, self.ids, slopes, self.hidden.dtype)
+        return _kernels(self.hidden).weighted_sums(
+            self.weight, self.offsets, self.ids, logit_gradients, self.hidden.dtype
+        )
 
     def _is_sampled(self, tokens: Tensor) -> Tensor:
         return self.ids == self._per_entry(tokens.int())

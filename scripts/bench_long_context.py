@@ -33,7 +33,7 @@ from prime_rl.rollouts.batch import Rollout
 from prime_rl.trainer.attention import TreeAttention, flex, tiles
 from prime_rl.trainer.attention.sight import Visibility
 from prime_rl.trainer.conversations import Turns
-from prime_rl.trainer.examples import Example
+from prime_rl.trainer.examples import Demonstration
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.trainer import Trainer
 
@@ -90,7 +90,7 @@ def bench_sft(options: Namespace) -> None:
     turns = Turns(tokenizer, RendererConfig(), LossMaskConfig()).of(messages * 80)
     print(f"Rendering and tokenising the turns took {time.perf_counter() - started:.2f} s")
     length = len(turns[-1].token_ids)
-    whole = Example(turns[-1].token_ids, length - sum(len(turn.answer) for turn in turns))
+    whole = Demonstration(turns[-1].token_ids, length - sum(len(turn.answer) for turn in turns))
     batches = {"80 turns": turns, "one sequence": [whole]}
     arms = {name: partial(trainer.forward_backward, each, loss="cross_entropy") for name, each in batches.items()}
     ratio = compare(f"Fine-tuning on a conversation of {length} tokens", arms, options)

@@ -12,7 +12,7 @@ import torch
 from prime_rl.data.messages import Message
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.trainer.examples import Example
+from prime_rl.trainer.examples import Demonstration
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Items:
     has_advantages: bool
 
     @classmethod
-    def read(cls, given: Sequence[Any], turns_of: Callable[[list[Message]], list[Example]]) -> "Items":
+    def read(cls, given: Sequence[Any], turns_of: Callable[[list[Message]], list[Demonstration]]) -> "Items":
         if isinstance(given, str) or not isinstance(given, Iterable) or not (given := list(given)):
             raise UserError(f"The trainer needs a list of rollouts or of conversations, and got {reprlib.repr(given)}.")
         rollouts, kinds = [], set()
@@ -38,7 +38,7 @@ class Items:
                 raise UserError(
                     f"Item {index} is a {type(item).__name__}, and not a rollout or a list of messages.{hint}"
                 )
-            kinds.add(not (is_conversation or isinstance(item, Example)))
+            kinds.add(not (is_conversation or isinstance(item, Demonstration)))
         if len(kinds) > 1:
             raise UserError("Rollouts and conversations can't share a list. Give each kind to a call of its own.")
         return cls(rollouts, kinds.pop(), all(isinstance(item, Rollout) for item in given))

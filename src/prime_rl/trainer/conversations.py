@@ -13,7 +13,7 @@ from prime_rl.data.messages import Message
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
 from prime_rl.models.tokenizer import Tokenizer, load_tokenizer
-from prime_rl.trainer.examples import MAX_TOO_LONG_IN_A_ROW, Example, ExampleStream
+from prime_rl.trainer.examples import MAX_TOO_LONG_IN_A_ROW, Demonstration, ExampleStream
 
 
 def check_demonstrations(
@@ -48,7 +48,7 @@ class Turns:
         with chat.blaming(messages.place):
             chat.try_render(messages, messages.tools)
 
-    def of(self, conversation: list[Message]) -> list[Example]:
+    def of(self, conversation: list[Message]) -> list[Demonstration]:
         """The conversation's turns that have something to learn."""
         messages, chat = self._proven(conversation)
         answers = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
@@ -66,7 +66,7 @@ class Turns:
             chat.require_whole(messages[: answers[-1] + 1], messages.tools)
         return messages, chat
 
-    def _turn(self, chat: Chat, messages: Conversation, new: range) -> Example:
+    def _turn(self, chat: Chat, messages: Conversation, new: range) -> Demonstration:
         """The turn that answers the `new` messages. It learns no earlier one, so that each is learned once."""
         history, answer = messages[: new.stop], list[int]()
         if "weight" in messages[new.stop]:
@@ -79,7 +79,7 @@ class Turns:
             if role != "assistant" and self._loss_mask.learns(role) and "weight" not in messages[index]:
                 others = [_with_content(history, index, text) for text in ("a", "z")]
                 loss_mask[_differing(prompt_ids, [chat.render(each, messages.tools) for each in others])] = True
-        return Example(np.array(prompt_ids + answer, np.int64), len(prompt_ids), loss_mask)
+        return Demonstration(np.array(prompt_ids + answer, np.int64), len(prompt_ids), loss_mask)
 
 
 def _with_content(messages: list[Message], index: int, text: str) -> list[Message]:

@@ -17,7 +17,7 @@ MAX_TOO_LONG_IN_A_ROW = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class Example:
+class Demonstration:
     """One assistant turn, after the prompt that the server would be given for it."""
 
     token_ids: NDArray[np.int64]
@@ -56,7 +56,7 @@ class ExampleStream:
     def __init__(
         self,
         conversations: Iterator[Any],
-        examples_of: Callable[[Any], list[Example]],
+        examples_of: Callable[[Any], list[Demonstration]],
         seq_len: int,
         *,
         truncates: bool = False,
@@ -64,7 +64,7 @@ class ExampleStream:
         self.conversations, self.seq_len = conversations, seq_len
         self._examples_of, self._truncates = examples_of, truncates
         self.taken = self.too_long = self.truncated = 0  # conversations; `taken` includes the other two
-        self._ahead: list[Example] | None = None  # of the next conversation, which has been read and not taken
+        self._ahead: list[Demonstration] | None = None  # of the next conversation, which has been read and not taken
 
     @property
     def position(self) -> dict[str, int]:
@@ -75,11 +75,11 @@ class ExampleStream:
         self.taken, self.too_long, self.truncated = (position.get(name, 0) for name in self.position)
         next(islice(self.conversations, self.taken, self.taken), None)
 
-    def take(self, count: int) -> list[Example]:
+    def take(self, count: int) -> list[Demonstration]:
         """The examples of the next `count` conversations that have any."""
         return [example for _ in range(count) for example in self._take_one()]
 
-    def fill(self, rows: int, row_tokens: int) -> list[Example]:
+    def fill(self, rows: int, row_tokens: int) -> list[Demonstration]:
         """Those of as many as go into these rows, in order. One that doesn't fit a row begins the next."""
         batch = []
         for _ in range(rows):
@@ -89,15 +89,15 @@ class ExampleStream:
                 room -= size
         return batch
 
-    def rest(self) -> list[Example]:
+    def rest(self) -> list[Demonstration]:
         """Of a stream that ends."""
         return [example for each in self.conversations for example in self._counted(self._examples_of(each))]
 
-    def _take_one(self) -> list[Example]:
+    def _take_one(self) -> list[Demonstration]:
         examples, self._ahead = self._peek(), None
         return self._counted(examples)
 
-    def _peek(self) -> list[Example]:
+    def _peek(self) -> list[Demonstration]:
         for _ in range(MAX_TOO_LONG_IN_A_ROW):
             if self._ahead is None:
                 if (conversation := next(self.conversations, None)) is None:
@@ -110,12 +110,12 @@ class ExampleStream:
         cause = f"are longer than `seq_len` = {self.seq_len}" if unusable else "have no message that `loss_mask` names"
         raise UserError(f"{MAX_TOO_LONG_IN_A_ROW} conversations in a row {cause}.")
 
-    def fitted(self, examples: list[Example]) -> list[Example]:
+    def fitted(self, examples: list[Demonstration]) -> list[Demonstration]:
         if self._truncates:
             return [each for each in (whole.cut(self.seq_len + 1) for whole in examples) if each.predicts.any()]
         return examples if all(len(each.token_ids) <= self.seq_len for each in examples) else []
 
-    def _counted(self, examples: list[Example]) -> list[Example]:
+    def _counted(self, examples: list[Demonstration]) -> list[Demonstration]:
         fitted = self.fitted(examples)
         self.taken += 1
         self.too_long += bool(examples and not fitted)
@@ -123,9 +123,11 @@ class ExampleStream:
         return fitted
 
 
-def fake_examples(config: DemonstrationsConfig, longest: int, vocab_size: int, seed: int, number: int) -> list[Example]:
+def fake_examples(
+    config: DemonstrationsConfig, longest: int, vocab_size: int, seed: int, number: int
+) -> list[Demonstration]:
     """Made-up tokens in place of the conversation of that number. All but the first are learned."""
     rng = np.random.default_rng([seed, number])
     length = longest if config.length == "fixed" else rng.integers(2, longest, endpoint=True)
     random = config.input_ids == "random"
-    return [Example(rng.integers(vocab_size, size=length) if random else np.full(length, number % vocab_size), 1)]
+    return [Demonstration(rng.integers(vocab_size, size=length) if random else np.full(length, number % vocab_size), 1)]

@@ -16,7 +16,7 @@ from prime_rl.run.folder import prune_steps
 from prime_rl.run.run import Run
 from prime_rl.trainer.broadcast import broadcast
 from prime_rl.trainer.conversations import Turns
-from prime_rl.trainer.examples import Example, ExampleStream, fake_examples
+from prime_rl.trainer.examples import Demonstration, ExampleStream, fake_examples
 from prime_rl.trainer.export import use_end_tokens
 from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
 from prime_rl.trainer.metrics import performance
@@ -72,7 +72,7 @@ def _examples(
     return ExampleStream(conversations, turns.of, seq_len, truncates=packs)
 
 
-def _next_batch(examples: ExampleStream, config: SFTConfig) -> list[Example]:
+def _next_batch(examples: ExampleStream, config: SFTConfig) -> list[Demonstration]:
     data = config.data
     if data.batch_size:
         return examples.fill(data.batch_size // data.micro_batch_size, data.micro_batch_size * config.train_seq_len)

@@ -7,8 +7,9 @@ from transformers import AutoConfig, Qwen3MoeModel
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
-from prime_rl.launcher import rl
+from prime_rl.launcher import launch as launcher
 from prime_rl.models.folder import has_experts
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.share import Shard
@@ -201,18 +202,18 @@ def test_a_model_that_keeps_the_routes_from_its_layers_is_refused(folder, monkey
 
 
 def test_a_run_is_refused_or_warned_before_anything_else_starts(tmp_path, monkeypatch, capsys):
-    def starting_weights(*_, **__):
+    def warm_start(*_, **__):
         raise UserError("the checks are over")
 
     def launch(name, flags):
         model = f"--no-model.random --model.name {tmp_path / 'model'} --output-dir {tmp_path} --run.name {name}"
-        rl.run_rl(load_config(RLConfig, f"@ reverse_text/moe {model} {flags}".split()))
+        launcher.launch(compile_spec(load_config(RLConfig, f"@ reverse_text/moe {model} {flags}".split())))
 
-    monkeypatch.setattr(rl, "starting_weights", starting_weights)
+    monkeypatch.setattr(launcher, "warm_start", warm_start)
     save_experts(tmp_path / "model", "phimoe", LOCAL)
     with pytest.raises(UserError, match="The routes of PhimoeForCausalLM can't be replayed"):
-        launch("on", "")
+        launch("on", "--trainer.enable-router-replay true")
     assert "Warning" not in capsys.readouterr().out
     with pytest.raises(UserError, match="the checks are over"):
-        launch("off", "--trainer.enable-router-replay false")
-    assert "Warning: the model is a mixture of experts" in capsys.readouterr().out
+        launch("unset", "--trainer.enable-router-replay None")
+    assert "Warning: the routes of this mixture of experts can't be replayed" in capsys.readouterr().out

@@ -51,7 +51,7 @@ class SparseHead:
     def logits_backward(
         self, logit_gradients: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
     ) -> Tensor | None:
-        """As `scores_backward`. `logit_gradients` gives the gradients of some entries' logits, from their rows and places."""
+        """As `scores_backward`. `logit_gradients` gives those of some entries, from their rows and places."""
         return self._backward(logit_gradients(self.rows, places(starts, self.sizes, self.rows)), gradients)
 
     def _logits(self) -> Tensor:

@@ -54,7 +54,7 @@ class LossInput:
         return self.over_masks or self.axis is Axis.MASK_ID
 
 
-def _declared(*declaration: Any, **options: bool) -> Any:
+def _declared(*declaration: Any, **options: Any) -> Any:
     return field(default=None, metadata={LossInput: LossInput(*declaration, **options)})
 
 

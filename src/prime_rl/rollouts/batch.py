@@ -142,7 +142,7 @@ def _store(rollout: Rollout) -> _StoredRollout:
     if (advantages := values.pop(_ADVANTAGES)) is not None:
         typed[_ADVANTAGES] = np.asarray(advantages, "<f4")
     fields = {name: _StoredField(rows.dtype.str, list(rows.shape), rows.tobytes()) for name, rows in typed.items()}
-    return _StoredRollout(**values | {"fields": fields})
+    return _StoredRollout(**{**values, "fields": fields})
 
 
 def _restore(stored: _StoredRollout) -> Rollout:

@@ -288,7 +288,7 @@ def _prepared(items: Items, advantages: Sequence[Any] | None, loss: LossConfig) 
 
 def _read_loss(loss: AnyLoss) -> tuple[LossConfig, LossFunction | None]:
     """The loss's settings, and its function if it came as one. In a dict, `function` may stand for `import_path`."""
-    function = None
+    function: Any = None
     if not isinstance(loss, LossConfig):
         keys = dict(loss) if isinstance(loss, Mapping) else {"function": loss} if callable(loss) else {"type": loss}
         if (function := keys.pop("function", None)) is not None:

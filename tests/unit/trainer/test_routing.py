@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -151,7 +152,7 @@ def test_a_reference_chooses_its_own_routes(folder, batch, lora):
     for rollout in batch.rollouts:
         logits = (all_logits(model, rollout).detach() / rollout.temperature for model in (following, own))
         rows = zip(*logits, rollout.masks.to_lists(), strict=True)
-        expected += [plain_kl(*row, None, None, "mask") for row in rows]
+        expected += [plain_kl(*row, 0, 0.0, "mask") for row in rows]
     metrics = trainer.forward_backward(batch)
     assert 1e-3 < metrics["reference_kl/all/mean"] == pytest.approx(np.mean(expected), rel=1e-4)
 
@@ -159,7 +160,7 @@ def test_a_reference_chooses_its_own_routes(folder, batch, lora):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda routes: None, "has no `routed_experts`; sample it with"),
+        (lambda routes: None, "has no `routed_experts`, and others do"),
         (lambda routes: routes[:, :2], r"shape \[2, 2\] for each token, and the model needs ids for 3 layers of 2"),
         (lambda routes: routes[..., :1], r"shape \[3, 1\]"),
         (lambda routes: routes[:, 0], r"shape \[2\]"),
@@ -176,6 +177,11 @@ def test_a_missing_or_misaligned_route_is_an_error(folder, batch, change, messag
     with pytest.raises(UserError, match=f"batch 1: rollout 4 .*{message}"):
         trainer.forward_backward(read_batch(tmp_path / "stored"))
     assert not any(master.grad.any() for master in trainer.policy.master_weights.values())
+
+
+def test_a_batch_with_no_routes_is_refused_where_replay_is_asked_for(folder, batch):
+    with pytest.raises(UserError, match="rollout 0 has no `routed_experts`; sample it with"):
+        make_trainer(folder, CONFIG).forward_backward([replace(each, fields={}) for each in batch.rollouts])
 
 
 def test_routes_need_a_row_for_each_input_token_and_none_for_a_dense_layer(folder, batch):
@@ -201,7 +207,7 @@ def test_a_model_that_keeps_the_routes_from_its_layers_is_refused(folder, monkey
         make_policy(folder, CONFIG)
 
 
-def test_a_run_is_refused_or_warned_before_anything_else_starts(tmp_path, monkeypatch, capsys):
+def test_a_run_is_refused_or_warned_before_anything_else_starts(tiny_model, tmp_path, monkeypatch, capsys):
     def warm_start(*_, **__):
         raise UserError("the checks are over")
 
@@ -210,7 +216,7 @@ def test_a_run_is_refused_or_warned_before_anything_else_starts(tmp_path, monkey
         launcher.launch(compile_spec(load_config(RLConfig, f"@ reverse_text/moe {model} {flags}".split())))
 
     monkeypatch.setattr(launcher, "warm_start", warm_start)
-    save_experts(tmp_path / "model", "phimoe", LOCAL)
+    save_experts(shutil.copytree(tiny_model, tmp_path / "model"), "phimoe", LOCAL)
     with pytest.raises(UserError, match="The routes of PhimoeForCausalLM can't be replayed"):
         launch("on", "--trainer.enable-router-replay true")
     assert "Warning" not in capsys.readouterr().out

@@ -1,5 +1,6 @@
 """From conversations to the tokens that fine-tuning learns."""
 
+import random
 from itertools import chain, islice, pairwise, takewhile
 
 import numpy as np
@@ -14,6 +15,9 @@ from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
 from prime_rl.models.tokenizer import Tokenizer, load_tokenizer
 from prime_rl.trainer.examples import MAX_TOO_LONG_IN_A_ROW, Demonstration, ExampleStream
+
+MEASURED = 200  # conversations, since tokenising all would take as long as an epoch's reading
+MAX_TOO_LONG_FRACTION = 0.5
 
 
 def check_demonstrations(
@@ -30,9 +34,17 @@ def check_demonstrations(
         turns.check(conversation)
     seq_len = data.seq_len or seq_len
     stream = ExampleStream(iter(()), turns.of, seq_len, truncates=bool(data.batch_size))
-    if not any(stream.fitted(turns.of(conversation)) for conversation in chain(*parts)):
+    conversations, origin = list(chain(*parts)), data.rows.origin if data.rows else "the built-in task"
+    if not any(stream.fitted(turns.of(conversation)) for conversation in conversations):
         cause = f"is longer than `seq_len` = {seq_len}" if turns.of(parts[0][0]) else "lacks what `loss_mask` names"
-        raise UserError(f"Every conversation of {data.rows.origin if data.rows else 'the built-in task'} {cause}.")
+        raise UserError(f"Every conversation of {origin} {cause}.")
+    sample = [turns.of(each) for each in random.Random(0).sample(conversations, min(MEASURED, len(conversations)))]
+    if (too_long := sum(not stream.fitted(each) for each in sample if each)) > MAX_TOO_LONG_FRACTION * len(sample):
+        longest = max(len(example.token_ids) for each in sample for example in each)
+        raise UserError(
+            f"{too_long} of {len(sample)} measured conversations of {origin} are longer than `seq_len` = {seq_len}, "
+            f"and would be left out. The longest has {longest} tokens. Raise `seq_len`, or remove them."
+        )
 
 
 class Turns:

@@ -11,6 +11,7 @@ from prime_rl.rollouts.share import Shard, read_shard
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.run import Run
 from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.export import use_end_tokens
 from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
 from prime_rl.trainer.metrics import performance
 from prime_rl.trainer.trainer import RUN_KEYS
@@ -22,14 +23,20 @@ def train(
     run: Run,
     send_weights: WeightSender | None = None,
     algos: Mapping[str, AlgoConfig] | None = None,
+    end_token_ids: list[int] | None = None,
 ) -> None:
-    """Train to `run.max_steps`. `algos` has each source's algorithm by its name; without it, none has a teacher."""
+    """Train to `run.max_steps`. `algos` has each source's algorithm by its name; without it, none has a teacher.
+
+    The final model names `end_token_ids` besides its own.
+    """
     settings = {key: value for key, value in config if key not in {"model", *RUN_KEYS}} | dict(config.model)
     settings["enable_router_replay"] = bool(config.enable_router_replay)  # the launcher has decided it
     saved = RunFolder(config.batches_from.expanduser()) if config.batches_from else run.folder if run.solo else None
     with run_trainer(run, algos=algos, **settings) as trainer, run_loop(trainer, run) as loop:
         if run.broadcast.type == "nccl" and send_weights is None and trainer.ranks.first:
             raise UserError('`weight_broadcast.type = "nccl"` needs a server to send to. Use "filesystem".')
+        if end_token_ids:
+            use_end_tokens(trainer.policy.model, end_token_ids)
         if run.start_step:
             _publish(loop, send_weights)
         for step in loop.steps():

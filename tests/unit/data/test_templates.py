@@ -403,3 +403,10 @@ def test_data_of_which_nothing_fits_is_refused_and_with_no_model_it_is_only_read
     write(HELLO, {"completion": "Low."})
     with pytest.raises(UserError, match="line 2: there is no column 'prompt'"):
         check_demonstrations(data, RendererConfig(), 8, None)
+
+
+def test_data_of_which_most_would_be_left_out_is_refused(models):
+    short, long = ({"prompt": "Tide?", "completion": "Low. " * count} for count in (1, 50))
+    check_demonstrations(DemonstrationsConfig(path=write(short, long)), RendererConfig(), 64, models["plain"])
+    with pytest.raises(UserError, match=r"2 of 3 measured conversations of rows\.jsonl are longer than `seq_len` = 64"):
+        check_demonstrations(DemonstrationsConfig(path=write(short, long, long)), RendererConfig(), 64, models["plain"])

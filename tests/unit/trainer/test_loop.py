@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from prime_rl.configs.shared import CheckpointConfig, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
@@ -257,3 +257,9 @@ def test_a_stop_request_ends_the_wait_for_an_nccl_receiver_with_a_checkpoint(tin
     with pytest.raises(SystemExit):
         train(CONFIG, run, sender)
     assert (answers, steps_in(run.folder.checkpoints)) == ([False], [1])
+
+
+def test_the_final_model_names_the_end_tokens_of_the_renderer(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches[:1])
+    train(CONFIG, run, end_token_ids=[6])
+    assert GenerationConfig.from_pretrained(run.folder.weights).eos_token_id == [2, 6]

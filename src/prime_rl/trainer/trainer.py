@@ -9,17 +9,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.loss import CrossEntropyConfig, LossConfig
-from prime_rl.configs.mistakes import explain
+from prime_rl.configs.mistakes import validated
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
@@ -47,7 +46,6 @@ from prime_rl.transport.weights import CHECKSUMS_FILE
 
 logger = logging.getLogger(__name__)
 
-Table = TypeVar("Table", bound=BaseModel)
 AnyLoss = str | Mapping[str, Any] | LossConfig | LossFunction
 
 RUN_KEYS = {"env_vars", "keep_batches", "batches_from"}  # of `[trainer]`: they are about a run's folder and processes
@@ -88,17 +86,17 @@ class Trainer:
         if idle := sorted(RUN_KEYS & settings.keys()):
             raise UserError(f"{idle[0]}: this key is for the `rl` command, and a Trainer has no run folder.")
         self._loss = _read_loss(settings.pop("loss", {}))
-        self.config = _table(TrainerConfig, {**settings, "model": {"compile": compile}})
+        self.config = validated(TrainerConfig, {**settings, "model": {"compile": compile}})
         for name, value in {"seq_len": seq_len, "max_steps": max_steps}.items():
             if value is not None and not (isinstance(value, Integral) and value > 0):
                 raise UserError(f"`{name}` must be a whole number above 0, and is {value!r}.")
         if max_steps is None and self.config.scheduler.type != "constant":
             raise UserError(f"A {self.config.scheduler.type} schedule needs `max_steps`, to know where it ends.")
-        self._lora = None if lora is None else _table(LoRAConfig, lora, "lora")
-        self._renderer, self._seed = _table(RendererConfig, renderer or {}, "renderer"), seed
+        self._lora = None if lora is None else validated(LoRAConfig, lora, "lora")
+        self._renderer, self._seed = validated(RendererConfig, renderer or {}, "renderer"), seed
 
         self.ranks = replace(join_ranks(), device=torch.device(device)) if device else join_ranks()
-        source = _table(ModelConfig, {"name": str(model), "dtype": dtype, "trust_remote_code": trust_remote_code})
+        source = validated(ModelConfig, {"name": str(model), "dtype": dtype, "trust_remote_code": trust_remote_code})
         dtype = resolve_dtype(source, on_cpu=self.ranks.device.type == "cpu")
         self.source = source.model_copy(update={"name": str(local_model(source, seed)), "dtype": dtype})
         self.seq_len = seq_len or max_positions(Path(self.source.name)) or sys.maxsize
@@ -293,16 +291,9 @@ def _read_loss(loss: AnyLoss) -> tuple[LossConfig, LossFunction | None]:
         keys = dict(loss) if isinstance(loss, Mapping) else {"function": loss} if callable(loss) else {"type": loss}
         if (function := keys.pop("function", None)) is not None:
             keys = {"type": "custom", "import_path": getattr(function, "__name__", "function"), **keys}
-        loss = _table(CrossEntropyConfig if keys.get("type") == "cross_entropy" else LossConfig, keys, "loss")
+        loss = validated(CrossEntropyConfig if keys.get("type") == "cross_entropy" else LossConfig, keys, "loss")
     try_centering(loss, function)
     return loss, function
-
-
-def _table(kind: type[Table], keys: Any, name: str = "") -> Table:
-    try:
-        return kind.model_validate(keys)
-    except ValidationError as error:
-        raise UserError(f"{f'In `{name}`: ' if name else ''}{explain(error, kind, [])}") from None
 
 
 def _path(folder: str | Path) -> Path:

@@ -228,9 +228,11 @@ def test_a_hang_does_not_hold_up_the_run(folder, capfd, monkeypatch):
 LAUNCHER = """
 import pathlib, sys
 from prime_rl.configs.monitors import MonitorsConfig
-from prime_rl.monitors.monitor import Monitor, RunFolder
+from prime_rl.monitors.monitor import Monitor
+from prime_rl.run.folder import RunFolder
 folder = RunFolder(pathlib.Path(sys.argv[1]))
-with Monitor(MonitorsConfig(), folder, run_id="a", settings={}, max_steps=3, start_step=1, parts=lambda _: ["trainer"]):
+steps = dict(max_steps=3, start_step=1, parts=lambda _: ["trainer"])
+with Monitor(MonitorsConfig(), folder, run_id="a", settings={}, **steps):
     sys.stdin.read()
 """
 

@@ -111,7 +111,6 @@ SECTIONS = {
         Measure("model_call_s", "Model call, from step 2", mean("time/model_call", FROM_SECOND), "time"),
     ],
 }
-MEASURES = [measure for section in SECTIONS.values() for measure in section]
 
 CURVES = {
     REWARD: "Reward",

@@ -1,7 +1,6 @@
 """What a run has kept of a step or an eval: its transcripts, or else the few samples in its report."""
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,11 +11,10 @@ import msgspec
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts, salvage_transcripts
-from prime_rl.run.folder import RunFolder
+from prime_rl.run.folder import RunFolder, steps_with_rollouts
 from prime_rl.run.reports import Part, Report, Sample
 
 STEPS_IN_MEMORY = 3
-FILE_NAME = re.compile(r"^step_(\d+)\.(?:jsonl|orchestrator\.json|(eval)\.jsonl?)$", re.MULTILINE)
 
 
 class Place(msgspec.Struct, frozen=True, order=True):
@@ -46,13 +44,7 @@ class StepRollouts:
 
 
 def places(folder: RunFolder) -> list[Place]:
-    """List all that have transcripts or a report. A long run has too many files to make a `Path` of each."""
-    names = []
-    for directory in (folder.transcripts, folder.reports):
-        with suppress(OSError):
-            names += os.listdir(directory)
-    found = {(int(step), bool(is_eval)) for step, is_eval in FILE_NAME.findall("\n".join(names))}
-    return [Place(*each) for each in sorted(found)]
+    return [Place(*each) for each in steps_with_rollouts(folder.transcripts, folder.reports)]
 
 
 def file_of(folder: RunFolder, place: Place) -> Path:

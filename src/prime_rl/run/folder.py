@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
 from prime_rl.files.text import read_text
+
+_ROLLOUTS_FILE = re.compile(r"^step_(0|[1-9]\d*)\.(?:jsonl|orchestrator\.json|(eval)\.jsonl?)$", re.MULTILINE)
 
 
 def step_entries(directory: Path) -> list[tuple[int, Path]]:
@@ -154,10 +157,17 @@ def inner_runs(folder: RunFolder) -> list[RunFolder]:
     return [RunFolder(marker.parent) for marker in sorted(folder.path.glob(f"*/{folder.marker.name}"))]
 
 
+def steps_with_rollouts(*directories: Path) -> list[tuple[int, bool]]:
+    """List the steps that have transcripts or a report of rollouts there, and for each whether it is an eval."""
+    names = []
+    for directory in directories:
+        with suppress(OSError):
+            names += os.listdir(directory)  # a long run has too many files to make a `Path` of each
+    return sorted({(int(step), bool(is_eval)) for step, is_eval in _ROLLOUTS_FILE.findall("\n".join(names))})
+
+
 def stored_transcripts(folder: RunFolder) -> list[tuple[int, bool]]:
-    """List the step of each file of transcripts and whether it is an eval's, oldest first."""
-    matches = (re.fullmatch(r"step_(0|[1-9]\d*)(\.eval)?\.jsonl", path.name) for path in folder.transcripts.glob("*"))
-    return sorted((int(match[1]), bool(match[2])) for match in matches if match)
+    return steps_with_rollouts(folder.transcripts)
 
 
 def stored_broadcasts(folder: RunFolder) -> list[int]:

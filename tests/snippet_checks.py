@@ -45,7 +45,7 @@ OTHER_PROGRAMS = {"cat", "cd", "cp", "curl", "echo", "export", "git", "head", "k
 OTHER_PROGRAMS |= {"pip", "sbatch", "source", "ssh", "tail", "uv", "wandb"}
 PROGRAMS = {*ENTRY_POINTS, "python", "pytest", "vllm", *OTHER_PROGRAMS}
 # A Python block that imports only these reads no model, calls no server and patches nothing, so it can be run.
-SELF_CONTAINED = r"(base64|io|json|math|re|struct|zlib|numpy|torch|verifiers|prime_rl(?!\.inference))(\.|$)"
+SELF_CONTAINED = r"(base64|io|json|math|re|struct|zlib|numpy|torch|verifiers|prime_rl\.(?!inference)\w+)(\.|$)"
 
 
 class Parsed(BaseException):

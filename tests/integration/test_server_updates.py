@@ -211,7 +211,7 @@ def test_the_example_of_an_outside_loop_learns_with_ratios_of_one(server, polici
     assert server.status().policy_version == 16 and server.status().unproven
     assert_serves(server, folder)
 
-    exec(python_blocks(API, "A whole loop")[-1], {"folder": folder})
+    exec(python_blocks(API, "With a trainer of your own")[-1], {"folder": folder})
     assert server.update_weights(17, folder).is_success and server.status().unproven is None
 
 

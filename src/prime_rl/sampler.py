@@ -294,7 +294,7 @@ class _Session:
         if all(isinstance(each, Integral) for each in prompt):
             prompt_ids = list(map(int, prompt))
         else:
-            asked = Conversation(as_messages(prompt), place)
+            asked = Conversation(as_messages(prompt) if isinstance(prompt, str) else prompt, place)
             require_whole_characters(asked, place)
             if asked[-1]["role"] not in ("user", "tool"):
                 raise UserError(f"{place}: the messages must end with the user's, for the model to answer.")

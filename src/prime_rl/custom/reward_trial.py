@@ -5,6 +5,7 @@ import signal
 from contextlib import suppress
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.sources import SourceConfig
 from prime_rl.custom.rewards import Replies, RewardFunction, RewardRaised, Rewards, TrainerState
 from prime_rl.data.tables import Example, load_table
 
@@ -13,11 +14,11 @@ MISTAKES = (NameError, ImportError, KeyError, TypeError, AttributeError)
 TRIAL_S = 10
 
 
-def try_rewards(config: OrchestratorConfig, max_steps: int) -> None:
-    """Read each table, and try its rewards. Call it on the main thread."""
+def try_rewards(config: OrchestratorConfig, max_steps: int, only: SourceConfig | None = None) -> None:
+    """Read each table, or `only` one, and try its rewards. Call it on the main thread."""
     train, evals = config.sources()
     state = TrainerState(0, max_steps)
-    for source in (*train, *evals):
+    for source in [only] if only else (*train, *evals):
         if source.data is None:
             continue
         table = load_table(source.data)

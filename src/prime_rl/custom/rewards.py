@@ -80,18 +80,22 @@ class Rewards:
         return Episode(rewards=rewards, reward=sum(terms) if terms else None)
 
 
+def import_path_of(function: str) -> str:
+    """Find where a reward function is. A bare name must be that of a built-in one."""
+    if function.isidentifier() and function not in BUILT_IN:
+        raise UserError(
+            f"There is no built-in reward `{function}`. There are: {', '.join(BUILT_IN)}. "
+            f"Name your own as `file.py:{function}`."
+        )
+    return f"prime_rl.rewards.{function}" if function in BUILT_IN else function
+
+
 class RewardFunction(LoadedFunction):
     """A reward function, called with the keywords that it names, or with `**kwargs` all of them."""
 
     def __init__(self, config: RewardConfig, columns: Sequence[str]) -> None:
-        name = config.function.removeprefix("prime_rl.rewards.")
-        self.config, self.is_built_in, self._own_columns = config, name in BUILT_IN, columns
-        if config.function.isidentifier() and not self.is_built_in:
-            raise UserError(
-                f"There is no built-in reward `{config.function}`. There are: {', '.join(BUILT_IN)}. "
-                f"Name your own as `file.py:{config.function}`."
-            )
-        import_path = f"prime_rl.rewards.{name}" if self.is_built_in else config.function
+        import_path, self.config, self._own_columns = import_path_of(config.function), config, columns
+        self.is_built_in = import_path.removeprefix("prime_rl.rewards.") in BUILT_IN
         super().__init__(f"reward `{config.function}`", import_path)
         self._read_signature()
 

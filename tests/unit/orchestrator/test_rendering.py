@@ -116,6 +116,11 @@ def test_the_tools_of_a_harness_are_refused_if_the_template_drops_them(family, t
         sent(renderer_of(family, tmp_path, tool_parser="qwen3"), MESSAGES[:1], TOOLS)
 
 
+def test_a_tool_parser_whose_tags_the_model_lacks_is_refused(tmp_path):
+    with pytest.raises(UserError, match="'deepseek-v3' would never find a call"):
+        renderer_of("qwen", tmp_path, tool_parser="deepseek-v3").chat.require_tools()
+
+
 def test_a_renderer_that_names_a_call_by_its_id_has_tools_and_needs_such_ids(tmp_path):
     marks = "im_user im_assistant im_system im_middle im_end tool_calls_section_begin tool_calls_section_end"
     marks += " tool_call_begin tool_call_argument_begin tool_call_end"

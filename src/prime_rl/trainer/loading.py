@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from prime_rl.adapter_info import is_adapter
@@ -39,6 +39,16 @@ def load_model(
     if missing := sorted(found["missing_keys"]):
         raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model
+
+
+def meta_model(source: ModelConfig) -> PreTrainedModel:
+    """Build the model's modules with no weights."""
+    try:
+        config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+    except Exception as error:  # each architecture raises its own kind
+        raise UserError(f"Can't build {source.name} as a causal language model: {error}") from error
 
 
 @contextmanager

@@ -9,11 +9,11 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.trainer.loading import decoder_layers
+from prime_rl.trainer.loading import decoder_layers, meta_model
 from prime_rl.trainer.packing import ExpertRoutes, pack_sequences
 from prime_rl.trainer.probe import SEQUENCES, hidden_states
 from prime_rl.trainer.routing import ForcedChoice, Routers
@@ -23,12 +23,7 @@ CPU = torch.device("cpu")
 
 def check_routers(source: ModelConfig) -> None:
     """As much as can be tried without the model's weights, which may take minutes to load."""
-    try:
-        config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
-    except Exception as error:  # each architecture raises its own kind
-        raise UserError(f"Can't build {source.name} as a causal language model: {error}") from error
+    model = meta_model(source)
     with _refusing(model):
         _find_routers(model)
 

@@ -5,7 +5,9 @@ They reach the run's processes by cloudpickle, through a file that exists only i
 
 import functools
 import hashlib
+import inspect
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -73,27 +75,35 @@ def function_digest(reference: str) -> str:
 
 
 def _outline(value: Any, seen: list[Any]) -> Any:
-    """Lists and dicts count only by their type, since a function may keep its state in them."""
+    """Any other object counts only by its type. `seen` begins with the function whose digest this is."""
+    if any(value is each for each in seen):
+        return None
     match value:
         case None | int() | float() | str() | bytes():
             return value
+        case re.Pattern():
+            return value.pattern, value.flags
         case tuple():
             return [_outline(item, seen) for item in value]
-        case frozenset():
-            return sorted(map(ascii, value))
+        case list() | dict():
+            return _outline(tuple(value.items() if isinstance(value, dict) else value), [*seen, value])
+        case set() | frozenset():
+            return sorted(ascii(_outline(item, seen)) for item in value)
         case CodeType():
             return [value.co_code, value.co_names, _outline(value.co_consts, seen)]
         case functools.partial():
             return _outline((value.func, value.args, tuple(value.keywords.items())), seen)
         case MethodType():
             return _outline(value.__func__, seen)
-        case FunctionType() if value not in seen and (not seen or value.__globals__ is seen[0].__globals__):
+        case FunctionType() if value.__globals__ is getattr(inspect.unwrap([*seen, value][0]), "__globals__", None):
             seen.append(value)
             used = [value.__globals__.get(name) for name in sorted(_names(value.__code__))]
             used += [cell.cell_contents for cell in value.__closure__ or ()]
             return _outline(
                 (value.__code__, value.__defaults__, tuple((value.__kwdefaults__ or {}).items()), *used), seen
             )
+    if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # by a library's decorator
+        return _outline(wrapped, seen)
     if not seen and isinstance(type(value).__call__, FunctionType):
         return _outline((type(value).__call__, tuple(vars(value).items())), seen)
     return type(value).__name__

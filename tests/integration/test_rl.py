@@ -33,6 +33,7 @@ WITH_REPLAY = {
     *("replay/singleton_fraction", "replay/wide_fraction", "replay/bytes_per_token", "replay/kept_mass/mean"),
 }
 PAIR = """
+[monitors.wandb]
 [paired]
 warm_up = false
 arms.on = {}

@@ -15,9 +15,11 @@ from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.launcher.inputs import require_inputs
+from prime_rl.launcher.provenance import edits_since_launch
 from prime_rl.launcher.resume import as_resumed, changes_since_launch, describe_change
 from prime_rl.launcher.saved_run import stored_config
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.run.provenance import Inputs
 from prime_rl.run.run import RunInfo
 
 # Keys and tables that say which repeat a run is, where it runs and what it keeps. None changes what it learns.
@@ -94,13 +96,15 @@ def is_finished(config: RLConfig) -> bool:
     return info is not None and (info.finished_step == config.max_steps or info.early_finish is not None)
 
 
-def resume_warnings(runs: Iterable[RLConfig]) -> list[str]:
-    """Which runs have learnt something under other settings. As in a lone run, only another model is refused."""
+def resume_warnings(runs: Iterable[tuple[str, RLConfig]], inputs: Mapping[str, Inputs]) -> list[str]:
+    """List the runs that have learnt under other settings, data or code. Only another model is refused."""
     changed = defaultdict(list)
-    for run in runs:
+    for arm, run in runs:
         folder = RunFolder(run.run_dir)
         if not folder.config.exists() or not (is_finished(run) or steps_in(folder.checkpoints)):
             continue  # with nothing to go on from, it starts again under the new settings
+        for edit in edits_since_launch(inputs[arm], folder) if arm in inputs else ():
+            changed[edit.removeprefix("Changed: ")].append(run.run.name)
         for key, old, new in changes_since_launch(compile_spec(as_resumed(run)), folder):  # before any other run starts
             if any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE):
                 continue

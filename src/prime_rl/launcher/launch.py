@@ -20,7 +20,15 @@ from prime_rl.launcher.placement import Placement
 from prime_rl.launcher.plan import Plan, plan, processes_of, vllm_options
 from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads
 from prime_rl.launcher.provenance import edits_since_launch, record_inputs, take_inputs
-from prime_rl.launcher.resume import changed_settings, choose_checkpoint, evals_to_come, lost_evals, rewind, slurm_job
+from prime_rl.launcher.resume import (
+    changed_settings,
+    choose_checkpoint,
+    evals_to_come,
+    is_requeued,
+    lost_evals,
+    rewind,
+    slurm_job,
+)
 from prime_rl.launcher.saved_run import listed, starting_model_of
 from prime_rl.launcher.saying import say
 from prime_rl.launcher.warm_start import is_still_to_do, kept_if_needed, warm_start
@@ -119,7 +127,8 @@ def _rewind(spec: Spec, folder: RunFolder, info: RunInfo) -> RunInfo:
             say(f"There is no eval of step {listed(lost)}, and the run has moved past those weights.")
     elif spec.resume and folder.config.exists():
         say("There is no checkpoint: starting from step 1.")
-    info = replace(info, finished_step=None, early_finish=None, slurm_job=slurm_job(), launched_at_step=step)
+    began = info.launched_at_step if is_requeued(info) else step
+    info = replace(info, finished_step=None, early_finish=None, slurm_job=slurm_job(), launched_at_step=began)
     write_record(folder.marker, info)
     for aside in rewind(folder, step):
         say(f"The weights of later steps are now in {aside}.")

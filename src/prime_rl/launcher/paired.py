@@ -1,23 +1,29 @@
 """Paired runs: the arms of one config, one after the other, and then their comparison."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.paired import WARM_UP, PairedConfig
-from prime_rl.configs.spec import compile_spec
+from prime_rl.configs.spec import Spec, compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove
+from prime_rl.files.records import write_record
 from prime_rl.launcher.arms import arm_config, arm_configs, by_cause, is_finished, require_valid_arms, resume_warnings
 from prime_rl.launcher.claim import begin, claim, save_config
 from prime_rl.launcher.launch import launch
 from prime_rl.launcher.plan import plan
-from prime_rl.launcher.preflight import preflight, preflight_without_downloads
-from prime_rl.launcher.resume import as_resumed
+from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads
+from prime_rl.launcher.provenance import take_inputs
+from prime_rl.launcher.resume import as_resumed, slurm_job
 from prime_rl.launcher.saying import say
 from prime_rl.run.folder import RunFolder, stored_settings
+from prime_rl.run.provenance import Inputs
 
 Runs = Sequence[tuple[str, RLConfig]]  # each with the name of its arm
 
@@ -29,12 +35,12 @@ def run_pair(config: RLConfig) -> None:
     with claim(spec) as folder:
         if config.resume and (before := stored_settings(folder).get("paired")):
             paired.refuse_moved_secrets(before.get("grid", {}))
-        _check_each(config, paired)
+        inputs = _check_each(config, paired)
         info = begin(spec, folder)
         wandb = config.monitors.wandb.with_environment()
         wandb = wandb.model_copy(update={"group": wandb.group or f"{config.run.name}-{info.prime_rl_run_id[:6]}"})
         runs = list(arm_configs(config, paired, wandb.group or ""))
-        if warnings := "\n".join(resume_warnings(run for _, run in runs) if config.resume else ()):
+        if warnings := "\n".join(resume_warnings(runs, inputs) if config.resume else ()):
             say(warnings)
         save_config(spec, folder)
         pending = [(arm, run) for arm, run in runs if not (config.resume and is_finished(run))]
@@ -43,6 +49,7 @@ def run_pair(config: RLConfig) -> None:
         if config.dry_run:
             say("\n  ".join([f"Runs to do: {len(pending)}", *(run.run.name for _, run in pending)]))
             return
+        write_record(folder.marker, replace(info, slurm_job=slurm_job()))  # so that a requeue goes on
         if paired.warm_up and not any(run.run_dir.exists() for _, run in runs):
             _warm_caches(runs[0][1])
         failures = _run_each(pending, total=len(runs))
@@ -79,8 +86,8 @@ def _run_each(pending: Runs, total: int) -> dict[str, list[str]]:
     return failures
 
 
-def _check_each(config: RLConfig, paired: PairedConfig) -> None:
-    """A preflight takes seconds, so arms that load the same code, data and models share one."""
+def _check_each(config: RLConfig, paired: PairedConfig) -> dict[str, Inputs]:
+    """Check each arm, and for a resume take its inputs. Arms that load the same things share one preflight."""
 
     def loads(run: RLConfig) -> str:
         train, evals = run.orchestrator.sources()
@@ -90,13 +97,20 @@ def _check_each(config: RLConfig, paired: PairedConfig) -> None:
         loss = run.trainer.loss
         return repr([tasks, algos, rendering, loss.type == "custom" and loss, run.trainer.enable_router_replay])
 
-    runs = [arm_config(config, arm, {"dry_run": config.dry_run}) for arm in paired.planned_arms()]
-    for spec in map(compile_spec, {loads(run): run for run in runs}.values()):
+    def check(spec: Spec) -> tuple[Path | None, Mapping[str, Path], Findings]:
         if config.dry_run:
-            preflight_without_downloads(spec, set())
-        else:
-            planned = plan(spec)
-            preflight(spec, planned.model, planned.teachers, set(), thorough=True)
+            return preflight_without_downloads(spec, set())
+        planned = plan(spec)
+        return planned.model, planned.teachers, preflight(spec, planned.model, planned.teachers, set(), thorough=True)
+
+    runs = {arm.name: arm_config(config, arm, {"dry_run": config.dry_run}) for arm in paired.planned_arms()}
+    checked = {key: check(compile_spec(run)) for key, run in {loads(run): run for run in runs.values()}.items()}
+    inputs = {}
+    for arm, run in runs.items():
+        model, teachers, findings = checked[loads(run)]
+        if model and config.resume:
+            inputs[arm] = take_inputs(compile_spec(run), model, teachers, findings.data)
+    return inputs
 
 
 def _launch(config: RLConfig, arm: str | None = None) -> None:

@@ -6,6 +6,8 @@ import importlib.machinery
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -40,7 +42,8 @@ def take_inputs(spec: Spec, model: Path, teachers: Mapping[str, Path], rows: Dig
     functions = [spec.trainer.loss.import_path if spec.trainer else None]
     functions += [algo.import_path for algo in spec.algos.values()]
     functions += [name for source in (*train, *evals) for name in _code_of(source)]
-    code = dict(filter(None, map(_code_digest, filter(None, functions))))
+    files = sorted(set(filter(None, map(_code_digest, filter(None, functions)))))  # two may have one name
+    code = {name: "+".join(digest for _, digest in its) for name, its in groupby(files, itemgetter(0))}
     scoring = [found[0] for source in evals or train for found in map(_code_digest, _code_of(source)) if found]
     scoring += [held_out_name(table_name(source, is_eval=bool(evals))) for source in evals or train if source.data]
     models = {} if spec.model.random or spec.from_run else {STARTING_MODEL: _weights_digest(model)}

@@ -38,7 +38,7 @@ def as_resumed(config: T) -> T:
         info = read_record(folder.marker, RunInfo)
     except UserError:  # there is no run of ours, which `claim` deals with
         return config
-    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) and info.slurm_job and info.slurm_job == slurm_job():
+    if is_requeued(info):
         config = _as_requeued(config, folder, info)
     if not config.resume or info.defaults_version == DEFAULTS_VERSION:
         return config
@@ -48,6 +48,11 @@ def as_resumed(config: T) -> T:
 
 def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
+
+
+def is_requeued(info: RunInfo) -> bool:
+    """Whether SLURM has started the job of the run's last launch again."""
+    return bool(int(os.environ.get("SLURM_RESTART_COUNT", 0)) and info.slurm_job and info.slurm_job == slurm_job())
 
 
 def _as_requeued(config: T, folder: RunFolder, info: RunInfo) -> T:

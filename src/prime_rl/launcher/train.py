@@ -122,8 +122,8 @@ class _Objects:
     def _table(self, data: Any) -> Any:
         if isinstance(data, str | os.PathLike):
             name = os.fspath(data)
-            is_dataset = Path(name).expanduser().is_dir() or ("/" in name and is_hub_id(name) and not Path(name).suffix)
-            return {"dataset" if is_dataset else "path": name}
+            on_hub = "/" in name and is_hub_id(name) and not Path(name).suffix[1:].isalpha()  # an id may end in v0.1
+            return {"dataset" if on_hub or Path(name).expanduser().is_dir() else "path": name}
         return self.refer(data if type(data) is dict else {"dataset": data})
 
     def _reward(self, reward: Any) -> Any:

@@ -6,14 +6,19 @@ import tomllib
 
 import pytest
 import tomli_w
+from msgspec.structs import replace
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.grid import point_name
 from prime_rl.configs.loading import load_config
 from prime_rl.errors import UserError
+from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher import paired
 from prime_rl.launcher.arms import arm_configs
+from prime_rl.launcher.commands import run_training
 from prime_rl.monitors.metrics import REWARD, write_rows
+from prime_rl.run.folder import RunFolder
+from prime_rl.run.run import RunInfo
 
 LR = "paired.grid.trainer.optim.lr"
 STUDY = """
@@ -225,3 +230,27 @@ def test_a_failing_run_costs_no_other_and_is_tried_again(launch, tmp_path):
     with pytest.raises(UserError, match="2 of 4 runs failed"):
         launch(f"{grid} --clean", dict.fromkeys(["lr=9-seed0", "lr=1-seed0"], diverged))
     assert launch.started == ["lr=9-seed0", "lr=1-seed0"]
+
+
+def test_a_resume_names_the_kept_runs_whose_code_has_been_edited(launch, tmp_path, capsys):
+    flags = f"--{LR} 1,2 --trainer.loss.type custom --trainer.loss.import-path loss.py:loss"
+    (tmp_path / "loss.py").write_text("")
+    launch(flags)
+    (tmp_path / "outputs/grid/lr=1/weights").mkdir()
+    (tmp_path / "loss.py").write_text("SCALE = 2")
+    assert launch(f"{flags} --resume") == []
+    assert "Warning: In lr=1: loss.py has been edited." in capsys.readouterr().out
+
+
+def test_a_requeued_pair_keeps_its_finished_runs(launch, load, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with pytest.raises(KeyboardInterrupt):
+        launch(f"--{LR} 1,2 --clean", faults := {"lr=2": KeyboardInterrupt()})
+    faults.clear()
+    marker = RunFolder(tmp_path / "outputs/grid/lr=2").marker
+    write_record(marker, replace(read_record(marker, RunInfo), launched_at_step=3))
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    launch.started.clear()
+    run_training(load(f"--no-paired.warm-up --max-steps 1 --{LR} 1,2 --clean"))
+    assert launch.started == ["lr=2"]
+    assert read_record(marker, RunInfo).launched_at_step == 3  # by which a later requeue judges `ckpt.skip_optimizer`

@@ -27,6 +27,7 @@ FILES = {
     "game.py": "",
     "levels.json": "[]",
     "loss.py": "",
+    "other/reward.py": "",
     "unused.py": "",
     "model/model.safetensors": "student",
     "teacher/model.safetensors": "teacher",
@@ -37,7 +38,7 @@ trainer.loss = { type = "custom", import_path = "loss.py:loss" }
 [orchestrator]
 algo = { type = "opd", teacher.name = "teacher" }
 train.source = [
-    { data.path = "sums.csv", rewards = ["reward.py:correct", "judges.strict", "exact_match"] },
+    { data.path = "sums.csv", rewards = ["reward.py:correct", "other/reward.py:f", "judges.strict", "exact_match"] },
     { env.taskset = { id = "game.py", levels = "levels.json", key = "hush" } },
 ]
 """
@@ -65,6 +66,7 @@ def folder(take, tmp_path):
     [
         ("reward.py", "reward.py", True),
         ("deeper/part.py", "reward.py", True),
+        ("other/reward.py", "reward.py", True),
         ("judges/__init__.py", "judges", True),
         ("game.py", "game.py", True),
         ("levels.json", "the `levels` of game", False),  # a task's key changes with its content

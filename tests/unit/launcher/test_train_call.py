@@ -70,14 +70,21 @@ def test_a_mistake_is_raised(launched, arguments, message):
         launched(**{"model": "model", "data": ROWS, "rewards": ["exact_match"]} | arguments)
 
 
-def test_a_functions_digest_follows_its_code_and_constants_and_not_its_place_or_state():
+def test_a_functions_digest_follows_its_code_and_constants_and_not_its_place():
     def digest(source):
         exec(source, names := {})
         with script.sharing({"<script>:f": names["f"]}):
             return script.function_digest("<script>:f")
 
     source = "BONUS, calls = 1, []\ndef g(x): return x + BONUS\ndef f(x): return [g(x) for _ in calls]"
-    assert digest(source) == digest("\n\n# moved\n" + source.replace("[]", "[1]"))
+    assert digest(source) == digest("\n\n# moved\n" + source)
+    for each in (
+        "import re\nA = re.compile('7')\ndef f(x): return A",
+        "A = {'words': [{'7'}]}\nA['itself'] = A\ndef f(x): return A",
+        "import contextlib\n@contextlib.contextmanager\ndef f(x): yield 7",
+        "import contextlib\n@contextlib.contextmanager\ndef g(): yield 7\ndef f(x): return g()",
+    ):
+        assert digest(each) == digest(each) != digest(each.replace("7", "8"))
     assert (
         len({digest(source.replace(*edit)) for edit in [("", ""), ("= 1", "= 2"), ("+", "-"), ("g(x) for", "x for")]})
         == 4

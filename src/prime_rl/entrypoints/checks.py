@@ -2,7 +2,8 @@
 
 import hashlib
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,22 @@ def run_checks(spec: Spec, folder: RunFolder, *names: str) -> None:
     checker = _Checker(spec, folder)
     for name in names:
         try:
-            getattr(checker, name)()
+            with _unless_it_downloads(folder):
+                getattr(checker, name)()
         except UserError as error:
-            if not _needs_download(error):
-                checker.findings = Findings(error=str(error))
-                break
-            notify(folder, f"Not checked, since that takes a download: {str(error).partition(': ')[0]}.")
+            checker.findings = Findings(error=str(error))
+            break
     write_record(findings_path(folder), checker.findings)
+
+
+@contextmanager
+def _unless_it_downloads(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if not _needs_download(error):
+            raise
+        notify(folder, f"Not checked, since that takes a download: {str(error).partition(': ')[0]}.")
 
 
 def _needs_download(error: BaseException | None) -> bool:
@@ -58,17 +68,18 @@ class _Checker:
 
     def tables(self) -> None:
         from prime_rl.custom.reward_trial import try_rewards
+        from prime_rl.custom.rewards import import_path_of
 
         train, evals = self.orchestrator.sources()
         for function in (reward.function for source in (*train, *evals) for reward in source.rewards):
-            if not function.isidentifier():  # first, since a table may be one that a dry run can't read
-                LoadedFunction(f"reward `{function}`", function)
+            LoadedFunction(f"reward `{function}`", import_path_of(function))  # first: a dry run may not read its table
         for source, is_eval in (*((each, False) for each in train), *((each, True) for each in evals)):
             if source.data:
-                table, name = load_table(source.data), table_name(source, is_eval=is_eval)
-                self._note_data(name, (example.key for example in (*table.train, *table.held_out)))
-                self._note_data(held_out_name(name), (example.key for example in table.held_out))
-        try_rewards(self.orchestrator, self.spec.max_steps)
+                with _unless_it_downloads(self.folder):
+                    table, name = load_table(source.data), table_name(source, is_eval=is_eval)
+                    self._note_data(name, (example.key for example in (*table.train, *table.held_out)))
+                    self._note_data(held_out_name(name), (example.key for example in table.held_out))
+                    try_rewards(self.orchestrator, self.spec.max_steps, only=source)
 
     def advantage(self) -> None:
         from prime_rl.custom.advantage import try_advantage

@@ -102,7 +102,12 @@ def _train(spec: Spec, folder: RunFolder) -> None:
         apart = "trainer" in spec.deployment.remote or (spec.slurm and spec.slurm.num_infer_nodes)
         host = spec.weight_broadcast.host or (socket.gethostname() if apart else LOOPBACK)
         sender = NcclSender(host, spec.weight_broadcast.port, spec.deployment.num_infer_gpus or 1)
-    train(spec.trainer, Run.of(spec, folder), sender, spec.algos)
+    end_token_ids = None
+    if spec.orchestrator and spec.orchestrator.renderer.name != "default":  # any export names the template's own
+        from prime_rl.models.chat import Chat
+
+        end_token_ids = Chat(spec.model, spec.orchestrator.renderer).stop_token_ids
+    train(spec.trainer, Run.of(spec, folder), sender, spec.algos, end_token_ids)
 
 
 def _fine_tune(spec: Spec, folder: RunFolder) -> None:

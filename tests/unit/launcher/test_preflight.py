@@ -76,6 +76,12 @@ def test_a_dry_run_downloads_nothing_and_says_what_it_could_not_check(capsys):
     flags = "--dry-run --model.name nobody/model"
     with pytest.raises(UserError, match="has no function `corect`"):
         run_training(load(f"{flags} {TABLE}.rewards reward.py:corect"))
+    with pytest.raises(UserError, match="no built-in reward `last_numbr`"):
+        run_training(load(f"{flags} {TABLE}.rewards last_numbr"))
+    Path("test.csv").write_text("prompt,answer\nWho?,Ada")
+    beside = "--orchestrator.eval.source.0"
+    with pytest.raises(UserError, match=r"test\.csv, line 2"):
+        run_training(load(f"{flags} {beside}.data.path test.csv {beside}.rewards last_number"))
     run_training(load(f"{flags} --deployment.num-train-gpus 99"))
     said = capsys.readouterr().out
     assert said.count("Not checked, since that takes a download") == 2 and "The config is valid" in said

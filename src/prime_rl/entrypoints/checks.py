@@ -131,6 +131,19 @@ class _Checker:
                 raise
             self.findings = replace(self.findings, unreplayable=str(error.__cause__))
 
+    def lora(self) -> None:
+        from prime_rl.trainer.loading import meta_model
+        from prime_rl.trainer.lora import choose_targets
+
+        assert self.spec.lora is not None
+        choose_targets(meta_model(self.spec.model), self.spec.lora.target_modules)
+
+    def vllm(self) -> None:
+        from prime_rl.inference.server import parse_options
+
+        assert self.spec.inference is not None
+        parse_options(self.spec.inference.vllm)
+
     def sources(self) -> None:
         from prime_rl.orchestrator.environments.rendering import Renderer
         from prime_rl.orchestrator.prompts import load_tasks

@@ -17,6 +17,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import Record, read_record
 from prime_rl.launcher.children import POLL_S, supervising
 from prime_rl.launcher.claim import save_spec
+from prime_rl.launcher.machine import visible_gpus
 from prime_rl.launcher.plan import place_processes, plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.saying import say
@@ -26,7 +27,9 @@ from prime_rl.run.folder import RunFolder
 from prime_rl.run.provenance import Digests
 from prime_rl.run.trained_prompts import prompts_of_model, record_for_run
 
-Check = Literal["demonstrations", "tables", "advantage", "loss", "teachers", "routers", "warm_start", "sources"]
+Check = Literal[
+    "demonstrations", "tables", "advantage", "loss", "teachers", "routers", "warm_start", "lora", "sources", "vllm"
+]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 
 
@@ -89,6 +92,8 @@ def preflight_without_downloads(spec: Spec, trained_prompts: set[str]) -> tuple[
 def _run_checks(spec: Spec, folder: RunFolder, names: list[Check], downloads: bool) -> None:
     process = part_process("preflight", folder, *names)
     variables = spec.env_vars["trainer"] | spec.env_vars["orchestrator"] | ({} if downloads else OFFLINE)
+    if "vllm" in names and not visible_gpus():  # its parser needs a platform
+        variables["PRIME_RL_CPU"] = "1"
     with supervising(folder, spec.wait_timeout_s) as children:
         children.start(replace(process, env={**process.env, **variables}))
         while not children.done:
@@ -107,6 +112,8 @@ def _checks_for(spec: Spec, model: Path | None, teachers: Mapping[str, Path], th
         "teachers": model and teachers and len(teachers) == len(spec.local_teachers),
         "routers": spec.replays_routes is not False and model and has_experts(model),
         "warm_start": thorough and spec.warm_start,
+        "lora": thorough and model and spec.lora and spec.lora.target_modules,
         "sources": thorough and orchestrator,
+        "vllm": thorough and spec.num_servers and spec.inference and spec.inference.vllm,
     }
     return [name for name, is_needed in needed.items() if is_needed]

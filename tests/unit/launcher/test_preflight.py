@@ -59,6 +59,7 @@ def load(flags):
         "--orchestrator.algo.type custom --orchestrator.algo.import-path reward.py:corect",
         "--warm-start.data.path sums.csv --warm-start.data.completion-column corect",
         f"{TABLE}.data.prompt-column corect",
+        "--trainer.model.lora.target-modules corect",
     ],
 )
 @pytest.mark.parametrize("action", ["--clean", "--dry-run"])
@@ -152,3 +153,10 @@ def test_the_routes_of_a_mixture_of_experts_are_replayed_wherever_they_can_be(
     assert bool(settled.trainer.enable_router_replay) == settled.inference.routed_experts == replays
     printed = capsys.readouterr().out
     assert said in printed and ("Warning" in printed) == ("rules" in said) and not settled.trainer.model.compile
+
+
+def test_an_option_that_vllm_lacks_is_found_before_anything_is_deleted():
+    old = shutil.copytree(STORED / "v2", "outputs/run")
+    with pytest.raises(UserError, match="max_num_sqs is not an argument of vLLM"):
+        run_training(load("--clean --inference.vllm.max-num-sqs 3"))
+    assert Path(old, "weights").exists()

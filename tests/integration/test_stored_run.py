@@ -1,4 +1,4 @@
-"""`tests/stored/` has a run of examples/unscramble.toml in each format version. Every release must open them all."""
+"""`tests/stored/` has a run in each format version. Every release must open them all."""
 
 import json
 import shutil
@@ -10,6 +10,8 @@ import pytest
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.run.provenance import read_inputs
+from prime_rl.run.trained_prompts import prompts_of_model, prompts_of_run
 from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.transport.weights import ADAPTER_FILE
 from tests.integration.orchestrating import Reference
@@ -66,3 +68,14 @@ def test_a_lora_run_resumes_and_the_server_samples_from_each_adapter(tmp_path):
         reference.assert_replays(rollout)
     with pytest.raises(AssertionError):  # so step 4 would have shown a stale adapter
         reference.assert_replays(read_batch(folder.batch(4)).rollouts[0])
+
+
+def test_a_run_keeps_its_provenance_and_trained_prompts_across_a_resume(tmp_path):
+    stored = RunFolder(ROOT / "tests/stored/provenance_v1")
+    folder = RunFolder(shutil.copytree(stored.path, tmp_path / "run"))
+    run("rl", ["@", folder.config, "--resume", "--max-steps", 3], tmp_path, cwd=ROOT)
+    first, second = read_inputs(folder)
+    assert first.code == {"reward.py": "e220de70d8f08163"} and second.digests == first.digests
+    before = prompts_of_model(stored.weights)
+    assert len(before) == 2 * 4  # two digests for each task: of its prompt, and of the whole
+    assert before == prompts_of_run(stored, 2) and before < prompts_of_model(folder.weights)

@@ -1,0 +1,2 @@
+def distinct(completions, **columns):
+    return [len(set(completion)) / 8 for completion in completions]

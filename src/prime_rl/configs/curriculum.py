@@ -64,7 +64,7 @@ class GateConfig(Section):
 
 
 class CurriculumConfig(Section):
-    """Which of a source's tasks are played, and which of its groups are trained on."""
+    """Which of a source's tasks are sampled, and which of its groups are trained on."""
 
     sampler: TaskSamplerConfig = TaskSamplerConfig()
     gates: dict[str, GateConfig] = Field(

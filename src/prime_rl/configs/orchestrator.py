@@ -67,7 +67,7 @@ class ConcurrencyConfig(Section):
 
     mode: Literal["repeatable", "continuous"] = Field(
         "repeatable",
-        description="`repeatable`: a step plays its own groups and waits for them all. `continuous`: a rollout starts "
+        description="`repeatable`: a step runs its own groups and waits for them all. `continuous`: a rollout starts "
         "whenever one ends, and a step takes the groups that have finished, so timing decides what a batch holds.",
     )
     max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
@@ -92,12 +92,12 @@ class OrchestratorConfig(Section):
     async_level: int = Field(1, ge=0, description="Steps that rollouts may run ahead of training. 0: no overlap.")
     max_off_policy_steps: int = Field(8, ge=0, description="Rollouts older than this many steps are dropped.")
     refill: bool = Field(
-        False, description="Play further groups until `batch_size` rollouts have signal, as DAPO does."
+        False, description="Sample further groups until `batch_size` rollouts have signal, as DAPO does."
     )
     max_top_ups: int = Field(
         9,
         ge=0,
-        description="Further `batch_size` rollouts that a step may play for want of signal. If none has any, the run "
+        description="Further `batch_size` rollouts that a step may sample for want of signal. If none has any, the run "
         "finishes early if its reward has risen since step 1, and fails otherwise.",
     )
     env_timeout_s: float = Field(
@@ -208,7 +208,7 @@ class OrchestratorConfig(Section):
                 raise ValueError("the continuous mode starts groups ahead by itself, so unset concurrency.spare_groups")
             if self.max_off_policy_steps <= self.async_level:
                 raise ValueError(
-                    f"the continuous mode plays rollouts for later steps, so max_off_policy_steps "
+                    f"the continuous mode starts rollouts for later steps, so max_off_policy_steps "
                     f"({self.max_off_policy_steps}) must be above async_level ({self.async_level})"
                 )
         return self

@@ -168,7 +168,7 @@ class ValConfig(Section):
 
 
 class SFTEvalConfig(EvalConfig):
-    """Have a server play held-out tasks before the first step, after the last, and every `interval` steps."""
+    """Score held-out tasks on a server before the first step, after the last, and every `interval` steps."""
 
     client: ClientConfig = ClientConfig()
     concurrency: ConcurrencyConfig = ConcurrencyConfig()

@@ -61,7 +61,7 @@ class Switches(Works):
 
 
 @dataclass(frozen=True)
-class Nodes(Rule):
+class NodeCount(Rule):
     """`_place_on_nodes` reads these together."""
 
 
@@ -141,7 +141,7 @@ RULES: tuple[Rule, ...] = (
     Works("monitors.wandb.offline", "monitors.wandb.mode", lambda on: "offline" if on else "auto", command="both"),
     Works("deployment.num_gpus", "deployment.num_train_gpus", command="sft"),
     Works("deployment.num_nodes", "deployment.num_train_nodes", command="sft"),
-    Nodes("deployment.{type,num_train_nodes,num_infer_nodes,num_infer_replicas,gpus_per_node}", command="both"),
+    NodeCount("deployment.{type,num_train_nodes,num_infer_nodes,num_infer_replicas,gpus_per_node}", command="both"),
     #
     NoEffect("trainer.model.{impl,attn,fused_lm_head_token_chunk_size,cp_style,reshard_after_forward}", command="both"),
     NoEffect("trainer.model.{optimization_dtype,reduce_dtype}", command="both"),

@@ -381,7 +381,7 @@ def _place_on_nodes(model: type[BaseModel], data: Table, layers: Sequence[Layer]
     def mistake(name: str, problem: str) -> UserError:
         return UserError(located(layers, ["deployment", name], problem))
 
-    keys = [key for rule in RULES if isinstance(rule, Nodes) for key, _ in rule.found(model, data)]
+    keys = [key for rule in RULES if isinstance(rule, NodeCount) for key, _ in rule.found(model, data)]
     given = {str(key[-1]): data["deployment"].pop(key[-1]) for key in keys}
     kind, is_sft = given.pop("type", None), issubclass(model, SFTConfig)
     if kind not in (None, "single_node", "multi_node"):

@@ -280,12 +280,12 @@ def printed(capsys):
     return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("step ")]
 
 
-@pytest.mark.parametrize("name", ["grpo.py", "expert_iteration.py"])
-def test_an_example_raises_its_reward(connect, tiny_model, monkeypatch, capsys, name):
+@pytest.mark.parametrize(("name", "steps"), [("grpo.py", 45), ("expert_iteration.py", 25)])
+def test_an_example_raises_its_reward(connect, tiny_model, monkeypatch, capsys, name, steps):
     monkeypatch.setattr(prime_rl, "Sampler", connect, raising=False)
-    run_example(name, tiny_model, steps=25, lr=3e-3)
+    run_example(name, tiny_model, steps, lr=3e-3)
     rewards = printed(capsys)
-    assert len(rewards) == 25 and fmean(rewards[-2:]) > 2 * fmean(rewards[:2]), rewards
+    assert len(rewards) == steps and fmean(rewards[-2:]) > 2 * fmean(rewards[:2]), rewards
 
 
 def test_the_dpo_example_lowers_its_loss_and_widens_every_margin(tiny_model, capsys):

@@ -23,7 +23,7 @@ from playwright.sync_api import Browser, Page, sync_playwright
 
 from prime_rl.compare.measures import CURVES
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import REWARD, write_rows
+from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import write_report
@@ -55,7 +55,9 @@ def make_run(path: Path, steps: int, rollouts: int, reply_chars: int) -> None:
 
     write_record(folder.marker, RunInfo(prime_rl_run_id="bench"))
     names = [*CURVES, *(f"other/metric_{number}/mean" for number in range(METRICS - len(CURVES)))]
-    write_rows(folder.metrics, ({"step": step + 1, **{name: rng.random() for name in names}} for step in range(steps)))
+    write_metrics(
+        folder.metrics, ({"step": step + 1, **{name: rng.random() for name in names}} for step in range(steps))
+    )
     write_transcripts(folder.transcript(1), map(transcript, range(rollouts)))
     write_report(folder, 1, "orchestrator", {})
     write_report(folder, 1, "trainer", {})

@@ -22,7 +22,7 @@ from benchlib import hardware, interleave
 
 from prime_rl.configs.monitors import WandbConfig
 from prime_rl.configs.transcripts import TranscriptsConfig
-from prime_rl.monitors.metrics import read_rows
+from prime_rl.monitors.metrics import read_metrics
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.orchestrator.batching import add_advantages
 from prime_rl.orchestrator.environments.conversation import MessageLog, opening_of
@@ -108,7 +108,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         tiny = RunFolder(arguments.run or run("rl", ["@", "reverse_text/tiny"], scratch).folder)
-        step_s = statistics.median(row["time/step"] for row in read_rows(tiny.metrics)[1:])
+        step_s = statistics.median(row["time/step"] for row in read_metrics(tiny.metrics)[1:])
         content, transcripts = tiny.transcript(2).read_bytes(), read_transcripts(tiny.transcript(2))
         groups = groups_of(transcripts)
         arms = {

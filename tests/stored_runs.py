@@ -8,7 +8,7 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.tree import merge
 from prime_rl.files.atomic import write_atomically
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import read_rows, write_rows
+from prime_rl.monitors.metrics import read_metrics, write_metrics
 from prime_rl.monitors.monitor import join
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
@@ -30,7 +30,7 @@ def store_run(path, rows, *, arm=None, overrides=None, histogram=None, samples=(
     write_record(folder.marker, RunInfo(prime_rl_run_id=f"id{abs(hash(path))}", arm=arm, defaults_version=version))
     config = settings(overrides, **{"max_steps": max(len(rows), 1), "run": {"name": "a"}, **keys})
     write_atomically(folder.config, tomli_w.dumps(config).encode())
-    write_rows(folder.metrics, [{"step": step, **row} for step, row in enumerate(rows, start=1)])
+    write_metrics(folder.metrics, [{"step": step, **row} for step, row in enumerate(rows, start=1)])
     for step in range(1, len(rows) + 1):
         write_report(folder, step, "orchestrator", {}, histogram, samples)
     return path
@@ -48,9 +48,9 @@ def store_eval(path, step, rewards, *, in_training=True):
     write_report(folder, step, "eval", metrics, scores=scores)
     if in_training:
         metrics, step = join(max(step, 1), {(step, "eval"): read_report(folder, step, "eval")}), max(step, 1)
-    rows = {row["step"]: row for row in read_rows(folder.metrics)}
+    rows = {row["step"]: row for row in read_metrics(folder.metrics)}
     rows[step] = {"step": step, **rows.get(step, {}), **metrics}
-    write_rows(folder.metrics, [rows[each] for each in sorted(rows)])
+    write_metrics(folder.metrics, [rows[each] for each in sorted(rows)])
 
 
 def store_pair(path, **paired):

@@ -10,7 +10,7 @@ from prime_rl.compare.measures import CURVES
 from prime_rl.compare.publish import publish
 from prime_rl.configs.monitors import WandbConfig
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row
+from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_metrics
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import Sample, SampleToken
@@ -136,7 +136,7 @@ def test_a_running_run_shows_new_steps_without_a_reload(page, url, outputs):
     page.goto(f"{url}#runs=live")
     expect(page.locator("main .notice")).to_have_text("This dashboard doesn't serve live.")
     folder = RunFolder(store_run(outputs / "live", [{REWARD: 0.1}], max_steps=5))
-    append_row(folder.metrics, {"step": 2, REWARD: 0.2})
+    append_metrics(folder.metrics, {"step": 2, REWARD: 0.2})
     page.clock.fast_forward(2000)
     expect(page.locator("g[style] circle")).to_have_count(2)
     page.locator(".runs li", has_text="Step 2 of 5").get_by_text("Latest step").click()
@@ -155,7 +155,7 @@ def test_an_unreadable_run_has_a_notice_and_the_others_go_on(page, tmp_path):
         for step, (spoil, complaint) in enumerate(DAMAGES.values(), start=3):
             shutil.rmtree(folders["b"].path)
             spoil(RunFolder(shutil.copytree(saved, folders["b"].path)))
-            append_row(folders["a"].metrics, {"step": step, REWARD: 0.2})
+            append_metrics(folders["a"].metrics, {"step": step, REWARD: 0.2})
             for update in (lambda: page.clock.fast_forward(2000), page.reload):
                 update()
                 expect(page.locator("g[style]").first.locator("circle")).to_have_count(step)

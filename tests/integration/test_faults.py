@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from prime_rl.monitors.metrics import write_rows
+from prime_rl.monitors.metrics import write_metrics
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.transport.ports import usable_port
 from tests.integration.audit import AUDITABLE, audit
@@ -61,7 +61,7 @@ def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
 
     overtaken = (saved - 1) // 2 * 2  # as if the stop had cut short the last eval before the checkpoint
     folder.report(overtaken, "eval").unlink(missing_ok=True)
-    write_rows(folder.metrics, first.metrics[: overtaken - 1])
+    write_metrics(folder.metrics, first.metrics[: overtaken - 1])
     with running("rl", [*arguments, "--resume", "--ckpt.interval-s", 0.001], tmp_path) as second:
         second.wait_for_step(saved + 5)
         processes = second.descendants()

@@ -57,7 +57,7 @@ def monitor(folder, start_step=0, settings=None, config=TABLE):
         settings=settings or {},
         max_steps=3,
         start_step=start_step,
-        parts=lambda step: ["trainer"] if step else [],
+        report_kinds=lambda step: ["trainer"] if step else [],
         arm="replay",
     )
 
@@ -231,7 +231,7 @@ from prime_rl.configs.monitors import MonitorsConfig
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.run.folder import RunFolder
 folder = RunFolder(pathlib.Path(sys.argv[1]))
-steps = dict(max_steps=3, start_step=1, parts=lambda _: ["trainer"])
+steps = dict(max_steps=3, start_step=1, report_kinds=lambda _: ["trainer"])
 with Monitor(MonitorsConfig(), folder, run_id="a", settings={}, **steps):
     sys.stdin.read()
 """

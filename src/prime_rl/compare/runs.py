@@ -19,11 +19,11 @@ from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.monitors.metrics import Metrics, last_logged_step, points_of, read_rows
+from prime_rl.monitors.metrics import Metrics, last_logged_step, points_of, read_metrics
 from prime_rl.monitors.settings import SettingsSummary, summarize_settings, train_sampling
 from prime_rl.run.folder import RunFolder, stored_settings
 from prime_rl.run.provenance import History, Inputs, history, read_inputs
-from prime_rl.run.reports import Part, Report, Sample, read_report
+from prime_rl.run.reports import Report, ReportKind, Sample, read_report
 from prime_rl.run.run import RunInfo
 
 # Keys and tables that say which repeat a run is and where it went, not what it did.
@@ -123,7 +123,7 @@ class StoredRun:
     @cached_property
     def metrics(self) -> list[Metrics]:
         """A row for each step, in order."""
-        by_step = {row["step"]: row for row in read_rows(self.folder.metrics)}
+        by_step = {row["step"]: row for row in read_metrics(self.folder.metrics)}
         return [by_step[step] for step in sorted(by_step)]
 
     def curve(self, metric: str) -> dict[int, float]:
@@ -141,7 +141,7 @@ class StoredRun:
         steps = (int(row["step"]) for row in self.metrics)
         return {0: 0, **dict(zip(steps, totals, strict=True))} if any(totals) else {}
 
-    def report(self, step: int, kind: Part) -> Report | None:
+    def report(self, step: int, kind: ReportKind) -> Report | None:
         """Read a report. One that is damaged counts as missing, since the metrics stand without it."""
         with suppress(UserError):
             return read_report(self.folder, step, kind)

@@ -12,7 +12,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts, salvage_transcripts
 from prime_rl.run.folder import RunFolder, steps_with_rollouts
-from prime_rl.run.reports import Part, Report, Sample
+from prime_rl.run.reports import Report, ReportKind, Sample
 
 STEPS_IN_MEMORY = 3
 
@@ -24,7 +24,7 @@ class Place(msgspec.Struct, frozen=True, order=True):
     is_eval: bool = False
 
     @property
-    def report_kind(self) -> Part:
+    def report_kind(self) -> ReportKind:
         return "eval" if self.is_eval else "orchestrator"
 
     def __str__(self) -> str:

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from prime_rl.errors import UserError
     from prime_rl.files.filling import filling
     from prime_rl.launcher.saved_run import open_final_adapter, open_run
-    from prime_rl.launcher.saying import say
+    from prime_rl.launcher.saying import log
     from prime_rl.local_models import is_whole
     from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
     from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
             base = ModelConfig(name=str(folder), dtype=arguments.dtype, trust_remote_code=trusted)
             export_checkpoint(source, base, scratch, saved.renderer)
         record_for_model(scratch, prompts_of_run(saved.folder, saved.config.max_steps if step is None else step))
-    say(f"The {what} of {'the last step' if step is None else f'step {step}'} is in {arguments.output_dir}")
+    log(f"The {what} of {'the last step' if step is None else f'step {step}'} is in {arguments.output_dir}")
 
 
 def main() -> None:

@@ -197,7 +197,7 @@ class Children:
                 if child is not dead and (what := self._folder.status(name).read_text()):
                     yield f"The {name} was waiting for {scrub(what)}."
 
-    def stop(self, say: Callable[[str], None] = lambda text: None) -> None:
+    def stop(self, log: Callable[[str], None] = lambda text: None) -> None:
         """The trainer has a step to save, and the orchestrator sandboxes to clear. The servers go at once."""
         asked_at = time.monotonic()
         for child in self._children.values():
@@ -208,14 +208,14 @@ class Children:
                 if child.process.is_server:
                     child.kill()
             for worker in self._await_workers(asked_at, PATIENT_S):
-                say(f"Waiting up to {worker.process.grace_s:.0f} s for the {worker.process.name} to stop.")
+                log(f"Waiting up to {worker.process.grace_s:.0f} s for the {worker.process.name} to stop.")
         finally:  # neither Ctrl-C nor a terminal that has gone may cut a checkpoint short
             self._await_workers(asked_at, math.inf)
             trainer_is_late = any(each.running and each.process.name == "trainer" for each in self._workers())
             for child in self._children.values():
                 child.kill()
         if trainer_is_late:
-            say("The trainer did not stop in time, so its last steps may be unsaved. The limit is `stop_timeout_s`.")
+            log("The trainer did not stop in time, so its last steps may be unsaved. The limit is `stop_timeout_s`.")
 
     def _await_workers(self, asked_at: float, limit_s: float) -> list[Child | Remote]:
         """Wait until each has stopped or used up its grace. Returns those that had not by `limit_s`."""
@@ -232,7 +232,7 @@ def supervising(
     folder: RunFolder,
     wait_timeout_s: float,
     max_server_restarts: int = 0,
-    say: Callable[[str], None] = lambda text: None,
+    log: Callable[[str], None] = lambda text: None,
 ) -> Iterator[Children]:
     children = Children(folder, wait_timeout_s, max_server_restarts)
     try:
@@ -242,4 +242,4 @@ def supervising(
             folder.stop_request.touch()
         raise
     finally:
-        children.stop(say)
+        children.stop(log)

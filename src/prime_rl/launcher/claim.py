@@ -16,7 +16,7 @@ from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, write_atomically
 from prime_rl.files.records import read_record, write_record
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.run.folder import RunFolder, inner_runs
 from prime_rl.run.run import DEFAULTS_VERSION, LaunchInfo, RunInfo
 
@@ -61,7 +61,7 @@ def save_config(spec: Spec, folder: RunFolder) -> None:
     if path == folder.config:
         write_atomically(folder.shown_config, tomli_w.dumps(hide_secrets(spec.settings)).encode())
     if spec.dry_run:
-        say(f"The config is valid. Resolved: {path}")
+        log(f"The config is valid. Resolved: {path}")
 
 
 def save_spec(spec: Spec, folder: RunFolder) -> None:

@@ -10,7 +10,7 @@ from prime_rl.launcher.machine import visible_gpus
 from prime_rl.launcher.paired import run_pair
 from prime_rl.launcher.placement import place
 from prime_rl.launcher.resume import as_resumed
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.launcher.warm_start import warm_start
 from prime_rl.local_models import local_model
 from prime_rl.models.folder import has_experts, require_positions
@@ -21,14 +21,14 @@ def run_training(config: RLConfig | SFTConfig, command: Command | None = None) -
     """`command` is given for the trainer or the orchestrator alone."""
     if isinstance(config, SFTConfig):
         if config.deployment.remote:
-            say("deployment.remote has no effect in `sft`, which starts all its processes itself.")
+            log("deployment.remote has no effect in `sft`, which starts all its processes itself.")
         if launch(compile_spec(as_resumed(config))):
             weights = RunFolder(config.run_dir).weights
-            say(f"Finished. The {'adapter' if config.model.lora else 'model'} is in {weights}")
+            log(f"Finished. The {'adapter' if config.model.lora else 'model'} is in {weights}")
     elif config.paired and command is None:
         run_pair(as_resumed(config))
     elif launch(compile_spec(as_resumed(config), command)):
-        say(f"Finished. The run is in {config.run_dir}")
+        log(f"Finished. The run is in {config.run_dir}")
 
 
 def run_server(config: RLConfig) -> None:
@@ -37,7 +37,7 @@ def run_server(config: RLConfig) -> None:
 
     require_inputs(spec := compile_spec(config, "inference"))
     if spec.dry_run:
-        say("The config is valid.")
+        log("The config is valid.")
         return
     placement = place(spec.deployment, visible_gpus(), num_servers=1, trains=False)
     model = local_model(spec.model, spec.model_seed)

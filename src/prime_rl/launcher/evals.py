@@ -10,7 +10,7 @@ from prime_rl.files.records import read_record
 from prime_rl.launcher.claim import is_used
 from prime_rl.launcher.launch import launch
 from prime_rl.launcher.saved_run import SavedRun, open_run, starting_model_of
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.launcher.warm_start import warm_start
 from prime_rl.local_models import local_model
 from prime_rl.monitors.reading import rollouts_command
@@ -30,9 +30,9 @@ def run_evals(config: EvalsConfig) -> None:
     if saved:
         spec = _with_first_weights(spec, saved).replace(from_run=saved.folder.path, warm_start=None)
     if launch(spec, trained_prompts=_trained_by(saved, steps[-1]) if saved else set()):
-        say(f"The results are in {folder.path}")
+        log(f"The results are in {folder.path}")
         if config.orchestrator.transcripts.max_bytes:
-            say(f"To read the rollouts: {rollouts_command(folder, '--eval')}")
+            log(f"To read the rollouts: {rollouts_command(folder, '--eval')}")
 
 
 def folder_name(config: EvalsConfig) -> str:
@@ -50,12 +50,12 @@ def _trained_by(saved: SavedRun, step: int) -> set[str]:
         try:
             tables = [load_table(source.data) for source in (*train, *evals) if source.data]
         except UserError as error:
-            say(f"Warning: can't tell which rows the run has trained on. {error}")
+            log(f"Warning: can't tell which rows the run has trained on. {error}")
             return digests
         held_out = marks_of(example for table in tables for example in table.held_out)
         digests.update(map(prompt_digest, marks_of(each for table in tables for each in table.train) - held_out))
         if not train or any(source.env for source in train):
-            say("Warning: the run is older than the record of trained prompts, so only its own evals are held out.")
+            log("Warning: the run is older than the record of trained prompts, so only its own evals are held out.")
     return digests
 
 
@@ -66,7 +66,7 @@ def _steps_to_score(spec: Spec, saved: SavedRun) -> list[int]:
     if spec.evals and spec.evals.skip_first_step:
         return saved.steps
     if starting_model_of(saved.folder) is None:
-        say("The starting weights are not at hand, so step 0 is left out. `--steps 0,...` fetches or makes them anew.")
+        log("The starting weights are not at hand, so step 0 is left out. `--steps 0,...` fetches or makes them anew.")
         return saved.steps
     return [0, *saved.steps]
 

@@ -30,7 +30,7 @@ from prime_rl.launcher.resume import (
     slurm_job,
 )
 from prime_rl.launcher.saved_run import listed, starting_model_of
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.launcher.warm_start import is_still_to_do, kept_if_needed, warm_start
 from prime_rl.local_models import resolve_dtype
 from prime_rl.models.folder import has_experts
@@ -38,14 +38,14 @@ from prime_rl.monitors.evals import EvalsMonitor
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
-from prime_rl.run.reports import Part
+from prime_rl.run.reports import ReportKind
 from prime_rl.run.run import RunInfo
 from prime_rl.run.trained_prompts import prompts_of_model, prompts_of_run, record_for_run
 
 
 def announce(changes: Sequence[str]) -> None:
     for change in changes:
-        say(change)
+        log(change)
 
 
 def launch(
@@ -74,14 +74,14 @@ def launch(
         inputs = model and take_inputs(spec, model, teachers, findings.data)
         on_changes(changes := changes + (edits_since_launch(inputs, folder) if inputs and spec.resume else []))
         if finished or (not changes and (finished := _early_finish_to_keep(spec, folder))):
-            say(f"{folder.path} {finished}")
+            log(f"{folder.path} {finished}")
             return False
 
         info = begin(spec, folder)
         if spec.dry_run:
             save_config(spec, folder)
             if spec.slurm:
-                say(f"Job script: {slurm.write_script(spec, folder)}")
+                log(f"Job script: {slurm.write_script(spec, folder)}")
             return False
         info = _rewind(spec, folder, info)
         if planned and inputs:
@@ -91,7 +91,7 @@ def launch(
             _finish(spec, folder, info)
             return True
         script = slurm.write_script(spec, folder)
-    say(f"Submitted job {slurm.submit(script, folder)}. Its output goes to {folder.logs}.")  # the job needs the lock
+    log(f"Submitted job {slurm.submit(script, folder)}. Its output goes to {folder.logs}.")  # the job needs the lock
     return False
 
 
@@ -122,16 +122,16 @@ def _early_finish_to_keep(spec: Spec, folder: RunFolder) -> str:
 
 def _rewind(spec: Spec, folder: RunFolder, info: RunInfo) -> RunInfo:
     if step := spec.start_step:
-        say(f"Resuming after step {step}.")
+        log(f"Resuming after step {step}.")
         if lost := lost_evals(spec, folder, step):
-            say(f"There is no eval of step {listed(lost)}, and the run has moved past those weights.")
+            log(f"There is no eval of step {listed(lost)}, and the run has moved past those weights.")
     elif spec.resume and folder.config.exists():
-        say("There is no checkpoint: starting from step 1.")
+        log("There is no checkpoint: starting from step 1.")
     began = info.launched_at_step if is_requeued(info) else step
     info = replace(info, finished_step=None, early_finish=None, slurm_job=slurm_job(), launched_at_step=began)
     write_record(folder.marker, info)
     for aside in rewind(folder, step):
-        say(f"The weights of later steps are now in {aside}.")
+        log(f"The weights of later steps are now in {aside}.")
     save_config(spec, folder)
     return info
 
@@ -147,7 +147,7 @@ def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> No
     spec = spec.replace(eval_steps=evals_to_come(spec, folder))
     save_spec(spec, folder)
     if spec.command == "evals":
-        say(f"Scoring {spec.from_run} at step {listed(spec.eval_steps)}." if spec.from_run else "Scoring the model.")
+        log(f"Scoring {spec.from_run} at step {listed(spec.eval_steps)}." if spec.from_run else "Scoring the model.")
         try:
             _watch(spec, folder, processes_of(spec, planned), EvalsMonitor(spec, folder))
         finally:
@@ -160,7 +160,7 @@ def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> No
         settings=spec.settings,
         max_steps=spec.max_steps,
         start_step=spec.start_step,
-        parts=partial(_reports_of, spec, folder),
+        report_kinds=partial(_reports_of, spec, folder),
         arm=spec.arm,
     )
     _watch(spec, folder, processes_of(spec, planned), monitor)
@@ -175,22 +175,22 @@ def _with_routes_if_possible(spec: Spec, findings: Findings) -> Spec:
         if "routed_experts" not in read_batch(saved.batch(steps_in(saved.batches)[-1])).rollouts[0].fields:
             obstacle = "the saved batches have none"
     if obstacle:
-        say(
+        log(
             f"Warning: the routes of this mixture of experts can't be replayed: {obstacle}. Where the trainer chooses "
             "other experts than the server did, the importance ratio is wrong."
         )
         return spec
     if spec.trainer and spec.trainer.model.compile:
-        say("The trainer replays the routes of this mixture of experts, so it runs uncompiled.")
+        log("The trainer replays the routes of this mixture of experts, so it runs uncompiled.")
     return spec.with_routes()
 
 
-def _reports_of(spec: Spec, folder: RunFolder, step: int) -> list[Part]:
+def _reports_of(spec: Spec, folder: RunFolder, step: int) -> list[ReportKind]:
     """Those that a step has, or will have."""
     is_new, scored = step > spec.start_step, step in spec.eval_steps
     if spec.makes_batches and spec.evals and (step == spec.start_step or (is_new and spec.trains)):
         scored = spec.evals.due(step, step if exists_now(folder.early_finish(step)) else spec.max_steps)
-    coming: dict[Part, bool] = {
+    coming: dict[ReportKind, bool] = {
         "orchestrator": is_new and spec.makes_batches,
         "trainer": is_new and spec.trains,
         "eval": scored,
@@ -199,18 +199,18 @@ def _reports_of(spec: Spec, folder: RunFolder, step: int) -> list[Part]:
 
 
 def _watch(spec: Spec, folder: RunFolder, processes: Sequence[Process], monitor: Monitor | EvalsMonitor) -> None:
-    restarts, notices_said = spec.deployment.max_server_restarts, 0
-    with monitor, supervising(folder, spec.wait_timeout_s, restarts, monitor.say) as children:
+    restarts, notices_logged = spec.deployment.max_server_restarts, 0
+    with monitor, supervising(folder, spec.wait_timeout_s, restarts, monitor.log) as children:
         for process in processes:
             children.start(process)
         monitor.phase("Fine-tuning" if spec.sft else "Starting")
         while not children.done:
             notices = folder.notices.read_text().split("\n")[:-1] if folder.notices.exists() else []
-            for notice in notices[notices_said:]:
-                monitor.say(scrub(notice))
-            step, notices_said = monitor.poll(), len(notices)
+            for notice in notices[notices_logged:]:
+                monitor.log(scrub(notice))
+            step, notices_logged = monitor.poll(), len(notices)
             for news in children.check(step, servers_have_worked=step > spec.start_step):
-                monitor.say(news)
+                monitor.log(news)
             time.sleep(POLL_S)
 
 
@@ -219,4 +219,4 @@ def _finish(spec: Spec, folder: RunFolder, info: RunInfo) -> None:
     reason = folder.early_finish(step).read_text() if step < spec.max_steps else None
     write_record(folder.marker, replace(info, finished_step=step, early_finish=reason))
     if reason:
-        say(f"The run ends at step {step} of {spec.max_steps}, since {reason}.")
+        log(f"The run ends at step {step} of {spec.max_steps}, since {reason}.")

@@ -21,7 +21,7 @@ from prime_rl.launcher.plan import plan
 from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads
 from prime_rl.launcher.provenance import take_inputs
 from prime_rl.launcher.resume import as_resumed, slurm_job
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.run.folder import RunFolder, stored_settings
 from prime_rl.run.provenance import Inputs
 
@@ -41,13 +41,13 @@ def run_pair(config: RLConfig) -> None:
         wandb = wandb.model_copy(update={"group": wandb.group or f"{config.run.name}-{info.prime_rl_run_id[:6]}"})
         runs = list(arm_configs(config, paired, wandb.group or ""))
         if warnings := "\n".join(resume_warnings(runs, inputs) if config.resume else ()):
-            say(warnings)
+            log(warnings)
         save_config(spec, folder)
         pending = [(arm, run) for arm, run in runs if not (config.resume and is_finished(run))]
         if len(pending) < len(runs):
-            say(f"{len(runs) - len(pending)} of {len(runs)} runs have finished, and are kept.")
+            log(f"{len(runs) - len(pending)} of {len(runs)} runs have finished, and are kept.")
         if config.dry_run:
-            say("\n  ".join([f"Runs to do: {len(pending)}", *(run.run.name for _, run in pending)]))
+            log("\n  ".join([f"Runs to do: {len(pending)}", *(run.run.name for _, run in pending)]))
             return
         write_record(folder.marker, replace(info, slurm_job=slurm_job()))  # so that a requeue goes on
         if paired.warm_up and not any(run.run_dir.exists() for _, run in runs):
@@ -60,7 +60,7 @@ def run_pair(config: RLConfig) -> None:
             samples = min(run.monitors.wandb.samples for _, run in runs)
             publish(started, folder.path, wandb.model_copy(update={"samples": samples}))
         if warnings and pending:  # they bear on the verdicts, and have scrolled out of sight
-            say(warnings)
+            log(warnings)
         if failures:
             count = sum(map(len, failures.values()))
             raise UserError(
@@ -74,14 +74,14 @@ def _run_each(pending: Runs, total: int) -> dict[str, list[str]]:
     failures = defaultdict(list)
     done, num_arms = total - len(pending), len(dict(pending))
     for tried, (arm, run) in enumerate(pending, 1):
-        say(f"\nRun {done + tried} of {total}: {run.run.name}")
+        log(f"\nRun {done + tried} of {total}: {run.run.name}")
         try:
             _launch(run, arm)
         except UserError as error:
-            say(f"{run.run.name} failed: {error}")
+            log(f"{run.run.name} failed: {error}")
             failures[str(error).partition("\n")[0]].append(run.run.name)
         if not done and sum(map(len, failures.values())) == tried == num_arms < total:
-            say("Every arm has failed, so the other seeds are not tried.")
+            log("Every arm has failed, so the other seeds are not tried.")
             break
     return failures
 
@@ -119,7 +119,7 @@ def _launch(config: RLConfig, arm: str | None = None) -> None:
 
 def _warm_caches(first: RLConfig) -> None:
     """One thrown-away step, or the first arm alone would pay for compiling kernels and reading cold files."""
-    say("Warming the caches with one step that is not kept.")
+    log("Warming the caches with one step that is not kept.")
     one_step = {
         "max_steps": 1,
         "clean": True,
@@ -132,6 +132,6 @@ def _warm_caches(first: RLConfig) -> None:
     try:
         _launch(config)
     except UserError as error:  # the fault may be the first arm's alone
-        say(f"The warm-up failed: {error}")
+        log(f"The warm-up failed: {error}")
     else:
         remove(config.run_dir)

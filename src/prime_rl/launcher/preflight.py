@@ -20,7 +20,7 @@ from prime_rl.launcher.claim import save_spec
 from prime_rl.launcher.machine import visible_gpus
 from prime_rl.launcher.plan import place_processes, plan
 from prime_rl.launcher.processes import part_process
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.local_models import model_at_hand
 from prime_rl.models.folder import has_experts
 from prime_rl.run.folder import RunFolder
@@ -69,7 +69,7 @@ def preflight(
         if findings.error:
             raise UserError(scrub(findings.error))
         if not downloads and folder.notices.exists():  # a run that starts now will have them again
-            say(scrub("\n".join(dict.fromkeys(folder.notices.read_text().splitlines()))))
+            log(scrub("\n".join(dict.fromkeys(folder.notices.read_text().splitlines()))))
     return findings
 
 
@@ -80,12 +80,12 @@ def preflight_without_downloads(spec: Spec, trained_prompts: set[str]) -> tuple[
     teachers = {name: path for name, path in found.items() if path}
     findings = preflight(spec, model, teachers, trained_prompts, thorough=True, downloads=False)
     if absent := [*([] if model else [spec.model.name]), *(found.keys() - teachers.keys())]:
-        say(f"Not checked, since that takes a download: {', '.join(absent)}.")
+        log(f"Not checked, since that takes a download: {', '.join(absent)}.")
     try:
         if not spec.slurm:
             place_processes(spec) if absent else plan(spec)
     except UserError as error:  # the config may be meant for another machine
-        say(f"On this machine, the run would not start: {error}")
+        log(f"On this machine, the run would not start: {error}")
     return model, teachers, findings
 
 

@@ -3,5 +3,5 @@
 from prime_rl.monitors.console import printable_lines
 
 
-def say(text: str) -> None:
+def log(text: str) -> None:
     print(printable_lines(text), flush=True)

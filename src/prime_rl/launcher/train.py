@@ -19,10 +19,10 @@ from prime_rl.launcher.claim import is_used
 from prime_rl.launcher.launch import announce, launch
 from prime_rl.launcher.paired import run_pair
 from prime_rl.launcher.resume import advice_after_stop, as_resumed
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.launcher.signals import interruptible
 from prime_rl.local_models import is_hub_id
-from prime_rl.monitors.metrics import read_rows
+from prime_rl.monitors.metrics import read_metrics
 from prime_rl.run.folder import RunFolder
 
 File = str | os.PathLike[str]
@@ -71,11 +71,11 @@ def train(
         with script.sharing(objects.by_reference), interruptible():
             _launch(run)
     except KeyboardInterrupt:
-        say(f"Stopped. {advice_after_stop(run).replace('With --resume', 'With the same call')}")
+        log(f"Stopped. {advice_after_stop(run).replace('With --resume', 'With the same call')}")
         raise
     except UserError as error:
         raise UserError(scrub(str(error))) from None
-    return TrainedRun(folder.path, folder.weights, read_rows(folder.metrics))
+    return TrainedRun(folder.path, folder.weights, read_metrics(folder.metrics))
 
 
 def _launch(config: RLConfig) -> None:
@@ -93,7 +93,7 @@ def _launch(config: RLConfig) -> None:
     if config.paired:
         run_pair(config)
     elif launch(compile_spec(config), on_changes=only_the_same_run if unasked else announce):
-        say(f"Finished. The run is in {config.run_dir}")
+        log(f"Finished. The run is in {config.run_dir}")
 
 
 class _Objects:

@@ -13,7 +13,7 @@ from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.spec import Spec, compile_spec
 from prime_rl.files.atomic import publishing
 from prime_rl.launcher.provenance import files_digest
-from prime_rl.launcher.saying import say
+from prime_rl.launcher.saying import log
 from prime_rl.local_models import cache_entry
 from prime_rl.run.folder import RunFolder
 
@@ -27,9 +27,9 @@ def warm_start(spec: Spec, model: Path, launch: Callable[[Spec], object]) -> Pat
     entry = _cache_entry(config, model)
     with FileLock(entry.with_suffix(".lock")):
         if RunFolder(entry).weights.exists():
-            say(f"Warm start: cached in {entry}")
+            log(f"Warm start: cached in {entry}")
         else:
-            say(f"Warm start: {config.max_steps} steps of fine-tuning, to be cached in {entry}")
+            log(f"Warm start: {config.max_steps} steps of fine-tuning, to be cached in {entry}")
             own = config.model.model_copy(update={"name": str(model)})
             place = {"output_dir": entry.parent, "run": RunConfig(name=entry.name), "model": own}
             launch(compile_spec(config.model_copy(update=place)))

@@ -13,7 +13,7 @@ from rich.text import Text
 from prime_rl.configs.spec import Spec
 from prime_rl.monitors.console import Display, encodable, printable
 from prime_rl.monitors.health import MAX_TRUNCATED_FRACTION
-from prime_rl.monitors.metrics import EVAL_REWARD, Metrics, append_row, write_rows
+from prime_rl.monitors.metrics import EVAL_REWARD, Metrics, append_metrics, write_metrics
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
@@ -38,11 +38,11 @@ class EvalsMonitor:
         self._reports: dict[int, Report] = {}
         self._warned: set[str] = set()
         self._display = Display(len(self._steps), 0)
-        self.say, self.phase = self._display.log, self._display.phase
-        self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self.say, self._display.warn)
+        self.log, self.phase = self._display.log, self._display.phase
+        self._wandb = WandbProcess("prime_rl.monitors.wandb_metrics", self.log, self._display.warn)
 
     def __enter__(self) -> Self:
-        write_rows(self._folder.metrics, [])
+        write_metrics(self._folder.metrics, [])
         wandb, path = self._spec.monitors.wandb, self._folder.path
         name = f"{own}-evals" if (own := wandb.with_environment().name) else path.name
         self._wandb.start(wandb, path, self._spec.run_id, name, self._spec.settings)
@@ -57,7 +57,7 @@ class EvalsMonitor:
             self._wandb.finish(success=kind is None)
         if self._reports and self._spec.evals:
             print_scores(self._reports, with_steps=self._spec.from_run is not None)
-            self.say(
+            self.log(
                 "\nEach score is a mean over prompts, with its standard error. A rollout passes with a reward of at "
                 f"least {self._spec.evals.pass_threshold:g} (`orchestrator.eval.pass_threshold`)."
             )
@@ -68,10 +68,10 @@ class EvalsMonitor:
             if (report := read_report(self._folder, step, "eval")) is None:
                 break
             self._reports[step] = report
-            append_row(self._folder.metrics, {"step": step, **dict(sorted(report.metrics.items()))})
+            append_metrics(self._folder.metrics, {"step": step, **dict(sorted(report.metrics.items()))})
             self._display.scored(len(self._reports))
             if len(self._steps) > 1 and EVAL_REWARD in report.metrics:
-                self.say(f"Step {step}: reward {_with_error(report.metrics, 'eval/reward/mean', 'eval/reward')}")
+                self.log(f"Step {step}: reward {_with_error(report.metrics, 'eval/reward/mean', 'eval/reward')}")
             for metric, warning in _warnings(report):
                 if metric not in self._warned:  # the table has it for every step
                     self._warned.add(metric)

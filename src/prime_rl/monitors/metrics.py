@@ -101,7 +101,7 @@ def _parse_row(line: bytes) -> Metrics | None:
     return None
 
 
-def read_rows(path: Path) -> list[Metrics]:
+def read_metrics(path: Path) -> list[Metrics]:
     """Read a whole `metrics.jsonl`, and refuse one with a damaged line."""
     rows = list((reader := MetricsReader(path)).new_rows())
     if reader.damaged_lines:
@@ -116,11 +116,11 @@ def last_logged_step(path: Path) -> int | None:
     return steps[-1] if steps else None
 
 
-def write_rows(path: Path, rows: Iterable[Metrics]) -> None:
+def write_metrics(path: Path, rows: Iterable[Metrics]) -> None:
     write_atomically(path, b"".join(msgspec.json.encode(row) + b"\n" for row in rows))
 
 
-def append_row(path: Path, row: Metrics) -> None:
+def append_metrics(path: Path, row: Metrics) -> None:
     try:
         with path.open("ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")

@@ -9,16 +9,23 @@ from prime_rl.errors import UserError
 from prime_rl.files.polling import exists_now
 from prime_rl.monitors.console import Display
 from prime_rl.monitors.health import Health
-from prime_rl.monitors.metrics import Metrics, MetricsReader, append_row, as_initial, last_logged_step, write_rows
+from prime_rl.monitors.metrics import (
+    Metrics,
+    MetricsReader,
+    append_metrics,
+    as_initial,
+    last_logged_step,
+    write_metrics,
+)
 from prime_rl.monitors.reading import rollouts_command
 from prime_rl.monitors.settings import summarize_settings
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.reports import Part, Report, Sample, read_report
+from prime_rl.run.reports import Report, ReportKind, Sample, read_report
 
 SAMPLES_SHOWN = 3
 
-Reports = dict[tuple[int, Part], Report]
+Reports = dict[tuple[int, ReportKind], Report]
 
 
 def join(step: int, reports: Reports) -> Metrics:
@@ -30,7 +37,7 @@ def join(step: int, reports: Reports) -> Metrics:
 
 
 class Monitor:
-    """`parts(N)` names the reports that step N will have. Step 0's go into the line of step 1."""
+    """`report_kinds(N)` names the reports that step N will have. Step 0's go into the line of step 1."""
 
     def __init__(
         self,
@@ -41,10 +48,10 @@ class Monitor:
         settings: dict[str, Any],
         max_steps: int,
         start_step: int,
-        parts: Callable[[int], list[Part]],
+        report_kinds: Callable[[int], list[ReportKind]],
         arm: str | None = None,
     ) -> None:
-        self._config, self._folder, self._parts = config, folder, parts
+        self._config, self._folder, self._report_kinds = config, folder, report_kinds
         self._run_id, self._settings, self._arm = run_id, settings, arm
         self._max_steps, self._start_step, self._step = max_steps, start_step, start_step
         self._samples: list[Sample] = []
@@ -88,7 +95,7 @@ class Monitor:
         while self._start_step <= self._step < self._max_steps and self._is_complete(step := self._step + 1):
             reports = {key: report for key in self._expected(step) if (report := read_report(self._folder, *key))}
             row = join(step, reports)
-            append_row(self._folder.metrics, row)
+            append_metrics(self._folder.metrics, row)
             self._step = step
             self._samples = next((report.samples for report in reports.values() if report.samples), self._samples)
             self._display.step(row)
@@ -97,7 +104,7 @@ class Monitor:
         self._wandb.poll()
         return self._step
 
-    def say(self, text: str) -> None:
+    def log(self, text: str) -> None:
         """Print a line above the live display."""
         self._display.log(text)
 
@@ -105,8 +112,10 @@ class Monitor:
         """Show what the run is doing, until the next step is logged."""
         self._display.phase(text)
 
-    def _expected(self, step: int) -> list[tuple[int, Part]]:
-        return [(reported, kind) for reported in ([1, 0] if step == 1 else [step]) for kind in self._parts(reported)]
+    def _expected(self, step: int) -> list[tuple[int, ReportKind]]:
+        return [
+            (reported, kind) for reported in ([1, 0] if step == 1 else [step]) for kind in self._report_kinds(reported)
+        ]
 
     def _is_complete(self, step: int) -> bool:
         """Whether its reports are all in. An early finish adds an eval just before the first, so this asks twice."""
@@ -121,13 +130,13 @@ class Monitor:
         self._logged = {int(row["step"]): row for row in MetricsReader(self._folder.metrics).new_rows()}
         past = range(1, self._start_step + 1)
         self._step = next((step - 1 for step in past if self._awaits_eval(step)), self._start_step)
-        write_rows(self._folder.metrics, filter(None, map(self._past_row, past[: self._step])))
+        write_metrics(self._folder.metrics, filter(None, map(self._past_row, past[: self._step])))
 
     def _release_held_steps(self, *, wait: bool) -> None:
         while (step := self._step + 1) <= self._start_step and not (wait and self._awaits_eval(step)):
             is_news = step not in self._logged or bool(self._unlogged_evals(step))
             if row := self._past_row(step):
-                append_row(self._folder.metrics, row)
+                append_metrics(self._folder.metrics, row)
                 if is_news:
                     self._display.step(row)
             self._step = step

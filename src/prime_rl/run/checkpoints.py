@@ -13,7 +13,7 @@ from prime_rl.files.crc import file_checksum
 from prime_rl.files.polling import exists_now
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.run.folder import RunFolder, steps_in
-from prime_rl.run.reports import Part
+from prime_rl.run.reports import ReportKind
 
 INFO_FILE = "checkpoint.json"
 TIMED_KEPT = 2  # so that there is one to fall back on if the newest is damaged
@@ -67,7 +67,7 @@ def keep_checkpoint(directory: Path) -> None:
 def flush_reports(folder: RunFolder, step: int) -> None:
     """Flush the reports up to a checkpoint's step: a resume reads them, so they too must outlive a power cut."""
     flushed = max((saved for saved in steps_in(folder.checkpoints) if saved < step), default=0)
-    reports = (folder.report(each, kind) for each in range(flushed, step + 1) for kind in get_args(Part))
+    reports = (folder.report(each, kind) for each in range(flushed, step + 1) for kind in get_args(ReportKind))
     for path in (*reports, folder.reports):
         if exists_now(path):
             flush(path)

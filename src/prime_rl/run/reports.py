@@ -14,7 +14,7 @@ from prime_rl.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-Part = Literal["orchestrator", "trainer", "eval"]
+ReportKind = Literal["orchestrator", "trainer", "eval"]
 
 
 class SampleToken(msgspec.Struct, frozen=True):
@@ -63,7 +63,7 @@ class Report(Record, frozen=True, kw_only=True):
 def write_report(
     folder: RunFolder,
     step: int,
-    kind: Part,
+    kind: ReportKind,
     metrics: Mapping[str, float],
     mask_histogram: Mapping[int, int] | None = None,
     samples: Sequence[Sample] = (),
@@ -84,7 +84,7 @@ def write_report(
     write_record(folder.report(step, kind), report)
 
 
-def read_report(folder: RunFolder, step: int, kind: Part) -> Report | None:
+def read_report(folder: RunFolder, step: int, kind: ReportKind) -> Report | None:
     path = folder.report(step, kind)
     return read_record(path, Report) if exists_now(path) else None
 

@@ -8,7 +8,7 @@ import pytest
 from prime_rl.compare.table import markdown, sections
 from prime_rl.compare.verdicts import coverage, fields
 from prime_rl.files.records import read_record, write_record
-from prime_rl.monitors.metrics import REWARD, write_rows
+from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.provenance import Inputs, Provenance
 from prime_rl.run.reports import EvalScores, write_report
@@ -29,7 +29,7 @@ def store_outcomes(path, rollouts, *, recorded=True, by_prompt=True):
     metrics |= {"eval/s/pass@1": 0, f"eval/s/pass@{size}": 0}
     scores = [EvalScores("s", "", rewards, failed if recorded else None)] if by_prompt else []
     write_report(folder, 1, "eval", metrics, scores=scores)
-    write_rows(folder.metrics, [{"step": 1, REWARD: 0, **metrics}])
+    write_metrics(folder.metrics, [{"step": 1, REWARD: 0, **metrics}])
 
 
 @pytest.mark.parametrize("recorded", [True, False])

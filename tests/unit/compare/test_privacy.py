@@ -25,7 +25,7 @@ from prime_rl.launcher.arms import arm_configs
 from prime_rl.launcher.claim import save_config
 from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.slurm import write_script
-from prime_rl.monitors.metrics import REWARD, write_rows
+from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import RunInfo
 from tests.stored_runs import store_eval, store_run
@@ -60,7 +60,7 @@ def store(config, arm=None, level=None):
     write_record(folder.marker, RunInfo(prime_rl_run_id="a", arm=arm))
     save_config(compile_spec(config), folder)
     if level is not None:
-        write_rows(folder.metrics, [{"step": 1, REWARD: level}])
+        write_metrics(folder.metrics, [{"step": 1, REWARD: level}])
         store_eval(folder.path, 1, {("words", ""): [level] * 20})
     return folder
 

@@ -24,7 +24,7 @@ from prime_rl.dashboard.steps import Place, read_step
 from prime_rl.dashboard.tokens import mask_of, tokens_of
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_row, as_initial, write_rows
+from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_metrics, as_initial, write_metrics
 from prime_rl.monitors.reading import plain
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
@@ -194,9 +194,9 @@ def test_curves_follow_a_file_that_grows_is_rewritten_and_is_deleted(folder):
         assert len(rewards()) == 3
         file.write(b".75}\n")
     assert rewards()[3:] == [(4, 0.75)]
-    write_rows(folder.metrics, [{"step": 1, REWARD: 0.9}])  # as a resume does
+    write_metrics(folder.metrics, [{"step": 1, REWARD: 0.9}])  # as a resume does
     for step in range(2, 20):
-        append_row(folder.metrics, {"step": step, REWARD: 0.9})
+        append_metrics(folder.metrics, {"step": step, REWARD: 0.9})
     assert rewards() == [(step, 0.9) for step in range(1, 20)]
     folder.metrics.write_text(f'{{"step": 1, "{REWARD}": 0.4}}\n')  # the same inode
     assert rewards() == [(1, 0.4)]

@@ -16,7 +16,7 @@ from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher import paired
 from prime_rl.launcher.arms import arm_configs
 from prime_rl.launcher.commands import run_training
-from prime_rl.monitors.metrics import REWARD, write_rows
+from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import RunInfo
 
@@ -55,7 +55,7 @@ def launch(load, monkeypatch, no_preflight):
     def launch(flags, faults=None):
         def without_processes(spec, folder, *_):
             launch.started.append(folder.path.name)
-            write_rows(folder.metrics, [{"step": 1, REWARD: 0.5}])
+            write_metrics(folder.metrics, [{"step": 1, REWARD: 0.5}])
             if fault := (faults or {}).get(folder.path.name):
                 raise fault
 

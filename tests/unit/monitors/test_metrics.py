@@ -3,7 +3,7 @@ import json
 import pytest
 
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import MetricsReader, last_logged_step, read_rows, write_rows
+from prime_rl.monitors.metrics import MetricsReader, last_logged_step, read_metrics, write_metrics
 
 ROWS = [{"step": step, "loss/mean": 1 / step} for step in (1, 2, 3)]
 LINES = [json.dumps(row).encode() for row in ROWS]
@@ -18,15 +18,15 @@ def test_each_row_comes_once_wherever_a_write_is_cut(tmp_path):
             file.write(content[cut:])
         assert ([*rows, *reader.new_rows()], reader.damaged_lines) == (ROWS, [4])
     with pytest.raises(UserError, match="line 4"):
-        read_rows(path)
+        read_metrics(path)
 
 
 def test_a_file_that_is_replaced_is_read_again(tmp_path):
     path, restarts = tmp_path / "metrics.jsonl", []
-    write_rows(path, ROWS[:2])
+    write_metrics(path, ROWS[:2])
     reader = MetricsReader(path, on_restart=lambda: restarts.append(True))
     assert (list(reader.new_rows()), list(reader.new_rows()), restarts) == (ROWS[:2], [], [])
-    write_rows(path, ROWS[::2])
+    write_metrics(path, ROWS[::2])
     assert (list(reader.new_rows()), restarts) == (ROWS[::2], [True])
 
 

@@ -9,7 +9,7 @@ import pytest
 from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
 from prime_rl.errors import UserError
 from prime_rl.monitors.console import Display
-from prime_rl.monitors.metrics import REWARD, append_row
+from prime_rl.monitors.metrics import REWARD, append_metrics
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.monitors.settings import summarize_settings
 from prime_rl.run.folder import RunFolder
@@ -28,7 +28,7 @@ def monitor(folder, *, start_step=0, max_steps=4, evals=()):
 
     config = MonitorsConfig(wandb=WandbConfig(mode="disabled"))
     return Monitor(
-        config, folder, run_id="id", settings=settings(), max_steps=max_steps, start_step=start_step, parts=parts
+        config, folder, run_id="id", settings=settings(), max_steps=max_steps, start_step=start_step, report_kinds=parts
     )
 
 
@@ -80,10 +80,10 @@ def test_a_failing_run_logs_what_is_complete_and_keeps_its_own_error(folder):
 def test_a_signal_just_after_a_line_is_written_does_not_repeat_the_line(folder, monkeypatch):
     def interrupted(path, row):
         monkeypatch.undo()
-        append_row(path, row)
+        append_metrics(path, row)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("prime_rl.monitors.monitor.append_row", interrupted)
+    monkeypatch.setattr("prime_rl.monitors.monitor.append_metrics", interrupted)
     with pytest.raises(KeyboardInterrupt), monitor(folder) as watching:
         report(folder, 1, 2)
         watching.poll()

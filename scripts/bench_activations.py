@@ -16,9 +16,9 @@ from gpu_checks.training import model_folder
 
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.trainer.model.policy import Policy
+from prime_rl.trainer.model.probe import hidden_states
 from prime_rl.trainer.packing import pack_sequences
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.probe import hidden_states
 from prime_rl.trainer.ranks import Ranks
 
 OWN, FUSED, COMPILED = "transformers' norms", "fused norms", "compile"

@@ -21,11 +21,11 @@ from pathlib import Path
 from benchlib import Timing, report
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from prime_rl.compare.measures import CURVES
+from prime_rl.analysis.measures import CURVES
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD, write_metrics
 from prime_rl.run.reports import write_report
 from prime_rl.run.run import RunInfo
 
@@ -35,7 +35,7 @@ COLD, CLICKED = "A step, from a link to a new server", "A step, from a click on 
 
 def make_run(path: Path, steps: int, rollouts: int, reply_chars: int) -> None:
     folder, rng = RunFolder(path), random.Random(0)
-    words = (files("prime_rl.data") / "words.txt").read_text().split()
+    words = (files("prime_rl.tasks") / "words.txt").read_text().split()
 
     def text(chars: int) -> str:
         return " ".join(rng.choices(words, k=chars // 3))[:chars]

@@ -15,14 +15,14 @@ from bench_head import WIDTH
 from bench_trainer import make_trainer, peak_mib, sample_rollouts
 from torch import Tensor
 
-from prime_rl.algorithm.divergences import kl
+from prime_rl.algorithm.distributions import kl
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.inference.sampler import sample
-from prime_rl.local_models import resolve_dtype
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.local import resolve_dtype
 from prime_rl.rollouts.batch import Batch
-from prime_rl.trainer.frozen import FrozenModel
+from prime_rl.trainer.model.frozen import FrozenModel
 from prime_rl.trainer.replay import full_kl, mask_logprobs
 
 MASKS, TILED, PLAIN = "over the masks", "over the vocabulary, in tiles", "over the vocabulary, plain"

@@ -6,8 +6,7 @@ The KL is from the distribution that a token is drawn from to the one that exact
 import benchlib
 import torch
 
-from prime_rl.algorithm.distributions import normalize
-from prime_rl.algorithm.divergences import kl
+from prime_rl.algorithm.distributions import kl, normalize
 from prime_rl.inference.cpu.head import float32_logits
 from prime_rl.inference.cpu.layers import pack_linear
 from prime_rl.inference.sampler import sample

@@ -30,10 +30,9 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.trainer.attention import TreeAttention, flex, tiles
-from prime_rl.trainer.attention.sight import Visibility
-from prime_rl.trainer.conversations import Turns
-from prime_rl.trainer.examples import Demonstration
+from prime_rl.trainer.demonstrations import Demonstration, Turns
+from prime_rl.trainer.model import attention
+from prime_rl.trainer.model.attention import TreeAttention, Visibility
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.trainer import Trainer
 
@@ -125,9 +124,9 @@ def bench_attention(options: Namespace) -> None:
         least = sum(each.nbytes for each in (*packed, attend(*packed)))
     saved = sum(storage.nbytes() for storage in kept.values())
     print(f"Saved for the backward pass in 28 layers, in {dtype}: {28 * saved / 2**30:.2f} GiB")
-    mask = flex.block_mask(Visibility.of(micro_batch), torch.device(options.device))
-    in_blocks = int((mask.kv_num_blocks + mask.full_kv_num_blocks).sum()) * flex.BLOCK_NODES**2
-    in_tiles = sum(tile.pairs for tile in tiles.cut_into_tiles(Visibility.of(micro_batch)))
+    mask = attention.block_mask(Visibility.of(micro_batch), torch.device(options.device))
+    in_blocks = int((mask.kv_num_blocks + mask.full_kv_num_blocks).sum()) * attention.BLOCK_NODES**2
+    in_tiles = sum(tile.pairs for tile in attention.cut_into_tiles(Visibility.of(micro_batch)))
     benchlib.verdict("Pairs in the CPU's tiles against those needed", in_tiles / needed, at_most=1.2)
     benchlib.verdict("Pairs in the GPU's blocks against those needed", in_blocks / needed, at_most=1.2)
     benchlib.verdict("Time against causal attention", ratio, at_most=1.2)

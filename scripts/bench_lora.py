@@ -11,11 +11,11 @@ from tempfile import TemporaryDirectory
 import benchlib
 from bench_trainer import GROUP_SIZE, GROUPS, make_trainer, sample_rollouts
 
-from prime_rl.configs.lora import LoRAConfig
+from prime_rl.configs.trainer import LoRAConfig
 from prime_rl.rollouts.batch import Batch
-from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.trainer import Trainer
 
 FULL, LORA = "Full fine-tuning", "LoRA"

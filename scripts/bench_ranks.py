@@ -32,17 +32,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, modeling_utils
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch, Rollout, write_batch
-from prime_rl.rollouts.share import read_shard
+from prime_rl.rollouts.batch import Batch, Rollout, read_shard, write_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
-from prime_rl.trainer.checks import check_rollouts
+from prime_rl.trainer.batch import check_rollouts
+from prime_rl.trainer.heads import SampledTokens
+from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import Ranks
-from prime_rl.trainer.tokens import SampledTokens
+from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
 
 VOCAB_SIZE, PROMPT_TOKENS, MASK_IDS, GROUP_SIZE, SEQ_LEN = 8192, 200, 64, 8, 8192
 COLUMNS = ("Read (MB)", "Written (MB)", "Peak memory (MB)", "Peak private memory (MB)", "Time (s)")

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 
 from prime_rl.launcher.processes import ENVIRONMENT
-from prime_rl.transport.ports import usable_port
+from prime_rl.transport.wire import usable_port
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.integration.runs import running, survivors

@@ -26,12 +26,11 @@ import torch
 
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.inference.sampler import sample
-from prime_rl.orchestrator.environments.forking import Fork
-from prime_rl.rollouts.batch import read_batch
-from prime_rl.rollouts.share import Shard
+from prime_rl.orchestrator.workers.forking import Fork
+from prime_rl.rollouts.batch import Shard, read_batch
 from prime_rl.tiny_model import save_random_model
-from prime_rl.trainer.checks import check_rollouts
-from prime_rl.trainer.tokens import SampledTokens
+from prime_rl.trainer.batch import check_rollouts
+from prime_rl.trainer.heads import SampledTokens
 from prime_rl.transport.wire import mask_seal
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

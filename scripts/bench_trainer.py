@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prime_rl.configs.reverse_text import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
-from prime_rl.data.reverse_text import load_prompts, prompt_messages
+from prime_rl.configs.data import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
 from prime_rl.inference.sampler import sample
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.tasks.reverse_text.data import load_prompts, prompt_messages
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.trainer import Trainer
 

@@ -20,17 +20,17 @@ import verifiers.v1 as vf
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchlib import hardware, interleave
 
-from prime_rl.configs.monitors import WandbConfig
-from prime_rl.configs.transcripts import TranscriptsConfig
-from prime_rl.monitors.metrics import read_metrics
+from prime_rl.configs.orchestrator import TranscriptsConfig
+from prime_rl.configs.shared import WandbConfig
 from prime_rl.monitors.wandb_process import WandbProcess
 from prime_rl.orchestrator.batching import add_advantages
-from prime_rl.orchestrator.environments.conversation import MessageLog, opening_of
 from prime_rl.orchestrator.groups import Group, Source
-from prime_rl.orchestrator.transcribing import Transcriber
+from prime_rl.orchestrator.transcripts import Transcriber
+from prime_rl.orchestrator.workers.rendering import MessageLog, opening_of
+from prime_rl.rollouts.episodes import Completion, Episode, Turn
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts
-from prime_rl.rollouts.turns import Completion, Episode, Turn
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import read_metrics
 from tests.integration.runs import run
 
 TARGET = 0.03

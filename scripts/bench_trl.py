@@ -27,10 +27,10 @@ from pathlib import Path
 import benchlib
 import tomli_w
 
-from prime_rl.configs.reverse_text import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
-from prime_rl.data.reverse_text import load_prompts, prompt_messages
+from prime_rl.configs.data import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
+from prime_rl.tasks.reverse_text.data import load_prompts, prompt_messages
 
 GROUP_SIZE, LR = 8, 1e-6
 Step = tuple[int, float]  # completion tokens, seconds

@@ -26,9 +26,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from prime_rl.configs.reverse_text import GeneratorConfig, PromptsConfig
-from prime_rl.data.reverse_text import load_prompts
+from prime_rl.configs.data import GeneratorConfig, PromptsConfig
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.tasks.reverse_text.data import load_prompts
 
 GROUP_SIZE = 8
 TARGETS = {48: 4.0, 256: 2.5}  # by the length of the answers

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.ranks import Ranks
+from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.transport.weights import CHECKSUMS_FILE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

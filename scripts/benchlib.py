@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from prime_rl.local_models import fastest_cpu_dtype
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.local import fastest_cpu_dtype
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_VOCAB_SIZE = 151_936

@@ -21,19 +21,19 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from prime_rl.algorithm import LossInputs, LossOutputs, Outcome
 from prime_rl.algorithm.advantages import grpo
 from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.data import PromptsConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.loss import LossConfig
-from prime_rl.configs.reverse_text import PromptsConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import compile_spec
-from prime_rl.data.reverse_text import load_prompts, prompt_messages, score
 from prime_rl.inference.sampler import sample
 from prime_rl.launcher.launch import launch
 from prime_rl.launcher.warm_start import warm_start
-from prime_rl.local_models import local_model
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.local import local_model
 from prime_rl.models.tokenizer import load_tokenizer, named_end_tokens
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.tasks.reverse_text.data import load_prompts, prompt_messages, score
 from prime_rl.trainer.optimizer import learning_rate
 from prime_rl.trainer.trainer import Trainer
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from prime_rl.compare.publish import publish
-from prime_rl.configs.monitors import WandbConfig
+from prime_rl.analysis.compare.publish import publish
+from prime_rl.configs.shared import WandbConfig
 
 # The whole report is too tall for a page: keep one table of verdicts, two rows of charts and one row of samples.
 EXCERPT = """

@@ -2,8 +2,8 @@
 
 import verifiers.v1 as vf
 
-from prime_rl.data.reverse_text import CLOSE_TAG, OPEN_TAG, score
-from prime_rl.envs.reverse_text import ReverseTextConfig, ReverseTextTaskset
+from prime_rl.tasks.reverse_text.data import CLOSE_TAG, OPEN_TAG, score
+from prime_rl.tasks.reverse_text.taskset import ReverseTextConfig, ReverseTextTaskset
 
 __all__ = ["UntaggedTaskset"]
 

@@ -5,8 +5,7 @@ import shutil
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.tiny_model import character_tokenizer
-from prime_rl.trainer.conversations import Turns
-from prime_rl.trainer.examples import ExampleStream
+from prime_rl.trainer.demonstrations import ExampleStream, Turns
 
 GEMMA_TEMPLATE = (
     "{% for m in messages %}<start_of_turn>{{ m.role }}\n{{ m.content }}<end_of_turn>\n{% endfor %}"

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from prime_rl.masks import SamplingMasks
-from prime_rl.monitors.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, REWARD
 from prime_rl.rollouts.batch import Batch, Rollout, write_batch
 from prime_rl.rollouts.transcripts import Transcript, write_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import EVAL_REWARD, INITIAL_EVAL_REWARD, REWARD
 from prime_rl.run.reports import Sample
 from tests.stored_runs import store_run
 

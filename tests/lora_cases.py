@@ -3,7 +3,7 @@
 import torch
 from transformers import Conv1D
 
-from prime_rl.configs.lora import LoRAConfig
+from prime_rl.configs.trainer import LoRAConfig
 from tests.trainer_cases import make_trainer, plain_model
 
 LORA = LoRAConfig(rank=3, alpha=5)  # an odd rank, which two ranks can't share evenly

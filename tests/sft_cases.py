@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from prime_rl.configs.commands import SFTConfig
 from prime_rl.configs.tree import merge
-from prime_rl.trainer.sft_loop import run_fine_tuning
+from prime_rl.trainer.sft import run_fine_tuning
 from tests.trainer_cases import chat, make_run, metrics_of
 
 SMALL_MODEL = Path(__file__).parent / "stored/v2/weights"  # one layer

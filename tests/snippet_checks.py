@@ -31,7 +31,7 @@ from prime_rl.configs.tree import nest, tables, type_at
 from prime_rl.entrypoints.command import command
 from prime_rl.errors import UserError
 from prime_rl.inference import server
-from prime_rl.launcher.arms import arm_configs
+from prime_rl.launcher.paired import arm_configs
 from tests.manual import ROOT, SHELLS, commands
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

@@ -8,11 +8,10 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.tree import merge
 from prime_rl.files.atomic import write_atomically
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import read_metrics, write_metrics
 from prime_rl.monitors.monitor import join
-from prime_rl.run.evals import metric_prefix
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.reports import EvalScores, read_report, write_report
+from prime_rl.run.metrics import read_metrics, write_metrics
+from prime_rl.run.reports import EvalScores, metric_prefix, read_report, write_report
 from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 
 

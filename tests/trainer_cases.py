@@ -16,7 +16,7 @@ from prime_rl.rollouts.batch import Batch, Rollout, write_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
 from prime_rl.run.run import Run
-from prime_rl.trainer.policy import Policy
+from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.ranks import Ranks
 from prime_rl.trainer.trainer import RUN_KEYS, Trainer
 

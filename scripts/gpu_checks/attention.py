@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from gpu_checks.common import Bench, Result, relative_gap
-from prime_rl.trainer.attention import TreeAttention
+from prime_rl.trainer.model.attention import TreeAttention
 from prime_rl.trainer.packing import pack_sequences
 
 ERROR, MOST_KEPT = 0.02, 1.2

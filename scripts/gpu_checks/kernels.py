@@ -167,7 +167,7 @@ def many_masks(bench: Bench) -> Result:
 
 
 def norm(bench: Bench) -> Result:
-    from prime_rl.trainer.norms import rms_norm
+    from prime_rl.trainer.model.norms import rms_norm
 
     def plain(x: Tensor, weight: Tensor) -> Tensor:
         wide = x.float()
@@ -221,7 +221,7 @@ def capture(bench: Bench) -> Result:
 
 def captured_logprobs(bench: Bench) -> Result:
     (case := CaptureCase(bench)).capture()
-    out, fill = case.logits.half(), _capture_module("logprobs_kernel").fill_logprobs_with_triton
+    out, fill = case.logits.half(), _capture_module("capture_kernel").fill_logprobs_with_triton
     (ours := partial(fill, case.logits, case.first_rows, 1, case.ids, case.counts, out))()
     found = out[torch.arange(out.shape[1], device=out.device) < case.counts[:, None]]
     errors = {"values, in float16": (largest_gap(found, case.logits.log_softmax(1)[case.kept]), 2**-6)}

@@ -17,8 +17,8 @@ from transformers.utils.logging import disable_progress_bar
 from gpu_checks.common import Bench, Prompts, Result, Unavailable, largest_gap, relative_gap
 from gpu_checks.kernels import TEMPERATURE, inside, plain_logprobs
 from prime_rl.checksums import weight_checksums
-from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.trainer import LoRAConfig
 from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.trainer.trainer import Trainer
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from prime_rl.errors import UserError
-from prime_rl.files.row import plain_name
+from prime_rl.files.rows import plain_name
 
 __all__ = ["exact_match", "final_answer", "last_number", "math_answer", "regex"]
 

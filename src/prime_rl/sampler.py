@@ -24,24 +24,23 @@ import msgspec
 import numpy as np
 
 from prime_rl.configs.inference import InferenceConfig
-from prime_rl.configs.mistakes import validated
+from prime_rl.configs.loading import validated
 from prime_rl.configs.orchestrator import ClientConfig, ConcurrencyConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.conversations import Conversation, as_messages
 from prime_rl.errors import UserError
 from prime_rl.files.text import require_whole_characters
 from prime_rl.launcher.server_process import LocalServer
-from prime_rl.local_models import local_model
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.chat import Chat
 from prime_rl.models.folder import model_folder
-from prime_rl.orchestrator.servers.client import Affinity, InferenceClient, Weights
-from prime_rl.orchestrator.servers.compatibility import Requirements
-from prime_rl.orchestrator.servers.generation import Request, RequestFailed
-from prime_rl.orchestrator.servers.thread import ClientThread
+from prime_rl.models.local import local_model
+from prime_rl.orchestrator.client.client import Affinity, InferenceClient, Requirements, Weights
+from prime_rl.orchestrator.client.generation import Request, RequestFailed
+from prime_rl.orchestrator.client.thread import ClientThread
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.tasks.conversations import Conversation, as_messages
 
 if TYPE_CHECKING:
     from prime_rl.trainer.ranks import Ranks

@@ -9,9 +9,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast, Qwen3Config, Qwen3MoeConfig
 
 from prime_rl.configs.shared import RandomModelConfig
-from prime_rl.data.reverse_text import CLOSE_TAG, OPEN_TAG
 from prime_rl.files.atomic import publishing
 from prime_rl.models.folder import apply_umask
+from prime_rl.tasks.reverse_text.data import CLOSE_TAG, OPEN_TAG
 
 PAD, UNKNOWN, END = "<|pad|>", "<|unknown|>", "<|end|>"
 SPECIAL_TOKENS = [PAD, UNKNOWN, END, "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]

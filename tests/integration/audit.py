@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
-from prime_rl.launcher.claim import load_spec
+from prime_rl.launcher.folder import load_spec
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run

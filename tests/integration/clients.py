@@ -5,8 +5,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from prime_rl.configs.orchestrator import ClientConfig
-from prime_rl.orchestrator.servers.client import InferenceClient, Weights
-from prime_rl.orchestrator.servers.compatibility import Requirements
+from prime_rl.orchestrator.client.client import InferenceClient, Requirements, Weights
 
 STARTING_WEIGHTS = Weights(0, None, Path())
 

@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.orchestrator.client.generation import Request
 from prime_rl.orchestrator.loop import orchestrate
-from prime_rl.orchestrator.servers.generation import Request
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report

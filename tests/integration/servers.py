@@ -19,8 +19,7 @@ import msgspec
 
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.models.folder import fetch
-from prime_rl.transport.ports import LOOPBACK, usable_port
-from prime_rl.transport.wire import STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE, ServerStatus
+from prime_rl.transport.wire import LOOPBACK, STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE, ServerStatus, usable_port
 
 GENERATE_ROUTE = "/inference/v1/generate"
 MODEL_FILES = ["*.json", "*.jinja", "*.safetensors", "merges.txt"]

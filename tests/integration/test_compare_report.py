@@ -6,10 +6,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from prime_rl.compare.publish import publish
-from prime_rl.configs.monitors import WandbConfig
+from prime_rl.analysis.compare.publish import publish
+from prime_rl.configs.shared import WandbConfig
 from prime_rl.configs.tree import merge
-from prime_rl.monitors.metrics import MISMATCH_KL, REWARD
+from prime_rl.run.metrics import MISMATCH_KL, REWARD
 from prime_rl.run.reports import Sample, SampleToken
 from tests import wandb_log
 from tests.stored_runs import sampling, store_eval, store_run

@@ -6,13 +6,13 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from prime_rl.compare.measures import CURVES
-from prime_rl.compare.publish import publish
-from prime_rl.configs.monitors import WandbConfig
+from prime_rl.analysis.compare.publish import publish
+from prime_rl.analysis.measures import CURVES
+from prime_rl.configs.shared import WandbConfig
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_metrics
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import EVAL_REWARD, REWARD, append_metrics
 from prime_rl.run.reports import Sample, SampleToken
 from prime_rl.run.run import RunInfo
 from tests.dashboard_runs import DAMAGES, HOSTILE, STORED, store_readable_run, transcript

@@ -9,7 +9,7 @@ import pytest
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder, steps_in
-from prime_rl.run.trained_prompts import prompt_digest, prompts_of_model
+from prime_rl.run.provenance import prompt_digest, prompts_of_model
 from tests.integration.runs import BIN, run, running
 
 REWARD = """

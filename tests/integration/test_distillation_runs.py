@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from prime_rl.compare.publish import publish
-from prime_rl.configs.monitors import WandbConfig
-from prime_rl.dashboard.steps import Place
-from prime_rl.dashboard.tokens import mask_of, tokens_of
+from prime_rl.analysis.compare.publish import publish
+from prime_rl.analysis.dashboard.tokens import mask_of, tokens_of
+from prime_rl.analysis.steps import Place
+from prime_rl.configs.shared import WandbConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder

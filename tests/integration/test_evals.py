@@ -19,7 +19,7 @@ from prime_rl.run.checkpoints import INFO_FILE, seal_checkpoint
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
 from prime_rl.tiny_model import SPECIAL_TOKENS
-from prime_rl.trainer.restoring import export_checkpoint
+from prime_rl.trainer.state.restoring import export_checkpoint
 from prime_rl.transport.wire import TOKEN_VARIABLE
 from tests.integration.orchestrating import probe
 from tests.integration.runs import BIN, run

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from prime_rl.monitors.metrics import write_metrics
 from prime_rl.run.folder import RunFolder, steps_in
-from prime_rl.transport.ports import usable_port
+from prime_rl.run.metrics import write_metrics
+from prime_rl.transport.wire import usable_port
 from tests.integration.audit import AUDITABLE, audit
 from tests.integration.runs import BIN, SHORT, run, running, survivors
 

@@ -9,9 +9,9 @@ import pytest
 
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.generation import join_chunks, parse_reply
+from prime_rl.orchestrator.client.generation import join_chunks, parse_reply
+from prime_rl.rollouts.episodes import Episode, Turn
 from prime_rl.rollouts.fields import npy_header, read_field
-from prime_rl.rollouts.turns import Episode, Turn
 from tests.integration.orchestrating import REQUEST, SAMPLING, Reference, play, rollouts, settings
 from tests.integration.servers import GENERATE_ROUTE
 

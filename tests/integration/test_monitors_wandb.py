@@ -12,8 +12,8 @@ import time
 import psutil
 import pytest
 
-from prime_rl.compare.publish import publish
-from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
+from prime_rl.analysis.compare.publish import publish
+from prime_rl.configs.shared import MonitorsConfig, WandbConfig
 from prime_rl.entrypoints import compare
 from prime_rl.monitors import wandb_session
 from prime_rl.monitors.monitor import Monitor
@@ -227,7 +227,7 @@ def test_a_hang_does_not_hold_up_the_run(folder, capfd, monkeypatch):
 
 LAUNCHER = """
 import pathlib, sys
-from prime_rl.configs.monitors import MonitorsConfig
+from prime_rl.configs.shared import MonitorsConfig
 from prime_rl.monitors.monitor import Monitor
 from prime_rl.run.folder import RunFolder
 folder = RunFolder(pathlib.Path(sys.argv[1]))

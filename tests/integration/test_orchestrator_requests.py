@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.client import Affinity
+from prime_rl.orchestrator.client.client import Affinity
 from prime_rl.transport.wire import CLAIM_ROUTE, REPLICA_HEADER, STATUS_ROUTE
 from tests.integration.clients import client_of
 from tests.integration.orchestrating import REQUEST, proxy

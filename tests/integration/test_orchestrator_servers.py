@@ -15,8 +15,8 @@ import pytest
 
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.client import Affinity, Weights
-from prime_rl.orchestrator.servers.generation import Request
+from prime_rl.orchestrator.client.client import Affinity, Weights
+from prime_rl.orchestrator.client.generation import Request
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
@@ -308,7 +308,7 @@ def test_of_two_runs_started_together_one_is_refused_and_the_other_is_unharmed(s
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_resume_takes_the_server_and_the_earlier_start_gets_nothing_from_its_weights(servers, folder, stream):
     async def earlier():
-        with mock.patch("prime_rl.orchestrator.servers.roster.RENEW_S", 600):  # so that only its request can tell
+        with mock.patch("prime_rl.orchestrator.client.roster.RENEW_S", 600):  # so that only its request can tell
             async with client_of(servers[0], published(folder, 1), stream=stream) as client:
                 reply = await begin(servers[0], client)
                 async with client_of(servers[0], published(folder, 1)) as resumed:

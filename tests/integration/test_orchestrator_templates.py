@@ -10,10 +10,10 @@ import pytest
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig, LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.conversations import load_conversations
 from prime_rl.errors import UserError
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.trainer.conversations import Turns
+from prime_rl.tasks.conversations import load_conversations
+from prime_rl.trainer.demonstrations import Turns
 from tests.integration.orchestrating import play, prompt_of, rollouts, settings
 
 HARNESS = str(Path(__file__).with_name("settings_taskset.py"))

@@ -15,12 +15,12 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.generation import join_chunks, parse_reply
+from prime_rl.orchestrator.client.generation import join_chunks, parse_reply
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.rollouts.fields import join_fields, npy_header, read_field
 from prime_rl.run.folder import RunFolder
 from prime_rl.tiny_model import character_tokenizer
-from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.transport.wire import MISSING_ROUTES
 from tests.integration.orchestrating import REQUEST, play, settings
 from tests.integration.reference import assert_sampled_from, load_model, logits_of, served_logprobs

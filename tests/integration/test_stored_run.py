@@ -10,9 +10,8 @@ import pytest
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, steps_in
-from prime_rl.run.provenance import read_inputs
-from prime_rl.run.trained_prompts import prompts_of_model, prompts_of_run
-from prime_rl.trainer.restoring import export_checkpoint
+from prime_rl.run.provenance import prompts_of_model, prompts_of_run, read_inputs
+from prime_rl.trainer.state.restoring import export_checkpoint
 from prime_rl.transport.weights import ADAPTER_FILE
 from tests.integration.orchestrating import Reference
 from tests.integration.runs import BIN, read_metrics, run

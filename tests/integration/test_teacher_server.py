@@ -12,8 +12,8 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.orchestrator.servers import teacher
-from prime_rl.orchestrator.servers.teacher import TeacherServer
+from prime_rl.orchestrator.client import teacher
+from prime_rl.orchestrator.client.teacher import TeacherServer
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch, write_batch
 from tests.integration.orchestrating import proxy
 from tests.integration.reference import load_model

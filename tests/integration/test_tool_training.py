@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from tokenizers import Regex, pre_tokenizers
 
 from prime_rl.configs.shared import RandomModelConfig
-from prime_rl.data.conversations import Conversation
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.tasks.conversations import Conversation
 from prime_rl.tiny_model import character_tokenizer, save_random_model
 from tests.integration.dashboards import search, serving, watched_page
 from tests.integration.orchestrating import metrics, rollouts

@@ -12,17 +12,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from prime_rl.adapter_info import AdapterInfo, BaseFiles
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.files.records import read_record
-from prime_rl.rollouts.batch import read_batch, write_batch
-from prime_rl.rollouts.share import read_shard
+from prime_rl.models.adapter_info import AdapterInfo, BaseFiles
+from prime_rl.rollouts.batch import read_batch, read_shard, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
-from prime_rl.trainer.checkpoint import load_checkpoint
 from prime_rl.trainer.packing import pack_sequences
-from prime_rl.trainer.restoring import export_checkpoint
 from prime_rl.trainer.rl import train
+from prime_rl.trainer.state.checkpoint import load_checkpoint
+from prime_rl.trainer.state.restoring import export_checkpoint
 from prime_rl.transport.weights import CHECKSUMS_FILE, AdapterChecksums, WeightChecksums
 from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch
 from tests.integration.servers import free_port

@@ -213,7 +213,7 @@ def test_a_program_gets_only_the_secrets_that_the_config_gives_it(tiny_server, t
     code = """
 import asyncio, json, os, subprocess
 from pathlib import Path
-from prime_rl.envs.in_process import InProcessHarness
+from prime_rl.tasks.harness import InProcessHarness
 
 
 class Mine(InProcessHarness):

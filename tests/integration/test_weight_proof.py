@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.trainer.broadcast import broadcast
+from prime_rl.trainer.state.broadcast import broadcast
 from tests.integration.servers import start_server
 from tests.lora_cases import lora_policy
 from tests.trainer_cases import make_batch, make_policy, make_trainer, plain_model

@@ -17,14 +17,13 @@ from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadca
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import read_batch
-from prime_rl.trainer import weights_file
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.checkpoint import save_checkpoint
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.ranks import join_ranks
+from prime_rl.trainer.model.loading import ShardedModel
+from prime_rl.trainer.model.policy import Policy
+from prime_rl.trainer.ranks import join_ranks, tensor_file_checksums
 from prime_rl.trainer.rl import train
-from prime_rl.trainer.shards import ShardedModel
-from prime_rl.trainer.shared_files import tensor_file_checksums
+from prime_rl.trainer.state import export
+from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.checkpoint import save_checkpoint
 from prime_rl.trainer.trainer import Trainer
 from tests.distillation_cases import SERVER, opd, use_frozen
 from tests.lora_cases import lora_trainer
@@ -160,7 +159,7 @@ def file_cases(model, folder, ranks):
     policy = Policy(ModelConfig(name=str(folder / "experts"), dtype="bfloat16"), CONFIG, SEQ_LEN, ranks)
     broadcast(policy, folder / "sent.safetensors", send if ranks.first else None)
 
-    full = patch.object(weights_file, "_write_at", side_effect=None if ranks.first else OSError(28, "No space left"))
+    full = patch.object(export, "_write_at", side_effect=None if ranks.first else OSError(28, "No space left"))
     with full, pytest.raises(UserError, match="rank 1 failed" if ranks.first else "Can't write .*step_1: No space"):
         broadcast(policy, folder / "full/step_1")
     with pytest.raises(UserError, match="rank 1 failed" if ranks.first else "a file system that their hosts share"):

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import verifiers.v1 as vf
 
-from prime_rl.envs.reverse_text import ReverseTextTask
 from prime_rl.errors import UserError
 from prime_rl.rewards import exact_match, last_number, math_answer, regex
+from prime_rl.tasks.reverse_text.taskset import ReverseTextTask
 
 REWARDS = [
     exact_match,

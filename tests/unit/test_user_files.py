@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from prime_rl.custom.function import UserFunction
+from prime_rl.tasks.functions import UserFunction
 
 POOLED = """
 import multiprocessing

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from prime_rl.configs.curriculum import GateConfig, PoolConfig
+from prime_rl.configs.algorithm import GateConfig, PoolConfig
 
 UNSEEN_WEIGHT = 1.0
 

@@ -1,11 +1,15 @@
-"""Distributions over masks.
+"""Distributions over masks, and the KL divergences between them.
 
 The masks of many tokens lie end to end, so a tensor of logprobs has an element for each id of each mask, and `sizes`
 says how many ids each token has. Sums are taken in float64, since a mask can hold the whole vocabulary.
 """
 
+import math
+
 import torch
 from torch import Tensor
+
+from prime_rl.configs.algorithm import Direction
 
 
 def mask_sums(values: Tensor, sizes: Tensor) -> Tensor:
@@ -31,3 +35,28 @@ def entropy(log_p: Tensor, sizes: Tensor) -> Tensor:
 
 def _reduce(values: Tensor, how: str, sizes: Tensor) -> Tensor:
     return torch.segment_reduce(values, how, lengths=sizes, unsafe=True) if len(sizes) else values
+
+
+MAX_RATIO = 8.0  # as in the default loss: one stale token must not outweigh the batch
+
+
+def kl(log_p: Tensor, log_t: Tensor, sizes: Tensor, direction: Direction = "reverse") -> Tensor:
+    """The reverse KL is the sum of `p * (log p - log t)` over each mask. In the forward KL, `p` and `t` swap places."""
+    if direction == "forward":
+        log_p, log_t = log_t, log_p
+    return mask_sums(log_p.exp() * (log_p - log_t), sizes)
+
+
+def sampled_kl(log_p: Tensor, log_t: Tensor, log_q: Tensor) -> Tensor:
+    """The reverse KL from the sampled token alone: a policy gradient whose advantage is `log t - log p`.
+
+    While no ratio is capped, its value and its gradient average to those of `kl` over the sampler's draws.
+    """
+    ratio = (log_p - torch.maximum(log_q, log_p.detach() - math.log(MAX_RATIO))).exp()
+    return ratio * (log_p - log_t).detach()
+
+
+def mismatch_kl(log_p: Tensor, log_q: Tensor, sizes: Tensor) -> Tensor:
+    """KL(q || p) over each mask. `p - q` sums to zero, and cancels the rounding that would drown a small result."""
+    log_p, log_q = log_p.double(), log_q.double()
+    return mask_sums(log_q.exp() * (log_q - log_p) + log_p.exp() - log_q.exp(), sizes)

@@ -1,12 +1,51 @@
-"""Settings of what a source learns from: its advantages, or a teacher."""
+"""Settings of the algorithm: advantages, teachers and curricula."""
 
+from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from prime_rl.configs.base import OpenTable, Section
-from prime_rl.configs.choice import Choice
-from prime_rl.configs.distillation import NEEDS_MASKS, Direction, KLTerm, Support, TeacherConfig, default_support
+from prime_rl.configs.base import Choice, OpenTable, Section
+
+NEEDS_MASKS = "needs masks; truncate the sampling with top_p, top_k or min_p, and leave replay on"
+
+Direction = Literal["reverse", "forward"]
+Support = Literal["mask", "token", "vocabulary"]
+
+
+class TeacherConfig(Section):
+    """With `type = "opd"`: the model to distil from. It needs the student's tokenizer."""
+
+    name: str = Field(min_length=1, description="A hub id or a local folder.")
+    base_url: str | None = Field(
+        None, pattern=r"^https?://", description="A server that holds it. Unset: the trainer holds a frozen copy."
+    )
+    api_key_var: str | None = Field(None, description="With `base_url`: the environment variable that has its API key.")
+    top_k: int = Field(0, ge=0, description="Add this many of its likeliest ids to each mask, for the KL alone.")
+
+    @property
+    def served(self) -> bool:
+        return self.base_url is not None
+
+    @model_validator(mode="after")
+    def _key_has_a_server(self) -> Self:
+        if self.api_key_var and not self.served:
+            raise ValueError("api_key_var is for a teacher on a server; set base_url too")
+        return self
+
+
+@dataclass(frozen=True)
+class KLTerm:
+    """A KL divergence between the policy and another model, as one term of each token's loss."""
+
+    weight: float
+    over: Support
+    top_k: int = 0
+    direction: Direction = "reverse"
+
+
+def default_support(replay: bool) -> Support:
+    return "mask" if replay else "token"
 
 
 class LengthPenaltyConfig(Section):
@@ -102,3 +141,69 @@ class AlgoConfig(Choice):
         if self.teacher.served and self.kl_over == "vocabulary":
             raise ValueError('kl_over = "vocabulary" needs the teacher in the trainer; unset teacher.base_url')
         return self
+
+
+class PoolConfig(Section):
+    """Tasks of about the same difficulty."""
+
+    threshold: float = Field(description="The highest mean reward of a task in this pool.")
+    weight: float = Field(ge=0, description="How often each of its tasks is drawn, against 1 for an unplayed task.")
+
+
+class TaskSamplerConfig(Choice):
+    """How a source's next task is chosen."""
+
+    KEYS = {
+        "standard": {},
+        "difficulty_pool": {
+            "pools": {
+                "hard": {"threshold": 0.25, "weight": 0.2},
+                "normal": {"threshold": 0.75, "weight": 1.0},
+                "easy": {"threshold": 1.0, "weight": 0.2},
+            }
+        },
+    }
+
+    type: Literal["standard", "difficulty_pool"] = Field(
+        "standard", description="`difficulty_pool` weights each task by the mean reward of its last group."
+    )
+    pools: dict[str, PoolConfig] | None = Field(
+        None,
+        min_length=1,
+        description="`difficulty_pool`: `NAME.threshold` and `NAME.weight` for every pool. "
+        "Unset: `hard` 0.25 and 0.2, `normal` 0.75 and 1, `easy` 1 and 0.2.",
+    )
+
+    @field_validator("pools")
+    @classmethod
+    def _usable(cls, pools: dict[str, PoolConfig] | None) -> dict[str, PoolConfig] | None:
+        if pools and len({pool.threshold for pool in pools.values()}) < len(pools):
+            raise ValueError("two pools have the same threshold")
+        if pools and not any(pool.weight for pool in pools.values()):
+            raise ValueError("at least one pool needs a weight above 0")
+        return pools
+
+
+class GateConfig(Section):
+    """Leave out groups whose advantages all lie from `reject_min` to `reject_max`."""
+
+    type: Literal["advantage_range"] = "advantage_range"
+    reject_min: float = 0.0
+    reject_max: float = 0.0
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.reject_min > self.reject_max:
+            raise ValueError(f"reject_min ({self.reject_min}) is above reject_max ({self.reject_max})")
+        return self
+
+
+class CurriculumConfig(Section):
+    """Which of a source's tasks are sampled, and which of its groups are trained on."""
+
+    sampler: TaskSamplerConfig = TaskSamplerConfig()
+    gates: dict[str, GateConfig] = Field(
+        {},
+        description='With `NAME.type = "advantage_range"`, leave out groups whose advantages all lie from '
+        "`NAME.reject_min` to `NAME.reject_max` (both 0).",
+    )

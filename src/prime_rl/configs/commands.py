@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from prime_rl.configs.base import Section, Settings
-from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
 from prime_rl.configs.inference import InferenceConfig
-from prime_rl.configs.monitors import MonitorsConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.renderer import RendererConfig
@@ -16,11 +14,14 @@ from prime_rl.configs.sft import FineTuneConfig, SFTEvalConfig, SFTModelConfig, 
 from prime_rl.configs.shared import (
     ACTIONS,
     CheckpointConfig,
+    DeploymentConfig,
     EnvVars,
     FolderName,
     LogConfig,
     ModelConfig,
+    MonitorsConfig,
     Seed,
+    SlurmConfig,
     WeightBroadcastConfig,
 )
 from prime_rl.configs.trainer import TrainerConfig

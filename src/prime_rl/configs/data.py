@@ -1,11 +1,14 @@
-"""Where prompts and tables come from."""
+"""Settings of the data: files, datasets, the built-in task, and a table's rewards."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from prime_rl.configs.base import Section
+from prime_rl.configs.base import OpenTable, Section
+from prime_rl.configs.tree import flatten
 
 EVAL_FRACTION = 0.1
 
@@ -82,3 +85,95 @@ class TableConfig(RowsConfig):
         if self.path and (idle := self.model_dump(include={"dataset_subset", "dataset_split"}, exclude_defaults=True)):
             raise ValueError(f"{min(idle)} needs a `dataset`")
         return self
+
+
+REVERSE_TEXT_IDS = ("reverse-text", "prime_rl/reverse-text")
+REVERSE_TEXT_DATASET = "PrimeIntellect/Reverse-Text-RL"
+REVERSE_TEXT_INSTRUCTION = "Reverse the text character by character. Answer inside <reversed_text> tags."
+
+
+class GeneratorConfig(Section):
+    """Make prompts from a built-in list of common English words."""
+
+    count: int = Field(20_000, ge=2, description="Prompts to draw. Repeats are removed.")
+    min_words: int = Field(2, ge=1, description="Fewest words in a prompt.")
+    max_words: int = Field(4, ge=1, description="Most words in a prompt.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_words > self.max_words:
+            raise ValueError("min_words is above max_words")
+        return self
+
+
+class PromptsConfig(PromptSourceConfig):
+    """One of `generate`, `path` and `dataset`. With none, the hub dataset `PrimeIntellect/Reverse-Text-RL`."""
+
+    ORIGINS: ClassVar[tuple[str, ...]] = ("generate", *PromptSourceConfig.ORIGINS)
+
+    generate: GeneratorConfig | None = None
+
+
+class FlawsConfig(Section):
+    """Shares of demonstrations to spoil, so that RL has something to put right."""
+
+    unreversed: float = Field(0.0, ge=0, le=1, description="The text is copied, not reversed.")
+    cut_short: float = Field(0.0, ge=0, le=1, description="The answer stops early.")
+    typos: float = Field(0.0, ge=0, le=1, description="Some letters are wrong.")
+
+    @model_validator(mode="after")
+    def _shares(self) -> Self:
+        if self.unreversed + self.cut_short + self.typos > 1:
+            raise ValueError("the shares add up to more than 1")
+        return self
+
+
+class ReverseTextDemonstrationsConfig(Section):
+    """Answers that are made from the prompts."""
+
+    prompts: PromptsConfig = PromptsConfig()
+    instruction: str = Field(REVERSE_TEXT_INSTRUCTION, description="The system message. Empty: none.")
+    flaws: FlawsConfig = FlawsConfig()
+
+    def shows_eval_prompts_of(self, taskset: Mapping[str, Any]) -> bool:
+        """Whether these demonstrations hold out fewer prompts than a source's `env.taskset` does."""
+        held_out = flatten(taskset).get("prompts.eval_fraction", PromptsConfig().eval_fraction)
+        is_ours = taskset.get("id") in REVERSE_TEXT_IDS and isinstance(held_out, int | float)
+        return is_ours and held_out > self.prompts.eval_fraction
+
+
+class RewardConfig(Section):
+    """A reward function. In the list `rewards`, a string stands for a table with only `function`."""
+
+    function: str = Field(
+        min_length=1,
+        description="`file.py:name`, `module.name`, or built in: `exact_match`, `last_number`, `math_answer`, `regex`.",
+    )
+    weight: float = Field(1.0, description="Its weight in the sum. With 0 it is only logged.")
+    name: str | None = Field(None, pattern=r"^[\w.-]+$", description="Its name in metrics. Unset: the function's.")
+    kwargs: OpenTable = Field({}, description="Further keywords for the function.")
+
+    @property
+    def label(self) -> str:
+        return self.name or re.split("[:.]", self.function)[-1]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_string(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+
+def _can_be_summed(rewards: list[RewardConfig]) -> list[RewardConfig]:
+    labels = [reward.label for reward in rewards]
+    if repeated := [label for label in labels if labels.count(label) > 1]:
+        raise ValueError(f"two rewards are named {repeated[0]!r}; give one a `name` of its own")
+    if rewards and not any(reward.weight for reward in rewards):
+        raise ValueError("every weight is 0, so there is no reward")
+    return rewards
+
+
+def _as_a_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+Rewards = Annotated[list[RewardConfig], BeforeValidator(_as_a_list), AfterValidator(_can_be_summed)]

@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prime_rl.configs.base import OpenTable
-from prime_rl.configs.choice import Choice
-from prime_rl.configs.distillation import NEEDS_MASKS, KLTerm, Support, default_support
+from prime_rl.configs.algorithm import NEEDS_MASKS, KLTerm, Support, default_support
+from prime_rl.configs.base import Choice, OpenTable
 from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis, Given, LossInput, Model
 
 if TYPE_CHECKING:

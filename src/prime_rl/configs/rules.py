@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
-from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import TrainSamplingConfig
+from prime_rl.configs.shared import DeploymentConfig, SlurmConfig
 
 Rules = dict[str, object]  # each message, and whether it applies
 

@@ -7,14 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from prime_rl.configs.base import Section
-from prime_rl.configs.data import RowsConfig, TableConfig
-from prime_rl.configs.evals import EvalConfig
-from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.orchestrator import ClientConfig, ConcurrencyConfig
+from prime_rl.configs.data import ReverseTextDemonstrationsConfig, RowsConfig, TableConfig
+from prime_rl.configs.orchestrator import ClientConfig, ConcurrencyConfig, EvalConfig
 from prime_rl.configs.renderer import RendererConfig
-from prime_rl.configs.reverse_text import ReverseTextDemonstrationsConfig
 from prime_rl.configs.shared import ModelConfig, Seed
-from prime_rl.configs.trainer import Compile, OptimizationConfig
+from prime_rl.configs.trainer import Compile, LoRAConfig, OptimizationConfig
 
 BATCH_SIZE = 32
 # The keys of `[data]` by what they need. Those that are in none of these need a `path` or a `dataset`.

@@ -7,11 +7,9 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import AfterValidator, Field, ValidationError, field_validator, model_validator
 
 from prime_rl import script
-from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
 from prime_rl.configs.base import OpenTable, Section
-from prime_rl.configs.curriculum import CurriculumConfig
-from prime_rl.configs.data import EVAL_FRACTION, TableConfig
-from prime_rl.configs.rewards import Rewards
+from prime_rl.configs.data import EVAL_FRACTION, Rewards, TableConfig
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
 

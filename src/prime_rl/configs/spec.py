@@ -8,16 +8,21 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.commands import CommandConfig, EvalsConfig, ResumeConfig, RLConfig, SFTConfig
-from prime_rl.configs.deployment import DeploymentConfig, SlurmConfig
-from prime_rl.configs.evals import EvalConfig
 from prime_rl.configs.inference import InferenceConfig
-from prime_rl.configs.lora import LoRAConfig
-from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig
+from prime_rl.configs.orchestrator import EvalConfig, OrchestratorConfig
 from prime_rl.configs.rules import broken_rules, num_servers, obstacle_to_routes
 from prime_rl.configs.sft import FineTuneConfig
-from prime_rl.configs.shared import CheckpointConfig, LogConfig, ModelConfig, WeightBroadcastConfig
-from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.configs.shared import (
+    CheckpointConfig,
+    DeploymentConfig,
+    LogConfig,
+    ModelConfig,
+    MonitorsConfig,
+    SlurmConfig,
+    WandbConfig,
+    WeightBroadcastConfig,
+)
+from prime_rl.configs.trainer import LoRAConfig, TrainerConfig
 from prime_rl.errors import UserError
 
 Command = Literal["rl", "orchestrator", "trainer", "inference", "sft", "evals"]

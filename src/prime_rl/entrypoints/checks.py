@@ -13,19 +13,19 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.configs.spec import Spec
-from prime_rl.custom.function import LoadedFunction
-from prime_rl.data import reverse_text
-from prime_rl.data.conversations import asked_in
-from prime_rl.data.demonstrations import validation_set
-from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher.preflight import Findings, findings_path
 from prime_rl.launcher.provenance import held_out_name, table_name
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.provenance import prompt_digest
 from prime_rl.run.reports import notify
 from prime_rl.run.run import Run
-from prime_rl.run.trained_prompts import prompt_digest
+from prime_rl.tasks.conversations import asked_in
+from prime_rl.tasks.demonstrations import validation_set
+from prime_rl.tasks.functions import LoadedFunction
+from prime_rl.tasks.reverse_text import data as reverse_text
+from prime_rl.tasks.tables import load_table
 
 
 def run_checks(spec: Spec, folder: RunFolder, *names: str) -> None:
@@ -67,8 +67,7 @@ class _Checker:
         self.model = spec.model if Path(spec.model.name).is_dir() else None  # or it would have to be downloaded
 
     def tables(self) -> None:
-        from prime_rl.custom.reward_trial import try_rewards
-        from prime_rl.custom.rewards import import_path_of
+        from prime_rl.tasks.rewards import import_path_of, try_rewards
 
         train, evals = self.orchestrator.sources()
         for function in (reward.function for source in (*train, *evals) for reward in source.rewards):
@@ -82,7 +81,7 @@ class _Checker:
                     try_rewards(self.orchestrator, self.spec.max_steps, only=source)
 
     def advantage(self) -> None:
-        from prime_rl.custom.advantage import try_advantage
+        from prime_rl.tasks.advantages import try_advantage
 
         for source in self.orchestrator.train.source:
             try_advantage(self.spec.algos[source.name], source.group_size or self.orchestrator.group_size)
@@ -110,7 +109,7 @@ class _Checker:
         self._check_conversations(config.data, config.renderer, config.train_seq_len)
 
     def loss(self) -> None:
-        from prime_rl.custom.loss import try_loss
+        from prime_rl.trainer.custom_loss import try_loss
 
         assert self.spec.trainer is not None
         try_loss(self.spec.trainer.loss, self.spec.replays)
@@ -122,7 +121,7 @@ class _Checker:
             check_teacher(teacher, self.spec.model, self.spec.seq_len)
 
     def routers(self) -> None:
-        from prime_rl.trainer.routing_probe import check_routers
+        from prime_rl.trainer.model.routing import check_routers
 
         try:
             check_routers(self.spec.model)
@@ -132,8 +131,8 @@ class _Checker:
             self.findings = replace(self.findings, unreplayable=str(error.__cause__))
 
     def lora(self) -> None:
-        from prime_rl.trainer.loading import meta_model
-        from prime_rl.trainer.lora import choose_targets
+        from prime_rl.trainer.model.loading import meta_model
+        from prime_rl.trainer.model.lora import choose_targets
 
         assert self.spec.lora is not None
         choose_targets(meta_model(self.spec.model), self.spec.lora.target_modules)
@@ -145,15 +144,15 @@ class _Checker:
         parse_options(self.spec.inference.vllm)
 
     def sources(self) -> None:
-        from prime_rl.orchestrator.environments.rendering import Renderer
-        from prime_rl.orchestrator.prompts import load_tasks
+        from prime_rl.orchestrator.sources import load_tasks
+        from prime_rl.orchestrator.workers.rendering import Renderer
 
         renderer = Renderer(self.orchestrator.renderer, self.model) if self.model else None
         load_tasks(self.orchestrator, Run.of(self.spec, self.folder), renderer, trains=self.spec.makes_batches)
 
     def _check_conversations(self, data: DemonstrationsConfig, renderer: RendererConfig, seq_len: int) -> None:
         if data.rows:
-            from prime_rl.trainer.conversations import check_demonstrations
+            from prime_rl.trainer.demonstrations import check_demonstrations
 
             check_demonstrations(data, renderer, seq_len, self.model)
 

@@ -13,7 +13,7 @@ from prime_rl.configs.loading import C, load_config
 from prime_rl.configs.reference import help_text
 from prime_rl.configs.secrets import refuse_marks, scrub
 from prime_rl.errors import MAX_LOGGED_CHARS, UserError, shortened
-from prime_rl.launcher.signals import Interrupted, interruptible
+from prime_rl.launcher.console import Interrupted, interruptible
 from prime_rl.monitors.console import printable_lines
 
 

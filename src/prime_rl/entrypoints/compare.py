@@ -30,10 +30,10 @@ def parser() -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help answers at once.
-    from prime_rl.compare.baselines import Question
-    from prime_rl.compare.publish import publish, wandb_of
-    from prime_rl.compare.runs import find_runs
-    from prime_rl.configs.monitors import WandbConfig
+    from prime_rl.analysis.arms import Question
+    from prime_rl.analysis.compare.publish import publish, wandb_of
+    from prime_rl.analysis.runs import find_runs
+    from prime_rl.configs.shared import WandbConfig
 
     wandb = wandb_of(find_runs(arguments.runs)) if arguments.wandb else WandbConfig(mode="disabled")
     first, *others = arguments.runs

@@ -18,8 +18,8 @@ def parser() -> argparse.ArgumentParser:
 def main() -> None:
     arguments = parser().parse_args()
     # Imported here so that --help answers at once.
-    from prime_rl.dashboard.runs import Runs
-    from prime_rl.dashboard.server import listen, serve
+    from prime_rl.analysis.dashboard.runs import Runs
+    from prime_rl.analysis.dashboard.server import listen, serve
     from prime_rl.entrypoints.command import plain_errors
 
     with plain_errors():

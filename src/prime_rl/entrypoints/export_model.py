@@ -27,14 +27,14 @@ def parser() -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help, and then a mistake in the arguments, answer at once.
-    from prime_rl.adapter_info import is_adapter
     from prime_rl.configs.shared import ModelConfig
     from prime_rl.errors import UserError
-    from prime_rl.files.filling import filling
+    from prime_rl.files.atomic import filling
+    from prime_rl.launcher.console import log
     from prime_rl.launcher.saved_run import open_final_adapter, open_run
-    from prime_rl.launcher.saying import log
-    from prime_rl.local_models import is_whole
-    from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
+    from prime_rl.models.adapter_info import is_adapter
+    from prime_rl.models.local import is_whole
+    from prime_rl.run.provenance import prompts_of_run, record_for_model
     from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
 
     saved = open_final_adapter(arguments.run) or open_run(arguments.run)
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--base {arguments.base} is not a model folder with config.json and safetensors weights.")
     what, last = ("adapter", ADAPTER_CONFIG_FILE) if arguments.adapter else ("model", "config.json")
     with filling(arguments.output_dir.expanduser().resolve(), last=last) as scratch:
-        from prime_rl.trainer.restoring import export_adapter, export_checkpoint
+        from prime_rl.trainer.state.restoring import export_adapter, export_checkpoint
 
         if arguments.adapter:
             export_adapter(source, arguments.dtype, scratch)

@@ -18,12 +18,11 @@ from prime_rl.configs.spec import Command, Spec
 from prime_rl.descendants import exiting
 from prime_rl.entrypoints.command import allow_bytecode, command, plain_errors
 from prime_rl.errors import MAX_LOGGED_CHARS, shortened
-from prime_rl.launcher.claim import load_spec
+from prime_rl.launcher.folder import load_spec
 from prime_rl.monitors.console import printable_lines
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
-from prime_rl.transport.ports import LOOPBACK
-from prime_rl.transport.wire import withhold_token
+from prime_rl.transport.wire import LOOPBACK, withhold_token
 
 
 class _PlainFormatter(logging.Formatter):
@@ -112,8 +111,8 @@ def _train(spec: Spec, folder: RunFolder) -> None:
 
 def _fine_tune(spec: Spec, folder: RunFolder) -> None:
     with _importing():
-        from prime_rl.data.demonstrations import demonstrations, validation_set
-        from prime_rl.trainer.sft_loop import run_fine_tuning
+        from prime_rl.tasks.demonstrations import demonstrations, validation_set
+        from prime_rl.trainer.sft import run_fine_tuning
 
     config = spec.sft
     assert config is not None
@@ -139,7 +138,7 @@ def _orchestrate(spec: Spec, folder: RunFolder) -> None:
 
 def _broadcast_checkpoints(spec: Spec, folder: RunFolder) -> None:
     with _importing():
-        from prime_rl.trainer.restoring import broadcast_checkpoints
+        from prime_rl.trainer.state.restoring import broadcast_checkpoints
 
     assert spec.from_run is not None
     broadcast_checkpoints(RunFolder(spec.from_run), [step for step in spec.eval_steps if step], Run.of(spec, folder))

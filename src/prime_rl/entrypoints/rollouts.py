@@ -57,8 +57,8 @@ def parser() -> argparse.ArgumentParser:
 
 def run(arguments: argparse.Namespace) -> None:
     # Imported here so that --help answers at once.
-    from prime_rl.monitors.listing import choose_files, print_json, print_text
-    from prime_rl.rollouts.selection import Selection
+    from prime_rl.analysis.rollouts import choose_files, print_json, print_text
+    from prime_rl.rollouts.transcripts import Selection
     from prime_rl.run.folder import RunFolder
 
     selection = Selection(

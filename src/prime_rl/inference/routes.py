@@ -14,14 +14,22 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.errors import UserError
-from prime_rl.inference.access import SizeLimit, TokenGuard, changes_state, is_loopback, refusal, require_token_for
-from prime_rl.inference.claims import ClaimGuard, ClaimRefused, Claims
+from prime_rl.inference.access import (
+    ClaimGuard,
+    ClaimRefused,
+    Claims,
+    SizeLimit,
+    TokenGuard,
+    changes_state,
+    is_loopback,
+    refusal,
+    require_token_for,
+)
 from prime_rl.inference.patches import active_patches
 from prime_rl.inference.patches.settings import active_mask_path
 from prime_rl.inference.plugins import require_supported_vllm
-from prime_rl.inference.refusals import refuse_on_arrival
-from prime_rl.inference.validation import bound_validation
-from prime_rl.inference.weights.rounding import weight_bits
+from prime_rl.inference.validation import bound_validation, refuse_on_arrival
+from prime_rl.inference.weights.loading import weight_bits
 from prime_rl.inference.weights.served import NO_VERSION, LoadError, ServedPolicy
 from prime_rl.transport.wire import (
     CLAIM_HEADER,

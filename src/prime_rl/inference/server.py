@@ -19,7 +19,7 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.access import is_loopback, require_token_for
 from prime_rl.inference.plugins import require_supported_vllm
-from prime_rl.transport.ports import usable_port
+from prime_rl.transport.wire import usable_port
 
 PLUGINS = ("prime_rl_cpu", "prime_rl_patches", "prime_rl_routes")
 # By default vLLM's cache takes all but about 1 GiB. An update by NCCL needs a communicator, its buffers, and a whole

@@ -4,19 +4,19 @@ from itertools import count
 
 from prime_rl.configs.commands import EvalsConfig, RLConfig
 from prime_rl.configs.spec import Spec, compile_spec
-from prime_rl.data.tables import load_table, marks_of
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
-from prime_rl.launcher.claim import is_used
+from prime_rl.launcher.console import log
+from prime_rl.launcher.folder import is_used
 from prime_rl.launcher.launch import launch
 from prime_rl.launcher.saved_run import SavedRun, open_run, starting_model_of
-from prime_rl.launcher.saying import log
 from prime_rl.launcher.warm_start import warm_start
-from prime_rl.local_models import local_model
-from prime_rl.monitors.reading import rollouts_command
+from prime_rl.models.local import local_model
+from prime_rl.monitors.transcript_text import rollouts_command
 from prime_rl.run.folder import RunFolder, inner_runs
+from prime_rl.run.provenance import prompt_digest, prompts_of_run
 from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
-from prime_rl.run.trained_prompts import prompt_digest, prompts_of_run
+from prime_rl.tasks.tables import load_table, marks_of
 
 
 def run_evals(config: EvalsConfig) -> None:

@@ -9,16 +9,14 @@ from msgspec.structs import replace
 
 from prime_rl.configs.secrets import scrub
 from prime_rl.configs.spec import Spec
-from prime_rl.files.atomic import remove
-from prime_rl.files.polling import exists_now
+from prime_rl.files.atomic import exists_now, remove
 from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher import slurm
-from prime_rl.launcher.children import POLL_S, Process, supervising
-from prime_rl.launcher.claim import begin, claim, is_used, save_config, save_spec
-from prime_rl.launcher.inputs import require_inputs
+from prime_rl.launcher.console import log
+from prime_rl.launcher.folder import begin, claim, is_used, save_config, save_spec
 from prime_rl.launcher.placement import Placement
 from prime_rl.launcher.plan import Plan, plan, processes_of, vllm_options
-from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads
+from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads, require_inputs
 from prime_rl.launcher.provenance import edits_since_launch, record_inputs, take_inputs
 from prime_rl.launcher.resume import (
     changed_settings,
@@ -30,17 +28,16 @@ from prime_rl.launcher.resume import (
     slurm_job,
 )
 from prime_rl.launcher.saved_run import listed, starting_model_of
-from prime_rl.launcher.saying import log
+from prime_rl.launcher.supervisor import POLL_S, Process, supervising
 from prime_rl.launcher.warm_start import is_still_to_do, kept_if_needed, warm_start
-from prime_rl.local_models import resolve_dtype
 from prime_rl.models.folder import has_experts
-from prime_rl.monitors.evals import EvalsMonitor
-from prime_rl.monitors.monitor import Monitor
+from prime_rl.models.local import resolve_dtype
+from prime_rl.monitors.monitor import EvalsMonitor, Monitor
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
+from prime_rl.run.provenance import prompts_of_model, prompts_of_run, record_for_run
 from prime_rl.run.reports import ReportKind
 from prime_rl.run.run import RunInfo
-from prime_rl.run.trained_prompts import prompts_of_model, prompts_of_run, record_for_run
 
 
 def announce(changes: Sequence[str]) -> None:

@@ -11,9 +11,7 @@ from typing import Any
 from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
-from prime_rl.launcher.children import Process
-from prime_rl.launcher.machine import DTYPE_BYTES, core_count, require_memory, visible_gpus
-from prime_rl.launcher.placement import Placement, place
+from prime_rl.launcher.placement import DTYPE_BYTES, Placement, core_count, place, require_memory, visible_gpus
 from prime_rl.launcher.processes import (
     ServerAddress,
     environment,
@@ -26,11 +24,11 @@ from prime_rl.launcher.processes import (
 )
 from prime_rl.launcher.server_process import server_process
 from prime_rl.launcher.slurm import Nodes, allocated_nodes
-from prime_rl.local_models import local_model, local_teacher, parameter_count, resolve_dtype
+from prime_rl.launcher.supervisor import Process
 from prime_rl.models.folder import require_positions
+from prime_rl.models.local import local_model, local_teacher, parameter_count, resolve_dtype
 from prime_rl.run.folder import RunFolder
-from prime_rl.transport.ports import LOOPBACK, hold_port, usable_port
-from prime_rl.transport.wire import TOKEN_VARIABLE
+from prime_rl.transport.wire import LOOPBACK, TOKEN_VARIABLE, hold_port, usable_port
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prime_rl.configs.deployment import DeploymentConfig
-from prime_rl.launcher.children import GRACE_S, Process
+from prime_rl.configs.shared import DeploymentConfig
+from prime_rl.launcher.supervisor import GRACE_S, Process
 from prime_rl.run.folder import RunFolder
-from prime_rl.transport.ports import LOOPBACK, usable_port
+from prime_rl.transport.wire import LOOPBACK, usable_port
 
 PART_MODULE = "prime_rl.entrypoints.parts"
 CHECKPOINT_BYTES_PER_PARAMETER = 12  # the weight and two moments, all float32

@@ -20,7 +20,7 @@ from prime_rl.configs.tree import flatten
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
 from prime_rl.files.records import write_record
-from prime_rl.local_models import cache_entry
+from prime_rl.models.local import cache_entry
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.provenance import Digests, Inputs, Provenance, read_inputs
 

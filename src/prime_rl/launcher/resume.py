@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from prime_rl.adapter_info import is_adapter
 from prime_rl.configs.commands import ResumeConfig, RLConfig, SFTConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.shared import ACTIONS
@@ -16,12 +15,12 @@ from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
 from prime_rl.files.records import read_record
-from prime_rl.launcher.claim import is_used
-from prime_rl.launcher.saved_run import is_sft
-from prime_rl.launcher.stored_defaults import upgraded_settings, with_stored_defaults
+from prime_rl.launcher.folder import is_used
+from prime_rl.launcher.saved_run import is_sft, upgraded_settings, with_stored_defaults
+from prime_rl.models.adapter_info import is_adapter
 from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
-from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
+from prime_rl.run.reports import overdue_evals
 from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 
 # The stored weights would not fit, or would be another model's.

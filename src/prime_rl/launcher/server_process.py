@@ -14,16 +14,13 @@ from prime_rl.configs.inference import SHARED_GPU_KV_CACHE_BYTES, InferenceConfi
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.server import serve
-from prime_rl.launcher.children import Child, Process
-from prime_rl.launcher.logs import OUR_ERROR
-from prime_rl.launcher.machine import core_count, visible_gpus
-from prime_rl.launcher.placement import SHARED_GPU_FRACTION
+from prime_rl.launcher.placement import SHARED_GPU_FRACTION, core_count, visible_gpus
 from prime_rl.launcher.processes import ServerAddress, environment
-from prime_rl.local_models import resolve_dtype
+from prime_rl.launcher.supervisor import OUR_ERROR, Child, Process
 from prime_rl.models.folder import has_experts
+from prime_rl.models.local import resolve_dtype
 from prime_rl.run.folder import RunFolder
-from prime_rl.transport.ports import hold_port, usable_port
-from prime_rl.transport.wire import TOKEN_VARIABLE
+from prime_rl.transport.wire import TOKEN_VARIABLE, hold_port, usable_port
 
 SETTINGS_VARIABLE = "PRIME_RL_SERVER_SETTINGS"  # every user can read a command line, and settings may hold secrets
 # With these, vLLM's own process group would try to join that of the script under torchrun that started it.

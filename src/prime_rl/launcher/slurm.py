@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from prime_rl.configs.deployment import SlurmConfig
+from prime_rl.configs.shared import SlurmConfig
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically

@@ -15,15 +15,14 @@ from prime_rl.configs.loading import named_after_file, validate
 from prime_rl.configs.secrets import scrub
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
-from prime_rl.launcher.claim import is_used
+from prime_rl.launcher.console import interruptible, log
+from prime_rl.launcher.folder import is_used
 from prime_rl.launcher.launch import announce, launch
 from prime_rl.launcher.paired import run_pair
 from prime_rl.launcher.resume import advice_after_stop, as_resumed
-from prime_rl.launcher.saying import log
-from prime_rl.launcher.signals import interruptible
-from prime_rl.local_models import is_hub_id
-from prime_rl.monitors.metrics import read_metrics
+from prime_rl.models.local import is_hub_id
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import read_metrics
 
 File = str | os.PathLike[str]
 Reward = Callable[..., Any] | str | Mapping[str, Any]

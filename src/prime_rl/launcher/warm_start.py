@@ -12,9 +12,9 @@ from prime_rl.configs.commands import RunConfig, SFTConfig
 from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.spec import Spec, compile_spec
 from prime_rl.files.atomic import publishing
+from prime_rl.launcher.console import log
 from prime_rl.launcher.provenance import files_digest
-from prime_rl.launcher.saying import log
-from prime_rl.local_models import cache_entry
+from prime_rl.models.local import cache_entry
 from prime_rl.run.folder import RunFolder
 
 VERSION = 3  # part of the cache's key: raise it when the same settings come to give other weights

@@ -4,10 +4,11 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import renderers
@@ -19,11 +20,41 @@ from prime_rl.configs.renderer import RAW, RendererConfig, renderer_classes
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.folder import origin
-from prime_rl.models.growing_text import GrowingText
 from prime_rl.models.proof import LeftOut, Proof
 from prime_rl.models.reasoning import ANSWER, CLOSE, OPEN, QUESTION, REPLY, ReasoningFormat
 from prime_rl.models.template import CALL, ChatTemplate, RawText
 from prime_rl.models.tokenizer import Tokenizer, encode, load_tokenizer, named_end_tokens, source_folder
+
+
+class GrowingText:
+    """Gives exactly what `encode` gives, and encodes only the pieces that the text before did not have.
+
+    A tokenizer first cuts a text at its added tokens, and merges nothing across them. So a piece that begins with an
+    end token has the same ids alone as in the whole.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, end_token_ids: Collection[int]) -> None:
+        self.tokenizer = tokenizer
+        marks = "|".join(map(re.escape, _always_cut_before(tokenizer, end_token_ids)))
+        self._cuts = re.compile(f"(?={marks})") if marks else None
+        self._known: dict[str, list[int]] = {}
+
+    def encode(self, text: str) -> list[int]:
+        pieces = self._cuts.split(text) if self._cuts else [text]
+        self._known = {piece: self._known.get(piece) or encode(self.tokenizer, piece) for piece in pieces}
+        return list(chain.from_iterable(self._known[piece] for piece in pieces))
+
+
+def _always_cut_before(tokenizer: Tokenizer, token_ids: Collection[int]) -> list[str]:
+    """The text of each of these tokens that the tokenizer finds wherever it stands, whatever is around it."""
+    if type(tokenizer).__name__ != "TokenizersBackend" or tokenizer.split_special_tokens:
+        return []
+    added = tokenizer.added_tokens_decoder
+    if any("<" in each.content[1:] or each.lstrip or each.single_word for each in added.values()):
+        return []  # one of them could reach across a cut
+    tokens = (added[token] for token in token_ids if token in added)
+    return [each.content for each in tokens if each.content.startswith("<") and not each.normalized]
+
 
 logger = logging.getLogger(__name__)
 

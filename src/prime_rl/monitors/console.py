@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.text import Text
 
 from prime_rl.errors import shortened
-from prime_rl.monitors.metrics import (
+from prime_rl.run.metrics import (
     EVAL_REWARD,
     INITIAL_EVAL_REWARD,
     MASK_SIZE,

@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from prime_rl.configs.monitors import DEFAULT_PROJECT, WandbConfig
 from prime_rl.configs.secrets import hide_secrets
+from prime_rl.configs.shared import DEFAULT_PROJECT, WandbConfig
 from prime_rl.descendants import kill_all_below
 
 FINISH_TIMEOUT_S = 60

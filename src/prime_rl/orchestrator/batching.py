@@ -13,7 +13,7 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.groups import Group, describe_drops, kept_episodes, total_size
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.rollouts.turns import Episode
+from prime_rl.rollouts.episodes import Episode
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prime_rl.algorithm.advantages import Advantage, grpo
-from prime_rl.configs.algorithm import AlgoConfig
-from prime_rl.configs.curriculum import CurriculumConfig
+from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.configs.sources import SourceConfig
-from prime_rl.orchestrator.servers.client import Affinity
+from prime_rl.orchestrator.client.client import Affinity
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.episodes import Drop, DropReason, Episode
 from prime_rl.rollouts.transcripts import Message
-from prime_rl.rollouts.turns import Drop, DropReason, Episode
 
 
 @dataclass(frozen=True)

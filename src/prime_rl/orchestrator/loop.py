@@ -10,26 +10,22 @@ from pathlib import Path
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import write_atomically
-from prime_rl.files.polling import exists_now
-from prime_rl.monitors.metrics import REWARD
+from prime_rl.files.atomic import exists_now, write_atomically
 from prime_rl.orchestrator.batching import Batcher, add_advantages, batch_rollouts
-from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.orchestrator.environments.workers import Workers
+from prime_rl.orchestrator.client.client import InferenceClient, Requirements, Weights
 from prime_rl.orchestrator.evals import Evaluator
 from prime_rl.orchestrator.groups import Group, describe_drops
-from prime_rl.orchestrator.metrics import mask_metrics, rollout_metrics
+from prime_rl.orchestrator.metrics import mask_metrics, rollout_metrics, samples
 from prime_rl.orchestrator.process import run_to_the_end, tune, wait_until
-from prime_rl.orchestrator.prompts import digests_of, load_tasks
 from prime_rl.orchestrator.runner import GroupRunner, served_teachers
-from prime_rl.orchestrator.samples import samples
 from prime_rl.orchestrator.schedulers import OnMemberEnd, make_scheduler
-from prime_rl.orchestrator.servers.client import InferenceClient, Weights
-from prime_rl.orchestrator.servers.compatibility import Requirements
-from prime_rl.orchestrator.transcribing import Transcriber
+from prime_rl.orchestrator.sources import digests_of, load_tasks
+from prime_rl.orchestrator.transcripts import Transcriber
+from prime_rl.orchestrator.workers.pool import Workers
+from prime_rl.orchestrator.workers.rendering import Renderer
 from prime_rl.rollouts.batch import Batch, write_batch
-from prime_rl.run.evals import overdue_evals
-from prime_rl.run.reports import groups_taken, read_report, write_report
+from prime_rl.run.metrics import REWARD
+from prime_rl.run.reports import groups_taken, overdue_evals, read_report, write_report
 from prime_rl.run.run import Run
 
 logger = logging.getLogger(__name__)

@@ -1,17 +1,21 @@
-"""The metrics of the episodes that a step took, whether or not they are trained on."""
+"""What a step's report holds: the metrics of its episodes, trained on or not, and a few of them to read."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
+from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import MAX_NARROW_IDS
-from prime_rl.monitors.metrics import REWARD
+from prime_rl.models.tokenizer import TokenTexts
 from prime_rl.orchestrator.batching import has_signal
 from prime_rl.orchestrator.groups import Group, kept_episodes
-from prime_rl.rollouts.turns import DropReason
+from prime_rl.orchestrator.task_stream import prompt_of
+from prime_rl.rollouts.episodes import DropReason
+from prime_rl.run.metrics import REWARD
+from prime_rl.run.reports import Sample, SampleToken
 
 
 def rollout_metrics(groups: Sequence[Group], newest_version: int) -> dict[str, float]:
@@ -96,3 +100,36 @@ def _percentile(tally: np.ndarray, percent: float) -> float:
     rank, fraction = divmod((tally.sum() - 1) * percent / 100, 1)
     below, above = tally.cumsum().searchsorted([rank, rank + 1], side="right")
     return below + (above - below) * fraction
+
+
+SAMPLES = 4
+SAMPLE_TOKENS = 256
+SAMPLE_CANDIDATES = 12
+
+
+def samples(groups: Sequence[Group], tokenizer: Any) -> list[Sample]:
+    """The first episode of each of the first few groups."""
+    shown = [group for group in groups if group.kept][:SAMPLES]
+    texts = TokenTexts(tokenizer)
+    return [_sample(group, tokenizer, texts) for group in shown]
+
+
+def _sample(group: Group, tokenizer: Any, texts: TokenTexts) -> Sample:
+    episode = group.kept[0]
+    tokens: list[SampleToken] = []
+    for turn in episode.turns:
+        shown = turn.completion.token_ids[: SAMPLE_TOKENS - len(tokens)].tolist()
+        tokens += _sample_tokens(shown, turn.completion.masks, texts)
+    replies = (tokenizer.decode(turn.completion.token_ids, skip_special_tokens=True) for turn in episode.turns)
+    return Sample(group.source.name, prompt_of(group.task), "\n".join(replies), episode.reward, tokens)
+
+
+def _sample_tokens(ids: Sequence[int], masks: SamplingMasks | None, texts: TokenTexts) -> list[SampleToken]:
+    if masks is None:
+        return [SampleToken(texts[token]) for token in ids]
+    tokens = []
+    for row, token in enumerate(ids):
+        mask = masks.row(row)
+        candidates = [token, *mask[mask != token][: SAMPLE_CANDIDATES - 1].tolist()]
+        tokens.append(SampleToken(texts[token], len(mask), [texts[candidate] for candidate in candidates]))
+    return tokens

@@ -13,8 +13,7 @@ from typing import Any
 import uvloop
 
 from prime_rl.guards import fingerprint
-from prime_rl.run.run import Run
-from prime_rl.run.waiting import POLL_S, waited_too_long, waiting
+from prime_rl.run.run import POLL_S, Run, waited_too_long, waiting
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,7 @@
-"""Running a group. Its environment and rewards run in a worker, and its model calls go from here to the servers."""
+"""Running a group. Its environment and rewards run in a worker, and its model calls go from here to the servers.
+
+A prompt repeats the whole history, so its rows would otherwise add up to the square of an episode's length.
+"""
 
 import asyncio
 import itertools
@@ -6,27 +9,51 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
 from prime_rl.models.tokenizer import Tokenizer
-from prime_rl.orchestrator.environments.conversation import opening_of
-from prime_rl.orchestrator.environments.messages import Call
-from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.orchestrator.environments.tasks import derive_seed, is_row, place_of
-from prime_rl.orchestrator.environments.workers import Workers
+from prime_rl.orchestrator.client.client import InferenceClient
+from prime_rl.orchestrator.client.generation import Request, RequestFailed
+from prime_rl.orchestrator.client.teacher import TeacherServer
 from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.process import ROLE
-from prime_rl.orchestrator.routes import rows_held, with_whole_routes
 from prime_rl.orchestrator.schedulers import OnMemberEnd
-from prime_rl.orchestrator.servers.client import InferenceClient
-from prime_rl.orchestrator.servers.generation import Request, RequestFailed
-from prime_rl.orchestrator.servers.teacher import TeacherServer
+from prime_rl.orchestrator.task_stream import derive_seed, is_row, place_of
+from prime_rl.orchestrator.workers.pool import Workers
+from prime_rl.orchestrator.workers.protocol import Call
+from prime_rl.orchestrator.workers.rendering import Renderer, opening_of
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.rollouts.episodes import Completion, Drop, Episode, Turn
 from prime_rl.rollouts.fields import Fields
-from prime_rl.rollouts.turns import Completion, Drop, Episode, Turn
-from prime_rl.run.run import Run
-from prime_rl.run.waiting import waiting
+from prime_rl.run.run import Run, waiting
+
+ROUTES = "routed_experts"
+
+
+def rows_held(earlier: Turn | None, prompt_ids: list[int]) -> int:
+    """How many of the prompt's first tokens have their routes from `earlier`: none, if it rewrites that history."""
+    if earlier is None:
+        return 0
+    history = [*earlier.prompt_ids.tolist(), *earlier.completion.token_ids.tolist()]
+    return len(history) - 1 if prompt_ids[: len(history)] == history else 0
+
+
+def with_whole_routes(turns: Mapping[int, Turn], follows: Mapping[int, int]) -> dict[int, Turn]:
+    """The turns with all their rows. `follows` names the turn before each that lacks some, and they share one array."""
+    whole = dict(turns)
+    for last in follows.keys() - follows.values():
+        chain = [last]
+        while chain[0] in follows:
+            chain.insert(0, follows[chain[0]])
+        parts = [turns[number].completion.fields[ROUTES] for number in chain]
+        rows = np.concatenate(parts)
+        for number, end in zip(chain, accumulate(map(len, parts)), strict=True):
+            completion = turns[number].completion
+            completion = replace(completion, fields={**completion.fields, ROUTES: rows[:end]})
+            whole[number] = replace(turns[number], completion=completion)
+    return whole
 
 
 class GroupRunner:

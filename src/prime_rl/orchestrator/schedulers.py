@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.groups import Group, describe_drops, total_size
-from prime_rl.rollouts.turns import Drop, Episode
+from prime_rl.rollouts.episodes import Drop, Episode
 
 OnMemberEnd = Callable[[Sequence[Episode]], None]  # given the episodes of that member of a group
 RunGroup = Callable[[Group, OnMemberEnd], Awaitable[None]]

@@ -1,4 +1,4 @@
-"""A batch of rollouts, and its file.
+"""A batch of rollouts, its file, and how the trainer's ranks divide it.
 
 The file is a header and one MessagePack map. The map's last entry is an `Index` with a footer, by which a trainer rank
 finds and checks its own rollouts. Older files lack it, and a reader of the whole batch skips it.
@@ -7,6 +7,7 @@ finds and checks its own rollouts. Older files lack it, and a reader of the whol
 import os
 import struct
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,7 +23,71 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import publishing
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.fields import FIELDS, Fields, check_fields
-from prime_rl.rollouts.outline import RolloutMetadata
+
+CHAIN_PER_PREFIX = 16  # so parting two chains adds at most a sixteenth to the work
+
+
+class RolloutMetadata(msgspec.Struct, frozen=True, array_like=True):
+    tokens: int
+    sampled_tokens: int
+    shared_tokens: int  # how many it begins with in common with the rollout before it
+    episode: int  # as `Batch.episodes` numbers them
+    source: str
+    has_masks: bool
+    fields: list[str]
+
+
+@dataclass
+class _Episode:
+    prefix: int  # the tokens that it shares with the episode before it
+    added: int = 0  # the rest of those that it takes to compute
+    longest: int = 0
+    places: list[int] = field(default_factory=list)
+
+
+def divide(metadata: Sequence[RolloutMetadata], world_size: int) -> list[list[int]]:
+    """Each rank's rollouts, by their places in the batch. A rank may get none.
+
+    An episode stays whole, since a loss may tie its tokens together. The ranks work in step, so each gets
+    a like mix of long and short rollouts, and the busiest has as few tokens to compute as that order allows.
+    """
+    chains = sorted(_chains(metadata), key=lambda chain: -max(episode.longest for episode in chain))
+    mixed = [episode for turn in range(world_size) for chain in chains[turn::world_size] for episode in chain]
+    limits = range(sum(rollout.tokens for rollout in metadata))
+    shards = _fill(mixed, bisect_left(limits, True, key=lambda limit: len(_fill(mixed, limit)) <= world_size))
+    return [*map(sorted, shards), *([] for _ in range(world_size - len(shards)))]
+
+
+def _chains(metadata: Sequence[RolloutMetadata]) -> list[list[_Episode]]:
+    """Neighbouring episodes that are worth keeping on one rank, which computes what they share only once."""
+    episodes: dict[int, _Episode] = {}
+    for place, rollout in enumerate(metadata):
+        episode = episodes.setdefault(rollout.episode, _Episode(rollout.shared_tokens))
+        episode.added += rollout.tokens - rollout.shared_tokens
+        episode.longest = max(episode.longest, rollout.tokens)
+        episode.places.append(place)
+    chains: list[list[_Episode]] = []
+    size = 0
+    for episode in episodes.values():
+        if not chains or size >= CHAIN_PER_PREFIX * episode.prefix:
+            chains.append([])
+            size, episode.added, episode.prefix = 0, episode.added + episode.prefix, 0
+        chains[-1].append(episode)
+        size += episode.added
+    return chains
+
+
+def _fill(episodes: Sequence[_Episode], max_tokens: int) -> list[list[int]]:
+    shards: list[list[int]] = []
+    size = 0
+    for episode in episodes:
+        if not shards or size + episode.added > max_tokens:
+            shards.append([])
+            size = episode.prefix
+        shards[-1] += episode.places
+        size += episode.added
+    return shards
+
 
 MAGIC = b"PRLB"
 FORMAT_VERSION = 2  # version 1 lacks a rollout's `episode` and `fields`
@@ -221,3 +286,53 @@ def _checked(content: bytes, checksum: int, before: int = 0) -> bytes:
     if zlib.crc32(content, before) != checksum:
         raise ValueError("it is damaged (wrong checksum)")
     return content
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Shard(Batch):
+    """`rollouts` are only this rank's, and are whole episodes."""
+
+    places: list[int]  # of each of them in the whole batch
+    whole: list[RolloutMetadata]
+    is_sampled: bool = True  # False for demonstrations: no sampler wrote them, and their `logprobs` mean nothing
+
+    @classmethod
+    def of(cls, batch: Batch, rank: int = 0, world_size: int = 1) -> "Shard":
+        """This rank's part of the batch. One that is a shard already is not divided again."""
+        if isinstance(batch, Shard):
+            return batch
+        whole = batch.metadata()
+        places = divide(whole, world_size)[rank]
+        return cls(batch.step, [batch.rollouts[at] for at in places], batch.data_position, places=places, whole=whole)
+
+    def numbered(self) -> Iterator[tuple[int, Rollout]]:
+        """Each rollout with its place in the whole batch, by which messages name it."""
+        return zip(self.places, self.rollouts, strict=True)
+
+    @property
+    def replay(self) -> bool:
+        return any(rollout.has_masks for rollout in self.whole)
+
+    @property
+    def total_sampled_tokens(self) -> int:
+        return sum(rollout.sampled_tokens for rollout in self.whole)
+
+    @property
+    def total_episodes(self) -> int:
+        return len({rollout.episode for rollout in self.whole if rollout.sampled_tokens})
+
+    def draw_tokens(self, count: int) -> list[NDArray[np.bool_]]:
+        """Draw that many of the whole batch's sampled tokens, the same on every rank, and flag each rollout's."""
+        ends = np.cumsum([rollout.sampled_tokens for rollout in self.whole])
+        drawn = np.zeros(ends[-1], bool)
+        drawn[np.random.default_rng(self.step).choice(ends[-1], min(ends[-1], count), replace=False)] = True
+        return [drawn[ends[at] - self.whole[at].sampled_tokens : ends[at]] for at in self.places]
+
+
+def read_shard(path: Path, rank: int, world_size: int) -> Shard:
+    """Read only the file's index and this rank's rollouts. A file from before there were indexes is read whole."""
+    if world_size == 1 or (index := read_index(path)) is None:
+        return Shard.of(read_batch(path), rank, world_size)
+    places = divide(index.metadata, world_size)[rank]
+    rollouts = read_rollouts(path, index, places)
+    return Shard(index.step, rollouts, index.data_position, places=places, whole=index.metadata)

@@ -8,9 +8,8 @@ import msgspec
 
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import flush, publishing, remove
+from prime_rl.files.atomic import exists_now, flush, publishing, remove
 from prime_rl.files.crc import file_checksum
-from prime_rl.files.polling import exists_now
 from prime_rl.files.records import Record, read_record, write_record
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.reports import ReportKind

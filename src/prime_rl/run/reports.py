@@ -1,4 +1,4 @@
-"""What each process reports about a step. The monitor joins a step's reports."""
+"""What each process reports about a step or an eval. The monitor joins a step's reports."""
 
 import logging
 import math
@@ -7,10 +7,11 @@ from typing import Literal
 
 import msgspec
 
+from prime_rl.configs.orchestrator import EvalConfig
 from prime_rl.errors import UserError
-from prime_rl.files.polling import exists_now
+from prime_rl.files.atomic import exists_now
 from prime_rl.files.records import Record, read_record, write_record
-from prime_rl.run.folder import RunFolder
+from prime_rl.run.folder import RunFolder, stored_broadcasts
 
 logger = logging.getLogger(__name__)
 
@@ -106,3 +107,21 @@ def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterat
             if required:
                 raise UserError(f"The difficulty pools are rebuilt from each step's report. {error}") from error
             logger.warning("Groups that step %d took out of turn may be sampled again. %s", step, error)
+
+
+def metric_prefix(sampling: str) -> str:
+    """Give the prefix of an eval's metrics. `sampling` names a further one, or is empty for the main one."""
+    return f"eval/{sampling}" if sampling else "eval"
+
+
+def overdue_evals(folder: RunFolder, evals: EvalConfig | None, start_step: int, max_steps: int) -> list[int]:
+    """List the steps before `start_step` whose eval is due, has no report, and still has weights to run on.
+
+    An eval runs beside the next steps, so a checkpoint can be ahead of it. Step 0 has the starting weights. Batch 2
+    waits for their eval, so only step 1 can overtake it, and a server that outlives the run still holds them then.
+    """
+    if evals is None:
+        return []
+    available = [0] * (start_step == 1) + stored_broadcasts(folder)
+    due = (step for step in available if step < start_step and evals.due(step, max_steps))
+    return [step for step in due if not folder.report(step, "eval").exists()]

@@ -1,14 +1,18 @@
-"""What every process knows about its run."""
+"""What every process knows about its run, and how it waits for the others."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadcastConfig
 from prime_rl.configs.spec import Spec
+from prime_rl.errors import UserError
 from prime_rl.files.records import Record
 from prime_rl.run.folder import RunFolder
 
-DEFAULTS_VERSION = 2  # raise it when a default changes, and extend `launcher/stored_defaults.py`
+DEFAULTS_VERSION = 2  # raise it when a default changes, and extend `launcher/saved_run.py`
 
 
 class RunInfo(Record, frozen=True, kw_only=True):
@@ -66,3 +70,31 @@ class Run:
     def last_version(self) -> int:
         """The last that the orchestrator will ever be given."""
         return self.start_step if self.solo else self.max_steps
+
+
+POLL_S = 0.01
+LONGEST_POLL_S = 0.25
+
+
+@contextmanager
+def waiting(folder: RunFolder, role: str, what: str) -> Iterator[None]:
+    """Note what a process waits for, such as "batch 3 from the orchestrator". The launcher shows it on a failure."""
+    with suppress(OSError):  # the note is a courtesy: a full disk is reported by the write that matters
+        folder.logs.mkdir(parents=True, exist_ok=True)
+        folder.status(role).write_text(what)
+    yield
+    folder.status(role).unlink(missing_ok=True)
+
+
+def waited_too_long(role: str, what: str, timeout_s: float) -> UserError:
+    return UserError(f"The {role} waited {timeout_s:g} s for {what}. The limit is `wait_timeout_s`.")
+
+
+def wait_until(ready: Callable[[], bool], folder: RunFolder, role: str, what: str, timeout_s: float) -> None:
+    """Block until `ready()`, which may raise to end the wait."""
+    started = time.monotonic()
+    with waiting(folder, role, what):
+        while not ready():
+            if (waited_s := time.monotonic() - started) > timeout_s:
+                raise waited_too_long(role, what, timeout_s)
+            time.sleep(min(max(POLL_S, waited_s / 100), LONGEST_POLL_S))  # every rank asks the file server each time

@@ -1,6 +1,8 @@
 """What `rl` and `sft` do around their steps: resume, save checkpoints, stop in good order, and save the result."""
 
 import logging
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +13,54 @@ import torch
 from torch import distributed
 
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import set_aside
-from prime_rl.files.polling import exists_now
+from prime_rl.files.atomic import exists_now, set_aside
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints
+from prime_rl.run.provenance import prompts_of_run, record_for_model
 from prime_rl.run.reports import write_report
-from prime_rl.run.run import Run
-from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
-from prime_rl.run.waiting import wait_until
-from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
-from prime_rl.trainer.export import save_model
-from prime_rl.trainer.ranks import join_ranks
-from prime_rl.trainer.shared_files import writing_together
-from prime_rl.trainer.stopping import Stopped, StopRequest, deferring_signals
+from prime_rl.run.run import Run, wait_until
+from prime_rl.trainer.ranks import Ranks, join_ranks, writing_together
+from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
+from prime_rl.trainer.state.export import save_model
 from prime_rl.trainer.trainer import Trainer
+
+
+class Stopped(SystemExit):
+    """Ends the process with the code that a shell gives for the signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class StopRequest:
+    def __init__(self, ranks: Ranks, file: Path) -> None:
+        self.ranks, self.file, self.received = ranks, file, 0
+
+    @property
+    def signal(self) -> int:
+        """The signal that this rank has had, or 0. The file counts as a SIGTERM."""
+        return self.received or (signal.SIGTERM if exists_now(self.file) else 0)
+
+    def check(self) -> None:
+        """Raise `Stopped` on all ranks if any has had a signal."""
+        if number := self.ranks.max(self.signal):
+            raise Stopped(number)
+
+
+@contextmanager
+def deferring_signals(ranks: Ranks, file: Path) -> Iterator[StopRequest]:
+    request = StopRequest(ranks, file)
+
+    def note(number: int, _frame: object) -> None:
+        request.received = number
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
 
 logger = logging.getLogger(__name__)
 

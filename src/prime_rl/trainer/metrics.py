@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prime_rl.algorithm.divergences import mismatch_kl
-from prime_rl.configs.distillation import KLTerm
+from prime_rl.algorithm.distributions import mismatch_kl
+from prime_rl.configs.algorithm import KLTerm
 from prime_rl.configs.loss_inputs import Model
 from prime_rl.trainer.heads import AnyHead, Head, vocabulary_kl
 from prime_rl.trainer.ranks import Ranks

@@ -1,16 +1,129 @@
-"""The optimiser with its schedule, clipping, and a guard against values that are not finite."""
+"""The optimisers, with their schedule, clipping, and a guard against values that are not finite."""
 
 import logging
 import math
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
 
-from prime_rl.configs.trainer import OptimizationConfig
+from prime_rl.configs.trainer import OptimConfig, OptimizationConfig
 from prime_rl.errors import UserError
-from prime_rl.trainer.policy import Policy
-from prime_rl.trainer.update_rules import update_rules
+from prime_rl.trainer.model.policy import Policy
+from prime_rl.trainer.ranks import is_sharded, own_shard
+
+Rules = dict[str, torch.optim.Optimizer]
+
+
+def update_rules(policy: Policy, config: OptimConfig) -> Rules:
+    """Each master weight is in one of them. Its state exists at once, so that a checkpoint can be loaded into it."""
+    master_weights = list(policy.master_weights.values())
+    if config.type == "adamw":
+        return {"adamw": _adamw(master_weights, config)}
+    if config.type == "sgd":
+        return {"sgd": _sgd(master_weights, config)}
+    if config.type == "sign_sgd":
+        return {"sign_sgd": SignSGD(master_weights, config.weight_decay)}
+    shapes = {master: _matrix_shape(policy.model, name, master) for name, master in policy.master_weights.items()}
+    assert config.mu is not None
+    muon = Muon({master: shape for master, shape in shapes.items() if shape}, config.mu, config.weight_decay)
+    others = [master for master, shape in shapes.items() if not shape]
+    return {"muon": muon, "adamw": _adamw(others, config)} if others else {"muon": muon}
+
+
+def _adamw(master_weights: Sequence[Tensor], config: OptimConfig) -> torch.optim.AdamW:
+    assert config.betas1 is not None and config.betas2 is not None
+    betas = config.betas1, config.betas2
+    adamw = torch.optim.AdamW(master_weights, betas=betas, weight_decay=config.weight_decay, fused=True)
+    for master in master_weights:
+        adamw.state[master] = {
+            "step": torch.zeros((), device=master.device),
+            "exp_avg": torch.zeros_like(master),
+            "exp_avg_sq": torch.zeros_like(master),
+        }
+    return adamw
+
+
+def _sgd(master_weights: Sequence[Tensor], config: OptimConfig) -> torch.optim.SGD:
+    momentum, nesterov = config.momentum or 0, bool(config.momentum and config.nesterov)
+    sgd = torch.optim.SGD(master_weights, momentum=momentum, nesterov=nesterov, weight_decay=config.weight_decay)
+    for master in master_weights if momentum else ():
+        sgd.state[master] = {"momentum_buffer": torch.zeros_like(master)}
+    return sgd
+
+
+class SignSGD(torch.optim.Optimizer):
+    def __init__(self, master_weights: Sequence[Tensor], weight_decay: float) -> None:
+        super().__init__(master_weights, {"lr": 0.0, "weight_decay": weight_decay})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for master in group["params"]:
+            if master.grad is not None:
+                # Subtracted with the rest, since 1 - lr * weight_decay may round to 1.
+                weights = own_shard(master)
+                weights.sub_(
+                    own_shard(master.grad).sign().add_(weights, alpha=group["weight_decay"]), alpha=group["lr"]
+                )
+
+
+class Muon(torch.optim.Optimizer):
+    """torch's Muon takes only whole matrices. This keeps the momentum as the master weights are, sharded and stacked.
+
+    `shapes` has, for each master, the shape of the matrices that it consists of.
+    """
+
+    def __init__(self, shapes: dict[Tensor, tuple[int, int]], mu: float, weight_decay: float) -> None:
+        super().__init__(list(shapes), {"lr": 0.0, "mu": mu, "weight_decay": weight_decay})
+        self._shapes = shapes
+        for master in shapes:
+            self.state[master] = {"muon_momentum": torch.zeros_like(master)}
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for master, shape in self._shapes.items():
+            if master.grad is not None:
+                momentum = self.state[master]["muon_momentum"].lerp_(master.grad, 1 - group["mu"])
+                weights = own_shard(master).mul_(1 - group["lr"] * group["weight_decay"])
+                weights.add_(_own_update(momentum, shape, group["lr"]))
+
+
+def _own_update(momentum: Tensor, shape: tuple[int, int], lr: float) -> Tensor:
+    """Ranks split the first dimension, so each has whole experts, and only some rows of a lone matrix."""
+    if momentum.ndim > 2 or not is_sharded(momentum):
+        return _orthogonal_update(own_shard(momentum), shape, lr)
+    from torch.distributed.tensor import DTensor, distribute_tensor
+
+    assert isinstance(momentum, DTensor)
+    whole = _orthogonal_update(momentum.full_tensor(), shape, lr)
+    return distribute_tensor(whole, momentum.device_mesh, momentum.placements, src_data_rank=None).to_local()
+
+
+def _orthogonal_update(momentum: Tensor, shape: tuple[int, int], lr: float) -> Tensor:
+    """What torch's Muon does to matrices of zeros, given the momentum as their gradient."""
+    update = momentum.new_zeros(momentum.shape)
+    matrices = list(update.view(-1, *shape))
+    for matrix, gradient in zip(matrices, momentum.reshape(-1, *shape), strict=True):
+        matrix.grad = gradient
+    if matrices:
+        torch.optim.Muon(
+            matrices, lr, weight_decay=0, momentum=0, nesterov=False, adjust_lr_fn="match_rms_adamw"
+        ).step()
+    return update
+
+
+def _matrix_shape(model: nn.Module, name: str, master: Tensor) -> tuple[int, int] | None:
+    """Of the hidden layers' matrices that a weight consists of, or None if it is something else."""
+    path, _, own_name = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_head = module is model.get_output_embeddings()  # type: ignore[operator]
+    if master.ndim < 2 or "bias" in own_name or is_head or isinstance(module, nn.Embedding | nn.Conv1d):
+        return None
+    rows, columns = master.shape[-2:]
+    is_pair = own_name == "gate_up_proj" and getattr(module, "is_transposed", None) is False  # one above the other
+    return (rows // 2 if is_pair else rows), columns
+
 
 logger = logging.getLogger(__name__)
 

@@ -1,11 +1,12 @@
-"""The trainer's processes: one, or as many as torchrun started."""
+"""The trainer's processes, one or as many as torchrun started, and what they do to files together."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor, distributed
 
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import exists_now, partial_path, publishing
+from prime_rl.files.crc import file_checksum, followed_by
 
 COLLECTIVE_TIMEOUT_S = 1800  # the others wait while rank 0 writes a model
 
@@ -99,3 +102,60 @@ def join_ranks(wait_timeout_s: float = 0) -> Ranks:
         timeout = timedelta(seconds=COLLECTIVE_TIMEOUT_S + wait_timeout_s)
         distributed.init_process_group("nccl" if has_gpu else "gloo", timeout=timeout)
     return Ranks(device, distributed.get_rank(), distributed.get_world_size())
+
+
+@contextmanager
+def writing_together(destination: Path, ranks: Ranks) -> Iterator[None]:
+    """`Ranks.together`, for a body that writes to what will be `destination`."""
+    with ranks.together():
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Can't write {destination}: {error.strerror or error}") from error
+
+
+@contextmanager
+def publishing_together(destination: Path, ranks: Ranks, *, durable: bool = False) -> Iterator[Path]:
+    """Yield a scratch folder for all ranks to write in, which then becomes `destination`."""
+    with ExitStack() as publication:
+        with writing_together(destination, ranks):
+            if ranks.first:
+                publication.enter_context(publishing(destination, durable=durable)).mkdir()
+        with ranks.together():
+            if not exists_now(scratch := partial_path(destination)):  # a host may remember an earlier one of that name
+                raise UserError(
+                    f"Can't write {destination}: trainer rank {ranks.rank} does not see the folder that rank 0 made "
+                    "for it. All ranks write there, so it must be on a file system that their hosts share."
+                )
+        yield scratch
+        ranks.max(0)  # until the last has finished writing
+        with ranks.together():
+            publication.close()
+
+
+def tensor_file_checksums(folder: Path, ranks: Ranks) -> dict[str, int]:
+    """The CRC-32 of each safetensors file, by its name. Each rank reads an equal stretch of all their bytes."""
+    with ranks.together(), _reading(folder):
+        paths = sorted(folder.glob("*.safetensors")) if ranks.first else []
+        sizes = {path.name: path.stat().st_size for path in paths}
+    sizes = ranks.gather(sizes)[0]
+    start, end = (sum(sizes.values()) * rank // ranks.world_size for rank in (ranks.rank, ranks.rank + 1))
+    own = {}
+    with ranks.together(), _reading(folder):
+        for name, size in sizes.items():
+            if (first := max(start, 0)) < (last := min(end, size)):
+                own[name] = followed_by(file_checksum(folder / name, first, last), size - last)
+            start, end = start - size, end - size
+    checksums = dict.fromkeys(sizes, 0)
+    for terms in ranks.gather(own):
+        for name, term in terms.items():
+            checksums[name] ^= term
+    return checksums
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Can't read {error.filename or folder}: {error.strerror}") from error

@@ -7,13 +7,13 @@ from functools import partial
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.rollouts.share import Shard, read_shard
+from prime_rl.rollouts.batch import Shard, read_shard
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.run import Run
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.export import use_end_tokens
 from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
 from prime_rl.trainer.metrics import performance
+from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.export import use_end_tokens
 from prime_rl.trainer.trainer import RUN_KEYS
 from prime_rl.transport.weights import WeightSender
 

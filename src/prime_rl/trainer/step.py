@@ -14,19 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prime_rl.algorithm.losses import built_in, token_losses
-from prime_rl.algorithm.sequences import Sequences
-from prime_rl.configs.distillation import KLTerm
+from prime_rl.algorithm.losses import Sequences, built_in, token_losses
+from prime_rl.configs.algorithm import KLTerm
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis, LossInput, Model
-from prime_rl.custom.loss import CustomLoss
-from prime_rl.rollouts.share import Shard
-from prime_rl.trainer.frozen import Frozen, FrozenModels
-from prime_rl.trainer.heads import AnyHead, Head, MergedEndsHead, ServedHead, kl_term
+from prime_rl.rollouts.batch import Shard
+from prime_rl.trainer.custom_loss import CustomLoss
+from prime_rl.trainer.heads import AnyHead, Head, MergedEndsHead, SampledTokens, ServedHead, kl_term
 from prime_rl.trainer.metrics import StepMetrics
+from prime_rl.trainer.model.frozen import Frozen, FrozenModels
+from prime_rl.trainer.model.policy import Logits, Policy
 from prime_rl.trainer.packing import IDLE, ExpertRoutes, Indices, MicroBatch, pack_sequences
-from prime_rl.trainer.policy import Logits, Policy
-from prime_rl.trainer.tokens import SampledTokens
 
 Members = list[int]  # rollouts, by their places in this rank's shard
 Tensors = dict[str, Tensor]  # the loss's inputs, or its gradients by them, under their names in `Sequences`

@@ -16,31 +16,28 @@ import torch
 from torch import Tensor
 
 from prime_rl.configs.algorithm import AlgoConfig
-from prime_rl.configs.lora import LoRAConfig
+from prime_rl.configs.loading import validated
 from prime_rl.configs.loss import CrossEntropyConfig, LossConfig
-from prime_rl.configs.mistakes import validated
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.custom.loss import CustomLoss, LossFunction, try_centering
+from prime_rl.configs.trainer import LoRAConfig, TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.local_models import local_model, resolve_dtype
 from prime_rl.models.folder import max_positions, require_positions
+from prime_rl.models.local import local_model, resolve_dtype
 from prime_rl.models.tokenizer import Tokenizer, load_tokenizer
-from prime_rl.rollouts.batch import Batch
-from prime_rl.rollouts.share import Shard
+from prime_rl.rollouts.batch import Batch, Shard
 from prime_rl.run.checkpoints import INFO_FILE
-from prime_rl.trainer.batches import Items
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
-from prime_rl.trainer.checks import check_rollouts, check_signals
-from prime_rl.trainer.conversations import Turns
-from prime_rl.trainer.export import save_model_into, use_end_tokens
-from prime_rl.trainer.frozen import FrozenModels
+from prime_rl.trainer.batch import Items, check_rollouts, check_signals
+from prime_rl.trainer.custom_loss import CustomLoss, LossFunction, try_centering
+from prime_rl.trainer.demonstrations import Turns
+from prime_rl.trainer.model.frozen import FrozenModels
+from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.policy import Policy
 from prime_rl.trainer.ranks import join_ranks
+from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
+from prime_rl.trainer.state.export import save_model_into, use_end_tokens
 from prime_rl.trainer.step import ForwardBackward
 from prime_rl.transport.weights import CHECKSUMS_FILE
 

@@ -5,10 +5,9 @@ import pytest
 
 from prime_rl.algorithm import Outcome
 from prime_rl.algorithm.curriculum import has_signal, passes_gates, pool_of, task_weight
-from prime_rl.configs.algorithm import AlgoConfig
-from prime_rl.configs.curriculum import CurriculumConfig, GateConfig
-from prime_rl.custom.advantage import load_advantage
+from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig, GateConfig
 from prime_rl.errors import UserError
+from prime_rl.tasks.advantages import load_advantage
 
 
 def advantages(rewards, **keys):
@@ -68,7 +67,7 @@ def test_a_task_falls_into_the_pool_of_its_last_mean_reward():
 
 def test_the_advantage_side_imports_without_torch():
     code = (
-        "import sys, prime_rl.custom.advantage, prime_rl.algorithm.curriculum, prime_rl.rollouts.turns\n"
+        "import sys, prime_rl.tasks.advantages, prime_rl.algorithm.curriculum, prime_rl.rollouts.episodes\n"
         "from prime_rl.algorithm import LossInputs, LossOutputs\n"
         "assert 'torch' not in sys.modules"
     )

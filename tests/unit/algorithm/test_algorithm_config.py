@@ -6,9 +6,8 @@ import tomli_w
 from pydantic import ValidationError
 
 from prime_rl.algorithm.advantages import Outcome, opd
-from prime_rl.configs.algorithm import AlgoConfig
+from prime_rl.configs.algorithm import AlgoConfig, CurriculumConfig
 from prime_rl.configs.commands import RLConfig
-from prime_rl.configs.curriculum import CurriculumConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.reference import help_text

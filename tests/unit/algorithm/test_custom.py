@@ -10,9 +10,9 @@ from prime_rl.algorithm import Outcome
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.custom.advantage import load_advantage, try_advantage
-from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError
+from prime_rl.tasks.advantages import load_advantage, try_advantage
+from prime_rl.trainer.custom_loss import try_loss
 from tests.trainer_cases import assert_same_gradients, gradients, make_batch, make_trainer, plain_model, plain_scores
 
 PAGE = (Path(__file__).parents[3] / "docs/algorithms.md").read_text()

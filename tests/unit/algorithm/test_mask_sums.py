@@ -4,14 +4,11 @@ import pytest
 import torch
 
 from prime_rl.algorithm import LossOutputs
-from prime_rl.algorithm.centering import centering
-from prime_rl.algorithm.distributions import normalize
-from prime_rl.algorithm.divergences import kl, mismatch_kl, sampled_kl
-from prime_rl.algorithm.losses import built_in, token_losses
-from prime_rl.algorithm.sequences import Sequences
+from prime_rl.algorithm.distributions import kl, mismatch_kl, normalize, sampled_kl
+from prime_rl.algorithm.losses import Sequences, built_in, centering, token_losses
 from prime_rl.configs.loss import LossConfig
-from prime_rl.custom.loss import CustomLoss, try_loss
 from prime_rl.errors import UserError
+from prime_rl.trainer.custom_loss import CustomLoss, try_loss
 
 SIZE = 6
 

@@ -5,14 +5,14 @@ import sys
 import pytest
 import tomli_w
 
-from prime_rl.compare.arms import group_arms
-from prime_rl.compare.comparison import compare
-from prime_rl.compare.runs import find_runs
-from prime_rl.compare.table import markdown, sections
+from prime_rl.analysis.arms import group_arms
+from prime_rl.analysis.compare.comparison import compare
+from prime_rl.analysis.compare.table import markdown, sections
+from prime_rl.analysis.runs import find_runs
 from prime_rl.entrypoints.compare import main
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import REWARD
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD
 from tests.stored_runs import sampling, store_run
 
 

@@ -9,19 +9,17 @@ import pytest
 import tomli_w
 from rich.console import Console
 
-from prime_rl.compare.arms import group_arms
-from prime_rl.compare.baselines import Question, baseline_first
-from prime_rl.compare.comparison import compare
-from prime_rl.compare.intervals import estimate_difference
-from prime_rl.compare.runs import find_runs
-from prime_rl.compare.table import markdown, print_table, sections
-from prime_rl.compare.verdicts import coverage, fields, verdict, verdict_notes
+from prime_rl.analysis.arms import Question, baseline_first, group_arms
+from prime_rl.analysis.compare.comparison import compare
+from prime_rl.analysis.compare.intervals import estimate_difference
+from prime_rl.analysis.compare.table import coverage, fields, markdown, print_table, sections, verdict, verdict_notes
+from prime_rl.analysis.runs import find_runs
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import REWARD
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD
 from tests.stored_runs import store_eval, store_pair, store_run
 
 EASE = np.linspace(0, 0.5, 20)

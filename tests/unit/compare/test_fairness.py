@@ -5,11 +5,10 @@ from statistics import fmean
 import msgspec
 import pytest
 
-from prime_rl.compare.table import markdown, sections
-from prime_rl.compare.verdicts import coverage, fields
+from prime_rl.analysis.compare.table import coverage, fields, markdown, sections
 from prime_rl.files.records import read_record, write_record
-from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD, write_metrics
 from prime_rl.run.provenance import Inputs, Provenance
 from prime_rl.run.reports import EvalScores, write_report
 from prime_rl.run.run import RunInfo

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from prime_rl.compare.intervals import Estimate, VarianceComponent, clear_together, estimate_difference
+from prime_rl.analysis.compare.intervals import Estimate, VarianceComponent, clear_together, estimate_difference
 
 TRIALS = 1000
 # Three standard errors of the simulation below 95%.

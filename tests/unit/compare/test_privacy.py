@@ -12,21 +12,21 @@ import msgspec
 import pytest
 import tomli_w
 
-from prime_rl.compare.publish import wandb_of
-from prime_rl.compare.runs import find_runs
+from prime_rl.analysis.compare.publish import wandb_of
+from prime_rl.analysis.dashboard.runs import Runs
+from prime_rl.analysis.runs import find_runs
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.spec import compile_spec
-from prime_rl.dashboard.runs import Runs
 from prime_rl.entrypoints import compare
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.launcher.arms import arm_configs
-from prime_rl.launcher.claim import save_config
+from prime_rl.launcher.folder import save_config
+from prime_rl.launcher.paired import arm_configs
 from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.slurm import write_script
-from prime_rl.monitors.metrics import REWARD, write_metrics
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD, write_metrics
 from prime_rl.run.run import RunInfo
 from tests.stored_runs import store_eval, store_run
 

@@ -17,7 +17,7 @@ from prime_rl.configs.loading import load_config
 from prime_rl.configs.secrets import MARK, hide_secrets, is_private, refuse_marks, scrub
 from prime_rl.configs.tree import flatten, plain_type, tables
 from prime_rl.errors import UserError
-from prime_rl.launcher.logs import Log
+from prime_rl.launcher.supervisor import Log
 
 TABLE = {
     "data": {"path": "a.csv"},

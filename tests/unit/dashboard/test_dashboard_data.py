@@ -8,26 +8,21 @@ import socket
 import msgspec
 import pytest
 
-from prime_rl.compare.arms import group_arms
-from prime_rl.compare.baselines import baseline_first
-from prime_rl.compare.charts import pens, series
-from prime_rl.compare.report_colors import COLORS
-from prime_rl.compare.runs import StoredRun, find_runs
-from prime_rl.dashboard.api import api_routes
-from prime_rl.dashboard.conversations import rollout_page
-from prime_rl.dashboard.curves import CurveCache
-from prime_rl.dashboard.groups import GROUPS_A_PAGE, Listing, step_page
-from prime_rl.dashboard.runs import Runs
-from prime_rl.dashboard.search import search
-from prime_rl.dashboard.server import listen
-from prime_rl.dashboard.steps import Place, read_step
-from prime_rl.dashboard.tokens import mask_of, tokens_of
+from prime_rl.analysis.arms import COLORS, baseline_first, group_arms
+from prime_rl.analysis.compare.report import pens, series
+from prime_rl.analysis.dashboard.conversations import rollout_page, search
+from prime_rl.analysis.dashboard.groups import GROUPS_A_PAGE, Listing, step_page
+from prime_rl.analysis.dashboard.runs import CurveCache, Runs
+from prime_rl.analysis.dashboard.server import api_routes, listen
+from prime_rl.analysis.dashboard.tokens import mask_of, tokens_of
+from prime_rl.analysis.runs import StoredRun, find_runs
+from prime_rl.analysis.steps import Place, read_step
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.monitors.metrics import EVAL_REWARD, REWARD, append_metrics, as_initial, write_metrics
-from prime_rl.monitors.reading import plain
+from prime_rl.monitors.transcript_text import plain
 from prime_rl.rollouts.transcripts import write_transcripts
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import EVAL_REWARD, REWARD, append_metrics, as_initial, write_metrics
 from prime_rl.run.reports import EvalScores, read_report, write_report
 from prime_rl.run.run import RunInfo
 from tests.dashboard_runs import DAMAGES, STORED, TRANSCRIPTS, ids, store_readable_run, transcript

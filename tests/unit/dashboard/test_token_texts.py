@@ -5,8 +5,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.models.token_texts import TokenTexts, as_characters
-from prime_rl.models.tokenizer import encode, load_tokenizer
+from prime_rl.models.tokenizer import TokenTexts, as_characters, encode, load_tokenizer
 from tests.conftest import SMOLLM2
 
 TEXT = "a 潮汐表 🌊🙂, \ufffd é\n"

@@ -6,9 +6,9 @@ import pytest
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.demonstrations import demonstrations
 from prime_rl.errors import UserError
 from prime_rl.models.chat import Chat
+from prime_rl.tasks.demonstrations import demonstrations
 from tests.chat_cases import GEMMA_TEMPLATE, examples_of, hub_copy, with_tokens
 
 TEXTS = ["Go.", "hi", "007"]

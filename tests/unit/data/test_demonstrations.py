@@ -11,9 +11,9 @@ from prime_rl.configs.data import TableConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.configs.spec import compile_spec
-from prime_rl.data.demonstrations import demonstrations, validation_set
-from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
+from prime_rl.tasks.demonstrations import demonstrations, validation_set
+from prime_rl.tasks.tables import load_table
 
 SIZES = {"a": 2, "b": 5, "c": 400}
 CARD = "---\nconfigs:\n" + "".join(

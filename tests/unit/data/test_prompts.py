@@ -6,12 +6,12 @@ from itertools import islice
 
 import pytest
 
-from prime_rl.configs.reverse_text import PromptsConfig
+from prime_rl.configs.data import PromptsConfig
 from prime_rl.configs.sft import DemonstrationsConfig
-from prime_rl.data import likeness
-from prime_rl.data.demonstrations import demonstrations
-from prime_rl.data.reverse_text import load_prompts, score
 from prime_rl.errors import UserError
+from prime_rl.tasks.demonstrations import demonstrations
+from prime_rl.tasks.reverse_text import data as reverse_text
+from prime_rl.tasks.reverse_text.data import load_prompts, score
 
 PROMPTS = ["plain words", "café crème", "逆さま 🙂", "a\u2028b", "שלום"]
 
@@ -111,13 +111,13 @@ def test_likeness_is_difflibs_ratio():
         a, other = ("".join(rng.choices(letters, k=rng.randint(0, 60))) for _ in range(2))
         edited = "".join(rng.choice([c] * 6 + ["", c + c, rng.choice(letters)]) for c in a)
         for b in (other, edited, a[::-1]):
-            assert likeness.likeness(a, b) == SequenceMatcher(None, a, b, autojunk=False).ratio(), (a, b)
+            assert reverse_text.likeness(a, b) == SequenceMatcher(None, a, b, autojunk=False).ratio(), (a, b)
 
 
 @pytest.mark.parametrize("spoil", [lambda text: text[::-1], lambda text: text.replace("e", "3"), lambda _: "e " * 4000])
 def test_a_long_answer_is_read_only_a_few_times(spoil, monkeypatch):
     text, read = " ".join(everything(generate={"count": 1000}))[:8000], []
-    run_lengths = likeness._run_lengths
-    monkeypatch.setattr(likeness, "_run_lengths", lambda a, b: read.append(len(a + b)) or run_lengths(a, b))
-    assert 0 < likeness.likeness(spoil(text), text) < 1
+    run_lengths = reverse_text._run_lengths
+    monkeypatch.setattr(reverse_text, "_run_lengths", lambda a, b: read.append(len(a + b)) or run_lengths(a, b))
+    assert 0 < reverse_text.likeness(spoil(text), text) < 1
     assert sum(read) < 15 * 2 * len(text)

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import parquet
 
 from prime_rl.errors import UserError
-from prime_rl.files.reader import read_rows
+from prime_rl.files.rows import read_rows
 
 ROWS = [{"prompt": "café, please", "answer": "007"}, {"prompt": 'say "hi";\ntwice', "answer": ""}]
 CSV = 'prompt,answer\n"café, please",007\n"say ""hi"";\ntwice",\n'

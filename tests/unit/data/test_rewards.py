@@ -5,10 +5,9 @@ import uvloop
 
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sources import SourceConfig
-from prime_rl.custom.reward_trial import try_rewards
-from prime_rl.custom.rewards import Replies, Rewards, TrainerState
-from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
+from prime_rl.tasks.rewards import Replies, Rewards, TrainerState, try_rewards
+from prime_rl.tasks.tables import load_table
 
 TEXT = "prompt,Final answer,answer\n2 + 2?,007,4\n3 + 3?,x,six\n"
 MESSAGES = '{"prompt": [{"role": "user", "content": "Hi"}], "tags": ["a"]}\n{"prompt": "Ho", "rare": 1}\n'

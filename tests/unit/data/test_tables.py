@@ -12,16 +12,15 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sft import DemonstrationsConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import compile_spec
-from prime_rl.data.demonstrations import demonstrations
-from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
-from prime_rl.launcher.inputs import require_inputs
-from prime_rl.orchestrator.environments.conversation import opening_of
-from prime_rl.orchestrator.environments.sources import load_sources, sources_to_evaluate
-from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks, fields_of
-from prime_rl.orchestrator.prompts import load_tasks
+from prime_rl.launcher.preflight import require_inputs
+from prime_rl.orchestrator.sources import load_sources, load_tasks, sources_to_evaluate
+from prime_rl.orchestrator.task_stream import HeldOut, TaskStream, eval_tasks, fields_of
+from prime_rl.orchestrator.workers.rendering import opening_of
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
+from prime_rl.tasks.demonstrations import demonstrations
+from prime_rl.tasks.tables import load_table
 
 ASK = [{"role": "user", "content": "2 + 2?"}]
 

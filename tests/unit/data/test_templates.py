@@ -10,14 +10,14 @@ from prime_rl.configs.data import TableConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import DemonstrationsConfig, LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.conversations import Conversation, load_conversations
-from prime_rl.data.demonstrations import validation_set
-from prime_rl.data.tables import load_table
-from prime_rl.envs.table import TableTaskset, TableTasksetConfig
 from prime_rl.errors import UserError
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.trainer.conversations import Turns, check_demonstrations
+from prime_rl.orchestrator.workers.rendering import Renderer
+from prime_rl.tasks.conversations import Conversation, load_conversations
+from prime_rl.tasks.demonstrations import validation_set
+from prime_rl.tasks.table_taskset import TableTaskset, TableTasksetConfig
+from prime_rl.tasks.tables import load_table
+from prime_rl.trainer.demonstrations import Turns, check_demonstrations
 from tests.chat_templates import FAMILIES, save_family
 
 

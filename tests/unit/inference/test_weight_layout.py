@@ -20,10 +20,9 @@ from prime_rl.files.records import read_record, write_record
 from prime_rl.guards import fingerprint
 from prime_rl.inference.nccl_sender import NcclSender
 from prime_rl.inference.weights.base import Base, compare_merged
-from prime_rl.inference.weights.inspection import AdapterUpdate, inspect_update, require_base
 from prime_rl.inference.weights.layout import Layout
-from prime_rl.inference.weights.loading import Loading
-from prime_rl.inference.weights.rounding import round_rows
+from prime_rl.inference.weights.loading import Loading, round_rows
+from prime_rl.inference.weights.served import AdapterUpdate, inspect_update, require_base
 from prime_rl.inference.weights.worker import NCCL_FINGERPRINTS
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, WeightChecksums
 
@@ -139,7 +138,7 @@ def test_what_the_engine_quantises_is_named_as_unchecked_and_the_rest_is_still_c
 
 @pytest.mark.parametrize("bits", [2, 3, 8])
 def test_rounding_gives_each_value_the_nearest_of_its_rows_levels(bits, monkeypatch):
-    monkeypatch.setattr("prime_rl.inference.weights.rounding._VALUES_PER_PASS", 100)
+    monkeypatch.setattr("prime_rl.inference.weights.loading._VALUES_PER_PASS", 100)
     matrices = torch.randn(2, 7, 40, generator=torch.Generator().manual_seed(bits)) * torch.arange(7)[:, None]
     levels = matrices.abs().amax(-1, keepdim=True) * torch.linspace(-1, 1, 2**bits - 1)
     nearest = levels.gather(-1, (matrices[..., None] - levels[..., None, :]).abs().argmin(-1))

@@ -10,9 +10,9 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.entrypoints.command import plain_errors
 from prime_rl.errors import UserError
-from prime_rl.launcher.children import Process, supervising
 from prime_rl.launcher.plan import plan, processes_of
 from prime_rl.launcher.processes import remote_process, trainer_grace_s
+from prime_rl.launcher.supervisor import Process, supervising
 from prime_rl.run.folder import RunFolder
 
 ENGINE = "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:10] "

@@ -9,12 +9,12 @@ from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, write_atomically
-from prime_rl.launcher.claim import begin, claim, save_config
-from prime_rl.launcher.inputs import require_inputs
+from prime_rl.launcher.folder import begin, claim, save_config
+from prime_rl.launcher.preflight import require_inputs
 from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose_checkpoint, lost_evals, rewind
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints, seal_checkpoint
-from prime_rl.run.evals import overdue_evals
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.run.reports import overdue_evals
 
 
 @pytest.fixture

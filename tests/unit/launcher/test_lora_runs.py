@@ -13,12 +13,12 @@ from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
-from prime_rl.launcher import machine
-from prime_rl.launcher.claim import begin, claim, save_config
+from prime_rl.launcher import placement
+from prime_rl.launcher.folder import begin, claim, save_config
 from prime_rl.launcher.plan import frozen_bytes, plan
 from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.saved_run import open_run
-from prime_rl.local_models import local_model, parameter_count
+from prime_rl.models.local import local_model, parameter_count
 from prime_rl.run.folder import RunFolder
 from prime_rl.trainer.rl import train
 from tests.sft_cases import fine_tune
@@ -49,7 +49,7 @@ def test_the_memory_that_is_asked_for_counts_the_base_once_in_its_dtype(tiny_mod
     assert frozen_bytes(config, tiny_model, [tiny_model], on_cpu=True) == 0
     assert frozen_bytes(load(LORA), tiny_model, [tiny_model], on_cpu=True) == 4 * count  # not the warm-started one
     monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", list)
-    monkeypatch.setattr(machine, "available_memory", lambda: machine.GIB + 2 * count)
+    monkeypatch.setattr(placement, "available_memory", lambda: placement.GIB + 2 * count)
     plan(config)
     with pytest.raises(UserError, match="Use LoRA, a smaller model"):
         plan(load(flags))

@@ -9,15 +9,15 @@ import tomli_w
 from msgspec.structs import replace
 
 from prime_rl.configs.commands import RLConfig
-from prime_rl.configs.grid import point_name
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.paired import point_name
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher import paired
-from prime_rl.launcher.arms import arm_configs
 from prime_rl.launcher.commands import run_training
-from prime_rl.monitors.metrics import REWARD, write_metrics
+from prime_rl.launcher.paired import arm_configs
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD, write_metrics
 from prime_rl.run.run import RunInfo
 
 LR = "paired.grid.trainer.optim.lr"
@@ -50,7 +50,7 @@ def planned(config):
 @pytest.fixture
 def launch(load, monkeypatch, no_preflight):
     """Runs a pair with the processes of each run left out, and with faults in some. Gives the runs that started."""
-    monkeypatch.setattr("prime_rl.compare.publish.render_report", lambda *_: "")
+    monkeypatch.setattr("prime_rl.analysis.compare.publish.render_report", lambda *_: "")
 
     def launch(flags, faults=None):
         def without_processes(spec, folder, *_):

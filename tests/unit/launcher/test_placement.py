@@ -3,13 +3,12 @@ import subprocess
 import pytest
 
 from prime_rl.configs.commands import RLConfig
-from prime_rl.configs.deployment import DeploymentConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.shared import DeploymentConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
-from prime_rl.launcher.machine import require_memory
 from prime_rl.launcher.paired import arm_configs
-from prime_rl.launcher.placement import place
+from prime_rl.launcher.placement import place, require_memory
 from prime_rl.launcher.plan import cores_each, plan, vllm_options
 from prime_rl.launcher.slurm import write_script
 from prime_rl.run.folder import RunFolder

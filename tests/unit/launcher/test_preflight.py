@@ -12,11 +12,11 @@ from prime_rl.entrypoints import evals
 from prime_rl.entrypoints.checks import run_checks
 from prime_rl.errors import UserError
 from prime_rl.launcher import preflight
-from prime_rl.launcher.claim import load_spec
 from prime_rl.launcher.commands import run_training
 from prime_rl.launcher.evals import run_evals
+from prime_rl.launcher.folder import load_spec
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.trained_prompts import prompts_of_run, record_for_model
+from prime_rl.run.provenance import prompts_of_run, record_for_model
 from prime_rl.tiny_model import save_random_model
 
 STORED = Path(__file__).parents[2] / "stored"

@@ -10,7 +10,7 @@ from prime_rl.configs.loading import load_config
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
-from prime_rl.launcher.arms import is_finished
+from prime_rl.launcher.paired import is_finished
 from prime_rl.launcher.provenance import edits_since_launch, record_inputs, take_inputs
 from prime_rl.launcher.resume import as_resumed, changed_settings
 from prime_rl.run.folder import RunFolder

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prime_rl.configs.commands import EvalsConfig
 from prime_rl.entrypoints import evals, export_model
 from prime_rl.errors import UserError
-from prime_rl.files.filling import filling
+from prime_rl.files.atomic import filling
 from prime_rl.files.records import write_record
 from prime_rl.launcher.evals import run_evals
 from prime_rl.run.folder import RunFolder

@@ -10,17 +10,17 @@ from safetensors.torch import load_file
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.spec import compile_spec
-from prime_rl.data.demonstrations import demonstrations
 from prime_rl.entrypoints import evals
 from prime_rl.errors import UserError
-from prime_rl.launcher import machine
+from prime_rl.launcher import placement
 from prime_rl.launcher.commands import run_training
 from prime_rl.launcher.plan import plan
 from prime_rl.launcher.resume import changed_settings, evals_to_come
-from prime_rl.local_models import parameter_count
+from prime_rl.models.local import parameter_count
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import write_report
-from prime_rl.trainer.sft_loop import run_fine_tuning
+from prime_rl.tasks.demonstrations import demonstrations
+from prime_rl.trainer.sft import run_fine_tuning
 from tests.sft_cases import SMALL_MODEL
 from tests.trainer_cases import make_run, metrics_of
 from tests.unit.launcher.test_saved_runs import ROOT, STORED, export
@@ -79,7 +79,7 @@ def test_a_resume_owes_the_evals_that_a_stop_cut_short(tmp_path):
 
 def test_an_optimiser_without_state_asks_for_less_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("prime_rl.launcher.plan.visible_gpus", list)
-    monkeypatch.setattr(machine, "available_memory", lambda: machine.GIB + 8 * parameter_count(SMALL_MODEL))
+    monkeypatch.setattr(placement, "available_memory", lambda: placement.GIB + 8 * parameter_count(SMALL_MODEL))
     plan(compile_spec(load("--no-model.lora --optim.type sign_sgd")))
     with pytest.raises(UserError, match="needs at least"):
         plan(compile_spec(load("--no-model.lora --optim.type sgd")))

@@ -9,11 +9,11 @@ from prime_rl.configs.loading import load_config
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
-from prime_rl.launcher.claim import begin, claim, save_config
-from prime_rl.launcher.inputs import require_inputs
+from prime_rl.launcher.folder import begin, claim, save_config
 from prime_rl.launcher.plan import frozen_bytes
+from prime_rl.launcher.preflight import require_inputs
 from prime_rl.launcher.resume import changed_settings
-from prime_rl.local_models import parameter_count
+from prime_rl.models.local import parameter_count
 from prime_rl.models.teacher import check_teacher
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.monitors.console import Display

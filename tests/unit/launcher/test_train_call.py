@@ -9,9 +9,9 @@ import pandas
 import pytest
 
 from prime_rl import script, train
-from prime_rl.data.tables import load_table
 from prime_rl.errors import UserError
 from prime_rl.rewards import regex
+from prime_rl.tasks.tables import load_table
 
 ROWS = [{"prompt": f"{n} + 1?", "answer": n + 1} for n in range(20)]
 

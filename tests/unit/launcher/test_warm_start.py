@@ -5,10 +5,10 @@ import pytest
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.spec import compile_spec
-from prime_rl.launcher.claim import begin, claim, is_used, save_config
+from prime_rl.launcher.folder import begin, claim, is_used, save_config
 from prime_rl.launcher.saved_run import open_run, starting_model_of
 from prime_rl.launcher.warm_start import kept_if_needed, warm_start
-from prime_rl.local_models import parameter_count
+from prime_rl.models.local import parameter_count
 from prime_rl.run.folder import RunFolder
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from prime_rl.errors import UserError
-from prime_rl.monitors.metrics import MetricsReader, last_logged_step, read_metrics, write_metrics
+from prime_rl.run.metrics import MetricsReader, last_logged_step, read_metrics, write_metrics
 
 ROWS = [{"step": step, "loss/mean": 1 / step} for step in (1, 2, 3)]
 LINES = [json.dumps(row).encode() for row in ROWS]

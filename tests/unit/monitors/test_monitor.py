@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from prime_rl.configs.monitors import MonitorsConfig, WandbConfig
+from prime_rl.configs.shared import MonitorsConfig, WandbConfig
 from prime_rl.errors import UserError
 from prime_rl.monitors.console import Display
-from prime_rl.monitors.metrics import REWARD, append_metrics
 from prime_rl.monitors.monitor import Monitor
-from prime_rl.monitors.settings import summarize_settings
 from prime_rl.run.folder import RunFolder
+from prime_rl.run.metrics import REWARD, append_metrics
 from prime_rl.run.reports import Sample, write_report
+from prime_rl.run.settings import summarize_settings
 from tests.stored_runs import settings
 
 

@@ -9,7 +9,7 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.orchestrator.batching import add_advantages
 from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.runner import GroupRunner
-from prime_rl.rollouts.turns import Completion, Drop, Episode, Turn
+from prime_rl.rollouts.episodes import Completion, Drop, Episode, Turn
 
 CONFIG = OrchestratorConfig(batch_size=4, group_size=2)
 SOURCE = Source("source", 1, None, group_size=2)

@@ -6,7 +6,7 @@ from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.servers.compatibility import Requirements
+from prime_rl.orchestrator.client.client import Requirements
 from prime_rl.transport.wire import ServerStatus
 
 

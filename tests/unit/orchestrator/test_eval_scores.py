@@ -7,11 +7,9 @@ import pytest
 from pydantic import ValidationError
 from scipy import stats
 
-from prime_rl.configs.evals import EvalConfig
-from prime_rl.configs.orchestrator import OrchestratorConfig
-from prime_rl.orchestrator.evals import task_scores
+from prime_rl.configs.orchestrator import EvalConfig, OrchestratorConfig
+from prime_rl.orchestrator.evals import eval_metrics, pass_at_k, task_scores
 from prime_rl.orchestrator.groups import Group, Source
-from prime_rl.orchestrator.scores import eval_metrics, pass_at_k
 from tests.unit.orchestrator.scripted import dropped, episode
 
 SOURCE = {"name": "sums", "env": {"taskset": {"id": "reverse-text"}}}

@@ -8,10 +8,10 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.sampling import UNREPLAYABLE_KEYS
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.batching import Batcher, add_advantages, batch_rollouts
-from prime_rl.orchestrator.environments.harness_settings import read_settings
+from prime_rl.orchestrator.client.generation import server_sent_events
 from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.schedulers import RepeatableScheduler
-from prime_rl.orchestrator.servers.generation import server_sent_events
+from prime_rl.orchestrator.workers.jobs import read_settings
 from tests.unit.orchestrator.scripted import (
     CONFIG,
     SOURCE,

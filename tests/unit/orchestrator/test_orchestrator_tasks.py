@@ -12,19 +12,18 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.sources import SourceConfig
-from prime_rl.envs.loading import load_env
 from prime_rl.errors import UserError
 from prime_rl.guards import fingerprint
 from prime_rl.orchestrator import process
-from prime_rl.orchestrator.environments import interception
-from prime_rl.orchestrator.environments.conversation import MessageLog
-from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.orchestrator.environments.task_codec import TaskCodec
-from prime_rl.orchestrator.environments.tasks import HeldOut, TaskStream, eval_tasks
 from prime_rl.orchestrator.groups import Source
-from prime_rl.orchestrator.prompts import load_tasks
+from prime_rl.orchestrator.sources import load_tasks
+from prime_rl.orchestrator.task_stream import HeldOut, TaskStream, eval_tasks
+from prime_rl.orchestrator.workers import interception
+from prime_rl.orchestrator.workers.protocol import TaskCodec
+from prime_rl.orchestrator.workers.rendering import MessageLog, Renderer
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
+from prime_rl.tasks.environments import load_env
 
 REVERSE_TEXT = {"id": "reverse-text", "prompts": {"generate": {"count": 300}, "eval_fraction": 0.2}}
 

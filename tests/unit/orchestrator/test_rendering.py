@@ -10,12 +10,11 @@ from verifiers.v1.dialects import ChatDialect
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.data.conversations import Conversation as Shown
 from prime_rl.errors import UserError
-from prime_rl.orchestrator.environments.conversation import MessageLog, opening_of
-from prime_rl.orchestrator.environments.rendering import Renderer
-from prime_rl.rollouts.turns import Completion
-from prime_rl.trainer.conversations import Turns
+from prime_rl.orchestrator.workers.rendering import MessageLog, Renderer, opening_of
+from prime_rl.rollouts.episodes import Completion
+from prime_rl.tasks.conversations import Conversation as Shown
+from prime_rl.trainer.demonstrations import Turns
 from tests.chat_cases import with_tokens
 from tests.chat_templates import save_family
 

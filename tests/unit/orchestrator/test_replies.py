@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.orchestrator.servers.generation import Chunk, Request, RequestFailed, join_chunks, parse_reply
+from prime_rl.orchestrator.client.generation import Chunk, Request, RequestFailed, join_chunks, parse_reply
 from prime_rl.transport.wire import mask_seal
 
 

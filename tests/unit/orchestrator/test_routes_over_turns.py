@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from prime_rl.configs.sampling import TrainSamplingConfig
-from prime_rl.orchestrator.environments.messages import Call, Done
+from prime_rl.orchestrator.client.generation import RequestFailed, join_chunks, parse_reply
 from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.runner import GroupRunner
-from prime_rl.orchestrator.servers.generation import RequestFailed, join_chunks, parse_reply
+from prime_rl.orchestrator.workers.protocol import Call, Done
+from prime_rl.rollouts.episodes import Episode
 from prime_rl.rollouts.fields import npy_header
-from prime_rl.rollouts.turns import Episode
 
 FAILS, AGAIN = 99, None
 TASK = SimpleNamespace(data=SimpleNamespace(system_prompt=None, prompt="task", prompt_text="task"))

@@ -7,12 +7,12 @@ import pytest
 import verifiers.v1 as vf
 
 from prime_rl.configs import secrets
-from prime_rl.configs.curriculum import CurriculumConfig
-from prime_rl.configs.transcripts import TranscriptsConfig
+from prime_rl.configs.algorithm import CurriculumConfig
+from prime_rl.configs.orchestrator import TranscriptsConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.batching import GATED, NO_SIGNAL, Batcher, batch_rollouts
 from prime_rl.orchestrator.schedulers import RepeatableScheduler
-from prime_rl.orchestrator.transcribing import Transcriber
+from prime_rl.orchestrator.transcripts import Transcriber
 from prime_rl.rollouts.transcripts import MAX_DETAIL_CHARS, MAX_TEXT_CHARS, read_transcripts
 from prime_rl.run.folder import RunFolder
 from tests.unit.orchestrator.scripted import (

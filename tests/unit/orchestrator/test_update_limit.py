@@ -1,6 +1,6 @@
 import pytest
 
-from prime_rl.orchestrator.servers.client import Weights
+from prime_rl.orchestrator.client.client import Weights
 from prime_rl.transport.weights import ADAPTER_FILE
 
 

@@ -105,8 +105,13 @@ def test_the_kernels_compile_for_gpus(capability, logits, job):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from prime_rl.inference.patches.capture_kernel import BLOCK, capture_kernel
-    from prime_rl.inference.patches.logprobs_kernel import LEAST_LOGPROB, MAX_CAPTURED_IDS, logprobs_kernel
+    from prime_rl.inference.patches.capture_kernel import (
+        BLOCK,
+        LEAST_LOGPROB,
+        MAX_CAPTURED_IDS,
+        capture_kernel,
+        logprobs_kernel,
+    )
 
     kernel, constants = capture_kernel, {"LIST_IDS": job == "ids", "BLOCK": BLOCK}
     if job == "logprobs":

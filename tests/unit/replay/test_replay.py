@@ -14,12 +14,12 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.trainer.replay import (
     full_kl,
     full_scores,
+    functions,
     mask_logprobs,
     mask_mass,
-    parts,
-    products,
     replay_logprobs,
     replay_scores,
+    tiles,
     top_ids,
 )
 
@@ -92,7 +92,7 @@ def test_the_full_head_matches_a_softmax(autocast, device):
 @pytest.mark.parametrize("widening", [False, True])
 def test_a_products_sums_are_not_rounded_to_its_factors(widening, dtype, device, monkeypatch):
     if widening:
-        monkeypatch.setattr(products, "_amx_gemm", lambda: None)
+        monkeypatch.setattr(tiles, "_amx_gemm", lambda: None)
     left, right = (each.detach() for each in case([1] * 37, 101, dtypes=(dtype, dtype), device=device)[:2])
     for factors in [
         (left, right),
@@ -102,14 +102,14 @@ def test_a_products_sums_are_not_rounded_to_its_factors(widening, dtype, device,
     ]:
         expected = (factors[0].double() @ factors[1].double().T).float()
         with torch.autocast(device, BF16):
-            torch.testing.assert_close(products.float32_product(*factors), expected, atol=1e-5, rtol=0)
+            torch.testing.assert_close(tiles.float32_product(*factors), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kept_ids", [0, 10**6])
 def test_the_results_do_not_depend_on_how_the_masks_are_cut_into_parts(kept_ids, device, monkeypatch):
     for name, value in {"PART_IDS": 700, "SPARSE_ROWS": 7, "DENSE_ROWS": 3, "KEPT_IDS": kept_ids}.items():
-        monkeypatch.setattr(parts, name, value)
+        monkeypatch.setattr(functions, name, value)
     inputs = case(np.random.default_rng(0).choice([1, 2, 3, 30, 500, 513, 4500], 60), device=device)
     assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2])
     assert_same_distributions(*inputs)
@@ -271,7 +271,7 @@ def test_no_tensor_is_near_tokens_by_vocabulary():
 @pytest.mark.parametrize("head", [replay_logprobs, mask_logprobs])
 def test_memory_does_not_grow_with_the_number_of_masks(head, size, monkeypatch):
     for name, value in {"PART_IDS": 20_000, "DENSE_ROWS": 40, "KEPT_IDS": 0}.items():
-        monkeypatch.setattr(parts, name, value)
+        monkeypatch.setattr(functions, name, value)
 
     def extra_bytes(rows):
         hidden, weight, tokens, masks, _ = case([size] * rows, width=2)

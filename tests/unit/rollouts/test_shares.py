@@ -8,10 +8,18 @@ import torch
 
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch, Rollout, read_batch, read_index, write_batch
-from prime_rl.rollouts.outline import RolloutMetadata, divide
-from prime_rl.rollouts.share import Shard, read_shard
-from prime_rl.trainer.checks import check_rollouts
+from prime_rl.rollouts.batch import (
+    Batch,
+    Rollout,
+    RolloutMetadata,
+    Shard,
+    divide,
+    read_batch,
+    read_index,
+    read_shard,
+    write_batch,
+)
+from prime_rl.trainer.batch import check_rollouts
 from prime_rl.trainer.metrics import _p99
 from prime_rl.trainer.ranks import ALONE
 from tests.trainer_cases import bytes_read

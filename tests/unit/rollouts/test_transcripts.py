@@ -15,18 +15,17 @@ import pytest
 from prime_rl.entrypoints import rollouts as command
 from prime_rl.errors import UserError
 from prime_rl.launcher.resume import rewind
-from prime_rl.monitors.wandb_samples import sample_tables
-from prime_rl.rollouts.selection import sample
+from prime_rl.monitors.wandb_metrics import sample_tables
 from prime_rl.rollouts.transcripts import (
     MAX_TEXT_CHARS,
     Transcript,
     read_transcripts,
     salvage_transcripts,
+    sample,
     write_transcripts,
 )
-from prime_rl.run.folder import RunFolder, stored_transcripts
+from prime_rl.run.folder import RunFolder, TranscriptFiles, stored_transcripts
 from prime_rl.run.reports import write_report
-from prime_rl.run.retention import TranscriptFiles
 
 STORED = Path(__file__).parents[2] / "stored"
 

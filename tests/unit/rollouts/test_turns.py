@@ -10,14 +10,13 @@ from msgspec import msgpack
 from prime_rl.algorithm import LossOutputs
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import HEADER, Batch, read_batch, write_batch
+from prime_rl.rollouts.batch import HEADER, Batch, Shard, read_batch, write_batch
+from prime_rl.rollouts.episodes import Completion, Episode, Turn
 from prime_rl.rollouts.fields import FIELDS, TokenField, read_field
-from prime_rl.rollouts.share import Shard
-from prime_rl.rollouts.turns import Completion, Episode, Turn
-from prime_rl.trainer.checks import check_rollouts
+from prime_rl.trainer.batch import check_rollouts
+from prime_rl.trainer.custom_loss import try_loss
 from tests.trainer_cases import SEQ_LEN, make_trainer
 
 SEEN = []

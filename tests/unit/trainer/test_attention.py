@@ -4,8 +4,8 @@ import torch
 from torch.nn.attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from prime_rl.trainer.attention import TreeAttention, flex, tiles
-from prime_rl.trainer.attention.sight import Visibility
+from prime_rl.trainer.model import attention
+from prime_rl.trainer.model.attention import TreeAttention, Visibility
 from prime_rl.trainer.packing import IDLE, pack_sequences
 from tests.trainer_cases import group_of, random_sequences
 
@@ -44,9 +44,9 @@ def assert_equals_each_sequence_alone(output, micro_batch, states, window, toler
 @pytest.mark.parametrize("window", [None, 1, 5, 17])
 @pytest.mark.parametrize("seed", range(10))
 def test_tiles_equal_each_sequence_alone(seed, window, monkeypatch):
-    monkeypatch.setattr(tiles, "MIN_QUERIES", 2 * seed)
-    monkeypatch.setattr(tiles, "MAX_GATHERED_KEYS", 7 * seed % 12)
-    monkeypatch.setattr(tiles, "MAX_MASKED_STRETCH", 10 - seed)
+    monkeypatch.setattr(attention, "MIN_QUERIES", 2 * seed)
+    monkeypatch.setattr(attention, "MAX_GATHERED_KEYS", 7 * seed % 12)
+    monkeypatch.setattr(attention, "MAX_MASKED_STRETCH", 10 - seed)
     micro_batch = random_pack(seed)
     states = random_states(micro_batch, (8, 8, (8, 4, 12)[seed % 3]))
     assert_equals_each_sequence_alone(TreeAttention(micro_batch)(*states, SCALE, window), micro_batch, states, window)
@@ -73,9 +73,9 @@ def test_a_group_with_a_long_prompt_equals_each_sequence_alone(device, dtype, to
 @pytest.mark.parametrize("window", [None, 1, 5, 17])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_block_mask_lets_through_exactly_the_pairs_of_each_sequence(seed, window, monkeypatch):
-    monkeypatch.setattr(flex, "BLOCK_NODES", block := 2 + seed)
+    monkeypatch.setattr(attention, "BLOCK_NODES", block := 2 + seed)
     micro_batch = random_pack(seed)
-    mask = flex.block_mask(Visibility.of(micro_batch, window), CPU)
+    mask = attention.block_mask(Visibility.of(micro_batch, window), CPU)
     nodes = torch.arange(mask.seq_lengths[0])
     expected = torch.eye(len(nodes), dtype=torch.bool)
     for path in micro_batch.paths:
@@ -98,9 +98,9 @@ def test_the_block_mask_lets_through_exactly_the_pairs_of_each_sequence(seed, wi
 def test_flex_attention_equals_each_sequence_alone_when_it_is_not_compiled(monkeypatch):
     """torch has no compiled backward pass for a CPU, and for that reason refuses the plain one too."""
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention.flex_attention)
+    monkeypatch.setattr(attention, "_kernel", lambda: flex_attention.flex_attention)
     states = random_states(micro_batch := random_pack(0), (8, 8, 4))
-    output = flex.flex_attend(*states, flex.block_mask(Visibility.of(micro_batch, 9), CPU), SCALE)
+    output = attention.flex_attend(*states, attention.block_mask(Visibility.of(micro_batch, 9), CPU), SCALE)
     assert_equals_each_sequence_alone(output, micro_batch, states, 9)
 
 
@@ -108,11 +108,11 @@ def test_each_pair_that_is_seen_lies_in_one_tile(monkeypatch):
     for seed in range(300):
         rng = np.random.default_rng(seed)
         for name in ("MIN_QUERIES", "MAX_GATHERED_KEYS", "MAX_MASKED_STRETCH"):
-            monkeypatch.setattr(tiles, name, int(rng.integers(1, 24)))
+            monkeypatch.setattr(attention, name, int(rng.integers(1, 24)))
         visibility = Visibility.of(random_pack(seed), int(rng.integers(1, 60)))
         nodes = np.arange(len(visibility.ends))
         counts = np.zeros((len(nodes), len(nodes)), int)
-        for tile in tiles.cut_into_tiles(visibility):
+        for tile in attention.cut_into_tiles(visibility):
             queries, keys = nodes[tile.queries], torch.from_numpy(nodes)[tile.keys].numpy()
             sees = np.ones((len(queries), len(keys)), bool) if tile.bias is None else (tile.bias == 0).numpy()
             assert sees.any(axis=1).all() and (counts[queries].any(axis=1) != tile.first).all()
@@ -132,9 +132,9 @@ def test_a_long_prompt_with_16_answers_takes_little_more_than_the_needed_product
         np.minimum(micro_batch.positions + 1, window or 10**6).sum(),
         Visibility.of(micro_batch, window),
     )
-    mask = flex.block_mask(visibility, CPU)
-    assert needed <= sum(tile.pairs for tile in tiles.cut_into_tiles(visibility)) < 1.2 * needed
-    assert needed <= (mask.kv_num_blocks + mask.full_kv_num_blocks).sum() * flex.BLOCK_NODES**2 < 1.2 * needed
+    mask = attention.block_mask(visibility, CPU)
+    assert needed <= sum(tile.pairs for tile in attention.cut_into_tiles(visibility)) < 1.2 * needed
+    assert needed <= (mask.kv_num_blocks + mask.full_kv_num_blocks).sum() * attention.BLOCK_NODES**2 < 1.2 * needed
 
 
 def test_the_backward_pass_keeps_only_the_states_and_the_output():
@@ -143,12 +143,12 @@ def test_the_backward_pass_keeps_only_the_states_and_the_output():
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.untyped_storage()), lambda _: None):
         output = TreeAttention(micro_batch)(*states, SCALE)
     assert sum(each.nbytes() for each in kept) < 1.05 * sum(each.nbytes for each in (*states, output))
-    assert all(tile.bias is None for tile in tiles.cut_into_tiles(Visibility.of(micro_batch)))
+    assert all(tile.bias is None for tile in attention.cut_into_tiles(Visibility.of(micro_batch)))
 
 
 def test_work_grows_linearly_with_the_pack_and_short_answers_share_tiles():
     few, many = (
-        tiles.cut_into_tiles(Visibility.of(*pack_sequences(group_of(30, [20] * n), 10**6))) for n in (100, 1000)
+        attention.cut_into_tiles(Visibility.of(*pack_sequences(group_of(30, [20] * n), 10**6))) for n in (100, 1000)
     )
     assert sum(tile.pairs for tile in many) < 10.5 * sum(tile.pairs for tile in few)
     assert len(many) <= 1 + 1000 // 2

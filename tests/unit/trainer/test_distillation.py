@@ -17,18 +17,17 @@ from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.custom.loss import try_loss
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.teacher import check_teacher
 from prime_rl.models.tokenizer import load_tokenizer
 from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.trainer.frozen import FrozenModel, FrozenModels
-from prime_rl.trainer.heads import Head
+from prime_rl.trainer.custom_loss import try_loss
+from prime_rl.trainer.heads import Head, SampledTokens
+from prime_rl.trainer.model.frozen import FrozenModel, FrozenModels
+from prime_rl.trainer.model.policy import Logits
 from prime_rl.trainer.packing import IDLE
-from prime_rl.trainer.policy import Logits
 from prime_rl.trainer.rl import train
-from prime_rl.trainer.tokens import SampledTokens
 from tests.distillation_cases import (
     END,
     OTHER_END,
@@ -181,7 +180,7 @@ def test_a_served_teachers_top_ids_beyond_the_students_head_are_ignored(bench):
 
 
 def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypatch):
-    monkeypatch.setattr("prime_rl.trainer.replay.dense_kl.HeadGradients", None)
+    monkeypatch.setattr("prime_rl.trainer.replay.dense.HeadGradients", None)
     algos = {"a": opd(bench.teacher, kl_over="vocabulary", kl_weight=0)}
     assert bench.assert_plain(only(bench.batches[True], "a"), {}, algos)["teacher_kl/all/mean"] > 0.1
 

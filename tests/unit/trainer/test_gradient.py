@@ -8,16 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from prime_rl.algorithm.losses import built_in
-from prime_rl.algorithm.sequences import Sequences
+from prime_rl.algorithm.losses import Sequences, built_in
 from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.configs.trainer import LossConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch, Rollout, read_batch
-from prime_rl.rollouts.share import Shard
+from prime_rl.rollouts.batch import Batch, Rollout, Shard, read_batch
 from prime_rl.tiny_model import save_random_model
-from prime_rl.trainer.checks import check_rollouts
+from prime_rl.trainer.batch import check_rollouts
 from tests.trainer_cases import (
     SEQ_LEN,
     assert_same_gradients,

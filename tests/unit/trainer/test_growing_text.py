@@ -5,8 +5,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.models import growing_text
-from prime_rl.models.growing_text import GrowingText
+from prime_rl.models import chat as growing_text
+from prime_rl.models.chat import GrowingText
 from prime_rl.models.tokenizer import encode, load_tokenizer
 from tests.chat_cases import examples_of
 from tests.conftest import SMOLLM2

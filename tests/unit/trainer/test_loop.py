@@ -17,8 +17,8 @@ from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import steps_in
 from prime_rl.trainer import heads
-from prime_rl.trainer.restoring import broadcast_checkpoints
 from prime_rl.trainer.rl import train
+from prime_rl.trainer.state.restoring import broadcast_checkpoints
 from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
 
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, scheduler={"type": "cosine", "warmup_steps": 1}, micro_batch_tokens=32)

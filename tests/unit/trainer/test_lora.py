@@ -9,23 +9,22 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from prime_rl.checksums import weight_checksums
-from prime_rl.configs.lora import LoRAConfig
 from prime_rl.configs.shared import CheckpointConfig, ModelConfig
-from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.configs.trainer import LoRAConfig, TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.files.filling import filling
+from prime_rl.files.atomic import filling
 from prime_rl.files.records import read_record
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.trainer import probe
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.checkpoint import read_weights
-from prime_rl.trainer.export import peft_names, save_model
-from prime_rl.trainer.frozen import FrozenBase
-from prime_rl.trainer.loading import load_frozen
+from prime_rl.trainer.model import probe
+from prime_rl.trainer.model.frozen import FrozenBase
+from prime_rl.trainer.model.loading import load_frozen
 from prime_rl.trainer.replay import full_kl, full_scores, mask_logprobs, replay_logprobs, sparse
-from prime_rl.trainer.restoring import broadcast_checkpoints, export_adapter, export_checkpoint
 from prime_rl.trainer.rl import train
+from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.checkpoint import read_weights
+from prime_rl.trainer.state.export import peft_names, save_model
+from prime_rl.trainer.state.restoring import broadcast_checkpoints, export_adapter, export_checkpoint
 from prime_rl.transport.weights import AdapterChecksums
 from tests.distillation_cases import opd, plain_objective
 from tests.lora_cases import LORA, lora_policy, lora_trainer, merged_model

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prime_rl.algorithm.losses import built_in, token_losses
-from prime_rl.algorithm.sequences import Sequences
+from prime_rl.algorithm.losses import Sequences, built_in, token_losses
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.trainer import TrainerConfig
 from tests.trainer_cases import (

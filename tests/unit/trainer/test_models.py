@@ -5,9 +5,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.trainer import probe
-from prime_rl.trainer.broadcast import broadcast
-from prime_rl.trainer.restoring import export_checkpoint
+from prime_rl.trainer.model import probe
+from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.restoring import export_checkpoint
 from tests.published_models import HEAD, MODELS, publish
 from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_trainer, plain_model
 

@@ -7,7 +7,7 @@ from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 from prime_rl.configs.trainer import TrainerConfig
-from prime_rl.trainer.norms import fuse_norms
+from prime_rl.trainer.model.norms import fuse_norms
 from tests.trainer_cases import make_policy
 
 pytestmark = pytest.mark.usefixtures("two_threads")

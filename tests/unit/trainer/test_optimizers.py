@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.configs.trainer import OptimizationConfig
 from prime_rl.errors import UserError
-from prime_rl.trainer.checkpoint import load_checkpoint, save_checkpoint
 from prime_rl.trainer.optimizer import learning_rate
+from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
 from tests.lora_cases import LORA
 from tests.optimizer_cases import DECAY, LR, OPTIMIZERS, gradients, make_optimizer, take_step, tensors_of
 from tests.routing_cases import save_experts

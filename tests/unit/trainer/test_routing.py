@@ -12,10 +12,9 @@ from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher import launch as launcher
 from prime_rl.models.folder import has_experts
-from prime_rl.rollouts.batch import read_batch, write_batch
-from prime_rl.rollouts.share import Shard
+from prime_rl.rollouts.batch import Shard, read_batch, write_batch
+from prime_rl.trainer.model.routing import check_routers
 from prime_rl.trainer.packing import pack_sequences
-from prime_rl.trainer.routing_probe import check_routers
 from tests.distillation_cases import all_logits, plain_kl
 from tests.lora_cases import lora_trainer, merged_model
 from tests.routing_cases import (

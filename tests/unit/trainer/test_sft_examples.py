@@ -12,8 +12,7 @@ from prime_rl.configs.sft import DemonstrationsConfig, LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.tokenizer import load_tokenizer
-from prime_rl.trainer.conversations import Turns
-from prime_rl.trainer.examples import ExampleStream, fake_examples
+from prime_rl.trainer.demonstrations import ExampleStream, Turns, fake_examples
 from tests.conftest import SMOLLM2
 from tests.sft_cases import fine_tune
 from tests.trainer_cases import chat, plain_model

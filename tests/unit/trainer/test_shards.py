@@ -4,10 +4,9 @@ import torch
 
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.guards import fingerprint
-from prime_rl.trainer.loading import decoder_layers, load_model
-from prime_rl.trainer.probe import logit_scale, switch_to_tree_attention
+from prime_rl.trainer.model.loading import FINGERPRINTS, ShardedModel, decoder_layers, load_model
+from prime_rl.trainer.model.probe import logit_scale, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
-from prime_rl.trainer.shards import FINGERPRINTS, ShardedModel
 from tests.trainer_cases import SEQ_LEN, plain_model
 
 

@@ -13,8 +13,8 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch, write_batch
 from prime_rl.run.checkpoints import prune_checkpoints
 from prime_rl.run.folder import RunFolder, steps_in
-from prime_rl.run.waiting import wait_until
-from prime_rl.transport.ports import LOOPBACK, hold_port
+from prime_rl.run.run import wait_until
+from prime_rl.transport.wire import LOOPBACK, hold_port
 
 ROWS = [[3, 7], list(range(0, 4000, 2))]
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from prime_rl.files.polling import exists_now
-from prime_rl.launcher.children import Process, Remote
+from prime_rl.files.atomic import exists_now
+from prime_rl.launcher.supervisor import Process, Remote
 from prime_rl.orchestrator.loop import published_weights
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report, write_report
+from prime_rl.trainer.loop import StopRequest
 from prime_rl.trainer.ranks import Ranks
-from prime_rl.trainer.stopping import StopRequest
 from tests.trainer_cases import make_run
 
 

@@ -55,7 +55,7 @@ class SparseSamplingMaskTensors(NamedTuple):
         """Add each id's logprob within its mask, from the arguments that `from_logits` had."""
         logprobs = logits.new_empty((len(self.counts), self.vocab_size), dtype=torch.float16)
         if _runs_triton(logits):
-            from prime_rl.inference.patches.logprobs_kernel import fill_logprobs_with_triton
+            from prime_rl.inference.patches.capture_kernel import fill_logprobs_with_triton
 
             fill_logprobs_with_triton(
                 logits, cu_num_logits, self.rows_per_request, self.token_ids, self.counts, logprobs

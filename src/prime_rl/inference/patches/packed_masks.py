@@ -20,10 +20,9 @@ from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.outputs import SamplingMaskLists
 
-from prime_rl.inference.patches.mask_buffer import Allowance, MaskBuffer
 from prime_rl.inference.patches.mask_logprobs import is_scored
 from prime_rl.inference.patches.patching import Patch
-from prime_rl.inference.patches.reply import MaskSplicer
+from prime_rl.inference.patches.reply import Allowance, MaskBuffer, MaskSplicer
 from prime_rl.inference.patches.settings import (
     check_extra_args,
     mask_form,

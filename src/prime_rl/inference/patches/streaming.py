@@ -13,10 +13,9 @@ from typing import Any
 
 from vllm.outputs import RequestOutput
 
-from prime_rl.inference.patches.mask_buffer import PackedSamplingMask
 from prime_rl.inference.patches.packed_masks import monkey_patch_packed_masks
 from prime_rl.inference.patches.patching import Patch
-from prime_rl.inference.patches.reply import MaskSplicer
+from prime_rl.inference.patches.reply import MaskSplicer, PackedSamplingMask
 
 _PARTS_PER_WRITE = 10
 """An ordinary event is one write. A long backlog of wide masks goes out in several, and is never joined."""

@@ -22,8 +22,7 @@ from prime_rl.guards import require_unchanged
 from prime_rl.inference import SUPPORTED_VLLM
 from prime_rl.inference.weights.base import Base, BaseReport, Dtypes, Merged
 from prime_rl.inference.weights.layout import Held, WorkerLayout
-from prime_rl.inference.weights.loading import Loading, Weights
-from prime_rl.inference.weights.rounding import weight_bits
+from prime_rl.inference.weights.loading import Loading, Weights, weight_bits
 from prime_rl.transport.weights import ADAPTER_FILE, NcclBroadcast
 
 FINGERPRINTS = {

@@ -11,10 +11,8 @@ from torch import Tensor
 
 from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import max_listed_ids
-from prime_rl.trainer.replay.dense import DenseHead, dense_top_ids
-from prime_rl.trainer.replay.dense_kl import dense_kl
-from prime_rl.trainer.replay.functions import MaskLogprobs, TokenScores
-from prime_rl.trainer.replay.parts import DENSE_ROWS, Parts, id_spans
+from prime_rl.trainer.replay.dense import DenseHead, dense_kl, dense_top_ids
+from prime_rl.trainer.replay.functions import DENSE_ROWS, MaskLogprobs, Parts, TokenScores, id_spans
 from prime_rl.trainer.replay.tiles import product_dtype
 
 

@@ -1,0 +1,1 @@
+"""One reader of stored runs, and the views on it: `rollouts`, `compare` with its report, and the dashboard."""

@@ -1,0 +1,1 @@
+"""Comparing arms: intervals, verdicts, tables and the HTML report."""

@@ -1,0 +1,1 @@
+"""A read-only page for looking into runs, with plain JavaScript in `static/`."""

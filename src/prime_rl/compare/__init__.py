@@ -1,1 +1,0 @@
-"""Tables and reports that set runs side by side."""

@@ -1,1 +1,0 @@
-"""Functions that users write: loading them, and saying where they went wrong."""

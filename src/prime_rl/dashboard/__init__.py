@@ -1,1 +1,0 @@
-"""A local, read-only page for looking into runs."""

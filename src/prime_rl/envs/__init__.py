@@ -1,1 +1,0 @@
-"""Environments: loading them through verifiers, and the taskset and harness that ship with prime_rl."""

@@ -1,0 +1,1 @@
+"""The client of the inference servers, and of served teachers."""

@@ -1,1 +1,0 @@
-"""The sources, their tasks, and the worker processes in which users' code runs."""

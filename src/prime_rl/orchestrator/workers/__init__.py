@@ -1,0 +1,1 @@
+"""The worker processes, in which users' environments and reward functions run."""

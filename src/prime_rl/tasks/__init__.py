@@ -1,0 +1,1 @@
+"""What a model is trained on: tables, conversations, rewards and environments."""

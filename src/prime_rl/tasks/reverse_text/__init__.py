@@ -1,0 +1,1 @@
+"""The Reverse Text task."""

@@ -1,0 +1,1 @@
+"""The models that the trainer holds: loading, sharding, attention, LoRA and routing replay."""

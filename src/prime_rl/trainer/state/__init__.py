@@ -1,0 +1,1 @@
+"""What the trainer writes and reads back: checkpoints, weight updates and models."""

@@ -49,3 +49,12 @@ def test_a_misspelt_key_is_found():
         "`trainer.optim.lr`, `trainer.optim.rate = 1`, `trainer.log`, `[ckpt.last]`, `orchestrator.train.source.name`"
     )
     assert list(unknown_keys(page)) == ["trainer.optim.rate = 1", "[ckpt.last]"]
+
+
+def test_the_loops_on_the_architecture_page_are_the_real_ones():
+    page = (ROOT / "docs/internals/architecture.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    for block, file in zip(blocks, ["orchestrator/loop.py", "orchestrator/loop.py", "trainer/rl.py"], strict=True):
+        source = map(str.strip, (ROOT / "src/prime_rl" / file).read_text().splitlines())
+        for line in filter(None, map(str.strip, block.splitlines())):
+            assert line in source, f"{file} doesn't have this line, or not in this order: {line}"

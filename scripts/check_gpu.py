@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-sys.path.insert(1, str(Path(__file__).resolve().parents[1] / "src"))
+sys.path[1:1] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("src", "benchmarks")]
 sys.modules["vllm"] = None  # type: ignore[assignment]  # so that it is the same run with and without vLLM
 os.environ.update(HF_HUB_OFFLINE="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 

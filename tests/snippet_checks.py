@@ -36,7 +36,7 @@ from tests.manual import ROOT, SHELLS, commands
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 ENTRY_POINTS = PROJECT["project"]["scripts"]
-FOLDERS = ("configs", "examples", "scripts", "tests", ".ci")
+FOLDERS = ("configs", "examples", "scripts", "benchmarks", "tests", ".ci")
 STAND_IN_RUN = ROOT / "tests/stored/v2"
 STAND_IN_SOURCE = {"data": {"path": "my.csv"}, "rewards": ["exact_match"]}
 PLACEHOLDERS = {"N": "1"}
@@ -93,12 +93,12 @@ def _is_command(line):
     words = re.sub(r"^(\w+=\S* )+", "", line).split()
     if len(words) < 2:
         return False
-    is_known = words[0] in PROGRAMS or re.fullmatch(r"(scripts|\.ci)/\S+", words[0])
+    is_known = words[0] in PROGRAMS or re.fullmatch(r"(scripts|benchmarks|\.ci)/\S+", words[0])
     return bool(is_known or (re.fullmatch(r"[a-z][\w-]+", words[0]) and re.fullmatch(r"@|--\w\S*", words[1])))
 
 
 def _check_span(text):
-    if re.fullmatch(r"(scripts|examples|tests|configs/\w+)/[\w/]+\.\w+", text):  # a run has a `configs` too
+    if re.fullmatch(r"(scripts|benchmarks|examples|tests|configs/\w+)/[\w/]+\.\w+", text):  # a run has a `configs` too
         assert (ROOT / text).exists(), "there is no such file"
     elif re.match(r"--[\w-]+\.\S+ \S|--no-[\w-]+\.[a-z.-]+( |$)|@ \S", text):  # to be added to a command
         starts = ["rl @ reverse_text/tiny", "rl @ paired/replay_tiny --paired.grid.trainer.optim.lr 1,2", "sft"]

@@ -1,7 +1,7 @@
 """Rollouts a second from the whole orchestrator, against a real server with a small random model.
 
-uv run scripts/bench_rollouts.py workers    # one worker process against two, on a reward that computes
-uv run scripts/bench_rollouts.py tail       # the repeatable mode against the continuous, on log-normal durations
+uv run benchmarks/bench_rollouts.py workers    # one worker process against two, on a reward that computes
+uv run benchmarks/bench_rollouts.py tail       # the repeatable mode against the continuous, on log-normal durations
 
 The trainer is simulated: a fixed time after each batch it publishes the same weights, which the server loads. In `tail`
 the durations are simulated too, by waits in the environment, and `max_inflight` is the servers' capacity in both arms.

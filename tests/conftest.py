@@ -22,8 +22,26 @@ os.environ.update(
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the unit tests that are not marked `slow`")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("quick") and collection_path.name == "integration" else None
+
+
+def pytest_collection():
+    gc.disable()  # as our processes do for their imports, which make millions of objects that never die
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_collection_finish():
-    gc.freeze()  # as our processes do after their imports, so that no collection walks those objects again
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

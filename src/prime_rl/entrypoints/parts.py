@@ -145,6 +145,7 @@ def _broadcast_checkpoints(spec: Spec, folder: RunFolder) -> None:
 
 
 def _check(spec: Spec, folder: RunFolder, *names: str) -> None:
+    gc.disable()  # for good: the checks import as they go, and the process ends with them
     from prime_rl.entrypoints.checks import run_checks
 
     run_checks(spec, folder, *names)

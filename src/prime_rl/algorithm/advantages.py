@@ -56,10 +56,10 @@ def group_advantages(advantage: Advantage, outcomes: Sequence[Outcome], config: 
     """An advantage, taken after the length penalty."""
     if not outcomes:
         return []
-    return advantage(penalize_length(outcomes, config.length_penalty) if config.length_penalty else outcomes)
+    return advantage(_penalize_length(outcomes, config.length_penalty) if config.length_penalty else outcomes)
 
 
-def penalize_length(outcomes: Sequence[Outcome], config: LengthPenaltyConfig) -> list[Outcome]:
+def _penalize_length(outcomes: Sequence[Outcome], config: LengthPenaltyConfig) -> list[Outcome]:
     """The penalty grows with the mean reward, so a task is only made shorter once it is being solved."""
     mean = _mean_reward(outcomes, "algo.length_penalty")
     terms = [

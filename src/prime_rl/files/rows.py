@@ -18,6 +18,8 @@ from typing import Any
 from prime_rl.errors import UserError
 from prime_rl.files.text import decode, read_bytes, require_whole_characters
 
+logger = logging.getLogger(__name__)
+
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
@@ -135,8 +137,6 @@ def _wrapped_rows(value: Any, columns: Sequence[str]) -> list[Any] | None:
     is_a_row = has_any(value.keys() - lists.keys(), columns)
     return next(iter(lists.values())) if len(lists) == 1 and not is_a_row else None
 
-
-logger = logging.getLogger(__name__)
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_ROWS = 20

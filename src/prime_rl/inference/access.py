@@ -16,6 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from prime_rl.errors import UserError
 from prime_rl.transport.wire import CLAIM_HEADER, CLAIM_ROUTE, CLAIMED, RESTARTED, TOKEN_VARIABLE, Claim
 
+logger = logging.getLogger(f"vllm.{__name__}")  # vLLM's server shows only the loggers under its own
+
 HEALTH_ROUTE = "/health"
 # Routes that take a POST, and only compute. Any other POST is taken to change the server.
 STATELESS_ROUTES = frozenset(
@@ -123,8 +125,6 @@ class SizeLimit:
         else:
             await self.app(scope, receive_counting, send)
 
-
-logger = logging.getLogger(f"vllm.{__name__}")  # vLLM's server shows only the loggers under its own
 
 POLL_S = 0.05
 

@@ -30,6 +30,10 @@ from prime_rl.inference.patches.settings import check_extra_args
 MAX_FIELDS = 2**16  # in all of a body's objects: each may be tried against dozens of types
 MAX_ERRORS = 10_000
 MAX_MESSAGE_CHARS = 4000
+MAX_LISTED_IDS = 1024  # the size of the sampler's tables
+MAX_STOP_IDS = 120  # of 128 places, with room for the model's own end tokens
+MAX_COUNT = 2**30  # lengths are summed in int32
+MAX_SHIFT = 1e4  # logits stay finite
 
 _COLLECTIONS = ("list", "tuple", "set", "frozenset", "dict")
 
@@ -126,19 +130,12 @@ def _count_fields(body: bytes) -> None:
         json.loads(body, object_hook=count)
 
 
-# Requests to refuse on arrival.
-#
-# vLLM admits these, then raises inside the engine, which ends the server and everybody's requests with it. Or, with
-# `mask_path = "stock"`, it ignores what they ask of the patches.
-
-MAX_LISTED_IDS = 1024  # the size of the sampler's tables
-MAX_STOP_IDS = 120  # of 128 places, with room for the model's own end tokens
-MAX_COUNT = 2**30  # lengths are summed in int32
-MAX_SHIFT = 1e4  # logits stay finite
-
-
 def refuse_on_arrival(input_processor: Any) -> None:
-    """Add our checks to those that vLLM's input processor runs on each request, whichever route it came by."""
+    """Add our checks to those that vLLM's input processor runs on each request, whichever route it came by.
+
+    vLLM admits these requests, then raises inside the engine, which ends the server and everybody's requests with it.
+    Or, with `mask_path = "stock"`, it ignores what they ask of the patches.
+    """
     vllm_checks, model = input_processor.validate_logits_processors_params, input_processor.model_config
 
     def checks(params: SamplingParams) -> None:

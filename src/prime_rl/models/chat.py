@@ -25,6 +25,8 @@ from prime_rl.models.reasoning import ANSWER, CLOSE, OPEN, QUESTION, REPLY, Reas
 from prime_rl.models.template import CALL, ChatTemplate, RawText
 from prime_rl.models.tokenizer import Tokenizer, encode, load_tokenizer, named_end_tokens, source_folder
 
+logger = logging.getLogger(__name__)
+
 
 class GrowingText:
     """Gives exactly what `encode` gives, and encodes only the pieces that the text before did not have.
@@ -55,8 +57,6 @@ def _always_cut_before(tokenizer: Tokenizer, token_ids: Collection[int]) -> list
     tokens = (added[token] for token in token_ids if token in added)
     return [each.content for each in tokens if each.content.startswith("<") and not each.normalized]
 
-
-logger = logging.getLogger(__name__)
 
 Messages = Sequence[Any]  # in the standard form of `data.messages`
 Tools = Sequence[Any] | None

@@ -24,6 +24,8 @@ from prime_rl.rollouts.episodes import Episode
 from prime_rl.run.reports import EvalScores, metric_prefix, write_report
 from prime_rl.run.run import Run
 
+logger = logging.getLogger(__name__)
+
 ROUNDING = 1e-9  # weights that add up to the threshold on paper may fall just short of it in floats
 
 
@@ -91,9 +93,6 @@ def _at_k(groups: Sequence[Group], scored: Sequence[Group], prefix: str, pass_th
 
 def _group_means(scored: Sequence[Group]) -> list[float]:
     return [fmean(group.rewards) for group in scored]
-
-
-logger = logging.getLogger(__name__)
 
 
 class Evaluator:

@@ -1,7 +1,4 @@
-"""Running a group. Its environment and rewards run in a worker, and its model calls go from here to the servers.
-
-A prompt repeats the whole history, so its rows would otherwise add up to the square of an episode's length.
-"""
+"""Running a group. Its environment and rewards run in a worker, and its model calls go from here to the servers."""
 
 import asyncio
 import itertools
@@ -30,30 +27,6 @@ from prime_rl.rollouts.fields import Fields
 from prime_rl.run.run import Run, waiting
 
 ROUTES = "routed_experts"
-
-
-def rows_held(earlier: Turn | None, prompt_ids: list[int]) -> int:
-    """How many of the prompt's first tokens have their routes from `earlier`: none, if it rewrites that history."""
-    if earlier is None:
-        return 0
-    history = [*earlier.prompt_ids.tolist(), *earlier.completion.token_ids.tolist()]
-    return len(history) - 1 if prompt_ids[: len(history)] == history else 0
-
-
-def with_whole_routes(turns: Mapping[int, Turn], follows: Mapping[int, int]) -> dict[int, Turn]:
-    """The turns with all their rows. `follows` names the turn before each that lacks some, and they share one array."""
-    whole = dict(turns)
-    for last in follows.keys() - follows.values():
-        chain = [last]
-        while chain[0] in follows:
-            chain.insert(0, follows[chain[0]])
-        parts = [turns[number].completion.fields[ROUTES] for number in chain]
-        rows = np.concatenate(parts)
-        for number, end in zip(chain, accumulate(map(len, parts)), strict=True):
-            completion = turns[number].completion
-            completion = replace(completion, fields={**completion.fields, ROUTES: rows[:end]})
-            whole[number] = replace(turns[number], completion=completion)
-    return whole
 
 
 class GroupRunner:
@@ -102,7 +75,7 @@ class GroupRunner:
                 sampling=sampling,
                 seed=derive_seed(group.seed, member, call.number),
                 stop=call.stop,
-                routes_from=rows_held(turns.get(call.after), call.prompt_ids) if sampling.wants_routes else 0,
+                routes_from=_known_routes(turns.get(call.after), call.prompt_ids) if sampling.wants_routes else 0,
             )
             started = time.perf_counter()
             try:
@@ -120,7 +93,7 @@ class GroupRunner:
             texts = (self._renderer.text(turn.completion.token_ids.tolist()) for turn in turns.values())
             replies = [{"role": "assistant", "content": text} for text in texts]
             return [Episode(messages=[*group.opening, *replies], turns=list(turns.values()), dropped=done.failure)]
-        whole = with_whole_routes(turns, follows)
+        whole = _with_whole_routes(turns, follows)
         return [replace(episode, turns=[whole[number] for number in episode.calls]) for episode in done.episodes]
 
     async def score(self, group: Group) -> None:
@@ -149,6 +122,33 @@ class GroupRunner:
             replace(episode, teacher_fields=[_added_fields(rollout, next(scored)) for rollout in own])
             for episode, own in zip(group.episodes, rollouts, strict=True)
         ]
+
+
+def _known_routes(earlier: Turn | None, prompt_ids: list[int]) -> int:
+    """How many of the prompt's first tokens have their routes from `earlier`: none, if it rewrites that history.
+
+    The reply leaves those out. Each prompt repeats the history, so routes would grow with the square of its length.
+    """
+    if earlier is None:
+        return 0
+    history = [*earlier.prompt_ids.tolist(), *earlier.completion.token_ids.tolist()]
+    return len(history) - 1 if prompt_ids[: len(history)] == history else 0
+
+
+def _with_whole_routes(turns: Mapping[int, Turn], follows: Mapping[int, int]) -> dict[int, Turn]:
+    """The turns with all their routes. `follows` names the turn before each that lacks some. They share one array."""
+    whole = dict(turns)
+    for last in follows.keys() - follows.values():
+        chain = [last]
+        while chain[0] in follows:
+            chain.insert(0, follows[chain[0]])
+        parts = [turns[number].completion.fields[ROUTES] for number in chain]
+        rows = np.concatenate(parts)
+        for number, end in zip(chain, accumulate(map(len, parts)), strict=True):
+            completion = turns[number].completion
+            completion = replace(completion, fields={**completion.fields, ROUTES: rows[:end]})
+            whole[number] = replace(turns[number], completion=completion)
+    return whole
 
 
 def _added_fields(before: Rollout, after: Rollout) -> Fields:

@@ -10,16 +10,8 @@ from prime_rl.configs.orchestrator import EvalConfig, OrchestratorConfig
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.configs.sources import SourceConfig
 from prime_rl.errors import UserError
-from prime_rl.models.chat import Chat
 from prime_rl.orchestrator.groups import Source
-from prime_rl.orchestrator.task_stream import (
-    HeldOut,
-    TaskStream,
-    eval_tasks,
-    is_row,
-    place_of,
-    prompt_of,
-)
+from prime_rl.orchestrator.task_stream import HeldOut, TaskStream, eval_tasks, is_row, place_of, prompt_of
 from prime_rl.orchestrator.workers.protocol import TaskCodec
 from prime_rl.orchestrator.workers.rendering import Renderer
 from prime_rl.run.provenance import prompt_digest, prompts_of_run
@@ -28,44 +20,6 @@ from prime_rl.run.run import Run
 from prime_rl.tasks.advantages import load_advantage
 from prime_rl.tasks.environments import has_tools, load_env
 from prime_rl.tasks.table_taskset import keep_apart
-
-
-def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[Source], list[Source]]:
-    """Load the sources to train on, and those that `[orchestrator.eval]` names."""
-
-    def load(source: SourceConfig, group_size: int, sampling: SamplingConfig, algo: AlgoConfig) -> Source:
-        settings = source.group_size or group_size, source.own_sampling(sampling)
-        algorithm = load_advantage(algo), source.curriculum or CurriculumConfig()
-        return Source(source.name, source.ratio, load_env(source), *settings, *algorithm, algo=algo, config=source)
-
-    if trains and not config.train.source:
-        raise UserError("There is nothing to train on. Add an `[[orchestrator.train.source]]` table.")
-    evals = config.eval or EvalConfig()
-    trained, evaluated = config.sources()
-    train = [load(source, config.group_size, config.train.sampling, config.algos[source.name]) for source in trained]
-    named = [load(source, evals.group_size, evals.sampling, AlgoConfig()) for source in evaluated]
-    keep_apart([source.env.taskset for source in (*train, *named)])
-    return train, named
-
-
-def sources_to_evaluate(config: OrchestratorConfig, train: Sequence[Source], named: Sequence[Source]) -> list[Source]:
-    if config.eval is None or named:
-        return list(named)
-    unscored = {source.name for source in config.train.source if source.data and not source.rewards}
-    scored = [source for source in train if source.name not in unscored]
-    if unscored and not scored:
-        raise UserError(
-            "An eval needs rewards, and no source has any. Give one `rewards`, add an [[orchestrator.eval.source]], "
-            "or turn the evals off with --no-orchestrator.eval."
-        )
-    evals = config.eval
-    return [replace(each, group_size=evals.group_size, sampling=evals.sampling, algo=AlgoConfig()) for each in scored]
-
-
-def require_tools(sources: Sequence[Source], chat: Chat) -> None:
-    if any(has_tools(type(source.env.taskset)) for source in sources):
-        chat.require_tools()
-
 
 MEASURED_TASKS = 1000  # of an environment, which may be endless. Every row of a table is measured
 
@@ -98,13 +52,46 @@ def load_tasks(config: OrchestratorConfig, run: Run, renderer: Renderer | None, 
         TaskCodec(source.env.taskset).encode(first)  # it refuses a task that can't be sent to a worker
     stream = TaskStream(trained, HeldOut(held_out), run.seed, run.data_position)
     if renderer:
-        require_tools([*train, *named], renderer.chat)
+        if any(has_tools(type(source.env.taskset)) for source in (*train, *named)):
+            renderer.chat.require_tools()
         for source in trained:
             tasks = islice(source.env.taskset, None if source.config and source.config.data else MEASURED_TASKS)
             _require_room(f"prompts of {source.name}", list(tasks), "are skipped", renderer, config, run)
         for source, own in scored:
             _require_room(f"eval prompts of {source.name}", own, "count as failures", renderer, config, run)
     return RunTasks([*train, *named], trained, scored, stream)
+
+
+def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[Source], list[Source]]:
+    """Load the sources to train on, and those that `[orchestrator.eval]` names."""
+
+    def load(source: SourceConfig, group_size: int, sampling: SamplingConfig, algo: AlgoConfig) -> Source:
+        settings = source.group_size or group_size, source.own_sampling(sampling)
+        algorithm = load_advantage(algo), source.curriculum or CurriculumConfig()
+        return Source(source.name, source.ratio, load_env(source), *settings, *algorithm, algo=algo, config=source)
+
+    if trains and not config.train.source:
+        raise UserError("There is nothing to train on. Add an `[[orchestrator.train.source]]` table.")
+    evals = config.eval or EvalConfig()
+    trained, evaluated = config.sources()
+    train = [load(source, config.group_size, config.train.sampling, config.algos[source.name]) for source in trained]
+    named = [load(source, evals.group_size, evals.sampling, AlgoConfig()) for source in evaluated]
+    keep_apart([source.env.taskset for source in (*train, *named)])
+    return train, named
+
+
+def sources_to_evaluate(config: OrchestratorConfig, train: Sequence[Source], named: Sequence[Source]) -> list[Source]:
+    if config.eval is None or named:
+        return list(named)
+    unscored = {source.name for source in config.train.source if source.data and not source.rewards}
+    scored = [source for source in train if source.name not in unscored]
+    if unscored and not scored:
+        raise UserError(
+            "An eval needs rewards, and no source has any. Give one `rewards`, add an [[orchestrator.eval.source]], "
+            "or turn the evals off with --no-orchestrator.eval."
+        )
+    evals = config.eval
+    return [replace(each, group_size=evals.group_size, sampling=evals.sampling, algo=AlgoConfig()) for each in scored]
 
 
 def digests_of(task: Task) -> tuple[str, str]:

@@ -13,6 +13,8 @@ from prime_rl.files.records import Record
 from prime_rl.run.folder import RunFolder
 
 DEFAULTS_VERSION = 2  # raise it when a default changes, and extend `launcher/saved_run.py`
+POLL_S = 0.01
+LONGEST_POLL_S = 0.25
 
 
 class RunInfo(Record, frozen=True, kw_only=True):
@@ -70,10 +72,6 @@ class Run:
     def last_version(self) -> int:
         """The last that the orchestrator will ever be given."""
         return self.start_step if self.solo else self.max_steps
-
-
-POLL_S = 0.01
-LONGEST_POLL_S = 0.25
 
 
 @contextmanager

@@ -27,6 +27,10 @@ logger = logging.getLogger(__name__)
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
+# The errors that fail a trial. Others may be down to the made-up reply, or to a judge that isn't up yet.
+MISTAKES = (NameError, ImportError, KeyError, TypeError, AttributeError)
+TRIAL_S = 10
+
 Logged = dict[str, list[float]]  # what the functions gave to `log_metric`
 
 
@@ -224,11 +228,6 @@ def _number(value: Any) -> float:
 @functools.cache
 def _warn_of_log_extra(title: str) -> None:
     logger.warning("The %s calls `log_extra`, which has no effect: transcripts have every row and reply.", title)
-
-
-# Other errors may be down to the made-up reply, or to a judge that isn't up yet. The run itself will show.
-MISTAKES = (NameError, ImportError, KeyError, TypeError, AttributeError)
-TRIAL_S = 10
 
 
 def try_rewards(config: OrchestratorConfig, max_steps: int, only: SourceConfig | None = None) -> None:

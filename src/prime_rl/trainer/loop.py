@@ -23,6 +23,8 @@ from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
 from prime_rl.trainer.state.export import save_model
 from prime_rl.trainer.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 
 class Stopped(SystemExit):
     """Ends the process with the code that a shell gives for the signal."""
@@ -44,25 +46,6 @@ class StopRequest:
         """Raise `Stopped` on all ranks if any has had a signal."""
         if number := self.ranks.max(self.signal):
             raise Stopped(number)
-
-
-@contextmanager
-def deferring_signals(ranks: Ranks, file: Path) -> Iterator[StopRequest]:
-    request = StopRequest(ranks, file)
-
-    def note(number: int, _frame: object) -> None:
-        request.received = number
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield request
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -145,7 +128,7 @@ def run_loop(trainer: Trainer, run: Run) -> Iterator[RunLoop]:
     A signal or a `UserError` ends it early, with a checkpoint of the last whole step.
     """
     tokenizer, folder = trainer.tokenizer, run.folder  # a tokenizer that can't be read must not show only at the end
-    with deferring_signals(trainer.ranks, folder.stop_request) as stop:
+    with _deferring_signals(trainer.ranks, folder.stop_request) as stop:
         loop, trainer.after_micro_batch = RunLoop(trainer, run, stop), stop.check
         if run.start_step:
             loop.data_position = load_checkpoint(trainer.optimizer, folder.checkpoint(run.start_step), run.ckpt)
@@ -163,3 +146,19 @@ def run_loop(trainer: Trainer, run: Run) -> Iterator[RunLoop]:
         save_model(trainer.policy, tokenizer, folder.weights)
         if trainer.ranks.first:
             record_for_model(folder.weights, prompts_of_run(folder, trainer.step))
+
+
+@contextmanager
+def _deferring_signals(ranks: Ranks, file: Path) -> Iterator[StopRequest]:
+    request = StopRequest(ranks, file)
+
+    def note(number: int, _frame: object) -> None:
+        request.received = number
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -21,6 +21,8 @@ from prime_rl.errors import UserError
 from prime_rl.inference.weights.layout import HEAD, Held, Shapes, WorkerLayout, name_matcher
 from prime_rl.transport.weights import TensorChecksum
 
+logger = logging.getLogger(f"vllm.{__name__}")
+
 _VALUES_PER_PASS = 2**20  # bounds the float32 temporaries
 
 
@@ -47,8 +49,6 @@ def round_rows(matrix: Tensor, bits: int) -> Tensor:
         into[:] = (values / step.where(step > 0, 1)).round_().mul_(step)
     return rounded.reshape(matrix.shape)
 
-
-logger = logging.getLogger(f"vllm.{__name__}")
 
 Weights = Iterable[tuple[str, Tensor]]
 

@@ -18,6 +18,15 @@ from prime_rl.rollouts.episodes import Completion
 from prime_rl.transport.weights import ADAPTER_FILE
 from prime_rl.transport.wire import TOKEN_VARIABLE, ServerStatus, secret_in
 
+logger = logging.getLogger(__name__)
+
+# How often one request may be broken off by a server that is otherwise well, and lose its server, which it may kill.
+MAX_FAILURES = {"interrupted": 3, "server_lost": 20}
+SLOW_READ_BYTES_PER_S = 20e6  # a busy network disk
+
+Wait = Callable[[Callable[[], bool], str], Awaitable[None]]
+"""Waits until a condition holds, or raises. It is also told what it waits for."""
+
 
 @dataclass(frozen=True)
 class Requirements:
@@ -71,16 +80,6 @@ class Requirements:
                 f"The server at {url} has another model: {status.model} has {status.vocab_size} tokens, "
                 f"and this run's tokenizer {self.token_count}."
             )
-
-
-logger = logging.getLogger(__name__)
-
-# How often one request may be broken off by a server that is otherwise well, and lose its server, which it may kill.
-MAX_FAILURES = {"interrupted": 3, "server_lost": 20}
-SLOW_READ_BYTES_PER_S = 20e6  # a busy network disk
-
-Wait = Callable[[Callable[[], bool], str], Awaitable[None]]
-"""Waits until a condition holds, or raises. It is also told what it waits for."""
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,13 @@ from prime_rl.transport.wire import (
     WeightUpdate,
 )
 
+logger = logging.getLogger(__name__)
+
+RENEW_TIMEOUT_S = 10
+RELEASE_TIMEOUT_S = 3
+HOLD_S = 4  # the server's count of tokens, which is a sign of life, lags by up to this
+KEEPALIVE_S = 2  # under uvicorn's 5 s, so that no request goes out on a connection that is being closed
+
 Reading = dict[str, float]
 
 COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits", "num_preemptions")
@@ -65,41 +72,6 @@ RATIOS = {
 }
 _SERIES = {f"{name}_total" for name in COUNTERS} | {name for pair in RATIOS.values() for name in pair}
 _PREFIXES = tuple(f"vllm:{name}{{" for name in _SERIES)
-
-
-def parse_metrics(text: str) -> Reading:
-    """The series that we report, each summed over its labels. The parser is slow, so it sees only their lines."""
-    lines = "\n".join(line for line in text.splitlines() if line.startswith(_PREFIXES))
-    reading: Reading = defaultdict(float)
-    for family in text_string_to_metric_families(lines):
-        for sample in family.samples:
-            reading[sample.name.removeprefix("vllm:")] += sample.value
-    return dict(reading)
-
-
-def tokens_done(reading: Reading) -> float:
-    return reading.get("prompt_tokens_total", 0) + reading.get("generation_tokens_total", 0)
-
-
-def summarise(spans: Sequence[tuple[Reading, Reading]]) -> dict[str, float]:
-    """From each server's readings before and after: what the counters rose by, and the histograms' means."""
-    rise: Counter[str] = Counter()
-    for before, after in spans:
-        rise.update({name: value - before.get(name, 0) for name, value in after.items()})
-    counts = {f"inference/agg/{name}": rise[f"{name}_total"] for name in COUNTERS if f"{name}_total" in rise}
-    counts["inference/requests"] = rise["request_inference_time_seconds_count"]
-    # vLLM counts a run of tokens that its engine held back as one gap, so the gaps are counted here.
-    gaps = rise["generation_tokens_total"] - rise["time_to_first_token_seconds_count"]
-    rise["inter_token_latency_seconds_count"] = max(gaps, rise["inter_token_latency_seconds_count"])
-    return counts | {name: rise[top] / rise[bottom] for name, (top, bottom) in RATIOS.items() if rise[bottom] > 0}
-
-
-logger = logging.getLogger(__name__)
-
-RENEW_TIMEOUT_S = 10
-RELEASE_TIMEOUT_S = 3
-HOLD_S = 4  # the server's count of tokens, which is a sign of life, lags by up to this
-KEEPALIVE_S = 2  # under uvicorn's 5 s, so that no request goes out on a connection that is being closed
 
 
 class ServerLost(Exception):
@@ -186,7 +158,7 @@ class Server:
 
     async def read_metrics(self) -> Reading:
         code, content = await self._call("GET", "/metrics")
-        return parse_metrics(content.decode()) if code == 200 else {}
+        return _parse_metrics(content.decode()) if code == 200 else {}
 
     async def load_weights(self, version: int, path: Path | None) -> None:
         """Have the server load and verify a broadcast folder, or with no path its starting weights."""
@@ -270,3 +242,30 @@ class Server:
                 yield response
         except aiohttp.ClientError as error:
             raise ServerLost(str(error) or type(error).__name__) from error
+
+
+def _parse_metrics(text: str) -> Reading:
+    """The series that we report, each summed over its labels. The parser is slow, so it sees only their lines."""
+    lines = "\n".join(line for line in text.splitlines() if line.startswith(_PREFIXES))
+    reading: Reading = defaultdict(float)
+    for family in text_string_to_metric_families(lines):
+        for sample in family.samples:
+            reading[sample.name.removeprefix("vllm:")] += sample.value
+    return dict(reading)
+
+
+def tokens_done(reading: Reading) -> float:
+    return reading.get("prompt_tokens_total", 0) + reading.get("generation_tokens_total", 0)
+
+
+def summarise(spans: Sequence[tuple[Reading, Reading]]) -> dict[str, float]:
+    """From each server's readings before and after: what the counters rose by, and the histograms' means."""
+    rise: Counter[str] = Counter()
+    for before, after in spans:
+        rise.update({name: value - before.get(name, 0) for name, value in after.items()})
+    counts = {f"inference/agg/{name}": rise[f"{name}_total"] for name in COUNTERS if f"{name}_total" in rise}
+    counts["inference/requests"] = rise["request_inference_time_seconds_count"]
+    # vLLM counts a run of tokens that its engine held back as one gap, so the gaps are counted here.
+    gaps = rise["generation_tokens_total"] - rise["time_to_first_token_seconds_count"]
+    rise["inter_token_latency_seconds_count"] = max(gaps, rise["inter_token_latency_seconds_count"])
+    return counts | {name: rise[top] / rise[bottom] for name, (top, bottom) in RATIOS.items() if rise[bottom] > 0}

@@ -23,6 +23,8 @@ from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.fields import read_field
 from prime_rl.transport.wire import secret_in
 
+logger = logging.getLogger(__name__)
+
 MAX_CONNECTIONS = 64
 RETRY_S = 0.5
 TRANSIENT = (aiohttp.ClientError, TimeoutError)
@@ -167,8 +169,6 @@ async def check_end_tokens(teacher: TeacherConnection, name: str | None, tokeniz
         )
     return ends_to_merge(tokenizer, eos, set(ends))
 
-
-logger = logging.getLogger(__name__)
 
 MAX_IDS_PER_TOKEN = 2**14  # in one request, if the server's `max_logprobs` allows as many
 MAX_IDS_PER_REQUEST = 2**21  # with padding. Their JSON stays under half the default `inference.max_request_bytes`

@@ -1,4 +1,7 @@
-"""Attention in which a token sees only its own sequence: in tiles on a CPU, and by FlexAttention on a GPU."""
+"""Attention in which a token sees only its own sequence: in tiles on a CPU, and by FlexAttention on a GPU.
+
+A long prefix is read in place, and the backward pass keeps only what it keeps for plain causal attention.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -40,11 +43,6 @@ class Visibility:
         return (keys <= query) & (query < self.ends[keys]) & near
 
 
-# Cut a micro-batch's pairs of queries and keys into rectangles, for the CPU's kernel.
-#
-# A long stretch of keys is read in place, by all its descendants at once. A tile has a fixed cost for each query, so
-# short stretches get none of their own: the few keys that they hold are gathered into their descendants' tiles.
-
 MIN_QUERIES = 40  # short stretches share a tile until it has as many: more waste products, and fewer cost calls
 MAX_GATHERED_KEYS = 128
 MAX_MASKED_STRETCH = 256  # a longer one needs no table of who sees whom. A sliding window cuts stretches to this size
@@ -69,7 +67,11 @@ class Tile:
 
 
 def cut_into_tiles(visibility: Visibility) -> list[Tile]:
-    """Each pair in which the query sees the key is counted in exactly one."""
+    """Cut the pairs in which a query sees a key into rectangles for the CPU's kernel, with each pair in exactly one.
+
+    A long stretch of keys is read in place, by all its descendants at once. A tile has a fixed cost for each query, so
+    short stretches get none of their own: the few keys that they hold are gathered into their descendants' tiles.
+    """
     gathered = np.zeros(len(visibility.ends), bool)
     starts: list[int] = []
     below: list[Tile] = []
@@ -130,11 +132,6 @@ def _bias(visibility: Visibility, queries: slice, keys: Indices) -> Tensor:
     return torch.where(torch.from_numpy(visibility.table(queries, keys)), 0.0, -torch.inf)
 
 
-# A micro-batch's attention on a CPU: one call of torch's fused kernel for each tile.
-#
-# The kernel also gives each query's log of its sum of weights, by which the tiles' outputs are mixed. Given the mixed
-# output and sum, its backward pass gives a tile's exact share of the gradient.
-
 # On a tile with fewer pairs, the float32 kernel is faster than the bfloat16 one.
 BFLOAT16_FORWARD_PAIRS, BFLOAT16_BACKWARD_PAIRS = 2**15, 2**19
 
@@ -157,7 +154,11 @@ def _by_node(states: Tensor, width: int) -> Tensor:
 
 
 class _TiledAttention(torch.autograd.Function):
-    """Its tensors are [nodes, heads, width], and its sums are kept in at least float32."""
+    """One call of torch's fused kernel for each tile. Tensors are [nodes, heads, width], and sums at least float32.
+
+    The kernel also gives each query's log of its sum of weights, by which the tiles' outputs are mixed. Given the mixed
+    output and sum, its backward pass gives a tile's exact share of the gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float) -> Tensor:
@@ -268,12 +269,6 @@ def _filled(states: Tensor, nodes: int) -> Tensor:
 def _kernel() -> Callable[..., Tensor]:
     """With `fullgraph`, a failure to compile is an error. Uncompiled, it would make the whole table of scores."""
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)
-
-
-# Attention over a micro-batch, in which a token sees its own sequence and nothing else.
-#
-# A long prefix is read in place, and the backward pass keeps only what it keeps for plain causal attention. A CPU
-# computes it with `tiled`, and a GPU with `flex`.
 
 
 @dataclass(frozen=True)

@@ -28,35 +28,6 @@ from prime_rl.trainer.model.routing import switch_to_routing_replay
 from prime_rl.trainer.packing import Indices, MicroBatch
 from prime_rl.trainer.ranks import Ranks
 
-
-def compile_layers(model: PreTrainedModel, device: torch.device) -> None:
-    """For any number of tokens. Attention over a micro-batch keeps itself outside."""
-    if not (layers := decoder_layers(model)):
-        raise UserError(f"{type(model).__name__} does not support `compile`.")
-    variable, usual = ("CXX", ["g++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])
-    names = [os.environ[variable]] if variable in os.environ else usual
-    if not any(map(shutil.which, names)):
-        raise UserError(
-            f"`compile` needs the compiler {' or '.join(names)}. Install it, or name another in {variable}."
-        )
-    # A layer has a version with and without gradients, and for each kind of attention. Past the limit it runs eagerly.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
-    for layer in layers:
-        layer.forward = partial(_without_gradients, layer, torch.compile(layer.forward, dynamic=True))
-
-
-def _without_gradients(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """torch compiles nothing that reads a bfloat16 weight with a float32 `.grad`, so those are put aside meanwhile."""
-    gradients = {weight: weight.grad for weight in layer.parameters() if weight.grad is not None}
-    try:
-        for weight in gradients:
-            weight.grad = None
-        return forward(*args, **kwargs)
-    finally:
-        for weight, gradient in gradients.items():
-            weight.grad = gradient
-
-
 logger = logging.getLogger(__name__)
 
 CACHED_PRODUCTS = 64  # one micro-batch needs a few dozen
@@ -111,7 +82,7 @@ class Policy(nn.Module):
 
             self.lora = LoRA(sharded_model, lora)
         if config.model.compile:  # which fuses the norms with their neighbours
-            compile_layers(self.model, ranks.device)
+            _compile_layers(self.model, ranks.device)
         else:
             fuse_norms(self.model)
         layers = decoder_layers(self.model)
@@ -197,3 +168,31 @@ def can_pack(model: PreTrainedModel, seq_len: int) -> bool:
     if reason := switch_to_tree_attention(model, seq_len):
         logger.warning("%s takes one sequence at a time, which is slower: %s.", type(model).__name__, reason)
     return not reason
+
+
+def _compile_layers(model: PreTrainedModel, device: torch.device) -> None:
+    """For any number of tokens. Attention over a micro-batch keeps itself outside."""
+    if not (layers := decoder_layers(model)):
+        raise UserError(f"{type(model).__name__} does not support `compile`.")
+    variable, usual = ("CXX", ["g++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])
+    names = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, names)):
+        raise UserError(
+            f"`compile` needs the compiler {' or '.join(names)}. Install it, or name another in {variable}."
+        )
+    # A layer has a version with and without gradients, and for each kind of attention. Past the limit it runs eagerly.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
+    for layer in layers:
+        layer.forward = partial(_without_gradients, layer, torch.compile(layer.forward, dynamic=True))
+
+
+def _without_gradients(layer: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch compiles nothing that reads a bfloat16 weight with a float32 `.grad`, so those are put aside meanwhile."""
+    gradients = {weight: weight.grad for weight in layer.parameters() if weight.grad is not None}
+    try:
+        for weight in gradients:
+            weight.grad = None
+        return forward(*args, **kwargs)
+    finally:
+        for weight, gradient in gradients.items():
+            weight.grad = gradient

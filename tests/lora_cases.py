@@ -19,7 +19,7 @@ def lora_trainer(folder, config, dtype="float32", lora=LORA, **more):
             whole = 0.03 * torch.randn(master.shape)
             own = whole.chunk(policy.ranks.world_size)[policy.ranks.rank]
             (master.detach().to_local() if hasattr(master, "to_local") else master).copy_(own)
-    policy.refresh()
+    policy.cast_master_weights()
     return trainer
 
 

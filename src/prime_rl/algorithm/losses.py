@@ -114,7 +114,7 @@ def built_in(config: LossConfig) -> Loss:
 
 
 def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
-    """A loss with centering, the KL terms and the entropy bonus. An episode whose ratio is out of bounds has none."""
+    """Each token's loss with centering, KL terms and entropy bonus, or 0 if its episode's ratio is out of bounds."""
     left_out = ~inputs.loss_mask
     if config.drops_sequences:
         bounds = config.sequence_ratio_low or 0, config.sequence_ratio_high or math.inf

@@ -25,7 +25,7 @@ Table = TypeVar("Table", bound=BaseModel)
 
 
 def load_config(model: type[C], arguments: Sequence[str]) -> C:
-    """Later files win over earlier ones, and flags over files."""
+    """Merge a command line into one config. Later files win over earlier ones, and flags over files."""
     layers = command_line_layers(model, arguments)
     return validate(model, named_after_file(layers) + layers)
 
@@ -36,6 +36,7 @@ def named_after_file(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def validate(model: type[C], layers: Sequence[Layer]) -> C:
+    """Merge the layers, translate other libraries' keys to ours, and validate the result as a `model`."""
     data: dict[str, Any] = {}
     renamed = [in_our_keys(model, layer) for layer in layers]
     for layer in renamed:

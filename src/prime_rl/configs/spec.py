@@ -136,13 +136,13 @@ class Spec(BaseModel):
 
 
 def compile_spec(config: RLConfig | SFTConfig, command: Command | None = None, *, check: bool = True) -> Spec:
-    """`command` is by default the config's own. With `check`, settings that can't work together are refused."""
+    """Work out what `command`, by default the config's own, runs. With `check`, refuse settings that conflict."""
     if isinstance(config, SFTConfig):
-        spec = _of_sft(config)
+        spec = _sft_spec(config)
     elif isinstance(config, EvalsConfig):
-        spec = _of_evals(config)
+        spec = _evals_spec(config)
     else:
-        spec = _of_rl(config, command or "rl")
+        spec = _rl_spec(config, command or "rl")
     if check and (message := next(broken_rules(config, spec.command, spec.orchestrator), None)):
         raise UserError(message)
     return spec
@@ -159,7 +159,7 @@ def _shared(config: RLConfig | SFTConfig, command: Command) -> dict[str, Any]:
     }
 
 
-def _of_rl(config: RLConfig, command: Command) -> Spec:
+def _rl_spec(config: RLConfig, command: Command) -> Spec:
     loss, routes, own = config.trainer.loss, config.trainer.enable_router_replay, config.orchestrator
     parts: dict[str, Any] = {"algos": own.algos, "replays": own.train.replays}
     if command in ("rl", "trainer"):
@@ -183,7 +183,7 @@ def _of_rl(config: RLConfig, command: Command) -> Spec:
     return spec.with_routes() if routes else spec
 
 
-def _of_evals(config: EvalsConfig) -> Spec:
+def _evals_spec(config: EvalsConfig) -> Spec:
     return Spec(
         **_shared(config, "evals"),
         warm_start=_warm_start(config),
@@ -196,7 +196,7 @@ def _of_evals(config: EvalsConfig) -> Spec:
     )
 
 
-def _of_sft(config: SFTConfig) -> Spec:
+def _sft_spec(config: SFTConfig) -> Spec:
     parts: dict[str, Any] = {
         "seq_len": config.longest,
         "deployment": config.deployment.model_copy(update={"remote": []}),

@@ -27,7 +27,7 @@ def _fit_to_print(text: str) -> str:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """An error may quote a model, a data file or a user's code, so nothing in it is left for a terminal to obey."""
+    """Exit on a user's error without a traceback. Errors may quote any text, so control characters are made safe."""
     sys.excepthook = _print_traceback
     try:
         yield
@@ -64,7 +64,7 @@ def command(
     advice: Callable[[C], str] | None = None,
     load: Callable[[type[C], Sequence[str]], C] = load_config,
 ) -> None:
-    """`advice` says how to go on after a signal."""
+    """Load the command line as a `model`, and call `action` on it. `advice` says how to go on after a signal."""
     arguments = sys.argv[1:]
     if not arguments or {"-h", "--help"} & set(arguments):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # for `| head`

@@ -17,7 +17,7 @@ from prime_rl.run.folder import RunFolder
 
 
 def run_training(config: RLConfig | SFTConfig, command: Command | None = None) -> None:
-    """`command` is given for the trainer or the orchestrator alone."""
+    """Compile the config and launch it. `command` is given for the trainer or the orchestrator alone."""
     if isinstance(config, SFTConfig):
         if config.deployment.remote:
             log("deployment.remote has no effect in `sft`, which starts all its processes itself.")

@@ -48,7 +48,7 @@ def announce(changes: Sequence[str]) -> None:
 def launch(
     spec: Spec, *, trained_prompts: Set[str] = frozenset(), on_changes: Callable[[Sequence[str]], None] = announce
 ) -> bool:
-    """Returns whether it ran here and now: a dry run, a job for SLURM and a run that had finished do not.
+    """Check the spec and run it to its end. Return False for a dry run, a job for SLURM or a finished run.
 
     `trained_prompts` are further ones that evals must leave out. `on_changes` is told what differs in a resume.
     """
@@ -56,7 +56,7 @@ def launch(
     with claim(spec) as folder:
         # Nothing changes in the folder until every check has passed.
         changes = changed_settings(spec, folder) if spec.resume else []
-        finished = _finish_to_keep(spec, folder)
+        finished = _already_finished(spec, folder)
         checkpoint = choose_checkpoint(spec, folder) if spec.resume and not finished else None
         if checkpoint:
             spec = spec.replace(start_step=checkpoint.step, data_position=checkpoint.data_position)
@@ -70,7 +70,7 @@ def launch(
             findings = preflight(spec, model, teachers, trained, thorough=thorough)
         inputs = model and take_inputs(spec, model, teachers, findings.data)
         on_changes(changes := changes + (edits_since_launch(inputs, folder) if inputs and spec.resume else []))
-        if finished or (not changes and (finished := _early_finish_to_keep(spec, folder))):
+        if finished or (not changes and (finished := _already_finished_early(spec, folder))):
             log(f"{folder.path} {finished}")
             return False
 
@@ -101,18 +101,18 @@ def on_this_machine(spec: Spec, model: Path, teachers: Mapping[str, Path], place
 
 
 def _last_launch(spec: Spec, folder: RunFolder) -> RunInfo | None:
-    """Of a run that is to go on from where it is."""
+    """The last launch's `run.json`, if this one resumes from the latest step."""
     goes_on = spec.resume and spec.resume.step is None and not spec.dry_run and folder.marker.exists()
     return read_record(folder.marker, RunInfo) if goes_on else None
 
 
-def _finish_to_keep(spec: Spec, folder: RunFolder) -> str:
+def _already_finished(spec: Spec, folder: RunFolder) -> str:
     if (info := _last_launch(spec, folder)) and info.finished_step == spec.max_steps:
         return f"has finished its {spec.max_steps} steps. To train on, raise --max-steps."
     return ""
 
 
-def _early_finish_to_keep(spec: Spec, folder: RunFolder) -> str:
+def _already_finished_early(spec: Spec, folder: RunFolder) -> str:
     info = _last_launch(spec, folder)
     return f"finished at step {info.finished_step}, since {info.early_finish}." if info and info.early_finish else ""
 
@@ -183,7 +183,7 @@ def _with_routes_if_possible(spec: Spec, findings: Findings) -> Spec:
 
 
 def _reports_of(spec: Spec, folder: RunFolder, step: int) -> list[ReportKind]:
-    """Those that a step has, or will have."""
+    """The kinds of report that a step has, or will have."""
     is_new, scored = step > spec.start_step, step in spec.eval_steps
     if spec.makes_batches and spec.evals and (step == spec.start_step or (is_new and spec.trains)):
         scored = spec.evals.due(step, step if exists_now(folder.early_finish(step)) else spec.max_steps)

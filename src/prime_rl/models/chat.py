@@ -58,7 +58,7 @@ def _always_cut_before(tokenizer: Tokenizer, token_ids: Collection[int]) -> list
     return [each.content for each in tokens if each.content.startswith("<") and not each.normalized]
 
 
-Messages = Sequence[Any]  # in the standard form of `data.messages`
+Messages = Sequence[Any]  # in the standard form of `tasks/messages.py`
 Tools = Sequence[Any] | None
 KEY = "`orchestrator.renderer.name` (in `sft`, `renderer.name`)"
 GENERAL_RENDERERS = ("default", "auto", RAW)

@@ -77,7 +77,7 @@ class Orchestrator:
         self.stream.note(groups_taken(run.folder, run.start_step, required=self.stream.has_pools))
         self.scheduler = make_scheduler(config, self.run_group, self.stream, run.max_steps)
         self.transcriber = Transcriber(config.transcripts, run.folder)
-        self.evaluator = Evaluator(config, run, self.tasks.scored, self.renderer.tokenizer, self.transcriber)
+        self.evaluator = Evaluator(config, run, self.tasks.evaluated, self.renderer.tokenizer, self.transcriber)
 
     async def train(self) -> None:
         """Write a batch for each step. In the continuous mode, later steps' groups go on running throughout."""

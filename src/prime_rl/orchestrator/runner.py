@@ -44,7 +44,7 @@ class GroupRunner:
         self._slots = asyncio.Semaphore(max_inflight)
 
     async def sample(self, group: Group, on_member_end: OnMemberEnd) -> None:
-        """Run each member of the group. An environment's episodes come back with their rewards."""
+        """Run each member of the group. An environment's episodes come back with rewards, and a table's without."""
 
         async def run(member: int) -> list[Episode]:
             async with self._slots:

@@ -1,4 +1,4 @@
-"""The run's sources, loaded at the start: which tasks are scored, which are trained on, and whether they fit."""
+"""The run's sources, loaded at the start: which tasks are evaluated, which are trained on, and whether they fit."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,21 +30,21 @@ Task = Any  # verifiers' own
 class RunTasks:
     sources: list[Source]  # all that were loaded
     trained: list[Source]
-    scored: list[tuple[Source, list[Task]]]
+    evaluated: list[tuple[Source, list[Task]]]  # each with its held-out tasks
     stream: TaskStream
 
 
 def load_tasks(config: OrchestratorConfig, run: Run, renderer: Renderer | None, *, trains: bool) -> RunTasks:
-    """Load every source, and refuse one that can't be trained on or scored. It needs no server.
+    """Load every source, and refuse one that can't be trained on or evaluated. It needs no server.
 
     Without a `renderer`, the prompts are not checked against the model.
     """
     train, named = load_sources(config, trains)
-    evaluated = sources_to_evaluate(config, train, named)
+    sources = sources_to_evaluate(config, train, named)
     evals = config.eval
-    held_out = [eval_tasks(source, evals.max_examples(source.name)) for source in evaluated] if evals else []
+    held_out = [eval_tasks(source, evals.max_examples(source.name)) for source in sources] if evals else []
     seen = prompts_of_run(run.folder, run.start_step) if evals and not evals.include_trained else set()
-    scored = [(source, _untrained(source, tasks, seen, run)) for source, tasks in zip(evaluated, held_out, strict=True)]
+    evaluated = [(source, _untrained(source, own, seen, run)) for source, own in zip(sources, held_out, strict=True)]
     trained = train if trains else []
     for source in trained:
         if (first := next(iter(source.env.taskset), None)) is None:
@@ -57,9 +57,9 @@ def load_tasks(config: OrchestratorConfig, run: Run, renderer: Renderer | None, 
         for source in trained:
             tasks = islice(source.env.taskset, None if source.config and source.config.data else MEASURED_TASKS)
             _require_room(f"prompts of {source.name}", list(tasks), "are skipped", renderer, config, run)
-        for source, own in scored:
+        for source, own in evaluated:
             _require_room(f"eval prompts of {source.name}", own, "count as failures", renderer, config, run)
-    return RunTasks([*train, *named], trained, scored, stream)
+    return RunTasks([*train, *named], trained, evaluated, stream)
 
 
 def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[Source], list[Source]]:

@@ -235,10 +235,10 @@ def _checked(content: bytes, checksum: int, before: int = 0) -> bytes:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shard(Batch):
-    """`rollouts` are only this rank's, and are whole episodes."""
+    """One rank's part of a batch. `rollouts` are only this rank's, and are whole episodes."""
 
     places: list[int]  # of each of them in the whole batch
-    whole: list[RolloutMetadata]
+    whole: list[RolloutMetadata]  # of every rollout of the whole batch, so that ranks agree on its totals
     is_sampled: bool = True  # False for demonstrations: no sampler wrote them, and their `logprobs` mean nothing
 
     @classmethod
@@ -296,7 +296,7 @@ def divide(metadata: Sequence[RolloutMetadata], world_size: int) -> list[list[in
     return [*map(sorted, shards), *([] for _ in range(world_size - len(shards)))]
 
 
-CHAIN_PER_PREFIX = 16  # so parting two chains adds at most a sixteenth to the work
+CHAIN_PER_PREFIX = 16  # a chain ends at this many times its prefix, so repeating that adds at most a sixteenth
 
 
 @dataclass

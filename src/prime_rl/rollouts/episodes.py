@@ -51,7 +51,7 @@ class Episode:
     # From sampling. A dropped episode has these as far as it got, and may have no turn.
     agent: str = "agent"
     messages: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's chat API
-    calls: list[int] = field(default_factory=list)  # the numbers of its turns, which a worker sends in their place
+    calls: list[int] = field(default_factory=list)  # from a worker: the `Call.number` of each of its turns
     turns: list[Turn] = field(default_factory=list)
     out_of_tokens: bool = False  # a limit on its length ended it between two turns
     malformed_tool_calls: int = 0

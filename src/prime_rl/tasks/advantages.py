@@ -14,7 +14,7 @@ def load_advantage(config: AlgoConfig) -> Advantage:
     if config.import_path is None:
         advantage = built_in(config)
     else:
-        advantage = partial(_call, UserFunction("advantage", config.import_path, config.kwargs or {}))
+        advantage = partial(_call_custom, UserFunction("advantage", config.import_path, config.kwargs or {}))
     return partial(group_advantages, advantage, config=config)
 
 
@@ -24,7 +24,7 @@ def try_advantage(config: AlgoConfig, group_size: int = 8) -> None:
         load_advantage(config)([Outcome((n + 1) / group_size, 10 + n, 20, 1) for n in range(group_size)])
 
 
-def _call(function: UserFunction, outcomes: Sequence[Outcome]) -> list[float]:
+def _call_custom(function: UserFunction, outcomes: Sequence[Outcome]) -> list[float]:
     result = function(list(outcomes))
     expected = f"a list of {len(outcomes)} finite numbers, one for each outcome"
     function.require_list(result, expected)

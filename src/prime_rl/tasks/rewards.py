@@ -63,7 +63,7 @@ class Rewards:
         self.functions = [RewardFunction(config, columns) for config in configs]
 
     async def score(self, replies: Replies) -> tuple[list[Episode], dict[str, float]]:
-        """An episode with the rewards of each reply, dropped if one failed, and the mean of each logged metric."""
+        """Call each function. Return an episode with only the rewards for each reply, and each logged metric's mean."""
         rewards: list[dict[str, float | None]] = [{} for _ in replies.texts]
         faults, logged = [""] * len(rewards), Logged()
         for function in self.functions:
@@ -88,7 +88,7 @@ class Rewards:
 
 
 def import_path_of(function: str) -> str:
-    """Find where a reward function is. A bare name must be that of a built-in one."""
+    """The import path of a reward function. A bare name must be that of a built-in one."""
     if function.isidentifier() and function not in BUILT_IN:
         raise UserError(
             f"There is no built-in reward `{function}`. There are: {', '.join(BUILT_IN)}. "
@@ -128,7 +128,7 @@ class RewardFunction(LoadedFunction):
         return UserError(f"The {self.title} {problem}.") if self.is_built_in else super().fault(problem, line)
 
     def _read_signature(self) -> None:
-        """Settles which column each keyword stands for. As everywhere, case and separators don't count in a name."""
+        """Find the keywords and columns that the function takes. Case and separators don't count in a name."""
         try:
             signature = _signature(self.function)
         except (TypeError, ValueError) as error:

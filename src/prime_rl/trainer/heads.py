@@ -33,14 +33,14 @@ class SampledTokens:
         self.masks = SamplingMasks.concat(masks) if masks else None
 
     @property
-    def kept(self) -> SamplingMasks:
+    def replay_masks(self) -> SamplingMasks:
         """The masks, where replay is known to be on."""
         assert self.masks is not None
         return self.masks
 
     @cached_property
     def sizes(self) -> Tensor:
-        return self.sizes_of(self.kept)
+        return self.sizes_of(self.replay_masks)
 
     @property
     def mask_sizes(self) -> Tensor | None:
@@ -48,12 +48,12 @@ class SampledTokens:
 
     @property
     def mask_ids(self) -> Tensor:
-        return self.tensor(self.kept.to_ids()[0]).long()
+        return self.tensor(self.replay_masks.to_ids()[0]).long()
 
     @cached_property
     def places(self) -> Tensor:
         """Where each sampled id is among the ids of all the masks."""
-        ids, counts = self.kept.to_ids()
+        ids, counts = self.replay_masks.to_ids()
         return self.tensor(np.flatnonzero(ids == self.ids.cpu().numpy().repeat(counts)))
 
     @cached_property
@@ -63,7 +63,7 @@ class SampledTokens:
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
-        """The sampler's. They were rounded to 16 bits, so they no longer sum to 1, and the lowest may be infinite."""
+        """The sampler's logprobs, renormalised: rounding to 16 bits changed their sum, and may have made some -inf."""
         return normalize(self.fields["mask_logprobs"].clamp(min=torch.finfo(torch.float16).min), self.sizes)
 
     def sizes_of(self, masks: SamplingMasks) -> Tensor:
@@ -77,7 +77,9 @@ class SampledTokens:
         """Split `values` into each rollout's rows."""
         if axis is Axis.TOKEN:
             return values.split(self.counts)
-        return values.split([int(sizes.sum()) for sizes in np.split(self.kept.counts, np.cumsum(self.counts)[:-1])])
+        return values.split(
+            [int(sizes.sum()) for sizes in np.split(self.replay_masks.counts, np.cumsum(self.counts)[:-1])]
+        )
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -87,7 +89,7 @@ class SampledTokens:
 
 
 class Head:
-    """A model in the trainer. Its results are differentiable if its logits are."""
+    """The LM head of a model that the trainer runs, at the sampled tokens. It is differentiable if its logits are."""
 
     served = False
 
@@ -101,7 +103,7 @@ class Head:
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
-        return self.over(self.tokens.kept)
+        return self.over(self.tokens.replay_masks)
 
     @property
     def logprobs(self) -> Tensor:
@@ -123,14 +125,14 @@ class Head:
 
     def mass(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """At these tokens, the whole softmax's probability inside the mask, and its entropy. It has no gradient."""
-        return mask_mass(self.hidden[rows], self.weight, self.tokens.kept.take(rows), self.temperatures[rows])
+        return mask_mass(self.hidden[rows], self.weight, self.tokens.replay_masks.take(rows), self.temperatures[rows])
 
     def over(self, masks: SamplingMasks) -> Tensor:
         return mask_logprobs(self.hidden, self.weight, masks, self.temperatures)
 
     def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
         """Each mask's union with this model's likeliest ids, and its logprobs over that. One of `ends` brings all."""
-        masks, _ = self.tokens.kept.widened(_with_ends(top_ids(self.hidden, self.weight, top_k), ends))
+        masks, _ = self.tokens.replay_masks.widened(_with_ends(top_ids(self.hidden, self.weight, top_k), ends))
         return masks, self.over(masks)
 
     def end_logprobs(self, ends: Sequence[int], rows: np.ndarray | slice = slice(None)) -> Tensor:
@@ -165,8 +167,10 @@ class ServedHead:
     def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
         tokens, fields = self.tokens, self.tokens.fields
         ids, logprobs = fields["teacher_top_ids"][:, :top_k], fields["teacher_top_logprobs"][:, :top_k]
-        ids = torch.where(ids < tokens.kept.vocab_size, ids, tokens.ids[:, None])  # not the padding of a larger head
-        masks, origins = tokens.kept.widened(_with_ends(ids, ends))
+        ids = torch.where(
+            ids < tokens.replay_masks.vocab_size, ids, tokens.ids[:, None]
+        )  # not the padding of a larger head
+        masks, origins = tokens.replay_masks.widened(_with_ends(ids, ends))
         if ends:
             logprobs = torch.cat([logprobs, fields["teacher_end_logprobs"]], dim=1)
         logprobs = torch.cat([fields["teacher_logprobs"], logprobs.flatten()])[origins]
@@ -189,7 +193,7 @@ class MergedEndsHead:
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
-        return self._over(self.tokens.kept, self.teacher.mask_logprobs)
+        return self._over(self.tokens.replay_masks, self.teacher.mask_logprobs)
 
     @property
     def logprobs(self) -> Tensor:

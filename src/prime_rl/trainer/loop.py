@@ -49,8 +49,8 @@ class StopRequest:
 
 
 @contextmanager
-def run_trainer(run: Run, **settings: Any) -> Iterator[Trainer]:
-    """The run's Trainer, in a process that is the run's own. `settings` are further arguments for it."""
+def open_trainer(run: Run, **settings: Any) -> Iterator[Trainer]:
+    """Join the ranks and make the run's Trainer, with `settings` as further arguments. It seeds the whole process."""
     torch.manual_seed(run.seed)
     was_joined, model = distributed.is_initialized(), run.model
     is_ours = join_ranks(run.wait_timeout_s).world_size > 1 and not was_joined

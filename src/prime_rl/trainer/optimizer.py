@@ -37,7 +37,7 @@ class Optimizer:
             for rule in self.rules.values():
                 rule.param_groups[0]["lr"] = lr
                 rule.step()
-            self.policy.refresh()
+            self.policy.cast_master_weights()
             self.skipped_in_a_row = 0
         else:
             self._skip(step, loss, norm)
@@ -76,7 +76,10 @@ def learning_rate(config: OptimizationConfig, step: int, max_steps: int) -> floa
 
 
 def _update_rules(policy: Policy, config: OptimConfig) -> dict[str, torch.optim.Optimizer]:
-    """Each master weight is in one of them. Its state exists at once, so that a checkpoint can be loaded into it."""
+    """Make the torch optimisers, which divide the master weights among them. `Optimizer.step` sets their rate.
+
+    Their state exists at once, so that a checkpoint can be loaded into it.
+    """
     master_weights = list(policy.master_weights.values())
     if config.type == "adamw":
         return {"adamw": _adamw(master_weights, config)}

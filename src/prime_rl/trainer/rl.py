@@ -10,7 +10,7 @@ from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import Shard, read_shard
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.run import Run
-from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
+from prime_rl.trainer.loop import RunLoop, open_trainer, run_loop
 from prime_rl.trainer.metrics import performance
 from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.export import use_end_tokens
@@ -32,7 +32,7 @@ def train(
     settings = {key: value for key, value in config if key not in {"model", *RUN_KEYS}} | dict(config.model)
     settings["enable_router_replay"] = bool(config.enable_router_replay)  # the launcher has decided it
     saved = RunFolder(config.batches_from.expanduser()) if config.batches_from else run.folder if run.solo else None
-    with run_trainer(run, algos=algos, **settings) as trainer, run_loop(trainer, run) as loop:
+    with open_trainer(run, algos=algos, **settings) as trainer, run_loop(trainer, run) as loop:
         if run.broadcast.type == "nccl" and send_weights is None and trainer.ranks.first:
             raise UserError('`weight_broadcast.type = "nccl"` needs a server to send to. Use "filesystem".')
         if end_token_ids:

@@ -15,7 +15,7 @@ from prime_rl.run.folder import prune_steps
 from prime_rl.run.run import Run
 from prime_rl.tasks.messages import Message
 from prime_rl.trainer.demonstrations import Demonstration, ExampleStream, Turns, fake_examples
-from prime_rl.trainer.loop import RunLoop, run_loop, run_trainer
+from prime_rl.trainer.loop import RunLoop, open_trainer, run_loop
 from prime_rl.trainer.metrics import performance
 from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.export import use_end_tokens
@@ -34,7 +34,7 @@ def run_fine_tuning(
     """`conversations` start at their beginning on a resume too. `eval_steps` are those that the servers will score."""
     settings = {key: getattr(config, key) for key in OptimizationConfig.model_fields}
     settings |= {"lora": config.model.lora, "compile": config.model.compile, "enable_router_replay": False}
-    with run_trainer(run, seq_len=config.longest, loss="cross_entropy", **settings) as trainer:
+    with open_trainer(run, seq_len=config.longest, loss="cross_entropy", **settings) as trainer:
         examples = _examples(trainer, config, config.data, conversations, run.seed)
         validation = _Validation(trainer, config, val_conversations or iter(()), run)
         with run_loop(trainer, run) as loop:

@@ -28,14 +28,14 @@ from prime_rl.trainer.packing import IDLE, ExpertRoutes, Indices, MicroBatch, pa
 
 Members = list[int]  # rollouts, by their places in this rank's shard
 Tensors = dict[str, Tensor]  # the loss's inputs, or its gradients by them, under their names in `Sequences`
-PartLogits = dict[int, Logits]  # of each set of like rollouts, by its first member
+PartLogits = dict[int, Logits]  # of each part of a micro-batch (see `_split_into_parts`), by its first member
 KL_TERMS = "kl_terms"  # the sum of the weighted KLs, which the step adds to what the heads give
 DECLARED = LOSS_INPUTS | {KL_TERMS: LossInput(Model.POLICY, KL_TERMS, has_gradient=True)}
 
 
 @dataclass(frozen=True)
 class Heads:
-    """What each model says about the sampled tokens of some like rollouts."""
+    """What each model says about the sampled tokens of one part of a micro-batch."""
 
     tokens: SampledTokens
     policy: Head
@@ -54,13 +54,14 @@ class ForwardBackward:
         routes: list[np.ndarray] | None,
         loss: LossConfig,
         custom: CustomLoss | None = None,
-        measured_tokens: int = 0,
+        full_vocab_tokens: int = 0,
     ) -> None:
         self.policy, self.frozen, self.batch, self.routes = policy, frozen, batch, routes
         self.loss, self.inputs, self.custom = loss, loss.inputs, custom
         self.ranks, self.metrics = policy.ranks, StepMetrics()
         self.reference = frozen.load_reference() if loss.needs_reference else None
-        self.replay, self.episodes, self.measured = batch.replay, batch.episodes(), batch.draw_tokens(measured_tokens)
+        self.replay, self.episodes = batch.replay, batch.episodes()
+        self.measured = batch.draw_tokens(full_vocab_tokens)  # the tokens that get full-vocabulary metrics
         self.episode_lengths = np.bincount(self.episodes, [len(rollout.logprobs) for rollout in batch.rollouts])
         self.total_tokens, self.total_episodes = batch.total_sampled_tokens, batch.total_episodes
         # A token is scored at the one before it, and nothing from the last sampled token on is read.
@@ -85,7 +86,7 @@ class ForwardBackward:
         return self.metrics.summarize(self.ranks)
 
     def logprobs(self, after_micro_batch: Callable[[], None]) -> list[Tensor]:
-        """The policy's, at each rollout's sampled tokens."""
+        """The policy's logprobs of each rollout's sampled tokens."""
         found = [torch.empty(0)] * len(self.token_ids)
         for micro_batch in self._pack(self.token_ids):
             logits = self.policy.logits(
@@ -109,7 +110,7 @@ class ForwardBackward:
     def _surrogate(self, micro_batch: MicroBatch, weight: float) -> Tensor:
         """A scalar whose gradient by the weights is `weight` times this micro-batch's part of the loss's."""
         surrogate, parts = self._run_models(micro_batch, self.metrics)
-        with self._agreeing():
+        with self._failing_together():
             for members, heads in parts:
                 inputs = self._loss_inputs(members, heads, self.metrics)
                 if members[0] in self.cached_gradients:
@@ -124,11 +125,11 @@ class ForwardBackward:
     def _run_models(
         self, micro_batch: MicroBatch, metrics: StepMetrics | None
     ) -> tuple[Tensor, list[tuple[Members, Heads]]]:
-        """Run the frozen models and the policy, and give their heads for each set of like rollouts.
+        """Run the frozen models and the policy, and give their heads for each part of the micro-batch.
 
         The tensor is a zero that depends on the policy, since the backward pass must reach every layer on every rank.
         """
-        parts = self._like_rollouts(micro_batch.members)
+        parts = self._split_into_parts(micro_batch.members)
         frozen_logits = {}
         for model in self.frozen_models:  # each reads only what it scores. A sharded one runs even with nothing
             own = [members for members in parts if model in (self.reference, self.teachers[members[0]])]
@@ -136,9 +137,7 @@ class ForwardBackward:
                 frozen_logits[model] = self._logits_by_part(model, micro_batch.only({*chain(*own)}), own)[1]
         micro_batch = self._with_routes(micro_batch)
         zero, logits = self._logits_by_part(self.policy.logits, micro_batch, parts)
-        if (
-            metrics and micro_batch.routes
-        ):  # a shared token counts for each rollout, so that packing has no say in the mean
+        if metrics and micro_batch.routes:  # a shared token counts for each rollout, so packing can't change the mean
             overruled = micro_batch.routes.overruled.float().mean(dim=1)
             metrics.add("routing/mismatch_fraction", overruled[np.concatenate(micro_batch.paths)])
         return zero, [(members, self._heads(members, logits, frozen_logits)) for members in parts]
@@ -189,7 +188,7 @@ class ForwardBackward:
     def _loss_gradients(self, members: Members, tokens: SampledTokens, inputs: Tensors) -> Tensors:
         """Take these rollouts' part of the batch's loss, and return its gradient by each input that has one."""
         inputs = {name: values.detach() for name, values in inputs.items()}
-        free = {name: values.requires_grad_() for name, values in inputs.items() if DECLARED[name].has_gradient}
+        leaves = {name: values.requires_grad_() for name, values in inputs.items() if DECLARED[name].has_gradient}
         episodes = self.episodes[members]
         lengths = np.bincount(episodes, tokens.counts).astype(np.int64)
         sequences = Sequences(**inputs, fields=tokens.fields, lengths=tokens.tensor(lengths[lengths > 0]))  # type: ignore[arg-type]
@@ -201,10 +200,12 @@ class ForwardBackward:
         if self.batch.is_sampled:
             self.metrics.add("is_masked/mean", dropped)
         if not losses.requires_grad:  # a custom loss may give a constant for some episodes
-            return {name: torch.zeros_like(values) for name, values in free.items()}
+            return {name: torch.zeros_like(values) for name, values in leaves.items()}
         with self.custom.function.blamed() if self.custom else nullcontext():
-            gradients = torch.autograd.grad(losses.sum() / self.total_tokens, [*free.values()], materialize_grads=True)
-        return dict(zip(free, gradients, strict=True))
+            gradients = torch.autograd.grad(
+                losses.sum() / self.total_tokens, [*leaves.values()], materialize_grads=True
+            )
+        return dict(zip(leaves, gradients, strict=True))
 
     @torch.no_grad()
     def _cache_gradients_of_split_episodes(
@@ -224,14 +225,14 @@ class ForwardBackward:
             for members, heads in self._run_models(micro_batch, None)[1]:
                 inputs |= _by_rollout(members, heads.tokens, self._loss_inputs(members, heads, None))
             after_micro_batch()
-        with self._agreeing():
-            for members in self._like_rollouts(list(inputs)):
+        with self._failing_together():
+            for members in self._split_into_parts(list(inputs)):
                 tokens = self._tokens(members)
                 gradients = self._loss_gradients(members, tokens, _joined([inputs[member] for member in members]))
                 self.cached_gradients |= _by_rollout(members, tokens, gradients)
 
-    def _like_rollouts(self, members: Members) -> list[Members]:
-        """Divide them into those that the loss can take at once, with each episode's side by side and in order."""
+    def _split_into_parts(self, members: Members) -> list[Members]:
+        """Split rollouts into parts for one call of the loss each: alike in teacher and fields, in episode order."""
         parts = defaultdict(list)
         for member in sorted(members, key=lambda member: (self.episodes[member], member)):
             rollout = self.batch.rollouts[member]
@@ -259,12 +260,12 @@ class ForwardBackward:
         return SampledTokens([self.batch.rollouts[member] for member in members], self.ranks.device)
 
     def _with_routes(self, micro_batch: MicroBatch) -> MicroBatch:
-        """They go to the device one micro-batch at a time. An idle rank has none, and any experts will do for it."""
+        """Put the micro-batch's expert routes on the device. An idle rank has none, and any experts will do for it."""
         if self.routes is None or not micro_batch.members:
             return micro_batch
         return replace(micro_batch, routes=ExpertRoutes.of(micro_batch.at_nodes(self.routes), self.ranks.device))
 
-    def _agreeing(self) -> AbstractContextManager[None]:
+    def _failing_together(self) -> AbstractContextManager[None]:
         """Stop every rank if the user's function fails on one, before the others wait for it in a backward pass."""
         return self.ranks.together() if self.custom else nullcontext()
 

@@ -82,7 +82,7 @@ class Trainer:
     ) -> None:
         if idle := sorted(RUN_KEYS & settings.keys()):
             raise UserError(f"{idle[0]}: this key is for the `rl` command, and a Trainer has no run folder.")
-        self._loss = _read_loss(settings.pop("loss", {}))
+        self._loss = _read_loss(settings.pop("loss", {}))  # it may be a function, so `config.loss` is not used
         self.config = validated(TrainerConfig, {**settings, "model": {"compile": compile}})
         for name, value in {"seq_len": seq_len, "max_steps": max_steps}.items():
             if value is not None and not (isinstance(value, Integral) and value > 0):
@@ -129,7 +129,7 @@ class Trainer:
         if isinstance(rollouts, Batch) and advantages is None and config.type != "cross_entropy":
             batch = Shard.of(rollouts, self.ranks.rank, self.ranks.world_size)
         else:
-            batch = self._shard(_prepared(self._items(rollouts), advantages, config))
+            batch = self._shard(_items_for_loss(self._items(rollouts), advantages, config))
         before = self._accumulated
         with self.ranks.together():
             check_signals(batch, config, self.frozen.algos)
@@ -141,15 +141,17 @@ class Trainer:
                 raise UserError(
                     "One step can't mix a mean over tokens with a mean over episodes. Set the loss's `average`."
                 )
-        work = self._checked(batch, config, CustomLoss(config, function) if config.type == "custom" else None)
+        computation = self._make_forward_backward(
+            batch, config, CustomLoss(config, function) if config.type == "custom" else None
+        )
         count = batch.total_episodes if config.averages_sequences else batch.total_sampled_tokens
         weight = count / (before.count + count)
         try:
             if before.count:
                 gradients = [master.grad for master in self.policy.master_weights.values() if master.grad is not None]
                 torch._foreach_mul_(gradients, 1 - weight)
-            with self._computing(), torch.enable_grad():
-                metrics = work.backward(weight, self.after_micro_batch)
+            with self._torch_settings(), torch.enable_grad():
+                metrics = computation.backward(weight, self.after_micro_batch)
         except BaseException:
             self.policy.reshard_head()
             self.zero_grad()
@@ -183,9 +185,9 @@ class Trainer:
         """For each rollout or conversation, the logprobs of its sampled tokens, on the CPU and with no gradient."""
         items = self._items(rollouts)
         batch = self._shard(items)
-        work = self._checked(batch, LossConfig())
-        with self._computing(), self.policy.evaluating():
-            own = [logprobs.numpy().tobytes() for logprobs in work.logprobs(self.after_micro_batch)]
+        computation = self._make_forward_backward(batch, LossConfig())
+        with self._torch_settings(), self.policy.evaluating():
+            own = [logprobs.numpy().tobytes() for logprobs in computation.logprobs(self.after_micro_batch)]
         found = dict(pair for pairs in self.ranks.gather(list(zip(batch.places, own, strict=True))) for pair in pairs)
         joined = np.frombuffer(b"".join(found[place] for place in range(len(found))), np.float32)
         counts = [sum(len(rollout.logprobs) for rollout in item) for item in items.rollouts]
@@ -235,8 +237,10 @@ class Trainer:
         shard = Shard.of(Batch(self.step + 1, rollouts), self.ranks.rank, self.ranks.world_size)
         return replace(shard, is_sampled=items.is_sampled)
 
-    def _checked(self, batch: Shard, loss: LossConfig, custom: CustomLoss | None = None) -> ForwardBackward:
-        """Refuse a batch that this model can't score, before any work."""
+    def _make_forward_backward(
+        self, batch: Shard, loss: LossConfig, custom: CustomLoss | None = None
+    ) -> ForwardBackward:
+        """Set up the passes over a shard, after refusing one that this model can't score."""
         routers, routes = self.policy.routers, None
         with self.ranks.together():
             check_rollouts(batch, self.policy.vocab_size, self.seq_len)
@@ -246,7 +250,7 @@ class Trainer:
         return ForwardBackward(self.policy, self.frozen, batch, routes, loss, custom, self.config.full_vocab_tokens)
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _torch_settings(self) -> Iterator[None]:
         """Put torch's global settings as a step needs them, and give the script its own back afterwards."""
         with ExitStack() as stack:
             stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
@@ -265,7 +269,7 @@ class Trainer:
                 raise UserError(f"{folder} holds something else, so it stays as it is. Name a new or empty folder.")
 
 
-def _prepared(items: Items, advantages: Sequence[Any] | None, loss: LossConfig) -> Items:
+def _items_for_loss(items: Items, advantages: Sequence[Any] | None, loss: LossConfig) -> Items:
     """The items with the advantages that the loss is to see."""
     if loss.type == "cross_entropy":
         if advantages is not None:

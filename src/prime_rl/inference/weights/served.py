@@ -89,7 +89,7 @@ class ServedPolicy:
         self._one_at_a_time = asyncio.Lock()
 
     async def update(self, update: WeightUpdate) -> None:
-        """Raises UserError, with nothing changed, for an update that is unfit. Repeating an update does nothing."""
+        """Check, load and verify new weights. A repeat does nothing, and a UserError leaves the old ones serving."""
         if update.version < 0:
             raise UserError(f"A policy version can't be negative, got {update.version}.")
         if update.version and update.path is None:

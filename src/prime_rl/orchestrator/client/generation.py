@@ -127,7 +127,7 @@ def parse_reply(content: bytes) -> list[Chunk]:
 
 
 def _without_packed_masks(content: bytes) -> tuple[bytes, str]:
-    """The first such string is left empty. It is most of a reply, and a JSON parser would look at each of its bytes."""
+    """Cut the first packed masks out of a reply. They are most of it, and a JSON parser would look at every byte."""
     key = b'"sampling_mask":"'
     start = content.find(key) + len(key)
     if start < len(key) or (end := content.find(b'"', start)) < 0 or content.find(b"\\", start, end) >= 0:
@@ -157,8 +157,8 @@ async def server_sent_events(blocks: AsyncIterable[bytes]) -> AsyncIterator[byte
 
 
 def oldest_version(request: Request, chunks: Sequence[Chunk], asked: Collection[int]) -> int:
-    """Of the policy versions that the reply names. Raises UserError if it names none, or one that is not in `asked`."""
-    named = {span.version for span in _last(chunks).weight_versions or ()}
+    """The oldest policy version that the reply names. Raise UserError if it names none, or one not in `asked`."""
+    named = {span.version for span in _final_chunk(chunks).weight_versions or ()}
     if not named:
         raise _unfit(request, "it has no `weight_versions` to say which weights sampled it")
     if foreign := named - set(map(str, asked)):
@@ -171,8 +171,8 @@ def oldest_version(request: Request, chunks: Sequence[Chunk], asked: Collection[
 
 
 def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, policy_version: int) -> Completion:
-    """Raises UserError, naming the request, unless each token has its logprob and, with replay, lies in its mask."""
-    cut_short = _last(chunks).finish_reason == "length"
+    """Join a reply's chunks. Raise UserError unless each token has its logprob and, with replay, lies in its mask."""
+    cut_short = _final_chunk(chunks).finish_reason == "length"
     pieces = {name: [getattr(chunk, name, None) for chunk in chunks] for name in FIELDS}
     chunks = [chunk for chunk in chunks if chunk.token_ids or chunk.sampling_mask]
     try:
@@ -190,7 +190,7 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
     return Completion(token_ids, logprobs, masks, cut_short, policy_version, fields)
 
 
-def _last(chunks: Sequence[Chunk]) -> Chunk:
+def _final_chunk(chunks: Sequence[Chunk]) -> Chunk:
     reason = chunks[-1].finish_reason if chunks else None
     if reason not in ("stop", "length"):
         raise RequestInterrupted(f"it ended half way (finish reason: {reason})")

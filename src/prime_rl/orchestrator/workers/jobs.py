@@ -140,7 +140,7 @@ class EpisodeJob(Job, Client):
         try:
             if not isinstance(dialect, ChatDialect):
                 raise UserError(f"The harness speaks {dialect.name}, and training needs chat completions.")
-            max_tokens, stop = read_settings(body, sampling.max_tokens or self._max_tokens)
+            max_tokens, stop = read_harness_limits(body, sampling.max_tokens or self._max_tokens)
             return await self._take_turn(turn, body.get("tools"), max_tokens, stop)
         except UserError as error:
             self._fatal = error
@@ -228,7 +228,7 @@ class EpisodeJob(Job, Client):
         )
 
 
-def read_settings(body: dict[str, Any], max_tokens: int) -> tuple[int, tuple[str, ...]]:
+def read_harness_limits(body: dict[str, Any], max_tokens: int) -> tuple[int, tuple[str, ...]]:
     """The most tokens for the reply, which a harness may lower, and the strings that end it."""
     for key in body.keys() & REFUSED:
         if body[key] and body[key] != NEUTRAL.get(key):

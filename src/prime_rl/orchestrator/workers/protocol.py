@@ -91,7 +91,7 @@ class Cancel(_Message, frozen=True):
 
 
 class Done(_Message, frozen=True):
-    """The end of a job: an episode for each trained agent, or with the rewards of each reply."""
+    """The end of a job. `RunEpisode` gives an episode for each trained agent, and `ScoreGroup` one for each reply."""
 
     job: int
     episodes: list[Episode] = []

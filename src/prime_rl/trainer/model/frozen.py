@@ -11,7 +11,7 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.models.teacher import check_teacher
 from prime_rl.trainer.model.loading import ShardedModel, decoder_layers
 from prime_rl.trainer.model.norms import fuse_norms
-from prime_rl.trainer.model.policy import Logits, Policy, can_pack, hidden_at
+from prime_rl.trainer.model.policy import Logits, Policy, enable_packing, hidden_at
 from prime_rl.trainer.model.probe import logit_scale
 from prime_rl.trainer.packing import Indices, MicroBatch
 from prime_rl.trainer.ranks import Ranks
@@ -26,7 +26,7 @@ class FrozenModel(nn.Module):
         sharded_model = ShardedModel(source, ranks, frozen=True)
         self.model = sharded_model.model
         self.logit_scale = logit_scale(self.model)
-        self.can_pack = can_pack(self.model, seq_len)
+        self.can_pack = enable_packing(self.model, seq_len)
         fuse_norms(self.model)
         self._fit_vocabulary(vocab_size)
         self.model.requires_grad_(False)  # a resized head is a new one

@@ -68,7 +68,7 @@ class Policy(nn.Module):
         self.model = sharded_model.model
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
         self.logit_scale = logit_scale(self.model)
-        self.micro_batch_tokens = config.micro_batch_tokens if can_pack(self.model, seq_len) else 0
+        self.micro_batch_tokens = config.micro_batch_tokens if enable_packing(self.model, seq_len) else 0
         self.micro_batch_stretch = config.micro_batch_stretch
         self.routers = None
         if config.enable_router_replay:  # first, so that a recomputed layer gets its routes
@@ -123,8 +123,8 @@ class Policy(nn.Module):
         return {name: each for name, each in self.model.named_parameters() if each.requires_grad or not self.lora}
 
     @torch.no_grad()
-    def refresh(self) -> None:
-        """Cast the master weights to `dtype`, once for the whole step. FSDP does its own casting."""
+    def cast_master_weights(self) -> None:
+        """Copy the master weights into the model, in `dtype`, once for the whole step. FSDP does its own casting."""
         if self.ranks.world_size == 1 and self.dtype != torch.float32:
             torch._foreach_copy_(list(self.trained().values()), list(self.master_weights.values()))
 
@@ -163,15 +163,15 @@ def hidden_at(
     return hidden_states(model, micro_batch, device).index_select(0, torch.from_numpy(nodes).to(device)).to(dtype)
 
 
-def can_pack(model: PreTrainedModel, seq_len: int) -> bool:
-    """Switch the model to tree attention if it can be, and say if not."""
+def enable_packing(model: PreTrainedModel, seq_len: int) -> bool:
+    """Switch the model to tree attention, and return whether that worked. If not, warn."""
     if reason := switch_to_tree_attention(model, seq_len):
         logger.warning("%s takes one sequence at a time, which is slower: %s.", type(model).__name__, reason)
     return not reason
 
 
 def _compile_layers(model: PreTrainedModel, device: torch.device) -> None:
-    """For any number of tokens. Attention over a micro-batch keeps itself outside."""
+    """Compile each decoder layer, for any number of tokens. `packed_attention` keeps itself out of the graph."""
     if not (layers := decoder_layers(model)):
         raise UserError(f"{type(model).__name__} does not support `compile`.")
     variable, usual = ("CXX", ["g++"]) if device.type == "cpu" else ("CC", ["gcc", "clang"])

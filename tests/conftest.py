@@ -20,14 +20,15 @@ os.environ.update(
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVERS_AND_KERNELS = {"integration", "inference", "patches", "sampler", "replay"}  # folders of tests
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="only the unit tests that are not marked `slow`")
+    parser.addoption("--quick", action="store_true", help="leave out servers, kernels, and tests marked `slow`")
 
 
 def pytest_ignore_collect(collection_path, config):
-    return True if config.getoption("quick") and collection_path.name == "integration" else None
+    return True if config.getoption("quick") and collection_path.name in SERVERS_AND_KERNELS else None
 
 
 def pytest_collection():

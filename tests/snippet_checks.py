@@ -64,6 +64,8 @@ def check(snippet, page):
         check_shell("\n".join(re.findall(r"^\$ ((?:.*\\\n)*.*)", text, re.MULTILINE)))
     elif kind == "toml":
         check_toml(text)
+    elif kind == "python" and page.startswith("# Architecture"):
+        ast.parse(text)  # an excerpt, which test_docs.py holds to the source
     elif kind == "python":
         check_python(text, page)
     elif kind == "json":

@@ -28,6 +28,7 @@ def mistakes(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_each_command_and_block_is_valid(page):
     found = mistakes(page.read_text())
     assert not found, "\n".join(found)

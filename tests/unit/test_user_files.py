@@ -44,6 +44,7 @@ def test_a_spawned_pool_finds_the_functions_of_the_right_file_whatever_its_name(
     ("end", "code", "said"),
     [("pass", 0, ""), ("raise SystemExit('error: no')", 1, "error: no"), ("1 / 0", 1, "ZeroDivisionError")],
 )
+@pytest.mark.slow
 def test_a_process_ends_though_a_users_threads_and_pools_are_busy(tmp_path, end, code, said):
     command = [sys.executable, "-c", LINGERING.format(end=end)]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)

@@ -72,6 +72,7 @@ def test_a_mistake_is_found_by_a_dry_run_and_before_anything_is_deleted(in_proce
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_a_dry_run_downloads_nothing_and_says_what_it_could_not_check(capsys):
     Path("run.toml").write_text(Path("run.toml").read_text().replace('path = "sums.csv"', 'dataset = "nobody/rows"'))
     flags = "--dry-run --model.name nobody/model"
@@ -155,6 +156,7 @@ def test_the_routes_of_a_mixture_of_experts_are_replayed_wherever_they_can_be(
     assert said in printed and ("Warning" in printed) == ("rules" in said) and not settled.trainer.model.compile
 
 
+@pytest.mark.slow
 def test_an_option_that_vllm_lacks_is_found_before_anything_is_deleted():
     old = shutil.copytree(STORED / "v2", "outputs/run")
     with pytest.raises(UserError, match="max_num_sqs is not an argument of vLLM"):

@@ -9,6 +9,8 @@ from prime_rl.trainer.model.attention import TreeAttention, Visibility
 from prime_rl.trainer.packing import IDLE, pack_sequences
 from tests.trainer_cases import group_of, random_sequences
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 SCALE = 0.3
 

@@ -16,6 +16,8 @@ from tests.trainer_cases import (
     plain_model,
 )
 
+pytestmark = pytest.mark.slow
+
 CONFIG = TrainerConfig(model={"compile": True}, activation_checkpointing=True)
 
 

@@ -53,6 +53,8 @@ from tests.trainer_cases import (
     plain_model,
 )
 
+pytestmark = pytest.mark.slow
+
 GRPO = AlgoConfig()
 
 

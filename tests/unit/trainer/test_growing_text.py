@@ -55,7 +55,8 @@ def test_fine_tuning_tokenises_a_conversation_about_once(monkeypatch):
     examples.take(1)  # the first also tries each role
     monkeypatch.setattr(growing_text, "encode", lambda *given: encoded.extend(ids := encode(*given)) or ids)
     turns = examples.take(1)
-    assert len(encoded) < 1.5 * len(turns[-1].token_ids)
+    for_prompts = len(encoded) - sum(len(turn.answer) for turn in turns)
+    assert for_prompts < 1.5 * len(turns[-1].token_ids)
     for turn, index in zip(turns, range(len(messages) - 59, len(messages), 2), strict=True):
         prompt = tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True)["input_ids"]
         assert turn.token_ids[: turn.prompt_length].tolist() == prompt

@@ -21,6 +21,8 @@ from prime_rl.trainer.rl import train
 from prime_rl.trainer.state.restoring import broadcast_checkpoints
 from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
 
+pytestmark = pytest.mark.slow
+
 CONFIG = TrainerConfig(optim={"lr": 1e-4}, scheduler={"type": "cosine", "warmup_steps": 1}, micro_batch_tokens=32)
 
 

@@ -44,6 +44,8 @@ from tests.trainer_cases import (
 from tests.unit.trainer.test_loop import files_limited_to
 from tests.unit.trainer.test_models import ATTENTION, HYBRID, ONE_AT_A_TIME, PACKED, save
 
+pytestmark = pytest.mark.slow
+
 CONFIG = TrainerConfig(loss={"max_prob_gap": 1})
 ADAPTER = "adapter_model.safetensors"
 TOKENS = torch.arange(10, 30)[None]

@@ -11,6 +11,8 @@ from prime_rl.trainer.state.restoring import export_checkpoint
 from tests.published_models import HEAD, MODELS, publish
 from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_trainer, plain_model
 
+pytestmark = pytest.mark.slow
+
 CONFIG = TrainerConfig()
 SMALL = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 1}
 ATTENTION = {**SMALL, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}

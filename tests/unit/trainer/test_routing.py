@@ -39,6 +39,8 @@ from tests.trainer_cases import (
     plain_model,
 )
 
+pytestmark = pytest.mark.slow
+
 CONFIG = routing_config()
 MISMATCH_KL, OVERRULED = "mismatch_kl/all/mean", "routing/mismatch_fraction"
 REFUSED = {

@@ -17,6 +17,8 @@ from tests.conftest import SMOLLM2
 from tests.sft_cases import fine_tune
 from tests.trainer_cases import chat, plain_model
 
+pytestmark = pytest.mark.slow
+
 CHATS = [chat("abc", "cba"), chat("abd", "dba", "xy", "yx")]
 
 

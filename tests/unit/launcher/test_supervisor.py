@@ -103,7 +103,7 @@ def test_errors_and_tracebacks_print_escapes_as_text(monkeypatch, capsys):
 @pytest.mark.parametrize(("needs_s", "grace_s"), [(0.3, 60), (600, 0.2)])
 def test_the_trainer_has_its_grace_to_save_and_the_user_hears_if_that_was_too_short(folder, needs_s, grace_s):
     ready, said = folder.path / "ready", []
-    with supervising(folder, 60, say=said.append) as children:
+    with supervising(folder, 60, log=said.append) as children:
         children.start(python("trainer", SAVES_SLOWLY, ready, needs_s, grace_s=grace_s))
         until(children, ready.exists)
     assert ("saved" in (folder.logs / "trainer.log").read_text()) == (needs_s < grace_s)

@@ -50,8 +50,10 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         bench = Bench(args.device, replace(FULL, vocab_size=1024), Path(scratch))
         source = ModelConfig(name=str(model_folder(bench, "dense", args.layers)), dtype="bfloat16")
-        load = partial(Policy, source, TrainerConfig(), args.tokens, Ranks(torch.device(args.device)))
-        policies = {OWN: load(), FUSED: load()} | ({COMPILED: load(compile=True)} if args.compile else {})
+        load = partial(Policy, source, seq_len=args.tokens, ranks=Ranks(torch.device(args.device)))
+        policies = {OWN: load(TrainerConfig()), FUSED: load(TrainerConfig())}
+        if args.compile:
+            policies[COMPILED] = load(TrainerConfig(model={"compile": True}))
     for module in policies[OWN].modules():
         if type(module).__name__.endswith("RMSNorm"):
             del module.forward

@@ -1,6 +1,7 @@
 """A run as the user watches it: a live bar on a terminal, and plain lines anywhere else."""
 
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -56,7 +57,8 @@ def figures(row: Metrics, formats: dict[str, str]) -> list[str]:
 class Display:
     def __init__(self, max_steps: int, start_step: int, eval_samplings: Sequence[str] = ()) -> None:
         self._max_steps, self._eval_samplings = max_steps, eval_samplings
-        self._console = console = Console()
+        # A notebook gets plain lines: a live bar there needs widgets, and its kernel only poses as a terminal.
+        self._console = console = Console(force_jupyter=False, force_interactive=None if sys.stdout.isatty() else False)
         self._arrivals: deque[tuple[float, int]] = deque(maxlen=50)
         self._printed_at = -float("inf")
         self._progress = Progress(

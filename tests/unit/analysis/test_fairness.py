@@ -4,7 +4,6 @@ from statistics import fmean
 
 import msgspec
 import pytest
-from tests.unit.analysis.test_differences import compared, said, store_arm
 
 from prime_rl.analysis.compare.table import coverage, fields, markdown, sections
 from prime_rl.files.records import read_record, write_record
@@ -14,6 +13,7 @@ from prime_rl.run.provenance import Inputs, Provenance
 from prime_rl.run.reports import EvalScores, write_report
 from prime_rl.run.run import RunInfo
 from tests.stored_runs import store_eval, store_pair, store_run
+from tests.unit.analysis.test_differences import compared, said, store_arm
 
 
 def store_outcomes(path, rollouts, *, recorded=True, by_prompt=True):

@@ -35,7 +35,7 @@ COLD, CLICKED = "A step, from a link to a new server", "A step, from a click on 
 
 def make_run(path: Path, steps: int, rollouts: int, reply_chars: int) -> None:
     folder, rng = RunFolder(path), random.Random(0)
-    words = (files("prime_rl.tasks") / "words.txt").read_text().split()
+    words = (files("prime_rl.tasks.reverse_text") / "words.txt").read_text().split()
 
     def text(chars: int) -> str:
         return " ".join(rng.choices(words, k=chars // 3))[:chars]

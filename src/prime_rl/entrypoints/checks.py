@@ -1,6 +1,5 @@
 """The process of `launcher/preflight.py`. Each check imports what it needs, since most runs need few."""
 
-import hashlib
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher.preflight import Findings, findings_path
-from prime_rl.launcher.provenance import held_out_name, table_name
+from prime_rl.launcher.provenance import held_out_name, short_digest, table_name
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.provenance import prompt_digest
 from prime_rl.run.reports import notify
@@ -158,4 +157,4 @@ class _Checker:
 
     def _note_data(self, name: str, rows: Iterable[Any]) -> None:
         """By its rows as they are read, so that saving a file in another way is no edit."""
-        self.findings.data[name] = hashlib.sha256("\n".join(rows).encode()).hexdigest()[:16]
+        self.findings.data[name] = short_digest(["\n".join(rows).encode()])

@@ -42,14 +42,17 @@ def take_inputs(spec: Spec, model: Path, teachers: Mapping[str, Path], rows: Dig
     functions = [spec.trainer.loss.import_path if spec.trainer else None]
     functions += [algo.import_path for algo in spec.algos.values()]
     functions += [name for source in (*train, *evals) for name in _code_of(source)]
-    files = sorted(set(filter(None, map(_code_digest, filter(None, functions)))))  # two may have one name
+    origins = {name: origin for name in dict.fromkeys(functions) if name and (origin := _code_digest(name))}
+    files = sorted(set(origins.values()))  # two may have one name
     code = {name: "+".join(digest for _, digest in its) for name, its in groupby(files, itemgetter(0))}
-    scoring = [found[0] for source in evals or train for found in map(_code_digest, _code_of(source)) if found]
+    scoring = [origins[name][0] for source in evals or train for name in _code_of(source) if name in origins]
     scoring += [held_out_name(table_name(source, is_eval=bool(evals))) for source in evals or train if source.data]
     models = {} if spec.model.random or spec.from_run else {STARTING_MODEL: _weights_digest(model)}
     for source, algo in spec.algos.items():
         if (teacher := algo.teacher) and (teacher.served or teacher.name in teachers):
-            digest = _digest([teacher.name.encode()]) if teacher.served else _weights_digest(teachers[teacher.name])
+            digest = (
+                short_digest([teacher.name.encode()]) if teacher.served else _weights_digest(teachers[teacher.name])
+            )
             models[f"teacher of {source}"] = digest
     data = rows | {name: files_digest(files) for source in (*train, *evals) for name, files in _data_of(source)}
     rewards = {each.name: [reward.model_dump(mode="json") for reward in each.rewards] for each in evals or train}
@@ -83,7 +86,7 @@ def record_inputs(inputs: Inputs, folder: RunFolder, start_step: int = 0) -> Non
 def files_digest(paths: Iterable[Path]) -> str:
     """Of their contents. A folder stands for the files in it."""
     files = [each for path in paths for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
-    return _digest(_file_digest(file) for file in files if not file.is_dir())
+    return short_digest(_file_digest(file) for file in files if not file.is_dir())
 
 
 def _file_digest(path: Path) -> bytes:
@@ -94,7 +97,7 @@ def _file_digest(path: Path) -> bytes:
         raise UserError(f"Can't read {path}: {error.strerror}") from error
 
 
-def _digest(parts: Iterable[bytes]) -> str:
+def short_digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
@@ -103,7 +106,7 @@ def _weights_digest(model: Path) -> str:
     files = sorted(file.resolve() for file in model.glob("*.safetensors"))
     remembered = cache_entry("digests", [(str(file), file.stat().st_ctime_ns) for file in files])
     if not remembered.exists():
-        write_atomically(remembered, _digest(sorted(map(_file_digest, files))).encode())
+        write_atomically(remembered, short_digest(sorted(map(_file_digest, files))).encode())
     return remembered.read_text()
 
 

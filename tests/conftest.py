@@ -1,30 +1,35 @@
 import gc
 import os
+import subprocess
 
 import pytest
 
 from prime_rl.entrypoints.command import allow_bytecode
+from prime_rl.launcher.placement import visible_gpus
+from prime_rl.launcher.processes import ENVIRONMENT
+from tests import preloaded
 
 allow_bytecode()
 
 # Set before any library reads them, and inherited by every process that a test starts.
 os.environ.update(
+    ENVIRONMENT,
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
-    HF_HUB_DISABLE_TELEMETRY="1",
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",  # a worker has one core, and two threads on it spend their time waiting for each other
-    GOMP_SPINCOUNT="10000",  # where there are more, idle ones soon sleep
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVERS_AND_KERNELS = {"integration", "inference", "patches", "sampler", "replay"}  # folders of tests
+TEMPLATE = None if visible_gpus() else preloaded.Template()
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out servers, kernels, and tests marked `slow`")
+    parser.addoption("--cold", action="store_true", help="start every process as a new interpreter")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -45,7 +50,11 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    is_warm = "integration" in item.path.parts or item.get_closest_marker("preloaded")
+    is_cold = item.config.getoption("cold") or item.get_closest_marker("cold")
+    subprocess.Popen._execute_child = TEMPLATE.start if TEMPLATE and is_warm and not is_cold else preloaded.real_start
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -60,7 +60,8 @@ class Command:
         """The process of "trainer", "orchestrator" or "inference"."""
         for process in self.descendants():
             with suppress(psutil.Error):
-                if process.cmdline()[2:4] == (SERVER if role == "inference" else ["prime_rl.entrypoints.parts", role]):
+                words = list(filter(None, process.cmdline()))[2:4]
+                if words == (SERVER if role == "inference" else ["prime_rl.entrypoints.parts", role]):
                     return process
         return None
 

@@ -39,6 +39,7 @@ def test_help_lists_the_keys(command):
     assert "--model.name" in subprocess.check_output([BIN / command, "--help"], text=True)
 
 
+@pytest.mark.cold
 def test_a_dry_run_writes_the_config_and_imports_nothing_slow(tmp_path):
     code = "import sys; from prime_rl.entrypoints.rl import main; main(); print(*sys.modules)"
     arguments = ["@", "reverse_text/qwen3", "--dry-run", "--slurm", "--output-dir", tmp_path]

@@ -80,6 +80,7 @@ def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
     assert {path.name for path in folder.path.glob("wandb/*/*.wandb")} == {f"run-{run_id}.wandb"}
 
 
+@pytest.mark.cold
 def test_a_run_talks_only_over_loopback_and_ends_when_its_orchestrator_dies(tmp_path):
     with running("rl", ENDLESS, tmp_path) as started:
         started.wait_for_step(2)

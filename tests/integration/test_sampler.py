@@ -261,6 +261,7 @@ def test_ranks_share_one_server_which_ends_when_the_script_is_killed(tmp_path):
     assert "different arguments" in first["errors"][0] and "request for prompts[0] failed" in first["errors"][1]
 
 
+@pytest.mark.cold
 def test_the_package_imports_nothing_until_a_name_is_used():
     code = "import sys; before = set(sys.modules); import prime_rl; print(*set(sys.modules) - before)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["prime_rl"]

@@ -44,6 +44,7 @@ def found():
     return json.loads(result.stdout.splitlines()[-1])
 
 
+@pytest.mark.preloaded
 def test_changed_vllm_code_is_named_before_anything_is_replaced(found):
     assert "The CPU platform supports vLLM 0.35.0" in found["refusal"]
     assert "differs in vllm.model_executor.layers.layernorm:RMSNorm (now" in found["refusal"]

@@ -157,6 +157,7 @@ def test_the_routes_of_a_mixture_of_experts_are_replayed_wherever_they_can_be(
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_an_option_that_vllm_lacks_is_found_before_anything_is_deleted():
     old = shutil.copytree(STORED / "v2", "outputs/run")
     with pytest.raises(UserError, match="max_num_sqs is not an argument of vLLM"):

@@ -145,6 +145,7 @@ print((sizes[-1] - sizes[8]) >> 20)
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_memory_stays_flat_while_the_size_of_packs_changes(tiny_model):
     grown_mib = subprocess.check_output([sys.executable, "-c", GROWTH, tiny_model], cwd=Path(__file__).parents[3])
     assert int(grown_mib) < 60

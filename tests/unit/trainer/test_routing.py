@@ -208,6 +208,7 @@ def test_a_model_that_keeps_the_routes_from_its_layers_is_refused(folder, monkey
         make_policy(folder, CONFIG)
 
 
+@pytest.mark.preloaded
 def test_a_run_is_refused_or_warned_before_anything_else_starts(tiny_model, tmp_path, monkeypatch, capsys):
     def warm_start(*_, **__):
         raise UserError("the checks are over")

@@ -97,6 +97,54 @@ def scored_batch(model, teacher, replay=True, ends=()):
     return replace(batch, rollouts=rollouts)
 
 
+@torch.no_grad()
+def with_draws(batch, model, teacher):
+    """Three tail draws for each token, from a sampler with other weights. Each rollout's first token has none."""
+    rollouts = []
+    torch.manual_seed(0)
+    for rollout in batch.rollouts:
+        logits = all_logits(model, rollout) / rollout.temperature
+        served = all_logits(teacher, rollout).log_softmax(1)
+        logits += 0.3 * torch.randn_like(logits)
+        logits.scatter_add_(1, served.argmax(1, keepdim=True), torch.full_like(logits, 4))  # some are the teacher's top
+        for row, mask in zip(logits, rollout.masks.to_lists(), strict=True):
+            row[mask] = -torch.inf
+        ids = logits.softmax(1).multinomial(3, replacement=True)
+        logprobs = logits.log_softmax(1).gather(1, ids)
+        ids[0], logprobs[0] = int(rollout.masks.row(0)[0]), -torch.inf
+        fields = {"tail_ids": ids.int(), "tail_logprobs": logprobs.float()}
+        if "teacher_logprobs" in rollout.fields:
+            tokens = torch.tensor(rollout.token_ids[rollout.sampled]).long()[:, None]
+            fields["teacher_token_logprobs"] = served.gather(1, tokens)[:, 0].float()
+            fields["teacher_tail_logprobs"] = served.gather(1, ids).float()
+        rollouts.append(replace(rollout, fields=rollout.fields | {name: rows.numpy() for name, rows in fields.items()}))
+    return replace(batch, rollouts=rollouts)
+
+
+def plain_draws(rollout, n, beside):
+    """The draws of token `n` that are not among the ids `beside`, and what to add to their logits."""
+    ids, logprobs = (rollout.fields[name][n] for name in ("tail_ids", "tail_logprobs"))
+    counted = ~np.isin(ids, beside)
+    return ids[counted].tolist(), -torch.tensor(np.log(len(ids)) + logprobs[counted].astype(float))
+
+
+def plain_kl_with_draws(own, other, mask, rollout, n, top_k, ends):
+    top = set(other[: len(own)].topk(top_k).indices.tolist())
+    ids = sorted({*mask, *top, *(ends if top & set(ends) else ())})
+    if ends:
+        other = other.index_put((torch.tensor(ends),), other[ends].logsumexp(0) + own[ends].log_softmax(0).detach())
+    draws, shifts = plain_draws(rollout, n, ids)
+    log_p, log_t = (torch.cat([logits[ids], logits[draws] + shifts]).log_softmax(0) for logits in (own, other))
+    return (log_p.exp() * (log_p - log_t)).sum()
+
+
+def plain_kept_mass(own, mask, rollout, n):
+    if "tail_ids" not in rollout.fields:
+        return own[mask].logsumexp(0) - own.logsumexp(0)
+    draws, shifts = plain_draws(rollout, n, mask)
+    return own[mask].logsumexp(0) - torch.cat([own[mask], own[draws] + shifts]).logsumexp(0)
+
+
 def plain_kl(own, other, mask, token, sampler, over, top_k=0, direction="reverse", ends=()):
     """Of one token, from two rows of logits. `other` may have a longer head. `ends` become one id."""
     if over == "vocabulary" or mask is None:
@@ -121,7 +169,7 @@ def plain_kl(own, other, mask, token, sampler, over, top_k=0, direction="reverse
     return (log_p.exp() * (log_p - log_t)).sum()
 
 
-def plain_weights(log_p, log_q, advantage, loss):
+def plain_weights(log_p, log_q, advantage, loss, sizes=None):
     """The `w` of each id, by hand."""
     ratio = (log_p - log_q).exp().detach()
     match loss.type:
@@ -132,6 +180,12 @@ def plain_weights(log_p, log_q, advantage, loss):
             return loss.adv_tau * ratio.clamp(max=loss.max_ratio) * near
         case "ppo":
             return ratio * (ratio <= loss.ratio_high if advantage > 0 else ratio >= loss.ratio_low)
+        case "gspo":
+            counted = len(ratio) if loss.count_single_ids else max(1, int((sizes > 1).sum()))
+            ratio = (ratio.log().sum() / counted).exp()
+            return (
+                len(sizes) / counted * ratio * (ratio <= loss.ratio_high if advantage > 0 else ratio >= loss.ratio_low)
+            )
         case "cispo":
             return ratio.clamp(loss.ratio_low, loss.ratio_high)
         case "icepop":
@@ -160,7 +214,12 @@ def plain_objective(model, batch, loss, algos, start=None, ends=()):
             log_p = own[ids].log_softmax(0)
             for name, (weight, other, settings) in terms.items():
                 both = own, other[n] / rollout.temperature, mask, token, float(sampler)
-                added = added + weight * (value := plain_kl(*both, *settings))
+                value = plain_kl(*both, *settings)
+                if "tail_ids" in rollout.fields and settings[0] == "mask" and settings[2] == "reverse":
+                    value = plain_kl_with_draws(
+                        *both[:3], rollout, n, settings[1], ends if name == "teacher_kl" else ()
+                    )
+                added = added + weight * value
                 metrics.setdefault(f"{name}/all/mean", []).append(value.item())
                 if name == "reference_kl" or not algo.teacher.served:
                     dense = plain_kl(*both, "vocabulary", 0, *settings[2:])
@@ -172,12 +231,16 @@ def plain_objective(model, batch, loss, algos, start=None, ends=()):
                 weights = plain_weights(log_p, log_q, rollout.advantage, loss)
                 added = added + rollout.advantage * (log_q.exp() * weights * log_p).sum()
             numbers = log_p[ids.index(token)], own.new_tensor(sampler), -(log_p.exp() * log_p).sum(), added
+            numbers += (plain_kept_mass(own, ids, rollout, n),)
             key = (at if rollout.episode is None else str(rollout.episode), rollout.advantage)
             episodes.setdefault(key, []).append(torch.stack([*numbers, own.new_tensor(len(ids))]))
 
     losses, lengths = [], torch.tensor([len(rows) for rows in episodes.values()])
     for (_, advantage), rows in episodes.items():
-        logprobs, sampler, entropy, added, sizes = torch.stack(rows).T
+        logprobs, sampler, entropy, added, kept_mass, sizes = torch.stack(rows).T
+        if coef := loss.with_defaults(batch.rollouts[0].masks is not None).kept_mass_coef:
+            weights = plain_weights(logprobs.detach(), sampler, advantage, loss, sizes)
+            added = added - coef * weights * max(advantage, 0) * kept_mass
         kept = (
             (loss.sequence_ratio_low or 0) <= (logprobs - sampler).sum().exp() <= (loss.sequence_ratio_high or np.inf)
         )

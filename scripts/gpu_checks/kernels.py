@@ -109,6 +109,25 @@ def mask_logprobs(bench: Bench) -> Result:
     return compare(bench, (case.hidden, case.weight), *forms, case.masked_work)
 
 
+@triton_head()
+def kept_mass(bench: Bench) -> Result:
+    case = HeadCase(bench, np.linspace(1, min(128, bench.sizes.tokens), bench.sizes.tokens).astype(int))
+    kept = inside(case.masks, bench.device)
+    tails = plain_logprobs(case.hidden.detach().float(), case.weight.detach().float(), ~kept)
+    ids = tails.exp().multinomial(4, replacement=True)
+    logprobs = tails.gather(1, ids)
+
+    def plain(hidden: Tensor, weight: Tensor) -> Tensor:
+        log_p = plain_logprobs(hidden, weight)
+        mass = log_p.masked_fill(~kept, -1e4).logsumexp(1)
+        return mass - mass.logaddexp((log_p.gather(1, ids) - logprobs).logsumexp(1) - np.log(4))
+
+    def ours(*head: Tensor) -> Tensor:
+        return replay.log_kept_mass(*head, case.masks, ids, logprobs, TEMPERATURE)
+
+    return compare(bench, (case.hidden, case.weight), ours, plain, case.masked_work)
+
+
 def dense_head(bench: Bench) -> Result:
     case = HeadCase(bench, np.ones(bench.sizes.tokens, int))
 
@@ -228,5 +247,19 @@ def captured_logprobs(bench: Bench) -> Result:
     return Result(errors, *bench.measure(ours, lambda: case.logits.log_softmax(1)[case.kept]), case.work)
 
 
-_HEADS = sparse_head, wide_masks, mask_logprobs, dense_head, dense_kl, mass_and_top_ids, many_masks
-CHECKS = {check.__name__: check for check in (*_HEADS, norm, capture, captured_logprobs)}
+def tail_draws(bench: Bench) -> Result:
+    (case := CaptureCase(bench)).capture()
+    logits, places = case.logits.where(case.kept, torch.randn_like(case.logits)), case.first_rows[1:].long()
+    ids, logprobs = case.ids[:, :4].contiguous(), torch.zeros_like(logits[:, :4])
+    draw = _capture_module("capture_kernel").draw_tails_with_triton
+    (ours := partial(draw, case.logits, logits, places, places, case.first_rows, 1, case.counts, ids, logprobs))()
+
+    def plain() -> Tensor:
+        return logits.masked_fill(case.kept, -torch.inf).log_softmax(1)
+
+    errors = {"logprobs": (largest_gap(logprobs, plain().gather(1, ids.long())), LOGPROB_ERROR)}
+    return Result(errors, *bench.measure(ours, lambda: plain().exp().multinomial(4, replacement=True)), case.work)
+
+
+_HEADS = sparse_head, wide_masks, mask_logprobs, kept_mass, dense_head, dense_kl, mass_and_top_ids, many_masks
+CHECKS = {check.__name__: check for check in (*_HEADS, norm, capture, captured_logprobs, tail_draws)}

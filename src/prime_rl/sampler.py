@@ -72,7 +72,7 @@ class SampledSequence:
     token_ids: np.ndarray = field(repr=False)
     logprobs: np.ndarray = field(repr=False)
     masks: SamplingMasks | None = field(repr=False)  # None exactly when replay is off
-    fields: dict[str, np.ndarray] = field(repr=False)  # `mask_logprobs` and `routed_experts`, if they were asked for
+    fields: dict[str, np.ndarray] = field(repr=False)  # such as tail draws and routes, if they were asked for
     temperature: float
     policy_version: int  # the optimiser steps behind the weights that sampled it
     group: int  # shared by the completions of one prompt in one call

@@ -2,6 +2,9 @@
 
 The masks of many tokens lie end to end, so a tensor of logprobs has an element for each id of each mask, and `sizes`
 says how many ids each token has. Sums are taken in float64, since a mask can hold the whole vocabulary.
+
+Tail draws extend a sum beyond the mask. A draw's logprob is on its mask's scale, on which the mask sums to 1, and its
+log weight says how much of the tail it stands for. Both are [tokens, draws].
 """
 
 import math
@@ -60,3 +63,25 @@ def mismatch_kl(log_p: Tensor, log_q: Tensor, sizes: Tensor) -> Tensor:
     """KL(q || p) over each mask. `p - q` sums to zero, and cancels the rounding that would drown a small result."""
     log_p, log_q = log_p.double(), log_q.double()
     return mask_sums(log_q.exp() * (log_q - log_p) + log_p.exp() - log_q.exp(), sizes)
+
+
+def draw_weights(tail_logprobs: Tensor) -> Tensor:
+    """`-log(k r)` for `k` draws that had the probabilities `r`, and -inf for a draw that was not made."""
+    return (-tail_logprobs - math.log(tail_logprobs.shape[1])).masked_fill(tail_logprobs.isinf(), -math.inf)
+
+
+def kept_from_draws(draws: Tensor, weights: Tensor) -> Tensor:
+    """The log of each mask's share of the whole distribution."""
+    return -torch.nn.functional.pad((draws + weights).double(), (1, 0)).logsumexp(dim=1).float()
+
+
+def kl_with_tail(inside: Tensor, draws_p: Tensor, draws_t: Tensor, weights: Tensor) -> Tensor:
+    """The reverse KL over the mask and the draws together, from that `inside` the mask."""
+    kept_p, kept_t = kept_from_draws(draws_p, weights), kept_from_draws(draws_t, weights)
+    outside = ((draws_p + weights + kept_p[:, None]).exp() * (draws_p - draws_t)).sum(dim=1)
+    return kept_p.exp() * inside + outside + kept_p - kept_t
+
+
+def entropy_with_tail(inside: Tensor, draws: Tensor, weights: Tensor) -> Tensor:
+    kept = kept_from_draws(draws, weights)
+    return kept.exp() * inside - ((draws + weights + kept[:, None]).exp() * draws).sum(dim=1) - kept

@@ -26,7 +26,7 @@ class Sequences(LossInputs):
 
     lengths: Tensor
     kl_terms: Tensor | None = None  # each token's weighted KL to its teacher and to the reference; differentiable
-    hypothetical: bool = False  # these tokens were not sampled: score centering asks what the loss would make of them
+    hypothetical: bool = False  # a term only asks what the loss would make of these tokens
 
     def sums(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over its episode."""
@@ -114,7 +114,7 @@ def built_in(config: LossConfig) -> Loss:
 
 
 def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
-    """Each token's loss with centering, KL terms and entropy bonus, or 0 if its episode's ratio is out of bounds."""
+    """Each token's loss with all the terms that the config adds, or 0 if its episode's ratio is out of bounds."""
     left_out = ~inputs.loss_mask
     if config.drops_sequences:
         bounds = config.sequence_ratio_low or 0, config.sequence_ratio_high or math.inf
@@ -124,6 +124,8 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
     losses, dropped = loss(inputs)
     if config.score_centering:
         losses = losses + centering(lambda draws: loss(draws)[0], inputs)
+    if config.kept_mass_coef:
+        losses = losses + config.kept_mass_coef * kept_mass_term(lambda tokens: loss(tokens)[0], inputs)
     if inputs.kl_terms is not None:
         losses = losses + inputs.kl_terms
     if config.entropy_coef:
@@ -145,19 +147,33 @@ def _outside(log_ratio: Tensor, low: float, high: float) -> Tensor:
     return (ratio < low) | (ratio > high)
 
 
+def kept_mass_term(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
+    """`-w * max(A, 0) * log M`, for the mask's share `M` of the whole softmax, and the loss's weight `w` of the token.
+
+    A logprob over the vocabulary is that over the mask plus `log M`, so replay alone lacks the gradient of
+    `-w * A * log M`. Only its good half is added: with `A < 0` it would push probability to ids that were never tried.
+    """
+    assert inputs.log_kept_mass is not None
+    return _reward_gradient(loss, replace(inputs, hypothetical=True)).clamp(max=0) * inputs.log_kept_mass
+
+
 def centering(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
     """Score centering: take away from each token's policy gradient its mean over the sampler's draws.
 
     That mean is zero only if the sampler is the trainer. Otherwise it is a drift that no reward asked for.
     The result is `A * sum(q * w * log p)` over each token's mask, which is added to its loss.
-    `-A * w` is the weight that the loss would give an id's `log p`, had that id been sampled. So we ask the loss.
-    What it would give at an advantage of zero is a regulariser, whose whole purpose is its mean, and stays.
+    `-A * w` is the weight that the loss would give an id's `log p`, had that id been sampled.
     """
     assert inputs.trainer_mask_logprobs is not None and inputs.mask_sizes is not None
     draws = _each_id_as_if_sampled(inputs)
-    unrewarded = replace(draws, advantages=torch.zeros_like(draws.advantages))
-    weights = logprob_gradient(loss, draws) - logprob_gradient(loss, unrewarded)
+    weights = _reward_gradient(loss, draws)
     return -mask_sums(draws.inference_logprobs.exp() * weights * inputs.trainer_mask_logprobs, inputs.mask_sizes)
+
+
+def _reward_gradient(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
+    """`-A * w` for each token, by asking the loss. What it would give at an advantage of zero is a regulariser's."""
+    unrewarded = replace(inputs, advantages=torch.zeros_like(inputs.advantages))
+    return logprob_gradient(loss, inputs) - logprob_gradient(loss, unrewarded)
 
 
 @torch.enable_grad()

@@ -43,6 +43,11 @@ class KLTerm:
     top_k: int = 0
     direction: Direction = "reverse"
 
+    @property
+    def uses_tail(self) -> bool:
+        """Whether tail draws extend it. They follow the policy, so they would miss most of a forward KL."""
+        return self.over == "mask" and self.direction == "reverse"
+
 
 def default_support(replay: bool) -> Support:
     return "mask" if replay else "token"
@@ -100,12 +105,13 @@ class AlgoConfig(Choice):
         over = self.kl_over or default_support(replay)
         return KLTerm(self.kl_weight or 0.0, over, self.teacher.top_k, self.kl or "reverse")
 
-    def teacher_fields(self, replay: bool) -> tuple[str, ...]:
+    def teacher_fields(self, replay: bool, tail: bool = False) -> tuple[str, ...]:
         """The per-token fields that a served teacher must put in the batch."""
         if self.teacher is None or not self.teacher.served:
             return ()
         top = ("teacher_top_ids", "teacher_top_logprobs") if self.teacher.top_k else ()
-        return ("teacher_logprobs", *top) if replay else ("teacher_token_logprobs",)
+        of_draws = ("teacher_token_logprobs", "teacher_tail_logprobs") if tail else ()
+        return ("teacher_logprobs", *top, *of_draws) if replay else ("teacher_token_logprobs",)
 
     def contradictions(self, replay: bool, temperature: float) -> dict[str, object]:
         """Each way in which it can clash with its source's sampling, and whether it does."""

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 else:
     Need = Literal[tuple(name for name, declared in LOSS_INPUTS.items() if declared.given is Given.ON_REQUEST)]
 
+DEFAULT_KEPT_MASS_COEF = 0.0
+
 
 class LossConfig(Choice):
     """The policy loss. A key marked with types is an error with any other, and has its defaults in brackets."""
@@ -63,7 +65,13 @@ class LossConfig(Choice):
     average: Literal["token", "sequence"] | None = Field(
         None, description="What weighs the same in the mean. Unset: `sequence` for `gspo`, and otherwise `token`."
     )
-    entropy_coef: float = Field(0.0, ge=0, description="Weight of the entropy bonus.")
+    kept_mass_coef: float | None = Field(
+        None,
+        ge=0,
+        description="Weight of the kept-mass term, which moves probability into the masks of good rollouts. "
+        "It needs masks. Unset: 0.",
+    )
+    entropy_coef: float = Field(0.0, description="Weight of the entropy bonus. Below 0 it is a penalty.")
     sequence_ratio_low: float | None = Field(
         None, gt=0, le=1, description="Drop an episode if the product of its tokens' ratios is lower."
     )
@@ -101,7 +109,7 @@ class LossConfig(Choice):
 
     @property
     def needs_entropy_gradient(self) -> bool:
-        return self.type == "custom" or self.entropy_coef > 0
+        return self.type == "custom" or self.entropy_coef != 0
 
     @property
     def learns_without_signal(self) -> bool:
@@ -114,6 +122,8 @@ class LossConfig(Choice):
         names, given = set(self.needs or ()), {Given.ALWAYS}
         if any(LOSS_INPUTS[name].axis is Axis.MASK_ID for name in names):
             given.add(Given.WITH_MASK_IDS)
+        if self.kept_mass_coef:
+            names.add("log_kept_mass")
         if self.score_centering:
             names |= {"trainer_mask_logprobs", "inference_mask_logprobs"}
         if self.reference_kl and self.type == "custom":
@@ -130,6 +140,13 @@ class LossConfig(Choice):
         """Whether the trainer holds a frozen copy of the starting model."""
         return self.reference_kl > 0 or any(declared.model is Model.REFERENCE for declared in self.inputs.values())
 
+    def with_defaults(self, replay: bool) -> Self:
+        """With a value for the key whose default follows from replay."""
+        if self.kept_mass_coef is not None:
+            return self
+        is_on = replay and self.type != "custom"
+        return self.model_copy(update={"kept_mass_coef": DEFAULT_KEPT_MASS_COEF if is_on else 0.0})
+
     def reference_term(self, replay: bool) -> KLTerm | None:
         over = self.reference_kl_over or default_support(replay)
         return KLTerm(self.reference_kl, over, self.reference_top_k) if self.reference_kl else None
@@ -139,6 +156,7 @@ class LossConfig(Choice):
         needs = {f"`{name}` in trainer.loss.needs": LOSS_INPUTS[name] for name in self.needs or ()}
         return {
             f"trainer.loss.score_centering {NEEDS_MASKS}": self.score_centering and not replay,
+            f"trainer.loss.kept_mass_coef {NEEDS_MASKS}": self.kept_mass_coef and not replay,
             f'trainer.loss.reference_kl_over = "mask" {NEEDS_MASKS}': self.reference_kl_over == "mask" and not replay,
             f"trainer.loss.reference_top_k {NEEDS_MASKS}": self.reference_top_k and not replay,
             **{f"{need} {NEEDS_MASKS}": declared.needs_masks and not replay for need, declared in needs.items()},

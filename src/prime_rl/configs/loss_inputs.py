@@ -79,6 +79,9 @@ class DeclaredInputs:
     ref_mask_logprobs: Tensor | None = _declared(Model.REFERENCE, "mask_logprobs", Axis.MASK_ID, Given.ON_REQUEST)
     mask_ids: Tensor | None = _declared(Model.SAMPLER, "mask_ids", Axis.MASK_ID, Given.WITH_MASK_IDS)
     token_ids: Tensor | None = _declared(Model.SAMPLER, "ids", Axis.TOKEN, Given.WITH_MASK_IDS)
+    log_kept_mass: Tensor | None = _declared(  # the log of the whole softmax's probability inside the mask
+        Model.POLICY, "log_kept_mass", Axis.TOKEN, Given.ON_REQUEST, has_gradient=True, over_masks=True
+    )
 
 
 LOSS_INPUTS: dict[str, LossInput] = {

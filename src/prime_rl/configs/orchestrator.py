@@ -1,5 +1,6 @@
 """Settings of the orchestrator, with its evals and transcripts."""
 
+from collections.abc import Container
 from itertools import product
 from typing import Annotated, Any, Literal, Self
 
@@ -8,7 +9,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.base import OpenTable, Section
 from prime_rl.configs.renderer import RendererConfig
-from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
+from prime_rl.configs.sampling import DEFAULT_TAIL_SAMPLES, SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.shared import EnvVars
 from prime_rl.configs.sources import ALL, SomeOrAll, SourceConfig, Sources, with_table_defaults
 
@@ -216,6 +217,16 @@ class OrchestratorConfig(Section):
 
     def with_mask_logprobs(self) -> Self:
         return self._asking_for("mask_logprobs")
+
+    def with_tail_draws(self, names: Container[str]) -> Self:
+        """Have those of these sources that leave `tail_samples` unset ask for the usual number."""
+        sources = [
+            each.model_copy(update={"sampling": each.sampling | {"tail_samples": DEFAULT_TAIL_SAMPLES}})
+            if each.name in names and each.own_sampling(self.train.sampling).tail_samples is None
+            else each
+            for each in self.train.source
+        ]
+        return self.model_copy(update={"train": self.train.model_copy(update={"source": sources})})
 
     def with_routes(self) -> Self:
         return self._asking_for("routed_experts")

@@ -134,6 +134,9 @@ def _of_a_sampling(config: RLConfig, key: str, sampling: TrainSamplingConfig) ->
             and num_servers(config.deployment, config.orchestrator)
             and mask_path != "sparse"
         ),
+        f'tail draws ({key}.tail_samples) need inference.mask_path = "sparse"': (
+            sampling.tail_draws and num_servers(config.deployment, config.orchestrator) and mask_path != "sparse"
+        ),
     }
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from prime_rl.configs.base import Section
 
 DEFAULT_TOP_K = 512
+DEFAULT_TAIL_SAMPLES, MAX_TAIL_SAMPLES = 4, 64
 MAX_TOKENS_TO_KEEP = 512
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0  # vLLM raises a lower one without telling us, and refuses a higher
 # vLLM's sampling keys that change the logits, or the choice among them, in ways that the trainer doesn't repeat.
@@ -60,6 +61,10 @@ class SamplingConfig(Section):
         return False
 
     @property
+    def tail_draws(self) -> int:
+        return 0
+
+    @property
     def wants_routes(self) -> bool:
         return False
 
@@ -92,6 +97,13 @@ class TrainSamplingConfig(SamplingConfig):
     mask_logprobs: bool | None = Field(
         None, description="Send the sampler's logprob of each id of each mask. Unset: only if the loss needs them."
     )
+    tail_samples: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_TAIL_SAMPLES,
+        description="Ids to draw from outside each mask, for the kept-mass term and the reverse KL. Unset: 4 if the "
+        "loss uses them. With 0, the term takes the dense head, and the KL stays inside the mask.",
+    )
     routed_experts: bool | None = Field(
         None, description="Send the experts that each token took. Unset: only under routing replay."
     )
@@ -103,6 +115,10 @@ class TrainSamplingConfig(SamplingConfig):
     @property
     def wants_mask_logprobs(self) -> bool:
         return bool(self.mask_logprobs)
+
+    @property
+    def tail_draws(self) -> int:
+        return self.tail_samples or 0
 
     @property
     def wants_routes(self) -> bool:
@@ -122,8 +138,8 @@ class TrainSamplingConfig(SamplingConfig):
     def _something_to_replay(self) -> Self:
         if self.replay and not self.truncates:
             raise ValueError("replay = true needs top_p, top_k or min_p to truncate; set one, or leave replay unset")
-        if self.mask_logprobs and not self.replays:
-            raise ValueError(
-                "mask_logprobs = true needs masks; let top_p, top_k or min_p truncate, and leave replay on"
-            )
+        for key in ("mask_logprobs", "tail_samples"):
+            if (value := getattr(self, key)) and not self.replays:
+                setting = f"{key} = {str(value).lower()}"
+                raise ValueError(f"{setting} needs masks; let top_p, top_k or min_p truncate, and leave replay on")
         return self

@@ -3,5 +3,6 @@
 from prime_rl.masks.encoding import MAX_DECODED_BYTES
 from prime_rl.masks.layout import MAX_NARROW_IDS, MAX_VOCAB_SIZE
 from prime_rl.masks.masks import SamplingMasks
+from prime_rl.masks.tails import TailDraws
 
-__all__ = ["MAX_DECODED_BYTES", "MAX_NARROW_IDS", "MAX_VOCAB_SIZE", "SamplingMasks"]
+__all__ = ["MAX_DECODED_BYTES", "MAX_NARROW_IDS", "MAX_VOCAB_SIZE", "SamplingMasks", "TailDraws"]

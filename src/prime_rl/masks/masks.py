@@ -120,6 +120,13 @@ class SamplingMasks:
             return bits.view(np.bool_).nonzero()[0].astype(np.int32)
         return self._ids[self._id_offsets[index] : self._id_offsets[index + 1]]
 
+    def lowest_ids(self) -> Ids:
+        """[rows] No row may be empty."""
+        lowest = np.empty(len(self), np.int32)
+        lowest[~self._packed] = self._ids[self._id_offsets[:-1][~self._packed]]
+        lowest[self._packed] = [self.row(row)[0] for row in np.flatnonzero(self._packed)]
+        return lowest
+
     def take(self, rows: ArrayLike) -> "SamplingMasks":
         """A copy of the rows that an array of indices, or of one boolean a row, picks."""
         rows = np.asarray(rows)

@@ -32,13 +32,16 @@ class TokenField:
     per: Literal["sampled token", "input token", "mask id"] = "sampled token"
 
 
-# By the key that holds the field in a reply.
+# Most are under the key that holds them in a reply.
 FIELDS: dict[str, TokenField] = {
     "mask_logprobs": TokenField("<f2", per="mask id"),  # the sampler's, to be normalised again within each mask
+    "tail_ids": TokenField("<i4"),  # [sampled tokens, draws]. With the next, it is a reply's `tail`: see `TailDraws`
+    "tail_logprobs": TokenField("<f4"),
     "routed_experts": TokenField(None, per="input token"),  # [input tokens, layers, top-k], in the narrowest integers
     # A teacher's, from a server of its own. They are logprobs over its whole vocabulary at temperature 1.
     "teacher_logprobs": TokenField("<f4", per="mask id"),
     "teacher_token_logprobs": TokenField("<f4"),
+    "teacher_tail_logprobs": TokenField("<f4"),  # [sampled tokens, draws]
     "teacher_top_ids": TokenField("<i4"),  # [sampled tokens, k], the likeliest first
     "teacher_top_logprobs": TokenField("<f4"),  # [sampled tokens, k]
     "teacher_end_ids": TokenField("<i4"),  # [sampled tokens, ends], only if the two models end replies differently

@@ -13,7 +13,9 @@ import torch
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.loss import LossConfig
 from prime_rl.errors import UserError
+from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Rollout, Shard
+from prime_rl.rollouts.fields import Fields
 from prime_rl.tasks.messages import Message
 from prime_rl.trainer.demonstrations import Demonstration
 
@@ -124,7 +126,22 @@ def _fault(rollout: Rollout, vocab_size: int, replay: bool, fields: set[str]) ->
     if rollout.masks.vocab_size != vocab_size:
         return f"has masks over a vocabulary of {rollout.masks.vocab_size}, and the model's is {vocab_size}"
     outside = np.flatnonzero(~rollout.masks.contains(rollout.token_ids[rollout.sampled]))
-    return f"has a sampled token (number {outside[0]}) that is not in its mask" if len(outside) else None
+    if len(outside):
+        return f"has a sampled token (number {outside[0]}) that is not in its mask"
+    return _fault_of_tails(rollout.fields, rollout.masks)
+
+
+def _fault_of_tails(fields: Fields, masks: SamplingMasks) -> str | None:
+    if not {"tail_ids", "tail_logprobs"} & fields.keys():
+        return None
+    ids, logprobs = (fields.get(name, np.empty(0)) for name in ("tail_ids", "tail_logprobs"))
+    if ids.ndim != 2 or ids.shape != logprobs.shape or not ids.shape[1]:
+        return "has `tail_ids` and `tail_logprobs` that are not two tables of one shape"
+    unfit = (ids < 0) | (ids >= masks.vocab_size) | ~(logprobs <= 0)
+    unfit |= np.stack([masks.contains(draws) for draws in ids.T], axis=1) & np.isfinite(logprobs)
+    if unfit.any():
+        return f"has a tail draw (at token {unfit.any(axis=1).argmax()}) that can't have come from outside its mask"
+    return None
 
 
 def check_signals(batch: Shard, loss: LossConfig, algos: Mapping[str, AlgoConfig]) -> None:
@@ -147,7 +164,7 @@ def _missing_signals(batch: Shard, loss: LossConfig, algos: Mapping[str, AlgoCon
             yield f"{source} is not in the config, so there is no telling whether it has a teacher"
         if (algo := algos.get(rollout.source)) and algo.teacher:
             yield from (message for message, found in algo.contradictions(replay, rollout.temperature).items() if found)
-            for name in algo.teacher_fields(replay):
+            for name in algo.teacher_fields(replay, "tail_ids" in rollout.fields):
                 if name not in rollout.fields:
                     yield f"{source} has a served teacher, and a rollout lacks its `{name}`"
                 elif "_top_" in name and rollout.fields[name].shape[1:] < (algo.teacher.top_k,):

@@ -8,14 +8,23 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from prime_rl.algorithm.distributions import entropy, kl, normalize, sampled_kl
+from prime_rl.algorithm.distributions import (
+    draw_weights,
+    entropy,
+    entropy_with_tail,
+    kept_from_draws,
+    kl,
+    kl_with_tail,
+    normalize,
+    sampled_kl,
+)
 from prime_rl.configs.algorithm import Direction, KLTerm
 from prime_rl.configs.loss_inputs import Axis
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.fields import at_sampled
 from prime_rl.trainer.model.policy import Logits
-from prime_rl.trainer.replay import full_kl, full_scores, mask_logprobs, mask_mass, replay_scores, top_ids
+from prime_rl.trainer.replay import full_kl, full_scores, logit_gaps, mask_logprobs, mask_mass, replay_scores, top_ids
 
 
 class SampledTokens:
@@ -52,9 +61,20 @@ class SampledTokens:
 
     @cached_property
     def places(self) -> Tensor:
+        return self.places_in(self.replay_masks)
+
+    def places_in(self, masks: SamplingMasks) -> Tensor:
         """Where each sampled id is among the ids of all the masks."""
-        ids, counts = self.replay_masks.to_ids()
+        ids, counts = masks.to_ids()
         return self.tensor(np.flatnonzero(ids == self.ids.cpu().numpy().repeat(counts)))
+
+    @property
+    def has_tails(self) -> bool:
+        return "tail_ids" in self.rollouts[0].fields
+
+    @cached_property
+    def draw_weights(self) -> Tensor:
+        return draw_weights(self.fields["tail_logprobs"])
 
     @cached_property
     def fields(self) -> dict[str, Tensor]:
@@ -123,6 +143,23 @@ class Head:
         log_p = self.mask_logprobs
         return log_p[tokens.places], entropy(log_p if self._entropy_gradient else log_p.detach(), tokens.sizes)
 
+    @cached_property
+    def tail_gaps(self) -> Tensor:
+        """[tokens, draws] Each tail draw's logprob, less the sampled token's."""
+        return logit_gaps(self.hidden, self.weight, self.tokens.ids, self.tokens.fields["tail_ids"], self.temperatures)
+
+    @cached_property
+    def log_kept_mass(self) -> Tensor:
+        """From the tail draws, or without any from the dense head."""
+        if self.tokens.has_tails:
+            return kept_from_draws(self.logprobs[:, None] + self.tail_gaps, self.tokens.draw_weights)
+        return full_scores(self.hidden, self.weight, self.tokens.ids, self.temperatures)[0] - self.logprobs
+
+    def mass_from_draws(self) -> tuple[Tensor, Tensor]:
+        """Estimates of what `mass` gives, at every token."""
+        draws, weights = self.logprobs[:, None] + self.tail_gaps, self.tokens.draw_weights
+        return kept_from_draws(draws, weights).exp(), entropy_with_tail(self.entropy, draws, weights)
+
     def mass(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """At these tokens, the whole softmax's probability inside the mask, and its entropy. It has no gradient."""
         return mask_mass(self.hidden[rows], self.weight, self.tokens.replay_masks.take(rows), self.temperatures[rows])
@@ -164,6 +201,11 @@ class ServedHead:
         tokens = self.tokens
         return tokens.fields["teacher_token_logprobs"] if tokens.masks is None else self.mask_logprobs[tokens.places]
 
+    @property
+    def tail_gaps(self) -> Tensor:
+        fields, temperatures = self.tokens.fields, self.tokens.temperatures
+        return (fields["teacher_tail_logprobs"] - fields["teacher_token_logprobs"][:, None]) / temperatures[:, None]
+
     def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
         tokens, fields = self.tokens, self.tokens.fields
         ids, logprobs = fields["teacher_top_ids"][:, :top_k], fields["teacher_top_logprobs"][:, :top_k]
@@ -187,9 +229,9 @@ class MergedEndsHead:
     gradient that it would have if they were one token.
     """
 
-    def __init__(self, teacher: Head | ServedHead, policy: Head, ends: Sequence[int]) -> None:
+    def __init__(self, teacher: Head | ServedHead, policy: Head, ends: Sequence[int], with_tail: bool = False) -> None:
         self.teacher, self.policy, self.ends, self.tokens = teacher, policy, ends, policy.tokens
-        self.served = teacher.served
+        self.served, self._with_tail = teacher.served, with_tail
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
@@ -199,9 +241,12 @@ class MergedEndsHead:
     def logprobs(self) -> Tensor:
         if self.tokens.masks is not None:
             return self.mask_logprobs[self.tokens.places]
-        own, theirs = self._end_logprobs
-        is_end = self.tokens.ids[:, None] == self.tokens.ids.new_tensor(self.ends)
-        return self.teacher.logprobs + torch.where(is_end, own - theirs, 0).sum(dim=1)
+        return self.teacher.logprobs + self._shifts(self.tokens.ids[:, None])[:, 0]
+
+    @property
+    def tail_gaps(self) -> Tensor:
+        shifts = self._shifts(self.tokens.fields["tail_ids"]) - self._shifts(self.tokens.ids[:, None])
+        return self.teacher.tail_gaps + shifts
 
     def widened(self, top_k: int) -> tuple[SamplingMasks, Tensor]:
         masks, logprobs = self.teacher.widened(top_k, self.ends)
@@ -223,15 +268,21 @@ class MergedEndsHead:
     def _end_logprobs(self) -> tuple[Tensor, Tensor]:
         return self.policy.end_logprobs(self.ends), self.teacher.end_logprobs(self.ends)
 
+    def _shifts(self, ids: Tensor) -> Tensor:
+        """[tokens, ids] What the division adds to the teacher's logprob of each of these."""
+        own, theirs = self._end_logprobs
+        return torch.where(ids[..., None] == ids.new_tensor(self.ends), (own - theirs)[:, None], 0).sum(dim=2)
+
     def _over(self, masks: SamplingMasks, logprobs: Tensor) -> Tensor:
-        """The end tokens that a mask holds get the teacher's probability of them all."""
+        """A mask's end tokens get the teacher's probability of them all, unless draws stand for the rest."""
         (ids, counts), sizes, device = masks.to_ids(), self.tokens.sizes_of(masks), logprobs.device
         places = np.flatnonzero(np.isin(ids, self.ends))
         rows, columns = counts.cumsum().searchsorted(places, side="right"), np.searchsorted(self.ends, ids[places])
         at, row, column = (torch.from_numpy(each).to(device) for each in (places, rows, columns))
         own, theirs = (each[row, column] for each in self._end_logprobs)
-        held = torch.from_numpy(np.unique(rows, return_counts=True)[1]).to(device)
-        return normalize(logprobs.index_add(0, at, normalize(own, held) - theirs), sizes)
+        if not self._with_tail:
+            own = normalize(own, torch.from_numpy(np.unique(rows, return_counts=True)[1]).to(device))
+        return normalize(logprobs.index_add(0, at, own - theirs), sizes)
 
 
 AnyHead = Head | ServedHead | MergedEndsHead
@@ -244,10 +295,16 @@ def kl_term(term: KLTerm, policy: Head, other: AnyHead) -> Tensor:
         return sampled_kl(policy.logprobs, other.logprobs, tokens.logprobs)
     if term.over == "vocabulary":
         return vocabulary_kl(term, policy, other)
-    if term.top_k:
-        union, log_t = other.widened(term.top_k)
-        return kl(policy.over(union), log_t, tokens.sizes_of(union), term.direction)
-    return kl(policy.mask_logprobs, other.mask_logprobs, tokens.sizes, term.direction)
+    masks, log_t = other.widened(term.top_k) if term.top_k else (tokens.replay_masks, other.mask_logprobs)
+    log_p = policy.over(masks) if term.top_k else policy.mask_logprobs
+    inside = kl(log_p, log_t, tokens.sizes_of(masks), term.direction)
+    if not (term.uses_tail and tokens.has_tails):
+        return inside
+    at, weights = tokens.places_in(masks) if term.top_k else tokens.places, tokens.draw_weights
+    if term.top_k:  # a draw that is among the added ids would count twice
+        is_added = np.stack([masks.contains(draws) for draws in tokens.fields["tail_ids"].T.cpu().numpy()], axis=1)
+        weights = weights.masked_fill(tokens.tensor(is_added), -torch.inf)
+    return kl_with_tail(inside, log_p[at, None] + policy.tail_gaps, log_t[at, None] + other.tail_gaps, weights)
 
 
 def vocabulary_kl(term: KLTerm, policy: Head, other: AnyHead, rows: np.ndarray | slice = slice(None)) -> Tensor:

@@ -32,7 +32,7 @@ class StepMetrics:
 
     @torch.no_grad()
     def add_mismatch(self, policy: Head, staleness: Tensor, measured: np.ndarray) -> None:
-        """Compare the policy with the sampler. Only the `measured` tokens go through the dense head for it."""
+        """Compare the policy with the sampler. With no tail draws, the `measured` tokens take the dense head."""
         tokens, on_policy = policy.tokens, staleness == 0
         log_ratio = policy.logprobs.double() - tokens.logprobs
         ratio, mismatch = log_ratio.exp(), log_ratio.expm1() - log_ratio
@@ -49,8 +49,9 @@ class StepMetrics:
             return
         if "mask_logprobs" in tokens.fields:
             self.add("mismatch_kl/mask/mean", mismatch_kl(policy.mask_logprobs, tokens.mask_logprobs, tokens.sizes))
-        if len(measured):
-            (kept_mass, entropy), ages = policy.mass(measured), staleness[measured]
+        if tokens.has_tails or len(measured):
+            kept_mass, entropy = policy.mass_from_draws() if tokens.has_tails else policy.mass(measured)
+            ages = staleness if tokens.has_tails else staleness[measured]
             self.add("entropy/full_vocab/mean", entropy)
             self.add("replay/kept_mass/mean", kept_mass)
             for age in ages[ages >= 0].unique().tolist():

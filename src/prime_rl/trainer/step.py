@@ -158,7 +158,8 @@ class ForwardBackward:
         if Model.TEACHER in terms:
             head = ServedHead(tokens) if teacher is None else Head(frozen_logits[teacher][first], tokens)
             ends = head.end_tokens if isinstance(head, ServedHead) else self.frozen.end_tokens.get(source)
-            others[Model.TEACHER] = MergedEndsHead(head, policy, ends) if ends else head
+            with_tail = terms[Model.TEACHER].uses_tail and tokens.has_tails
+            others[Model.TEACHER] = MergedEndsHead(head, policy, ends, with_tail) if ends else head
         if self.reference is not None:
             others[Model.REFERENCE] = Head(frozen_logits[self.reference][first], tokens)
         return Heads(tokens, policy, others, terms)
@@ -238,7 +239,8 @@ class ForwardBackward:
             rollout = self.batch.rollouts[member]
             algo = self.frozen.algos.get(rollout.source)
             teacher = rollout.source if algo and algo.teacher else None
-            parts[teacher, frozenset(rollout.fields), member in self.cached_gradients].append(member)
+            shapes = frozenset((name, rows.shape[1:]) for name, rows in rollout.fields.items())
+            parts[teacher, shapes, member in self.cached_gradients].append(member)
         return list(parts.values())
 
     def _logits_by_part(

@@ -4,7 +4,16 @@ import pytest
 import torch
 
 from prime_rl.algorithm import LossOutputs
-from prime_rl.algorithm.distributions import kl, mismatch_kl, normalize, sampled_kl
+from prime_rl.algorithm.distributions import (
+    draw_weights,
+    entropy,
+    entropy_with_tail,
+    kl,
+    kl_with_tail,
+    mismatch_kl,
+    normalize,
+    sampled_kl,
+)
 from prime_rl.algorithm.losses import Sequences, built_in, centering, token_losses
 from prime_rl.configs.loss import LossConfig
 from prime_rl.errors import UserError
@@ -109,3 +118,21 @@ def test_a_mismatch_far_below_the_rounding_of_float32_is_still_measured():
     exact = (log_q.exp() * (log_q - logits.log_softmax(0))).sum().item()
     assert exact < 1e-8
     assert mismatch_kl(normalize(logits, sizes), log_q.float(), sizes).item() == pytest.approx(exact, rel=0.02)
+
+
+def test_with_the_tail_the_entropy_is_unbiased_and_the_kls_gradient_nears_the_dense_one_as_draws_grow():
+    torch.manual_seed(0)
+    logits, log_t, rows = torch.randn(12).requires_grad_(), torch.randn(12).log_softmax(0), 20_000
+    log_p = logits.log_softmax(0)
+    inside_p, inside_t = (each - each[:3].logsumexp(0) for each in (log_p, log_t))  # the mask is the first three ids
+    (dense,) = torch.autograd.grad((log_p.exp() * (log_p - log_t)).sum(), logits, retain_graph=True)
+    tail, errors = log_p[3:].detach().log_softmax(0), []
+    for draws in (1, 4, 16):
+        ids = tail.exp().expand(rows, -1).multinomial(draws, replacement=True)
+        weights, size = draw_weights(tail[ids]), torch.tensor([3])
+        inside = kl(inside_p[:3], inside_t[:3], size)
+        whole = kl_with_tail(inside, inside_p[3 + ids], inside_t[3 + ids], weights).mean()
+        errors.append((torch.autograd.grad(whole, logits, retain_graph=True)[0] - dense).norm() / dense.norm())
+        found = entropy_with_tail(entropy(inside_p[:3], size), inside_p[3 + ids], weights)
+        assert found.mean().item() == pytest.approx(-(log_p.exp() * log_p).sum().item(), abs=0.01)
+    assert errors[2] < errors[1] / 2 < errors[0] / 4 and errors[2] < 0.1

@@ -23,6 +23,8 @@ from vllm.v1.worker.gpu.states import RequestState
 from prime_rl.inference.patches import SparseSamplingMaskTensors, apply_shared_vllm_patches, capture_kernel
 from prime_rl.inference.patches.bitset_capture import BitsetSamplingMaskTensors
 from prime_rl.inference.patches.mask_logprobs import SCORED_ID
+from prime_rl.masks import TailDraws
+from tests.tail_checks import assert_drawn_from, assert_frequencies, tail_of
 from tests.unit.patches.steps import VOCAB_SIZE, assert_float16_of, by_request, random_step
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
@@ -137,7 +139,8 @@ def test_each_request_gets_its_own_mask_or_none(sampler, launches):
         assert sampled.sampling_mask_tensors.token_ids.shape[1] == 8
 
 
-def test_speculative_decoding_in_chunks_gives_a_mask_for_each_accepted_token(sampler, launches, monkeypatch):
+@pytest.fixture
+def verifier(sampler, monkeypatch):
     monkeypatch.setattr(rejection_sampler, "get_max_chunk_logits", lambda vocab_size: 4)
     config = SimpleNamespace(
         num_speculative_tokens=1,
@@ -146,10 +149,14 @@ def test_speculative_decoding_in_chunks_gives_a_mask_for_each_accepted_token(sam
         fly_entropy_threshold=0.0,
         fly_entropy_top_k=1,
     )
+    return rejection_sampler.RejectionSampler(sampler, config, torch.device(DEVICE))
+
+
+def test_speculative_decoding_in_chunks_gives_a_mask_for_each_accepted_token(verifier, launches):
     batch, logits = batch_and_logits(2)
     logits[8, 7] = 50
     batch.input_ids[:] = 7  # The last request all but surely accepts this draft, and the first cannot.
-    sampled = rejection_sampler.RejectionSampler(sampler, config, torch.device(DEVICE))(logits.clone(), batch)
+    sampled = verifier(logits.clone(), batch)
     tokens, masks = through_async_output(batch, sampled)
 
     assert launches == [(4,), (4,), (2,)]
@@ -175,3 +182,51 @@ def test_min_tokens_to_keep_widens_the_mask_its_logprobs_and_the_tokens_logprob_
     assert_float16_of(sampled.sampling_mask_tensors.tolists().token_ids.view(SCORED_ID)["logprob"], torch.cat(exact))
     own = [row[mask.index(token)].item() for row, (mask,), (token,) in zip(exact, masks, tokens, strict=True)]
     assert sampled.logprobs_tensors.logprobs[:, 0].tolist() == pytest.approx(own, abs=1e-5)
+
+
+@pytest.mark.parametrize("sampler", ["sparse"], indirect=True)
+@pytest.mark.parametrize("logits_per_request", [1, 2])
+def test_tail_draws_come_from_what_truncation_alone_removed_and_leave_the_tokens(sampler, verifier, logits_per_request):
+    batch, logits = batch_and_logits(logits_per_request)
+    logits[-2, 7], batch.input_ids[:] = 50, 7  # a draft that the last request accepts
+    cases = [
+        ({"top_k": 3, "allowed_token_ids": [5, 6, 7, 8, 4200]}, 6, 1),
+        ({"top_k": 3, "allowed_token_ids": [5, 6]}, 2, 1),  # which leaves no tail
+        ({"top_k": 3}, 0, 1),
+        ({"min_p": 0.1}, 3, 1),
+        ({"top_p": 0.5}, 4, 12),
+    ]
+
+    def run(with_draws):
+        for slot, (truncation, draws, least) in zip(batch.idx_mapping_np, cases, strict=True):
+            asked = {"tail_samples": draws * with_draws, "min_tokens_to_keep": least, "mask_logprobs": least > 1}
+            sampler.add_request(slot, SamplingParams(temperature=0.5, seed=int(slot), extra_args=asked, **truncation))
+        sampler.apply_staged_writes()
+        return through_async_output(batch, (sampler if logits_per_request == 1 else verifier)(logits.clone(), batch))
+
+    (tokens, masks), (tokens_beside_draws, rows) = run(False), run(True)
+    assert tokens == tokens_beside_draws and len(tokens[4]) == logits_per_request
+    for request, (truncation, draws, _) in enumerate(cases):
+        for slot, (mask, row) in enumerate(zip(masks[request], rows[request], strict=True)):
+            assert row[: len(mask)] == mask and len(row) == len(mask) + 2 * draws
+            ids, logprobs = TailDraws.from_words(np.int32([row[len(mask) :]]))
+            banned = set(range(VOCAB_SIZE)) - set(truncation.get("allowed_token_ids", range(VOCAB_SIZE)))
+            if request == 1:
+                assert ids.tolist() == [[5, 5]] and np.isneginf(logprobs).all()
+            else:
+                tail = tail_of(logits[request * logits_per_request + slot] / 0.5, [*mask, *banned])
+                assert_drawn_from(tail, ids, logprobs, 1e-4)
+
+
+def test_the_kernels_draws_follow_the_softmax_even_where_the_tail_underflows():
+    rows, logits = 6, torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) - 500
+    logits[[3, 900, 4095, 4096, 4202]] += torch.tensor([7.0, 8, 6, 8, 7])  # in both of the kernel's blocks
+    logits[:2] = 0
+    truncated, places = logits.masked_fill(logits < 0, -torch.inf), torch.arange(rows + 1, device=DEVICE)
+    logits, truncated = (each.repeat(rows, 1).to(DEVICE) for each in (logits, truncated))
+    captured = SparseSamplingMaskTensors.from_logits(truncated, places, torch.ones_like(places[1:]), 2)
+    captured = captured.with_tails(truncated, places, np.full(rows, 64), 64, logits, places[1:] // 2, places[1:] % 2)
+    tail, ids = tail_of(logits[0], [0, 1]), captured.tail_ids.cpu().numpy()
+    assert_drawn_from(tail, ids, captured.tail_logprobs.cpu().numpy(), 1e-4)
+    assert_frequencies(tail, ids)
+    assert len({tuple(row) for row in ids}) == rows

@@ -99,7 +99,8 @@ def test_vllms_from_logits_builds_sparse_tensors_once_patched(stock):
 
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
-    ("logits", "job"), [("*fp32", "ids"), ("*bf16", "ids"), ("*fp32", "bitsets"), ("*fp32", "logprobs")]
+    ("logits", "job"),
+    [("*fp32", "ids"), ("*bf16", "ids"), ("*fp32", "bitsets"), ("*fp32", "logprobs"), ("*fp32", "tails")],
 )
 def test_the_kernels_compile_for_gpus(capability, logits, job):
     import triton
@@ -109,14 +110,19 @@ def test_the_kernels_compile_for_gpus(capability, logits, job):
         BLOCK,
         LEAST_LOGPROB,
         MAX_CAPTURED_IDS,
+        MAX_TAIL_SAMPLES,
         capture_kernel,
         logprobs_kernel,
+        tails_kernel,
     )
 
     kernel, constants = capture_kernel, {"LIST_IDS": job == "ids", "BLOCK": BLOCK}
     if job == "logprobs":
         kernel, constants = logprobs_kernel, {"LEAST": LEAST_LOGPROB, "MAX_WIDTH": MAX_CAPTURED_IDS, "BLOCK": BLOCK}
-    types = dict.fromkeys(["first_logit_rows", "num_sampled", "ids", "counts"], "*i32")
+    if job == "tails":
+        kernel, constants = tails_kernel, {"MAX_DRAWS": MAX_TAIL_SAMPLES, "BLOCK": BLOCK}
+    types = dict.fromkeys(["first_logit_rows", "num_sampled", "ids", "counts", "tail_ids"], "*i32")
+    types |= {"truncated": logits, "seeds": "*i64", "positions": "*i64", "tail_logprobs": "*fp32"}
     types |= {"logits": logits, "bitsets": "*u8", "logprobs": "*fp16"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(kernel, {name: types.get(name, "i32") for name in kernel.arg_names}, constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))

@@ -17,13 +17,13 @@ from vllm.sampling_params import RequestOutputKind as Kind
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollector
 from vllm.v1.engine.parallel_sampling import ParentRequest
-from vllm.v1.outputs import LogprobsLists, SamplingMaskLists
+from vllm.v1.outputs import LogprobsLists
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from prime_rl.inference.patches import apply_shared_vllm_patches
-from prime_rl.inference.patches.mask_logprobs import scored_ids
+from prime_rl.inference.patches.mask_tensors import scheduler_lists
 from prime_rl.inference.patches.packed_masks import VOCAB_SIZE_KEY
-from prime_rl.masks import SamplingMasks
+from prime_rl.masks import SamplingMasks, TailDraws
 from prime_rl.rollouts.fields import read_field
 from prime_rl.transport.wire import MISSING_MASK, mask_seal
 
@@ -44,6 +44,11 @@ def logprobs_of(masks):
     return (np.concatenate(masks) / -1000).astype(np.float16)
 
 
+def draws_of(tokens, count):
+    ids = np.int32(tokens)[:, None] * 100 + np.arange(count, dtype=np.int32)
+    return TailDraws(ids, np.float32(ids / -7))
+
+
 class Engine:
     def __init__(
         self,
@@ -56,10 +61,12 @@ class Engine:
         queue=True,
         mask_logprobs=False,
         packed=False,
+        draws=0,
         **params,
     ):
         extra_args = {"sampling_mask": form, VOCAB_SIZE_KEY: vocab_size, "mask_logprobs": mask_logprobs}
         extra_args |= {"logprobs": "packed"} if packed else {}
+        extra_args["tail_samples"] = self.draws = draws
         self.scored = mask_logprobs  # a step's ids come with logprobs if any of its requests asks for them
         self.params = SamplingParams(top_p=0.9, logprobs=0, output_kind=kind, extra_args=extra_args, **params)
         self.processor = OutputProcessor(tokenizer, collect_stats=False, stream_interval=interval)
@@ -77,11 +84,10 @@ class Engine:
     def step(self, tokens, masks, finish=None, choice=0):
         lists = None
         if masks is not None:
-            offsets = np.cumsum([0, *map(len, masks)])
-            ids = np.concatenate(masks).astype(np.int32)
-            if self.scored:
-                ids = scored_ids(ids, logprobs_of(masks))
-            lists = SamplingMaskLists(ids, offsets).slice_request(0, len(masks))
+            logprobs, tails = logprobs_of(masks) if self.scored else None, draws_of(tokens, self.draws)
+            counts = np.array([len(mask) for mask in masks])
+            lists = scheduler_lists(np.concatenate(masks), counts, None, logprobs, tails, 0 * counts + self.draws)
+            lists = lists.slice_request(0, len(masks))
         column = np.array(tokens)[:, None]
         logprobs = LogprobsLists(column, -column.astype(np.float32), np.ones(len(tokens), int))
         output = EngineCoreOutput(
@@ -273,4 +279,26 @@ def test_a_token_without_its_mask_fails_the_request(kind, lost):
     engine.step(TOKENS[:1], MASKS[:1])
     engine.step(TOKENS[1:2], lost, FinishReason.LENGTH)
     with pytest.raises(GenerationError, match=rf"{MISSING_MASK}.* masks for . tokens of request r"):
+        engine.queue.get_nowait()
+
+
+@pytest.mark.parametrize("kind", [Kind.DELTA, Kind.FINAL_ONLY])
+@pytest.mark.parametrize("read_every", [1, 3])
+@pytest.mark.parametrize("logprobs", ["none", "its own", "another request's"])
+def test_tail_draws_are_parted_from_their_masks_and_come_with_their_tokens(kind, read_every, logprobs):
+    engine = Engine(kind, "packed", mask_logprobs=logprobs == "its own", draws=3)
+    engine.scored = logprobs != "none"
+    chunks = [chunk for chunk in choices(reply(engine, engine.run(read_every))) if chunk["token_ids"]]
+    assert [mask for chunk in chunks for mask in as_lists(chunk["sampling_mask"])] == MASKS
+    assert all(base64.b64decode(chunk["tail"]) == draws_of(chunk["token_ids"], 3).to_bytes() for chunk in chunks)
+    if logprobs == "its own":
+        found = read_field("mask_logprobs", [chunk["mask_logprobs"] for chunk in chunks])
+        assert np.array_equal(found, logprobs_of(MASKS))
+
+
+def test_a_mask_that_comes_without_its_draws_fails_the_request_and_is_not_cut_short():
+    engine = Engine(Kind.FINAL_ONLY, draws=1)
+    engine.draws = 0
+    engine.step(TOKENS[:1], MASKS[1:2])
+    with pytest.raises(GenerationError, match=f"{MISSING_MASK} with tail draws"):
         engine.queue.get_nowait()

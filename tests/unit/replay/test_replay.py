@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from prime_rl.trainer.replay import (
     full_kl,
     full_scores,
     functions,
+    log_kept_mass,
     mask_logprobs,
     mask_mass,
     replay_logprobs,
@@ -374,6 +376,60 @@ def test_the_full_head_names_a_token_outside_the_vocabulary():
         full_scores(torch.ones(2, 4), torch.ones(10, 4), torch.tensor([0, -100]))
 
 
+def dense_kept_mass(hidden, weight, masks, temperature):
+    """The log of each mask's mass, and the logprobs among the ids outside it."""
+    logprobs = (hidden.double() @ weight.double().T / temperature[:, None]).log_softmax(1)
+    inside = torch.from_numpy(np.unpackbits(masks.to_bitsets(), axis=1, count=len(weight), bitorder="little") > 0)
+    inside = inside.to(hidden.device)
+    tails = logprobs.detach().masked_fill(inside, -torch.inf).log_softmax(1).nan_to_num(-np.inf, neginf=-np.inf)
+    return logprobs.masked_fill(~inside, -torch.inf).logsumexp(1), tails
+
+
+def assert_unbiased_kept_mass(draws, device="cpu", vocab_size=6):
+    """Each token is repeated for every possible run of draws, and weighted by that run's probability."""
+    hidden, weight, _, masks, temperature = case([1, 2, vocab_size - 1], vocab_size, device=device)
+    exact, tails = dense_kept_mass(hidden, weight, masks, temperature)
+    runs = torch.tensor(list(itertools.product(range(vocab_size), repeat=draws)), device=device)
+    rows, which = tails[:, runs].isfinite().all(2).nonzero().T
+    logprobs = tails[rows[:, None], runs[which]]
+    found = log_kept_mass(hidden[rows], weight, masks.take(rows.cpu()), runs[which], logprobs, temperature[rows])
+    torch.testing.assert_close(found.double(), exact[rows], atol=1e-5, rtol=0)
+    mean = torch.autograd.grad((logprobs.sum(1).exp() * found).sum(), (hidden, weight))
+    torch.testing.assert_close(mean, torch.autograd.grad(exact.sum(), (hidden, weight)), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("draws", [1, 2, 4])
+def test_on_policy_the_kept_mass_is_exact_and_its_mean_gradient_is_the_dense_one(draws, device):
+    assert_unbiased_kept_mass(draws, device)
+
+
+@pytest.mark.parametrize("dtypes", DTYPES)
+@pytest.mark.parametrize("draws", [0, 4])
+def test_the_kept_mass_of_narrow_wide_and_whole_masks_comes_from_the_samplers_draws_or_the_dense_head(draws, dtypes):
+    hidden, weight, _, _, temperature = case([1] * 5, dtypes=dtypes)
+    temperature[1] = 0.01  # the tail underflows
+    logits = (hidden.float() @ weight.float().T).detach()
+    drawn = sample(logits, temperature=temperature, top_k=[1, 3, 600, 4499, 4500], tail_samples=4)
+    tails = (torch.from_numpy(each[:, :draws]) for each in drawn.tails)
+    found = log_kept_mass(hidden, weight, drawn.masks, *tails, temperature)
+    exact, _ = dense_kept_mass(hidden, weight, drawn.masks, temperature)
+    assert ((found - exact) * temperature).abs().max() < 2e-5  # the temperature divides the logits' rounding too
+    gradients = [torch.autograd.grad(each.sum(), (hidden, weight)) for each in (found, exact)]
+    assert all(each.isfinite().all() for each in gradients[0])
+    if not draws and dtypes == (F32, F32):
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("ids", "logprobs", "message"),
+    [([[3], [10]], [[0.0], [0.0]], "id 10 at position 1"), ([[3], [4]], [0.0, 0.0], "one shape")],
+)
+def test_draws_that_do_not_fit_are_refused(ids, logprobs, message):
+    with pytest.raises(ValueError, match=message):
+        log_kept_mass(torch.ones(2, 4), torch.ones(10, 4), SamplingMasks.from_lists([[0], [1]], 10), ids, logprobs)
+
+
 # Triton picks its interpreter or its compiler at import, so each of these two runs in a process of its own.
 
 
@@ -385,6 +441,7 @@ def interpret_the_triton_kernels():
         inputs = case([1, 2, 16, 17, 33, 40], vocab_size=40, width=300, dtypes=dtypes)
         assert_same_scores(replay_scores(*inputs), reference(*inputs), inputs[:2])
     assert_same_distributions(*inputs)
+    assert_unbiased_kept_mass(2, vocab_size=4)
     assert "prime_rl.trainer.replay.cpu_kernels" not in sys.modules
 
 

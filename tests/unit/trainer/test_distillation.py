@@ -1,4 +1,4 @@
-"""The KL terms and score centering, through the trainer, against float64 over all the logits."""
+"""The KL terms, score centering and the kept-mass term, through the trainer, against float64 over all the logits."""
 
 import json
 import re
@@ -35,11 +35,13 @@ from tests.distillation_cases import (
     TEACHERS,
     all_logits,
     opd,
+    plain_kept_mass,
     plain_objective,
     save_teacher,
     save_with_other_end,
     scored_batch,
     use_frozen,
+    with_draws,
 )
 from tests.trainer_cases import (
     LOSS_CASES,
@@ -66,6 +68,7 @@ class Bench:
         self.teacher, self.start = self.teachers["biased"], str(self.teachers["biased"])
         self.model, self.trainer = plain_model(student).double(), make_trainer(student, TrainerConfig())
         self.batches = {on: scored_batch(self.model, plain_model(self.teacher), on) for on in (True, False)}
+        self.drawn = with_draws(self.batches[True], self.model, plain_model(self.teacher))
         self.policy, self.load = self.trainer.policy, self.trainer.frozen.load
 
     def train(self, batch, loss, algos, micro_batch_tokens=2048, ends=()):
@@ -134,6 +137,81 @@ def test_end_tokens_count_as_one_in_each_kl(bench, replay, keys):
     assert abs(merged["teacher_kl/all/mean"] - apart["teacher_kl/all/mean"]) > 1e-3
 
 
+@pytest.mark.parametrize("ends", [[], list(range(2, 128, 9))], ids=["", "ends"])
+@pytest.mark.parametrize(
+    "keys", [{}, {"top_k": 4}, {"base_url": SERVER}, {"top_k": 4, "base_url": SERVER}, {"kl": "forward"}], ids=str
+)
+def test_tail_draws_extend_the_reverse_kl_alone(bench, keys, ends):
+    teacher, algos = plain_model(bench.teacher), {"a": opd(bench.teacher, **keys)}
+    batch = without_rewards(only(scored_batch(bench.model, teacher, True, ends), "a"))
+    extended = bench.assert_plain(with_draws(batch, bench.model, teacher), {}, algos, ends=ends)
+    inside, _ = bench.train(batch, {}, algos, ends=ends)
+    assert (abs(extended["teacher_kl/all/mean"] - inside["teacher_kl/all/mean"]) < 1e-5) == ("kl" in keys)
+
+
+@pytest.mark.parametrize("top_k", [0, 3])
+def test_tail_draws_extend_the_reference_kl(bench, top_k):
+    bench.assert_plain(bench.drawn, {"reference_kl": 0.3, "reference_top_k": top_k}, {})
+
+
+@pytest.mark.parametrize("has_draws", [False, True])
+@pytest.mark.parametrize("case", [case for case in LOSS_CASES if "custom" not in case])
+def test_the_kept_mass_term_is_its_plain_formula(bench, case, has_draws):
+    batch = bench.drawn if has_draws else bench.batches[True]
+    bench.assert_plain(batch, {**LOSS_CASES[case], "kept_mass_coef": 0.7}, {})
+
+
+def test_centering_leaves_the_kept_mass_term_whole(bench):
+    bench.assert_plain(bench.drawn, {"type": "reinforce", "score_centering": True, "kept_mass_coef": 0.7}, {})
+
+
+def test_on_good_rollouts_the_term_gives_back_the_gradient_over_the_vocabulary(bench):
+    rollouts = [replace(each, advantage=abs(each.advantage), fields={}) for each in bench.batches[True].rollouts]
+    _, found = bench.train(Batch(1, rollouts), {"type": "reinforce", "kept_mass_coef": 1}, {})
+    _, expected = bench.train(Batch(1, [replace(each, masks=None) for each in rollouts]), "reinforce", {})
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+def kept_mass_by_hand(inputs):
+    logprobs = inputs.advantages * inputs.trainer_logprobs + inputs.advantages.clamp(min=0) * inputs.log_kept_mass
+    return LossOutputs(-logprobs.sum())
+
+
+def test_a_custom_loss_gets_the_kept_mass_and_can_have_the_term(bench):
+    loss = custom(kept_mass_by_hand, needs=["log_kept_mass"])
+    try_loss(LossConfig(**loss))
+    bench.assert_plain(bench.drawn, loss, {}, {"type": "reinforce", "kept_mass_coef": 1})
+    loss = custom(clipped_weight, kept_mass_coef=2)
+    bench.assert_plain(bench.drawn, loss, {}, {**LOSS_CASES["cispo"], "kept_mass_coef": 2})
+
+
+def test_with_draws_no_term_and_no_metric_takes_the_dense_head(bench, monkeypatch):
+    monkeypatch.setattr("prime_rl.trainer.replay.dense.logit_tiles", None)
+    metrics, _ = bench.train(bench.drawn, {"kept_mass_coef": 1}, {})
+    masses = [
+        plain_kept_mass(row / rollout.temperature, rollout.masks.row(n).tolist(), rollout, n).exp().item()
+        for rollout in bench.drawn.rollouts
+        for n, row in enumerate(all_logits(bench.model, rollout))
+    ]
+    assert metrics["replay/kept_mass/mean"] == pytest.approx(np.mean(masses), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("tail_ids", lambda ids, rollout: ids + 128, "tail draw .at token 0"),
+        ("tail_ids", lambda ids, rollout: 0 * ids + rollout.token_ids[rollout.sampled, None], "tail draw .at token 1"),
+        ("tail_logprobs", lambda logprobs, rollout: logprobs * np.nan, "tail draw .at token 0"),
+        ("tail_logprobs", lambda logprobs, rollout: logprobs[:, 1:], "one shape"),
+    ],
+)
+def test_draws_that_no_sampler_made_are_refused(bench, name, damage, message):
+    rollout = bench.drawn.rollouts[0]
+    fields = rollout.fields | {name: damage(rollout.fields[name], rollout)}
+    with pytest.raises(UserError, match=f"rollout 0 has .*{message}"):
+        bench.train(Batch(1, [replace(rollout, fields=fields)]), {}, {})
+
+
 @pytest.mark.parametrize("keys", [{}, {"reference_top_k": 3}, {"reference_kl_over": "vocabulary"}, None], ids=str)
 def test_the_reference_kl_is_its_plain_formula(bench, keys):
     bench.assert_plain(bench.batches[keys is not None], {"reference_kl": 0.3, **(keys or {})}, {})
@@ -199,7 +277,7 @@ def test_the_logged_dense_kl_of_bfloat16_models_is_not_drowned_by_rounding():
     assert own.full_kl(other, "reverse").sum().item() == pytest.approx(exact, rel=0.02)
 
 
-def test_only_the_teachers_top_ids_can_correct_a_student_that_is_sure_and_wrong(bench):
+def test_only_ids_from_outside_its_mask_can_correct_a_student_that_is_sure_and_wrong(bench):
     masks = SamplingMasks.from_lists([[6]], 128)
     batch = Batch(1, [Rollout(np.int32([5, 6]), np.array([False, True]), np.float32([0]), masks, 1, 0, 0, 0, 0, "a")])
     (best,) = all_logits(plain_model(bench.teacher), batch.rollouts[0]).argmax(1).tolist()
@@ -207,13 +285,15 @@ def test_only_the_teachers_top_ids_can_correct_a_student_that_is_sure_and_wrong(
     assert metrics["teacher_kl/all/mean"] == 0 < metrics["teacher_kl/full_vocab/mean"]
     assert not any(gradient.any() for gradient in found.values())
 
-    metrics, found = bench.train(batch, {}, {"a": opd(bench.teacher, top_k=1)})
-    assert metrics["replay/ratio/mean"] == 1
-    stepped = {name: weight - 1e-3 * found[name] for name, weight in bench.model.named_parameters()}
-    before, after = (
-        torch.func.functional_call(bench.model, weights, torch.tensor([[5]])).logits[0, 0] for weights in ({}, stepped)
-    )
-    assert after[best] - after[6] > before[best] - before[6]
+    fields = {"tail_ids": np.int32([[best]]), "tail_logprobs": np.float32([[-1]])}
+    for each, top_k in ((batch, 1), (Batch(1, [replace(batch.rollouts[0], fields=fields)]), 0)):
+        metrics, found = bench.train(each, {}, {"a": opd(bench.teacher, top_k=top_k)})
+        assert metrics["replay/ratio/mean"] == 1
+        stepped = {name: weight - 1e-3 * found[name] for name, weight in bench.model.named_parameters()}
+        before, after = (
+            torch.func.functional_call(bench.model, own, torch.tensor([[5]])).logits[0, 0] for own in ({}, stepped)
+        )
+        assert after[best] - after[6] > before[best] - before[6]
 
 
 @pytest.mark.parametrize("case", ["ipo", "reinforce", "ppo by sequence", "cispo", "icepop"])
@@ -288,6 +368,7 @@ def test_the_loss_in_the_docs_is_the_jensen_shannon_divergence(bench, tmp_path, 
     ("replay", "loss", "keys", "message"),
     [
         (False, {"score_centering": True}, None, "score_centering needs masks"),
+        (False, {"kept_mass_coef": 1}, None, "kept_mass_coef needs masks"),
         (False, {"reference_kl": 1, "reference_top_k": 2}, None, "reference_top_k needs masks"),
         (False, custom(by_hand, needs=["trainer_mask_logprobs"]), None, "`trainer_mask_logprobs` .* needs masks"),
         (True, custom(by_hand, needs=["teacher_logprobs"]), None, "has no teacher"),

@@ -13,11 +13,11 @@ from vllm.v1.worker.cpu.sampler import CPUSampler, SamplerOutput
 
 from prime_rl.inference.cpu.runner_ops import token_seeds
 from prime_rl.inference.cpu.vectors import LANES, any_positive, at_least, load, splat, store, total
-from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, scored_ids
-from prime_rl.inference.patches.settings import min_tokens_to_keep, wants_mask, wants_mask_logprobs
-from prime_rl.inference.sampler import sample
+from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB
+from prime_rl.inference.patches.mask_tensors import scheduler_lists
+from prime_rl.inference.patches.settings import min_tokens_to_keep, tail_samples, wants_mask, wants_mask_logprobs
+from prime_rl.inference.sampler import Samples, sample
 from prime_rl.jit import as_array, kernel
-from prime_rl.masks import SamplingMasks
 
 SMALLEST_TOP_P = np.finfo(np.float32).tiny
 
@@ -26,16 +26,17 @@ SMALLEST_TOP_P = np.finfo(np.float32).tiny
 class StepMasks:
     """Takes the place of vLLM's mask tensors: one row for each request, empty unless it is `wanted`."""
 
-    masks: SamplingMasks
+    drawn: Samples
     wanted: np.ndarray
-    logprobs: torch.Tensor | None = None  # of all the masks' ids
+    draws: np.ndarray  # how many of its tail draws each request asked for
 
     def tolists(self, num_sampled_tokens: np.ndarray) -> SamplingMaskLists:
-        ids, _ = (self.masks if self.wanted.all() else self.masks.take(self.wanted)).to_ids()
-        if self.logprobs is not None:
-            logprobs = self.logprobs.clamp(min=LEAST_LOGPROB).half().numpy()
-            ids = scored_ids(ids, logprobs if self.wanted.all() else logprobs[self.wanted.repeat(self.masks.counts)])
-        return SamplingMaskLists(ids, np.concatenate(([0], np.cumsum(self.masks.counts * self.wanted))))
+        masks, wanted, logprobs = self.drawn.masks, self.wanted, None
+        ids, _ = (masks if wanted.all() else masks.take(wanted)).to_ids()
+        if self.drawn.mask_logprobs is not None:
+            logprobs = self.drawn.mask_logprobs.clamp(min=LEAST_LOGPROB).half().numpy()
+            logprobs = logprobs if wanted.all() else logprobs[wanted.repeat(masks.counts)]
+        return scheduler_lists(ids, masks.counts * wanted, None, logprobs, self.drawn.tails, self.draws)
 
 
 class SparseSampler(CPUSampler):
@@ -48,6 +49,7 @@ class SparseSampler(CPUSampler):
         self.wants_mask = np.zeros(max_num_reqs, bool)
         self.wants_mask_logprobs = np.zeros(max_num_reqs, bool)
         self.min_tokens_to_keep = np.ones(max_num_reqs, np.int64)
+        self.tail_samples = np.zeros(max_num_reqs, np.int64)
         self.shifts_logits = np.zeros(max_num_reqs, bool)
         self.top_k = np.zeros(max_num_reqs, np.int64)  # vLLM's copy can't tell no bound from a wide one
 
@@ -59,6 +61,7 @@ class SparseSampler(CPUSampler):
         self.wants_mask[req_idx] = wants_mask(sampling_params)
         self.wants_mask_logprobs[req_idx] = wants_mask_logprobs(sampling_params)
         self.min_tokens_to_keep[req_idx] = min_tokens_to_keep(sampling_params)
+        self.tail_samples[req_idx] = tail_samples(sampling_params)
         self.top_k[req_idx] = min(sampling_params.top_k, self.sampling_states.vocab_size)
 
     def __call__(self, raw_logits: torch.Tensor, batch: InputBatch) -> SamplerOutput:
@@ -75,6 +78,7 @@ class SparseSampler(CPUSampler):
             want_masks=wanted | (states.num_logprobs[idx] > 1),  # the runners-up have to know where the mask ends
             min_tokens_to_keep=self.min_tokens_to_keep[idx],
             want_mask_logprobs=bool(self.wants_mask_logprobs[idx].any()),
+            tail_samples=self.tail_samples[idx],
         )
 
         logprobs = None
@@ -87,7 +91,7 @@ class SparseSampler(CPUSampler):
             logprobs = top_logprobs(logits, drawn.tokens.numpy(), own.numpy(), temperature, kept, num_top)
 
         sampled = seq_lens >= batch.prefill_len_np  # a prompt that is still being read in chunks samples nothing
-        masks = StepMasks(drawn.masks, wanted & sampled, drawn.mask_logprobs)
+        masks = StepMasks(drawn, wanted & sampled, self.tail_samples[idx])
         return SamplerOutput(
             sampled_token_ids=drawn.tokens.view(-1, 1),
             logprobs_tensors=logprobs,

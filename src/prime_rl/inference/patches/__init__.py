@@ -2,7 +2,7 @@
 
 import os
 
-from prime_rl.inference.patches import held_outputs, mask_logprobs, min_tokens_to_keep
+from prime_rl.inference.patches import held_outputs, mask_logprobs, min_tokens_to_keep, tail_draws
 from prime_rl.inference.patches.bitset_capture import monkey_patch_bitset_sampling_mask
 from prime_rl.inference.patches.mask_tensors import SparseSamplingMaskTensors
 from prime_rl.inference.patches.patching import PatchError, active_patches
@@ -42,3 +42,4 @@ def apply_shared_vllm_patches() -> None:
     held_outputs.PATCH.apply()
     if mask_path() == "sparse":
         mask_logprobs.PATCH.apply()
+        tail_draws.PATCH.apply()

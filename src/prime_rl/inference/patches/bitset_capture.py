@@ -54,7 +54,7 @@ class BitsetSamplingMaskTensors(NamedTuple):
         if len(rows) < len(counts):
             counts, bitsets = counts[rows], bitsets[rows]
         _, ids = np.unpackbits(bitsets, axis=1, count=self.vocab_size, bitorder="little").nonzero()
-        return scheduler_lists(ids, counts.tolist(), first_rows)
+        return scheduler_lists(ids, counts, first_rows)
 
 
 PATCH = capture_patch("bitset_capture", "_prime_rl_uses_bitset_sampling_masks", BitsetSamplingMaskTensors)

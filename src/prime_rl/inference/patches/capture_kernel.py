@@ -1,9 +1,10 @@
-"""The Triton kernels that capture a step's masks, and the logprobs of their ids."""
+"""The Triton kernels that capture a step's masks, the logprobs of their ids, and draws from their tails."""
 
 import torch
 import triton
 import triton.language as tl
 
+from prime_rl.configs.sampling import MAX_TAIL_SAMPLES
 from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB
 from prime_rl.masks.layout import MAX_CAPTURED_IDS
 
@@ -142,3 +143,80 @@ def fill_logprobs_with_triton(
     logprobs_kernel[(rows,)](
         logits, cu_num_logits, ids, counts, logprobs, *sizes, LEAST_LOGPROB, MAX_CAPTURED_IDS, BLOCK
     )
+
+
+@triton.jit(do_not_specialize=["draws", "rows_per_request"])
+def tails_kernel(  # type: ignore[no-untyped-def]
+    truncated,
+    logits,
+    seeds,
+    positions,
+    first_logit_rows,
+    counts,
+    tail_ids,
+    tail_logprobs,
+    truncated_stride,
+    row_stride,
+    vocab_size,
+    draws,
+    rows_per_request,
+    MAX_DRAWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One program a row. In one pass, each draw moves to a block with the block's share of the tail's mass so far.
+
+    It so ends in each block with that block's share of the whole tail, and then takes one of its ids.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    if tl.load(counts + row) > 0:
+        at = tl.load(first_logit_rows + row // rows_per_request) + row % rows_per_request
+        kept, values = truncated + at * truncated_stride, logits + at * row_stride
+        seed = tl.randint(~tl.load(seeds + at), tl.load(positions + at).to(tl.int32))  # the token's has it uninverted
+        each, columns = tl.arange(0, MAX_DRAWS), tl.arange(0, BLOCK)
+        peak, total = tl.full((), -3.0e38, tl.float32), tl.zeros((), tl.float32)
+        starts = tl.zeros((MAX_DRAWS,), tl.int32)
+        for start in range(0, vocab_size, BLOCK):
+            block = _tail_logits(kept, values, start + columns, vocab_size)
+            higher = tl.maximum(peak, tl.max(block))
+            mass = tl.sum(tl.exp(block - higher))
+            total = total * tl.exp(peak - higher) + mass
+            peak = higher
+            if mass > 0:
+                chances = tl.rand(seed, (start // BLOCK + 1) * MAX_DRAWS + each)
+                starts = tl.where(chances * total <= mass, start, starts)
+        if total > 0:
+            for draw in range(draws):
+                first = tl.sum(tl.where(each == draw, starts, 0))
+                own = _tail_logits(kept, values, first + columns, vocab_size)
+                weights = tl.exp(own - tl.max(own))
+                point = tl.sum(tl.where(each == draw, tl.rand(seed, each), 0.0)) * tl.sum(weights)
+                column = tl.max(tl.where((weights > 0) & (tl.cumsum(weights, 0) - weights <= point), columns, 0))
+                logit = tl.max(tl.where(columns == column, own, -float("inf")))
+                tl.store(tail_ids + row * draws + draw, first + column)
+                tl.store(tail_logprobs + row * draws + draw, logit - peak - tl.log(total))
+
+
+@triton.jit
+def _tail_logits(kept, values, tokens, vocab_size):  # type: ignore[no-untyped-def]
+    """-inf for each id that is in the mask, or that the request has ruled out."""
+    return tl.where(
+        _is_kept(kept, tokens, 1, vocab_size) > 0, -float("inf"), _kept_logits(values, tokens, 1, vocab_size)
+    )
+
+
+def draw_tails_with_triton(
+    truncated: torch.Tensor,
+    logits: torch.Tensor,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    rows_per_request: int,
+    counts: torch.Tensor,
+    ids: torch.Tensor,
+    logprobs: torch.Tensor,
+) -> None:
+    """Rows that have no mask or no tail are left as they are."""
+    truncated, logits = (each if each.stride(1) == 1 else each.contiguous() for each in (truncated, logits))
+    tensors = truncated, logits, seeds.contiguous(), positions.contiguous(), cu_num_logits, counts, ids, logprobs
+    sizes = truncated.stride(0), logits.stride(0), logits.shape[1], ids.shape[1], rows_per_request
+    tails_kernel[(len(ids),)](*tensors, *sizes, MAX_TAIL_SAMPLES, BLOCK)

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,9 @@ import torch
 from vllm.v1.outputs import SamplingMaskLists
 
 from prime_rl.inference.patches.mask_logprobs import LEAST_LOGPROB, scored_ids
-from prime_rl.masks import SamplingMasks
+from prime_rl.masks import SamplingMasks, TailDraws
 from prime_rl.masks.layout import MAX_CAPTURED_IDS, bitset_bytes
+from prime_rl.masks.tails import WORDS_PER_DRAW
 
 NO_ID = -1
 
@@ -35,6 +35,11 @@ class SparseSamplingMaskTensors(NamedTuple):
     """[rows, width] In float16, those of `token_ids`. Only `with_logprobs` sets this and the next."""
     overflow_logprobs: torch.Tensor | None = None
     """[rows, vocab_size] Each row begins with the logprobs of all its ids. It stays on the device."""
+    tail_ids: torch.Tensor | None = None
+    """[rows, the most draws] Only `with_tails` sets this and the next two."""
+    tail_logprobs: torch.Tensor | None = None
+    draws: torch.Tensor | None = None
+    """[rows] How many of them each row's request asked for. It is on the host."""
 
     @classmethod
     def from_logits(
@@ -67,6 +72,18 @@ class SparseSamplingMaskTensors(NamedTuple):
                 logprobs[row, : self.counts[row]] = values[values.isfinite()].log_softmax(0).clamp(min=LEAST_LOGPROB)
         return self._replace(logprobs=logprobs[:, : self.token_ids.shape[1]].contiguous(), overflow_logprobs=logprobs)
 
+    def with_tails(
+        self, logits: torch.Tensor, cu_num_logits: torch.Tensor, draws: np.ndarray, width: int, *source: torch.Tensor
+    ) -> "SparseSamplingMaskTensors":
+        """Add tail draws. `source` is the logits before truncation, and the seed and the position of each row."""
+        from prime_rl.inference.patches.capture_kernel import draw_tails_with_triton
+
+        ids = self.token_ids[:, :1].repeat(1, width)
+        logprobs = torch.full_like(ids, -torch.inf, dtype=torch.float32)
+        draw_tails_with_triton(logits, *source, cu_num_logits, self.rows_per_request, self.counts, ids, logprobs)
+        of_rows = torch.from_numpy(draws.repeat(self.rows_per_request))
+        return self._replace(tail_ids=ids, tail_logprobs=logprobs, draws=of_rows)
+
     @classmethod
     def cat(cls, chunks: Sequence["SparseSamplingMaskTensors"]) -> "SparseSamplingMaskTensors":
         layouts = {(chunk.token_ids.shape[1], chunk.vocab_size, chunk.rows_per_request) for chunk in chunks}
@@ -76,16 +93,15 @@ class SparseSamplingMaskTensors(NamedTuple):
         return cls._make(torch.cat(parts) if isinstance(parts[0], torch.Tensor) else parts[0] for parts in fields)
 
     def to_cpu_nonblocking(self) -> "SparseSamplingMaskTensors":
+        small = {name: getattr(self, name) for name in ("token_ids", "counts", "logprobs", "tail_ids", "tail_logprobs")}
         return self._replace(
-            token_ids=self.token_ids.to("cpu", non_blocking=True),
-            counts=self.counts.to("cpu", non_blocking=True),
-            logprobs=None if self.logprobs is None else self.logprobs.to("cpu", non_blocking=True),
+            **{name: each.to("cpu", non_blocking=True) for name, each in small.items() if each is not None}
         )
 
     @property
     def packed_mask(self) -> torch.Tensor:
         """[rows, bitset_bytes] Every row's bitset, which vLLM's own class holds. Here it is built, on the host."""
-        ids, offsets, _ = self._replace(rows_per_request=1, logprobs=None).tolists()
+        ids, offsets, _ = self._replace(rows_per_request=1, logprobs=None, draws=None).tolists()
         return torch.from_numpy(SamplingMasks.from_ids(ids, np.diff(offsets), self.vocab_size).to_bitsets())
 
     def tolists(self, num_sampled_tokens: np.ndarray | None = None) -> SamplingMaskLists:
@@ -95,11 +111,14 @@ class SparseSamplingMaskTensors(NamedTuple):
         sizes = {row: counts[row] for row in taken.tolist()}
         wide = [row for row, size in sizes.items() if size > width]
         ids = _end_to_end(self.token_ids, sizes, wide, map(_ids_in, _fetch(self.overflow_bitsets, wide)))
-        lists = scheduler_lists(ids, sizes.values(), first_rows)
-        if self.logprobs is None or self.overflow_logprobs is None:
-            return lists
-        fetched = _fetch(self.overflow_logprobs[:, : max(counts, default=0)], wide)
-        return lists._replace(token_ids=scored_ids(ids, _end_to_end(self.logprobs, sizes, wide, fetched)))
+        logprobs = tails = draws = None
+        if self.logprobs is not None and self.overflow_logprobs is not None:
+            fetched = _fetch(self.overflow_logprobs[:, : max(counts, default=0)], wide)
+            logprobs = _end_to_end(self.logprobs, sizes, wide, fetched)
+        if self.draws is not None and self.tail_ids is not None and self.tail_logprobs is not None:
+            tails = TailDraws(self.tail_ids.cpu().numpy()[taken], self.tail_logprobs.cpu().numpy()[taken])
+            draws = self.draws.numpy()[taken]
+        return scheduler_lists(ids, np.fromiter(sizes.values(), np.int64), first_rows, logprobs, tails, draws)
 
 
 def _end_to_end(table: torch.Tensor, sizes: dict[int, int], wide: list[int], whole: Iterable[np.ndarray]) -> np.ndarray:
@@ -153,9 +172,23 @@ def sampled_rows(
     return np.flatnonzero(np.arange(rows_per_request) < num_sampled[:, None]), [0, *num_sampled.cumsum().tolist()]
 
 
-def scheduler_lists(ids: np.ndarray, counts: Iterable[int], first_rows: list[int] | None) -> SamplingMaskLists:
-    offsets = np.fromiter(accumulate(counts, initial=0), np.int64)
-    return SamplingMaskLists(ids.astype(np.int32, copy=False), offsets, first_rows)
+def scheduler_lists(
+    ids: np.ndarray,
+    counts: np.ndarray,
+    first_rows: list[int] | None,
+    logprobs: np.ndarray | None = None,
+    tails: TailDraws | None = None,
+    draws: np.ndarray | None = None,
+) -> SamplingMaskLists:
+    """Masks as vLLM's scheduler takes them. Behind the ids of a row that has any come its first `draws` of `tails`."""
+    ids = ids.astype(np.int32, copy=False)
+    if tails is not None and draws is not None:
+        words, added = tails.to_words(), WORDS_PER_DRAW * draws * (counts > 0)
+        places, counts = counts.cumsum().repeat(added), counts + added
+        ids = np.insert(ids, places, words[np.arange(words.shape[1]) < added[:, None]])
+        logprobs = None if logprobs is None else np.insert(logprobs, places, 0)
+    offsets = np.concatenate(([0], counts.cumsum()))
+    return SamplingMaskLists(ids if logprobs is None else scored_ids(ids, logprobs), offsets, first_rows)
 
 
 def _fill_on_cpu(

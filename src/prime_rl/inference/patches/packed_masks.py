@@ -20,13 +20,13 @@ from vllm.v1.engine.output_processor import RequestState
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.outputs import SamplingMaskLists
 
-from prime_rl.inference.patches.mask_logprobs import is_scored
 from prime_rl.inference.patches.patching import Patch
 from prime_rl.inference.patches.reply import Allowance, MaskBuffer, MaskSplicer
 from prime_rl.inference.patches.settings import (
     check_extra_args,
     mask_form,
     max_mask_bytes,
+    tail_samples,
     wants_mask,
     wants_mask_logprobs,
 )
@@ -49,8 +49,8 @@ class _Intake(list[SamplingMaskLists]):
     def append(self, chunk: SamplingMaskLists) -> None:
         if self.buffer is None:
             return
-        if self.buffer.with_logprobs and not is_scored(chunk.token_ids):
-            return self.fail(GenerationError(f"{MISSING_MASK} with logprobs, in request {self._request_id}."))
+        if lacking := self.buffer.lacks(chunk):
+            return self.fail(GenerationError(f"{MISSING_MASK} with {lacking}, in request {self._request_id}."))
         self.buffer.add(chunk)
         if self.buffer.over_limit:
             advice = "Raise it, lower max_tokens, or truncate harder"
@@ -94,7 +94,7 @@ def _from_new_request(
     allowance = Allowance(max_mask_bytes())
     if state.parent_req is not None:
         allowance = _allowances.setdefault(state.parent_req, allowance)
-    buffer = MaskBuffer(mask_form(params), vocab_size, allowance, wants_mask_logprobs(params))
+    buffer = MaskBuffer(mask_form(params), vocab_size, allowance, wants_mask_logprobs(params), tail_samples(params))
     state.sampling_mask_chunks = _Intake(buffer if wants_mask(params) else None, state)
     return state
 

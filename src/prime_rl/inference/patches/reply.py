@@ -23,8 +23,9 @@ from vllm.v1.outputs import SamplingMaskLists
 
 from prime_rl.inference.patches.mask_logprobs import SCORED_ID, is_scored
 from prime_rl.inference.patches.settings import MaskForm, wants_packed_logprobs
-from prime_rl.masks import SamplingMasks
+from prime_rl.masks import SamplingMasks, TailDraws
 from prime_rl.masks.layout import bitset_bytes, max_listed_ids
+from prime_rl.masks.tails import WORDS_PER_DRAW
 from prime_rl.rollouts.fields import npy_header
 from prime_rl.transport.wire import mask_seal
 
@@ -35,11 +36,19 @@ _BLOCK_BYTES = 64 << 10
 class PackedSamplingMask(SamplingMask):
     """vLLM's `SamplingMask`, left packed until someone reads `token_ids`."""
 
-    def __init__(self, blocks: list[SamplingMasks], form: MaskForm, logprobs: Sequence[np.ndarray] = ()) -> None:
+    def __init__(
+        self,
+        blocks: list[SamplingMasks],
+        form: MaskForm,
+        logprobs: Sequence[np.ndarray] = (),
+        tails: Sequence[bytes] = (),
+    ) -> None:
         self.blocks = blocks
         self.form = form
         self.logprobs = list(logprobs)
         """If the request asked for them: for each block, the float16 logprobs of its ids."""
+        self.tails = list(tails)
+        """Likewise, each block's tail draws."""
 
     @cached_property
     def token_ids(self) -> list[list[int]]:  # type: ignore[override]
@@ -48,6 +57,7 @@ class PackedSamplingMask(SamplingMask):
     def extend(self, other: "PackedSamplingMask") -> None:
         self.blocks += other.blocks
         self.logprobs += other.logprobs
+        self.tails += other.tails
         self.__dict__.pop("token_ids", None)
 
     def __eq__(self, other: object) -> bool:
@@ -68,22 +78,36 @@ class Allowance:
 class MaskBuffer:
     """The masks of one choice that have arrived and have not been handed on."""
 
-    def __init__(self, form: MaskForm, vocab_size: int, allowance: Allowance, with_logprobs: bool = False) -> None:
+    def __init__(
+        self, form: MaskForm, vocab_size: int, allowance: Allowance, with_logprobs: bool = False, draws: int = 0
+    ) -> None:
         self.form = form
         self.with_logprobs = with_logprobs
         self.rows = 0
         self._vocab_size = vocab_size
+        self._tail_words = WORDS_PER_DRAW * draws  # that end each row
         self._allowance = allowance
         # A reply in lists spells out every id, so it is charged for them all.
         self._max_listed_ids = max_listed_ids(vocab_size) if form == "packed" else vocab_size
         self._blocks: list[SamplingMasks] = []
         self._logprobs: list[np.ndarray] = []
+        self._tails: list[bytes] = []
         self._ids = bytearray()  # int32, or with logprobs `SCORED_ID`
         self._counts: list[int] = []
 
     @property
     def over_limit(self) -> bool:
         return self._allowance.used > self._allowance.limit
+
+    def lacks(self, chunk: SamplingMaskLists) -> str:
+        """What the request has asked for beside its masks, and the chunk doesn't have."""
+        ids = chunk.token_ids
+        if self.with_logprobs and not is_scored(ids):
+            return "logprobs"
+        if self._tail_words and len(ids):
+            ids = ids.view(SCORED_ID)["id"] if is_scored(ids) else ids
+            return "" if len(ids) > self._tail_words and ids[-self._tail_words] < 0 else "tail draws"
+        return ""
 
     def add(self, chunk: SamplingMaskLists) -> None:
         """Runs for every token, or run of tokens. The chunk is copied, because it pins the engine's whole message."""
@@ -94,7 +118,8 @@ class MaskBuffer:
         self._allowance.used += 4 * (len(counts) + len(ids))
         if len(ids) > self._max_listed_ids:
             width = bitset_bytes(self._vocab_size)
-            self._allowance.used -= sum(4 * count - width for count in counts if count > self._max_listed_ids)
+            sizes = (count - self._tail_words for count in counts)
+            self._allowance.used -= sum(4 * size - width for size in sizes if size > self._max_listed_ids)
         if self.with_logprobs:
             self._allowance.used += SCORED_ID["logprob"].itemsize * len(ids)
         elif is_scored(ids):  # for the sake of another request in that step
@@ -107,18 +132,24 @@ class MaskBuffer:
 
     def peek(self) -> PackedSamplingMask:
         self._pack()
-        return PackedSamplingMask(list(self._blocks), self.form, self._logprobs)
+        return PackedSamplingMask(list(self._blocks), self.form, self._logprobs, self._tails)
 
     def clear(self) -> None:
-        self._blocks, self._logprobs, self._ids, self._counts, self.rows = [], [], bytearray(), [], 0
+        self._blocks, self._logprobs, self._tails = [], [], []
+        self._ids, self._counts, self.rows = bytearray(), [], 0
 
     def _pack(self) -> None:
         if self._counts:
             ids: np.ndarray = np.frombuffer(self._ids, SCORED_ID if self.with_logprobs else np.int32)
+            counts = np.array(self._counts)
+            if self._tail_words:
+                places = counts.cumsum()[counts > 0, None] + np.arange(-self._tail_words, 0)
+                self._tails.append(TailDraws.from_words((ids["id"] if self.with_logprobs else ids)[places]).to_bytes())
+                ids, counts = np.delete(ids, places), np.maximum(counts - self._tail_words, 0)
             if self.with_logprobs:  # each row's ids come in ascending order, which is the one that they are packed in
                 self._logprobs.append(ids["logprob"].copy())
                 ids = ids["id"].copy()
-            self._blocks.append(SamplingMasks.from_ids(ids, self._counts, self._vocab_size))
+            self._blocks.append(SamplingMasks.from_ids(ids, counts, self._vocab_size))
             self._ids, self._counts = bytearray(), []
 
 
@@ -201,7 +232,9 @@ def _mask_fields(mask: PackedSamplingMask, seal_with: np.ndarray | None) -> list
         parts = [*_as_base64(pieces), b',"mask_seal":%d' % seal]
     else:
         parts = _as_base64(_packed(mask.blocks))
-    return [*parts, b',"mask_logprobs":', *_as_base64(_as_npy(mask.logprobs))] if mask.logprobs else parts
+    if mask.logprobs:
+        parts += [b',"mask_logprobs":', *_as_base64(_as_npy(mask.logprobs))]
+    return [*parts, b',"tail":', *_as_base64([*mask.tails])] if mask.tails else parts
 
 
 def _contain(blocks: list[SamplingMasks], token_ids: np.ndarray) -> bool:

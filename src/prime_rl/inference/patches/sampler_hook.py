@@ -15,7 +15,7 @@ import torch
 from vllm.sampling_params import SamplingParams
 
 from prime_rl.inference.patches.patching import Patch, PatchError, active_patches
-from prime_rl.inference.patches.settings import wants_mask, wants_mask_logprobs
+from prime_rl.inference.patches.settings import tail_samples, wants_mask, wants_mask_logprobs
 
 _GPU_SAMPLER = "vllm.v1.worker.gpu.sample.sampler:Sampler"
 _GPU_TENSORS = "vllm.v1.worker.gpu.sample.output:SamplingMaskTensors"
@@ -30,11 +30,17 @@ class _Batch:
     """[requests] Each request's top-k: the vocabulary's size if it has no bound, and 0 if it wants no mask."""
     with_logprobs: bool
     """Whether any request wants its masks' logprobs."""
+    draws: np.ndarray
+    """[requests] How many tail draws each wants."""
     captured: int = 0
     """Speculative decoding captures a batch in several runs of consecutive requests."""
+    # What `tail_draws` notes for the draws, with a row for each row of logits.
+    untruncated: torch.Tensor | None = None
+    seeds: torch.Tensor | None = None
+    positions: torch.Tensor | None = None
 
 
-_batch: ContextVar[_Batch | None] = ContextVar("sampling_mask_batch", default=None)
+current_batch: ContextVar[_Batch | None] = ContextVar("sampling_mask_batch", default=None)
 
 
 def by_slot(owner: Any, name: str, slots: int) -> np.ndarray:
@@ -50,28 +56,29 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return on_host if device.type == "cpu" else on_host.pin_memory().to(device, non_blocking=True)
 
 
-def _wishes_by_slot(sampler: Any) -> tuple[np.ndarray, np.ndarray]:
+def _wishes_by_slot(sampler: Any) -> list[np.ndarray]:
     slots = len(sampler.needs_logits_processing)
-    return by_slot(sampler, "_mask_top_k", slots), by_slot(sampler, "_mask_logprobs", slots)
+    return [by_slot(sampler, name, slots) for name in ("_mask_top_k", "_mask_logprobs", "_tail_samples")]
 
 
 def _add_request(original: Callable[..., None], self: Any, req_idx: int, sampling_params: SamplingParams) -> None:
     original(self, req_idx, sampling_params)
     vocab_size = self.sampling_states.vocab_size
     top_k = min(sampling_params.top_k, vocab_size) if sampling_params.top_k > 0 else vocab_size
-    top_ks, logprobs = _wishes_by_slot(self)
+    top_ks, logprobs, draws = _wishes_by_slot(self)
     top_ks[req_idx] = top_k if wants_mask(sampling_params) else 0
     logprobs[req_idx] = wants_mask_logprobs(sampling_params)
+    draws[req_idx] = tail_samples(sampling_params)
 
 
 def _call(original: Callable[..., Any], self: Any, logits: Any, input_batch: Any, *args: Any, **kwargs: Any) -> Any:
     sampler = getattr(self, "sampler", self)  # The rejection sampler holds the ordinary one.
-    top_k, logprobs = (wishes[input_batch.idx_mapping_np] for wishes in _wishes_by_slot(sampler))
-    token = _batch.set(_Batch(top_k, logprobs.any()))
+    top_k, logprobs, draws = (wishes[input_batch.idx_mapping_np] for wishes in _wishes_by_slot(sampler))
+    token = current_batch.set(_Batch(top_k, logprobs.any(), draws))
     try:
         return original(self, logits, input_batch, *args, **kwargs)
     finally:
-        _batch.reset(token)
+        current_batch.reset(token)
 
 
 def _from_logits(
@@ -84,14 +91,19 @@ def _from_logits(
     max_num_kept: int,
     rows_per_request: int = 1,
 ) -> Any:
-    if (batch := _batch.get()) is not None:
-        start, batch.captured = batch.captured, batch.captured + len(num_sampled_tokens)
-        max_num_kept = int(batch.top_k.max(initial=0))
-        wanted = batch.top_k[start : batch.captured] > 0
-        if not wanted.all():
-            num_sampled_tokens = num_sampled_tokens * to_device(wanted, logits.device)
+    if (batch := current_batch.get()) is None:
+        return tensors.from_logits(logits, cu_num_logits, num_sampled_tokens, max_num_kept, rows_per_request)
+    requests = slice(batch.captured, batch.captured + len(num_sampled_tokens))
+    batch.captured, max_num_kept = requests.stop, int(batch.top_k.max(initial=0))
+    if not (wanted := batch.top_k[requests] > 0).all():
+        num_sampled_tokens = num_sampled_tokens * to_device(wanted, logits.device)
     captured = tensors.from_logits(logits, cu_num_logits, num_sampled_tokens, max_num_kept, rows_per_request)
-    return captured.with_logprobs(logits, cu_num_logits) if batch is not None and batch.with_logprobs else captured
+    if batch.with_logprobs:
+        captured = captured.with_logprobs(logits, cu_num_logits)
+    if batch.untruncated is not None:
+        source = batch.untruncated, batch.seeds, batch.positions
+        captured = captured.with_tails(logits, cu_num_logits, batch.draws[requests], int(batch.draws.max()), *source)
+    return captured
 
 
 def capture_patch(name: str, marker: str, tensors: Any) -> Patch:

@@ -7,7 +7,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind, SamplingParams, SamplingType
 
 from prime_rl.configs.inference import DEFAULT_MAX_MASK_BYTES
-from prime_rl.configs.sampling import MAX_TOKENS_TO_KEEP
+from prime_rl.configs.sampling import MAX_TAIL_SAMPLES, MAX_TOKENS_TO_KEEP
 from prime_rl.inference.patches.patching import PatchError, active_patches
 
 MaskPath = Literal["sparse", "stock", "bitset"]
@@ -79,6 +79,16 @@ def min_tokens_to_keep(params: SamplingParams) -> int:
     return least if type(least) is int and 1 <= least <= MAX_TOKENS_TO_KEEP else 1
 
 
+def tail_samples(params: SamplingParams) -> int:
+    """0 for a request that `check_extra_args` refuses."""
+    return _asked_tail_samples(params) if "tail_draws" in active_patches() and wants_mask(params) else 0
+
+
+def _asked_tail_samples(params: SamplingParams) -> int:
+    draws = (params.extra_args or {}).get("tail_samples", 0)
+    return draws if type(draws) is int and 0 <= draws <= MAX_TAIL_SAMPLES else 0
+
+
 def check_extra_args(params: SamplingParams, *, returns_masks: bool, has_experts: bool = True) -> None:
     """Refuse a request for what this server would not give it. vLLM ignores the keys that it doesn't know."""
     asked = params.extra_args or {}
@@ -98,15 +108,21 @@ def check_extra_args(params: SamplingParams, *, returns_masks: bool, has_experts
         _refuse("routed_experts", "needs the patch routed_experts. Start the server with inference.routed_experts")
     if least != min_tokens_to_keep(params):
         _refuse("min_tokens_to_keep", f"must be a whole number from 1 to {MAX_TOKENS_TO_KEEP}")
-    for name, needed in (("mask_logprobs", logprobs), ("min_tokens_to_keep", least > 1)):
-        if needed and name not in active_patches():
-            _refuse(name, f'needs the patch {name}. Start the server with mask_path = "sparse"')
-    if logprobs and not returns_masks:
-        _refuse("mask_logprobs", "needs masks, and the server has no --return-sampling-mask")
-    if logprobs and not wants_mask(params):
-        _refuse(
-            "mask_logprobs", 'needs masks: a temperature above 0, truncation, and a sampling_mask other than "none"'
-        )
+    if (draws := asked.get("tail_samples", 0)) != _asked_tail_samples(params):
+        _refuse("tail_samples", f"must be a whole number from 0 to {MAX_TAIL_SAMPLES}")
+    patches = {
+        "mask_logprobs": "mask_logprobs",
+        "min_tokens_to_keep": "min_tokens_to_keep",
+        "tail_samples": "tail_draws",
+    }
+    for (name, patch), needed in zip(patches.items(), (logprobs, least > 1, draws), strict=True):
+        if needed and patch not in active_patches():
+            _refuse(name, f'needs the patch {patch}. Start the server with mask_path = "sparse"')
+    for name in (name for name in ("mask_logprobs", "tail_samples") if asked.get(name)):
+        if not returns_masks:
+            _refuse(name, "needs masks, and the server has no --return-sampling-mask")
+        if not wants_mask(params):
+            _refuse(name, 'needs masks: a temperature above 0, truncation, and a sampling_mask other than "none"')
 
 
 def _refuse(name: str, reason: str) -> NoReturn:

@@ -3,6 +3,7 @@
 One pass over the logits finds the maxima of strided blocks. They give a floor that no kept logit is under, and a
 second pass, from the cache, collects the few candidates at or above it. Top-k and top-p then bisect for their
 cut-off among the candidates, which stay in id order throughout: nothing is ever sorted.
+Tail draws take three more passes, over a copy of the row from which the mask is struck out.
 The steps share one file because numba keeps a compiled caller when a callee in another file changes.
 """
 
@@ -20,7 +21,7 @@ from prime_rl.jit import bits_from_float, exp, float_from_bits, kernel, to_float
 SETTINGS = np.dtype(
     [
         *[("temperature", "f8"), ("top_p", "f8"), ("min_p", "f8"), ("top_k", "i8"), ("seeds", "u8")],
-        *[("want_masks", "?"), ("min_tokens_to_keep", "i8")],
+        *[("want_masks", "?"), ("min_tokens_to_keep", "i8"), ("tail_samples", "i8")],
     ],
     align=True,
 )
@@ -29,6 +30,8 @@ _LARGEST = np.finfo(np.float32).max
 _MIN_BLOCKS = 2048
 _BLOCKS_PER_KEPT_ID = 4  # then about 15% more candidates than top_k reach the floor
 _SCAN = 64
+_TAIL_BLOCK = 256
+_SEED_STEP = 0x9E3779B97F4A7C15  # SplitMix64's
 _FLOAT32_TERMS = 2048  # spread over the vector lanes, this many add up with little rounding
 
 
@@ -44,7 +47,9 @@ def sample_rows(
     mask_ids: np.ndarray,
     values: np.ndarray,
     weights: np.ndarray,
-    mask_logprobs: np.ndarray | None = None,
+    mask_logprobs: np.ndarray,
+    tail_ids: np.ndarray,
+    tail_logprobs: np.ndarray,
 ) -> int:
     """Fill in the rows' results, lay their masks end to end in `mask_ids`, and return how many ids those have.
 
@@ -59,12 +64,51 @@ def sample_rows(
         )
         truncated = setting.top_k > 0 or setting.top_p < 1 or setting.min_p > 0
         counts[index] = size if truncated and setting.want_masks else 0
-        if mask_logprobs is not None and len(mask_logprobs) and counts[index]:
+        if len(mask_logprobs) and counts[index]:
             scale = _scale(setting.temperature)
             for i in range(size):
                 mask_logprobs[used + i] = (values[i] - peak) * scale - log_total
+        if setting.tail_samples and counts[index]:
+            _draw_tail(logits[index], setting, ids[:size], values, weights, tail_ids[index], tail_logprobs[index])
         used += counts[index]
     return used
+
+
+@kernel
+def _draw_tail(
+    row: np.ndarray,
+    setting: Any,
+    mask: np.ndarray,
+    weights: np.ndarray,
+    sums: np.ndarray,
+    ids: np.ndarray,
+    logprobs: np.ndarray,
+) -> None:
+    """Draw from outside `mask`: a block of ids, and then one of those. The tail's peak weighs 1, so none underflows."""
+    for token in range(len(row)):
+        weights[token] = to_float(row[token])
+    for token in mask:
+        weights[token] = -np.inf
+    peak = _block_maxima(weights, sums, min(len(row), _MIN_BLOCKS))
+    if peak < -_LARGEST:
+        for draw in range(setting.tail_samples):
+            ids[draw] = mask[0]
+        return
+    scale, blocks, total = _scale(setting.temperature), -(-len(row) // _TAIL_BLOCK), 0.0
+    for block in range(blocks):
+        part, first = np.float32(0), block * _TAIL_BLOCK
+        for j in range(min(_TAIL_BLOCK, len(row) - first)):
+            weight = exp((weights[np.uint64(first + j)] - peak) * scale)
+            weights[np.uint64(first + j)] = weight
+            part += weight
+        sums[block] = part
+        total += np.float64(part)
+    step, seed = np.uint64(_SEED_STEP), setting.seeds  # the token took the seed's first number, and these take the next
+    for draw in range(setting.tail_samples):
+        block = _draw(sums, blocks, _uniform(seed + step) * total)
+        seed, first = seed + step + step, block * _TAIL_BLOCK
+        token = first + _draw(weights[first:], min(_TAIL_BLOCK, len(row) - first), _uniform(seed) * sums[block])
+        ids[draw], logprobs[draw] = token, (to_float(row[token]) - peak) * scale - math.log(total)
 
 
 @kernel
@@ -288,7 +332,7 @@ def _draw(weights: np.ndarray, size: int, point: float) -> int:
 @kernel
 def _uniform(seed: np.uint64) -> float:
     """SplitMix64's first output for `seed`, in [0, 1). Neighbouring seeds give unrelated numbers."""
-    x = seed + np.uint64(0x9E3779B97F4A7C15)
+    x = seed + np.uint64(_SEED_STEP)
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return ((x ^ x >> np.uint64(31)) >> np.uint64(11)) * 2.0**-53

@@ -41,6 +41,8 @@ class Requirements:
         for key, sampling in self.samplings.items():
             if sampling.wants_mask_logprobs:
                 needed.setdefault("mask_logprobs", f"the sampler's probabilities (`{key}.mask_logprobs`)")
+            if sampling.tail_draws:
+                needed.setdefault("tail_draws", f"tail draws, unless you set `{key}.tail_samples = 0`")
             if sampling.wants_routes and self.trains:
                 needed.setdefault("routed_experts", f"routing replay (`{key}.routed_experts`)")
             if (sampling.min_tokens_to_keep or 1) > 1:

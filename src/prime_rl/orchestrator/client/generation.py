@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.errors import UserError
-from prime_rl.masks import SamplingMasks
+from prime_rl.masks import SamplingMasks, TailDraws
 from prime_rl.rollouts.episodes import Completion
 from prime_rl.rollouts.fields import FIELDS, check_fields, read_field
 from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES, mask_seal
@@ -54,6 +54,8 @@ class Request:
             extra_args["hold_s"] = self.hold_s
         if self.sampling.wants_mask_logprobs:
             extra_args["mask_logprobs"] = True
+        if self.sampling.tail_draws:
+            extra_args["tail_samples"] = self.sampling.tail_draws
         if self.sampling.wants_routes:
             extra_args["routed_experts"] = True
         if self.sampling.min_tokens_to_keep:
@@ -101,6 +103,7 @@ class Chunk(msgspec.Struct):
     finish_reason: str | None = None
     weight_versions: list[_Span] | None = None  # of the whole answer, in its last piece
     mask_seal: int | None = None
+    tail: str | None = None
 
 
 @functools.cache
@@ -180,6 +183,8 @@ def join_chunks(request: Request, chunks: Sequence[Chunk], vocab_size: int, poli
         logprobs = _logprobs(chunks)
         masks = _masks(chunks, token_ids, vocab_size) if request.sampling.replays else None
         fields = {name: read_field(name, sent) for name, sent in pieces.items() if any(sent)}
+        if request.sampling.tail_draws:
+            fields["tail_ids"], fields["tail_logprobs"] = _tails(chunks, request.sampling.tail_draws, vocab_size)
         check_fields(fields, len(request.prompt_ids) - request.routes_from + len(token_ids), len(token_ids), masks)
         if masks is not None and request.sampling.wants_mask_logprobs:
             _check_mask_logprobs(fields.get("mask_logprobs"), masks, token_ids, logprobs)
@@ -243,6 +248,18 @@ def _masks(chunks: Sequence[Chunk], token_ids: NDArray[np.int32], vocab_size: in
     if not sealed and len(outside := np.flatnonzero(~masks.contains(token_ids))):
         raise ValueError(f"token {outside[0]} (id {token_ids[outside[0]]}) is not in its mask")
     return masks
+
+
+def _tails(chunks: Sequence[Chunk], draws: int, vocab_size: int) -> TailDraws:
+    """The trainer checks that they lie outside their masks, which are not decoded here."""
+    parts = []
+    for chunk in chunks:
+        parts.append(_unpacked("tail draws", chunk.tail or "", functools.partial(TailDraws.from_bytes, draws=draws)))
+        _check_count("rows of tail draws", len(parts[-1].ids), chunk)
+    tails = TailDraws(*map(np.concatenate, zip(*parts, strict=True)))
+    if tails.ids.max() >= vocab_size or not tails.logprobs.max() <= 0:
+        raise ValueError("it has a tail draw outside the vocabulary, or one whose logprob is NaN or above 0")
+    return tails
 
 
 def _unpacked(what: str, text: str, read: Callable[[bytes], Any]) -> Any:

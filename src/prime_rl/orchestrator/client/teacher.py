@@ -239,6 +239,8 @@ class TeacherServer:
             fields["teacher_end_ids"] = np.tile(np.array(self._ends, np.int32), (len(tokens), 1))
             logprobs, _ = await self._ask(rollout.token_ids, positions, [self._ends] * len(tokens))
             fields["teacher_end_logprobs"] = logprobs.reshape(len(tokens), -1)
+        draws = rollout.fields.get("tail_ids", np.empty((len(tokens), 0), np.int32))  # scored behind their mask's ids
+        ids, counts = np.insert(ids, counts.cumsum().repeat(draws.shape[1]), draws.ravel()), counts + draws.shape[1]
         width = self._width(positions, counts)
         logprobs = np.empty(len(ids), np.float32)
         starts = counts.cumsum() - counts
@@ -251,6 +253,10 @@ class TeacherServer:
             logprobs[np.concatenate(places)], reply = await self._ask(rollout.token_ids, positions[left], rows, top_k)
             if top_k:
                 fields |= self._top_fields(reply, positions, top_k)
+        if draws.size:
+            behind = counts.cumsum()[:, None] + np.arange(-draws.shape[1], 0)
+            fields["teacher_tail_logprobs"] = logprobs[behind]
+            ids, logprobs, counts = np.delete(ids, behind), np.delete(logprobs, behind), counts - draws.shape[1]
         fields["teacher_token_logprobs"] = logprobs[ids == tokens.repeat(counts)]
         if rollout.masks is not None:
             fields["teacher_logprobs"] = logprobs

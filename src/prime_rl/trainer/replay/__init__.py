@@ -3,6 +3,8 @@
 from prime_rl.trainer.replay.scores import (
     full_kl,
     full_scores,
+    log_kept_mass,
+    logit_gaps,
     mask_logprobs,
     mask_mass,
     replay_logprobs,
@@ -10,4 +12,14 @@ from prime_rl.trainer.replay.scores import (
     top_ids,
 )
 
-__all__ = ["full_kl", "full_scores", "mask_logprobs", "mask_mass", "replay_logprobs", "replay_scores", "top_ids"]
+__all__ = [
+    "full_kl",
+    "full_scores",
+    "log_kept_mass",
+    "logit_gaps",
+    "mask_logprobs",
+    "mask_mass",
+    "replay_logprobs",
+    "replay_scores",
+    "top_ids",
+]

@@ -1,4 +1,4 @@
-"""The heads' two differentiable results, computed part after part so that their memory does not grow with the batch."""
+"""The heads' differentiable results, computed part after part so that their memory does not grow with the batch."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +14,7 @@ from prime_rl.algorithm.distributions import mask_sums, normalize
 from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import max_listed_ids
 from prime_rl.trainer.replay.dense import DenseHead
-from prime_rl.trainer.replay.sparse import Gradients, SparseHead
+from prime_rl.trainer.replay.sparse import Entries, Gradients, SparseHead
 
 PART_IDS = 1 << 20  # each takes up to 100 bytes while its part is worked on
 SPARSE_ROWS, DENSE_ROWS = 8192, 2048
@@ -122,6 +122,29 @@ class MaskLogprobs(torch.autograd.Function):
                 own_gradients = partial(logit_gradients, totals[rows], temperature[rows])
                 gradients.set_rows(rows, head.logits_backward(own_gradients, starts[rows], gradients))
         return *gradients.for_autograd(), None, None
+
+
+class IdLogits(torch.autograd.Function):
+    """The logits of a few ids for each token, [tokens, ids], with no temperature."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight, ids)
+        return _entries(hidden, weight, ids).logits().view(ids.shape)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, ids = ctx.saved_tensors
+        gradients = Gradients(hidden, weight, ctx.needs_input_grad)
+        rows = grad.any(dim=1).nonzero()[:, 0]  # the kept-mass term leaves out about half of the tokens
+        gradients.set_rows(rows, _entries(hidden[rows], weight, ids[rows]).backward(grad[rows].flatten(), gradients))
+        return *gradients.for_autograd(), None
+
+
+def _entries(hidden: Tensor, weight: Tensor, ids: Tensor) -> Entries:
+    ids = ids.int()
+    return Entries(hidden, weight, ids.flatten(), ids.new_full(ids.shape[:1], ids.shape[1]))
 
 
 def _pieces(values: Tensor, counts: np.ndarray) -> Iterator[tuple[slice, Tensor]]:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prime_rl.algorithm.distributions import draw_weights, kept_from_draws
 from prime_rl.masks import SamplingMasks
 from prime_rl.masks.layout import max_listed_ids
 from prime_rl.trainer.replay.dense import DenseHead, dense_kl, dense_top_ids
-from prime_rl.trainer.replay.functions import DENSE_ROWS, MaskLogprobs, Parts, TokenScores, id_spans
+from prime_rl.trainer.replay.functions import DENSE_ROWS, IdLogits, MaskLogprobs, Parts, TokenScores, id_spans
 from prime_rl.trainer.replay.tiles import product_dtype
 
 
@@ -51,6 +52,49 @@ def mask_logprobs(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperat
     _check_head(hidden, weight, masks)
     parts = Parts(len(hidden), masks, product_dtype(hidden, weight))
     return MaskLogprobs.apply(hidden, weight, _temperatures(temperature, hidden), parts)
+
+
+def log_kept_mass(
+    hidden: Tensor,
+    weight: Tensor,
+    masks: SamplingMasks,
+    tail_ids: Tensor,
+    tail_logprobs: Tensor,
+    temperature: float | Tensor = 1.0,
+) -> Tensor:
+    """The differentiable log of the probability that the whole vocabulary's softmax puts inside each mask.
+
+    The tails are [n, k]: ids drawn from outside each mask, and their logprobs among all the ids outside, which are
+    -inf where there is no tail. With the weights that drew them, the value is exact and the gradient unbiased. With
+    k = 0 it takes the dense head.
+    """
+    _check_head(hidden, weight, masks)
+    tail_ids, tail_logprobs = (torch.as_tensor(each, device=hidden.device) for each in (tail_ids, tail_logprobs))
+    if tail_ids.ndim != 2 or tail_ids.shape != tail_logprobs.shape or len(tail_ids) != len(hidden):
+        shapes = f"{tuple(tail_ids.shape)} and {tuple(tail_logprobs.shape)}"
+        raise ValueError(f"expected tail ids and logprobs of one shape, [{len(hidden)}, k], got {shapes}")
+    if not masks.counts.all():
+        raise ValueError(f"the mask at position {masks.counts.argmin()} is empty")
+    anchors, temperature = _tokens(torch.from_numpy(masks.lowest_ids()), hidden), _temperatures(temperature, hidden)
+    inside, _ = _scores(hidden, weight, anchors, masks, temperature, False)
+    if not tail_ids.shape[1]:
+        return full_scores(hidden, weight, anchors, temperature)[0] - inside
+    tail_ids = torch.where(tail_logprobs.isinf(), anchors[:, None], tail_ids)
+    draws = inside[:, None] + logit_gaps(hidden, weight, anchors, tail_ids, temperature)
+    return kept_from_draws(draws, draw_weights(tail_logprobs.float()))
+
+
+def logit_gaps(
+    hidden: Tensor, weight: Tensor, tokens: Tensor, ids: Tensor, temperature: float | Tensor = 1.0
+) -> Tensor:
+    """[n, k] How far the logprob of each of `ids` lies above its row's token's, under any normalisation."""
+    _check_head(hidden, weight)
+    ids = torch.cat([_tokens(tokens, hidden)[:, None], ids], dim=1)
+    if len(outside := ((ids < 0) | (ids >= len(weight))).nonzero()):
+        at, column = outside[0].tolist()
+        raise ValueError(f"id {int(ids[at, column])} at position {at} is not in the vocabulary of {len(weight)}")
+    logits = IdLogits.apply(hidden, weight, ids)
+    return (logits[:, 1:] - logits[:, :1]) / _temperatures(temperature, hidden)[:, None]
 
 
 def full_scores(

@@ -46,17 +46,37 @@ def _adds_into_dense_grad(weight: Tensor) -> bool:
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 23
 
 
-class SparseHead:
-    """In float32 throughout. An entry is one id of one mask: `rows` and `ids` have an element for each entry.
+class Entries:
+    """Some ids for each row of `hidden`. An entry is one of them: `rows` and `ids` have an element for each entry."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, ids: Tensor, sizes: Tensor) -> None:
+        self.hidden, self.weight, self.ids, self.sizes = hidden, weight, ids, sizes
+        self.offsets, self.rows = _offsets(sizes), torch.repeat_interleave(sizes, output_size=len(ids))
+
+    def logits(self) -> Tensor:
+        return _kernels(self.hidden).dots(self.hidden, self.weight, self.rows, self.ids)
+
+    def backward(self, logit_gradients: Tensor, gradients: Gradients) -> Tensor | None:
+        """Add to the weight's gradient, and return that of `hidden`."""
+        if gradients.by_weight is not None:
+            _add_weight_gradient(gradients.by_weight, self.hidden, self.rows, self.ids, logit_gradients)
+        if gradients.by_hidden is None:
+            return None
+        return _kernels(self.hidden).weighted_sums(
+            self.weight, self.offsets, self.ids, logit_gradients, self.hidden.dtype
+        )
+
+
+class SparseHead(Entries):
+    """The ids of the masks, in float32 throughout.
 
     Unless it `keeps` the entries' logprobs for the backward pass, it computes them again there, and keeps nothing at
     all: a small tensor from each part would pin the freed memory around it.
     """
 
     def __init__(self, hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor, keeps: bool) -> None:
-        self.hidden, self.weight, self.temperature, self.keeps = hidden, weight, temperature, keeps
-        self.ids, self.sizes = (torch.from_numpy(array).to(hidden.device) for array in masks.to_ids())
-        self.offsets, self.rows = _offsets(self.sizes), torch.repeat_interleave(self.sizes, output_size=len(self.ids))
+        super().__init__(hidden, weight, *(torch.from_numpy(array).to(hidden.device) for array in masks.to_ids()))
+        self.temperature, self.keeps = temperature, keeps
 
     def scores(self, tokens: Tensor) -> tuple[Tensor, Tensor, Any]:
         """Logprobs, entropies, and a memo for `scores_backward`. Each token must be in its mask."""
@@ -74,37 +94,25 @@ class SparseHead:
         if grad_entropy is not None:
             spread = (log_p + self._per_entry(self._entropy(log_p))).mul_(probabilities)
             logit_gradients -= spread.mul_(self._per_entry(grad_entropy / self.temperature))
-        return self._backward(logit_gradients, gradients)
+        return self.backward(logit_gradients, gradients)
 
     def write_logits(self, out: Tensor, starts: Tensor) -> None:
         """Each row's go into `out` from its place in `starts` on, with no temperature."""
-        out[places(starts, self.sizes, self.rows)] = self._logits()
+        out[places(starts, self.sizes, self.rows)] = self.logits()
 
     def logits_backward(
         self, logit_gradients: Callable[[Tensor, Tensor], Tensor], starts: Tensor, gradients: Gradients
     ) -> Tensor | None:
         """As `scores_backward`. `logit_gradients` gives those of some entries, from their rows and places."""
-        return self._backward(logit_gradients(self.rows, places(starts, self.sizes, self.rows)), gradients)
-
-    def _logits(self) -> Tensor:
-        return _kernels(self.hidden).dots(self.hidden, self.weight, self.rows, self.ids)
+        return self.backward(logit_gradients(self.rows, places(starts, self.sizes, self.rows)), gradients)
 
     def _logprobs(self) -> Tensor:
-        logits = self._logits()
+        logits = self.logits()
         logits.sub_(self._per_entry(self._per_row(logits, "max"))).div_(self._per_entry(self.temperature))
         return logits.sub_(self._per_entry(self._per_row(logits.exp(), "sum").log()))
 
     def _entropy(self, log_p: Tensor) -> Tensor:
         return -self._per_row(log_p.exp().mul_(log_p), "sum")
-
-    def _backward(self, logit_gradients: Tensor, gradients: Gradients) -> Tensor | None:
-        if gradients.by_weight is not None:
-            _add_weight_gradient(gradients.by_weight, self.hidden, self.rows, self.ids, logit_gradients)
-        if gradients.by_hidden is None:
-            return None
-        return _kernels(self.hidden).weighted_sums(
-            self.weight, self.offsets, self.ids, logit_gradients, self.hidden.dtype
-        )
 
     def _is_sampled(self, tokens: Tensor) -> Tensor:
         return self.ids == self._per_entry(tokens.int())

@@ -5,18 +5,21 @@ The masks are SmolLM2's. Hidden states and weights are random, since their value
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import benchlib
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prime_rl.algorithm.distributions import draw_weights, kept_from_draws
 from prime_rl.inference.sampler import sample
 from prime_rl.masks import SamplingMasks
-from prime_rl.trainer.replay import full_scores, replay_logprobs
+from prime_rl.trainer.replay import full_scores, logit_gaps, replay_logprobs
 
 WIDTH = 1024
 REPLAY, GATHER, PLAIN, CHUNKED = "replay head", "gathering each kept row", "full head, plain", "full head, chunked"
+KEPT_MASS = "replay head, with the kept mass from four draws"
 
 
 def plain_head(hidden: Tensor, weight: Tensor, tokens: Tensor, _: SamplingMasks) -> Tensor:
@@ -42,11 +45,18 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(0)
     vocab_size = benchlib.QWEN3_VOCAB_SIZE
-    drawn = sample(benchlib.smollm2_logits(args.tokens), top_k=benchlib.TOP_K, top_p=benchlib.TOP_P)
+    drawn = sample(benchlib.smollm2_logits(args.tokens), top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, tail_samples=4)
     tokens, masks = drawn.tokens.to(args.device), SamplingMasks.from_ids(*drawn.masks.to_ids(), vocab_size)
     hidden = torch.randn(args.tokens, WIDTH, device=args.device).bfloat16().requires_grad_()
     weight = torch.randn(vocab_size, WIDTH, device=args.device).mul_(0.05).bfloat16().requires_grad_()
     weight.grad = torch.zeros_like(weight)
+
+    tail_ids, tail_logprobs = (torch.from_numpy(each).to(args.device) for each in drawn.tails)
+
+    def with_kept_mass(*inputs: Any) -> Tensor:
+        logprobs = replay_logprobs(*inputs)
+        draws = logprobs[:, None] + logit_gaps(hidden, weight, tokens, tail_ids)
+        return logprobs + kept_from_draws(draws, draw_weights(tail_logprobs))
 
     def step(head: Callable[..., Tensor]) -> None:
         head(hidden, weight, tokens, masks).sum().backward()
@@ -54,7 +64,13 @@ def main() -> None:
     with torch.no_grad():
         inputs = hidden, weight, tokens, masks
         torch.testing.assert_close(replay_logprobs(*inputs), gathering_head(*inputs), atol=0.1, rtol=0)
-    heads = {REPLAY: replay_logprobs, GATHER: gathering_head, PLAIN: plain_head, CHUNKED: chunked_head}
+    heads = {
+        REPLAY: replay_logprobs,
+        KEPT_MASS: with_kept_mass,
+        GATHER: gathering_head,
+        PLAIN: plain_head,
+        CHUNKED: chunked_head,
+    }
     arms = {name: partial(step, head) for name, head in heads.items()}
     timings = benchlib.interleave(arms, args.rounds, args.device, turn_s=0.3)
     title = f"{args.tokens} tokens x {WIDTH} x {vocab_size:,}, with {masks.counts.mean():.1f} ids in the mean mask"
@@ -62,6 +78,7 @@ def main() -> None:
 
     replay, full = timings[REPLAY].median, min(timings[PLAIN].median, timings[CHUNKED].median)
     benchlib.verdict("Faster than the faster full head", full / replay, at_least=30)
+    benchlib.verdict("The same with the kept mass", full / timings[KEPT_MASS].median, at_least=100)
     benchlib.verdict("Faster than gathering", timings[GATHER].median / replay, at_least=3)
     allowance = weight.nbytes + 0.1 * args.tokens * vocab_size * weight.element_size()
     extra = benchlib.extra_bytes(arms[REPLAY], args.device)

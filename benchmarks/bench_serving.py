@@ -1,9 +1,10 @@
-"""Time serving SmolLM2: sparse masks, with probabilities too, no masks, vLLM's own sampler, and `transformers`."""
+"""Time serving SmolLM2: sparse masks, with probabilities or tail draws, no masks, vLLM's own sampler, and `transformers`."""
 
 import asyncio
 import json
 import os
 import sys
+from base64 import b64decode
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,13 +14,13 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prime_rl.masks import SamplingMasks
+from prime_rl.masks import SamplingMasks, TailDraws
 from prime_rl.rollouts.fields import read_field
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.integration.servers import GENERATE_ROUTE, Server, local_folder, start_server
 
-ARMS = ("sparse", "probabilities", "masks-off", "stock", "transformers")
+ARMS = ("sparse", "probabilities", "draws", "masks-off", "stock", "transformers")
 SAMPLING = {"temperature": 1.0, "top_k": benchlib.TOP_K, "top_p": benchlib.TOP_P}
 
 
@@ -36,13 +37,15 @@ def served(
     form: str,
     logprobs: bool = False,
     model: str | None = None,
-) -> Callable[[], None]:
-    """Send all prompts at once and decode the replies. A new salt each turn keeps earlier turns out of the cache."""
+    draws: int = 0,
+) -> Callable[[], int]:
+    """Send all prompts at once, decode the replies and count their bytes. A new salt each turn empties the cache."""
     sampling = {**SAMPLING, "max_tokens": tokens, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     routes = "routed_experts" in server.status().patches
     sampling["extra_args"] = {"sampling_mask": form, "mask_logprobs": logprobs, "routed_experts": routes}
+    sampling["extra_args"]["tail_samples"] = draws
 
-    async def request(http: httpx.AsyncClient, prompt: list[int], seed: int, salt: str) -> None:
+    async def request(http: httpx.AsyncClient, prompt: list[int], seed: int, salt: str) -> int:
         body = {"token_ids": prompt, "sampling_params": {**sampling, "seed": seed}, "cache_salt": salt, "model": model}
         reply = (await http.post(GENERATE_ROUTE, json=body | {"stream": stream})).raise_for_status().text
         chunks = [json.loads(line.removeprefix("data: "))["choices"][0] for line in reply.split("\n") if "{" in line]
@@ -55,11 +58,14 @@ def served(
             assert len(values) == sum(each.counts.sum() for each in masks)
         if routes:
             assert len(read_field("routed_experts", [chunks[-1]["routed_experts"]])) == len(prompt) + tokens - 1
+        if draws:
+            assert sum(len(TailDraws.from_bytes(b64decode(chunk["tail"]), draws).ids) for chunk in chunks) == tokens
+        return len(reply)
 
-    async def turn() -> None:
+    async def turn() -> int:
         salt, limits = os.urandom(8).hex(), httpx.Limits(max_connections=None, max_keepalive_connections=0)
         async with httpx.AsyncClient(base_url=server.url, timeout=None, limits=limits, trust_env=False) as http:
-            await asyncio.gather(*(request(http, prompt, seed, salt) for seed, prompt in enumerate(prompts)))
+            return sum(await asyncio.gather(*(request(http, ids, seed, salt) for seed, ids in enumerate(prompts))))
 
     return lambda: asyncio.run(turn())
 
@@ -88,10 +94,11 @@ def main() -> None:
 
     arms = {}
     with ExitStack() as servers:
-        if {"sparse", "probabilities", "masks-off"} & set(args.arms):
+        if {"sparse", "probabilities", "draws", "masks-off"} & set(args.arms):
             sparse = servers.enter_context(start_server(folder, **settings))
             arms["sparse"] = served(sparse, prompts, args.tokens, args.stream, "packed")
             arms["probabilities"] = served(sparse, prompts, args.tokens, args.stream, "packed", logprobs=True)
+            arms["draws"] = served(sparse, prompts, args.tokens, args.stream, "packed", draws=4)
             arms["masks-off"] = served(sparse, prompts, args.tokens, args.stream, "none")
         if "stock" in args.arms:
             stock = servers.enter_context(start_server(folder, mask_path="stock", **settings))
@@ -102,6 +109,9 @@ def main() -> None:
         if "transformers" in args.arms:
             arms["transformers"] = generated(folder, prompts, args.tokens, args.dtype, args.device)
         timings = benchlib.interleave({name: arms[name] for name in args.arms}, args.rounds, args.device)
+        if "draws" in args.arms:
+            added = (arms["draws"]() - arms["sparse"]()) / (args.requests * args.tokens)
+            benchlib.verdict(f"Four draws add {added:.1f} bytes a token, against 40", added / 40, at_most=1)
 
     benchlib.report(f"{args.model}, {args.requests} requests x {args.tokens} tokens", timings, args.device)
     for name, timing in timings.items():
@@ -111,6 +121,7 @@ def main() -> None:
         ("transformers", "sparse", {"at_least": 3}),
         ("sparse", "masks-off", {"at_most": 1.02}),
         ("probabilities", "sparse", {"at_most": 1.05}),
+        ("draws", "sparse", {"at_most": 1.05}),
     ):
         if {slower, faster} <= timings.keys():
             benchlib.verdict(f"{slower} / {faster}", timings[slower].median / timings[faster].median, **target)

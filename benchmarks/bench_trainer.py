@@ -32,7 +32,8 @@ def make_trainer(device: str, dtype: str, **settings: Any) -> Trainer:
 
 
 def step(trainer: Trainer, rollouts: list[Rollout]) -> None:
-    trainer.forward_backward(rollouts)
+    """With the kept-mass term if the rollouts have tail draws."""
+    trainer.forward_backward(rollouts, loss={"kept_mass_coef": float("tail_ids" in rollouts[0].fields)})
     trainer.optim_step()
 
 
@@ -45,17 +46,19 @@ def computed_tokens(trainer: Trainer, sequences: Sequence[Any]) -> int:
     )
 
 
-def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:
+def sample_rollouts(dtype: str = "bfloat16", draws: int = 0) -> list[Rollout]:
     tokenizer = AutoTokenizer.from_pretrained(benchlib.MODEL)
     texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=400)), "train")
     chats = [prompt_messages(text, REVERSE_TEXT_INSTRUCTION) for text in texts]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts = torch.tensor([ids for ids in encoded if len(ids) == len(encoded[0])][:GROUPS])  # no padding needed
-    return sample_answers(prompts, GROUP_SIZE, TOKENS, dtype)
+    return sample_answers(prompts, GROUP_SIZE, TOKENS, dtype, draws)
 
 
 @torch.no_grad()
-def sample_answers(prompts: torch.Tensor, group_size: int, tokens: int, dtype: str = "bfloat16") -> list[Rollout]:
+def sample_answers(
+    prompts: torch.Tensor, group_size: int, tokens: int, dtype: str = "bfloat16", draws: int = 0
+) -> list[Rollout]:
     """A group for each row of `prompts`. An answer goes on past an end token, so all have the same length."""
     model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=getattr(torch, dtype))
     prompts = prompts.repeat_interleave(group_size, dim=0)
@@ -63,7 +66,9 @@ def sample_answers(prompts: torch.Tensor, group_size: int, tokens: int, dtype: s
     steps, output = [], model(prompts, logits_to_keep=1)
     for step in range(tokens):
         seeds = torch.arange(len(prompts)) + step * len(prompts)
-        steps.append(sample(output.logits[:, -1], top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, seeds=seeds))
+        steps.append(
+            sample(output.logits[:, -1], top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, seeds=seeds, tail_samples=draws)
+        )
         output = model(steps[-1].tokens[:, None], cache=output.cache)
     token_ids = torch.cat([prompts, *(step.tokens[:, None] for step in steps)], dim=1).int().numpy()
     logprobs = torch.stack([step.logprobs for step in steps], dim=1).numpy()
@@ -71,9 +76,10 @@ def sample_answers(prompts: torch.Tensor, group_size: int, tokens: int, dtype: s
     rollouts = []
     for row, advantage in enumerate(torch.randn(len(prompts)).tolist()):
         masks = SamplingMasks.concat([step.masks[row : row + 1] for step in steps])
-        rollouts.append(
-            Rollout(token_ids[row], sampled, logprobs[row], masks, 1.0, advantage, 0, 0, row // group_size, "")
-        )
+        names = ("tail_ids", "tail_logprobs") if draws else ()
+        fields = {name: np.stack([step.tails[at][row] for step in steps]) for at, name in enumerate(names)}
+        numbers = 1.0, advantage, 0, 0, row // group_size
+        rollouts.append(Rollout(token_ids[row], sampled, logprobs[row], masks, *numbers, "", fields=fields))
     return rollouts
 
 
@@ -104,10 +110,12 @@ def peak_mib(work: Callable[[], object], device: str) -> float:
 
 def main() -> None:
     options = benchlib.parser(__doc__, rounds=3).parse_args()
-    rollouts = sample_rollouts()
+    drawn = sample_rollouts(draws=4)
+    rollouts = [replace(rollout, fields={}) for rollout in drawn]
     trainer = make_trainer(options.device, "bfloat16")
     batches = {
         "replay": rollouts,
+        "replay, with the kept-mass term": drawn,
         "no replay": [replace(rollout, masks=None) for rollout in rollouts],
         "replay, a tenth of the rollouts": rollouts[:GROUP_SIZE],
         "replay, those ten times as long": [joined(rollouts[row::GROUP_SIZE]) for row in range(GROUP_SIZE)],
@@ -122,7 +130,10 @@ def main() -> None:
         tokens = sum(len(rollout.token_ids) for rollout in batch)
         print(f"| {name} | {tokens} | {computed_tokens(trainer, batch)} | {timings[name]} | {memory[name]:.0f} MiB |")
     print()
-    replay, full, small, long = batches
+    replay, term, full, small, long = batches
+    benchlib.verdict(
+        "Time without replay, against with the term", timings[full].median / timings[term].median, at_least=1.2
+    )
     for what, costs in {"Time": {name: timing.median for name, timing in timings.items()}, "Memory": memory}.items():
         benchlib.verdict(f"{what} without replay, against with", costs[full] / costs[replay], at_least=1)
         benchlib.verdict(f"{what} at ten times the batch", costs[replay] / costs[small], at_most=10)

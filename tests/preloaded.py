@@ -31,13 +31,28 @@ LIBRARIES = [
     *("numba", "wandb"),
 ]
 SERVER_LIBRARIES = [
-    *("vllm.entrypoints.launchers.api_server.entry", "vllm.entrypoints.generate.api_router", "vllm.v1.engine.async_llm"),
+    *(
+        "vllm.entrypoints.launchers.api_server.entry",
+        "vllm.entrypoints.generate.api_router",
+        "vllm.v1.engine.async_llm",
+    ),
     *("vllm.entrypoints.openai.decisions.api_router", "vllm.entrypoints.openai.responses.serving"),
     *("vllm.entrypoints.anthropic.api_router", "vllm.v1.worker.cpu_worker", "compressed_tensors"),
     *("model_hosting_container_standards.sagemaker", "vllm.model_executor.models.qwen3"),
 ]
 # Variables that Python or a library reads as it loads. A child that wants other values needs a real interpreter.
-READ_ON_IMPORT = ("HF_", "HOME", "LANG", "LC_", "NUMBA_", "PYTHONH", "PYTHONPATH", "PYTHONUTF8", "TRITON_INTERPRET", "XDG_CACHE")
+READ_ON_IMPORT = (
+    "HF_",
+    "HOME",
+    "LANG",
+    "LC_",
+    "NUMBA_",
+    "PYTHONH",
+    "PYTHONPATH",
+    "PYTHONUTF8",
+    "TRITON_INTERPRET",
+    "XDG_CACHE",
+)
 PR_SET_CHILD_SUBREAPER = 36
 MAX_REQUEST_BYTES = 2**17
 BIN = Path(sys.executable).parent
@@ -211,7 +226,7 @@ def _take_place_of(program, streams):
     start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
     ctypes.memmove(start, "\0".join(program.words).encode()[: end - start - 1].ljust(end - start, b"\0"), end - start)
     torch.set_num_threads(int(program.env.get("OMP_NUM_THREADS", os.cpu_count())))
-    numpy.random.seed()  # noqa: NPY002
+    numpy.random.seed()
     atexit._clear()
     sys.excepthook = sys.__excepthook__
     sys.modules["logging"].root.handlers.clear()

@@ -15,7 +15,8 @@ from torch import Tensor
 from prime_rl.algorithm.distributions import draw_weights, kept_from_draws
 from prime_rl.inference.sampler import sample
 from prime_rl.masks import SamplingMasks
-from prime_rl.trainer.replay import full_scores, logit_gaps, replay_logprobs
+from prime_rl.trainer.replay import full_scores, replay_logprobs
+from prime_rl.trainer.replay.scores import logit_gaps
 
 WIDTH = 1024
 REPLAY, GATHER, PLAIN, CHUNKED = "replay head", "gathering each kept row", "full head, plain", "full head, chunked"

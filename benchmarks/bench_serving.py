@@ -1,4 +1,4 @@
-"""Time serving SmolLM2: sparse masks, with probabilities or tail draws, no masks, vLLM's own sampler, and `transformers`."""
+"""Time serving SmolLM2: masks, with probabilities or tail draws too, no masks, vLLM's sampler, and `transformers`."""
 
 import asyncio
 import json

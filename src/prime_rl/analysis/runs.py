@@ -24,7 +24,14 @@ from prime_rl.run.metrics import Metrics, last_logged_step, points_of, read_metr
 from prime_rl.run.provenance import History, Inputs, history, read_inputs
 from prime_rl.run.reports import Report, ReportKind, Sample, read_report
 from prime_rl.run.run import RunInfo
-from prime_rl.run.settings import SettingsSummary, summarize_settings, train_sampling
+from prime_rl.run.settings import (
+    KEPT_MASS_KEY,
+    TAIL_KEY,
+    SettingsSummary,
+    summarize_settings,
+    train_sampling,
+    without_later_terms,
+)
 
 # Keys and tables that say which repeat a run is and where it went, not what it did.
 LABELS = ("seed", "warm_start.seed", "run", "output_dir", "monitors", "log", "paired", "inference.port", "from_run")
@@ -73,7 +80,7 @@ class StoredRun:
         """None if this version can't read its settings."""
         for model in (RLConfig, SFTConfig):
             with suppress(ValidationError, UserError):
-                return model.model_validate(self.settings)
+                return model.model_validate(without_later_terms(self.settings, self.info.defaults_version))
         return None
 
     @cached_property
@@ -91,6 +98,10 @@ class StoredRun:
         flat.pop("trainer.model", None)  # empty without LoRA, where the keys of `lora` already show the difference
         if sampling := train_sampling(self.settings):
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
+        if isinstance(self.config, RLConfig):
+            own = self.config.orchestrator.with_tail_draws(self.config.sources_with_tails)
+            flat[KEPT_MASS_KEY] = self.config.trainer.loss.with_defaults(own.train.replays).kept_mass_coef
+            flat[TAIL_KEY] = max(sampling.tail_draws for sampling in own.samplings().values())
         if isinstance(self.config, RLConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
             flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}

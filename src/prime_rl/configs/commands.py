@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.base import Section, Settings
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
@@ -110,6 +111,20 @@ class RLConfig(CommandConfig):
     ckpt: CheckpointConfig | None = CheckpointConfig()
     paired: PairedConfig | None = None
     slurm: SlurmConfig | None = None
+
+    @property
+    def sources_with_tails(self) -> list[str]:
+        """The names of those whose loss has a use for tail draws, if the servers can make them."""
+        loss, algos = self.trainer.loss.with_defaults(replay=True), self.orchestrator.algos
+        if not self.orchestrator.train.replays or self.inference.mask_path != "sparse":
+            return []
+
+        def uses_tail(algo: AlgoConfig) -> bool:
+            terms = algo.teacher_term(replay=True), loss.reference_term(replay=True)
+            has_term = loss.kept_mass_coef and algo.uses_rewards  # it is zero without advantages
+            return bool(has_term or "log_kept_mass" in (loss.needs or ()) or any(t and t.uses_tail for t in terms))
+
+        return [name for name, algo in algos.items() if uses_tail(algo)]
 
     @property
     def starting_seed(self) -> int:

@@ -169,7 +169,7 @@ def _rl_spec(config: RLConfig, command: Command) -> Spec:
         parts["inference"] = config.inference.model_copy(update={"routed_experts": asked})
         parts["num_servers"] = 1 if command == "inference" else num_servers(config.deployment, own)
     if command in ("rl", "orchestrator"):
-        orchestrator = _orchestrator(config, own).with_tail_draws(_sources_with_tails(config))
+        orchestrator = _orchestrator(config, own).with_tail_draws(config.sources_with_tails)
         parts["orchestrator"] = orchestrator.with_mask_logprobs() if loss.needs_sampler_probabilities else orchestrator
     spec = Spec(
         **_shared(config, command),
@@ -181,17 +181,6 @@ def _rl_spec(config: RLConfig, command: Command) -> Spec:
         obstacle_to_routes=obstacle_to_routes(config),
     )
     return spec.with_routes() if routes else spec
-
-
-def _sources_with_tails(config: RLConfig) -> list[str]:
-    """Those whose loss has a use for tail draws, if the servers can make them."""
-    own, loss = config.orchestrator, config.trainer.loss.with_defaults(replay=True)
-    if not own.train.replays or config.inference.mask_path != "sparse":
-        return []
-    terms = {name: (algo.teacher_term(True), loss.reference_term(True)) for name, algo in own.algos.items()}
-    return [
-        name for name in terms if "log_kept_mass" in loss.inputs or any(each and each.uses_tail for each in terms[name])
-    ]
 
 
 def _evals_spec(config: EvalsConfig) -> Spec:

@@ -167,7 +167,7 @@ class TrainerConfig(OptimizationConfig):
         "Unset: wherever that can be done.",
     )
     full_vocab_tokens: int = Field(
-        128, ge=0, description="With replay: tokens a step on which to measure kept mass and full-vocabulary entropy."
+        128, ge=0, description="With replay: tokens a step that take the dense head, for the metrics that need it."
     )
     env_vars: EnvVars = Field({}, description="Environment variables for the trainer alone.")
     keep_batches: int = Field(100, ge=1, description="Trained batches to keep in `rollouts/`.")

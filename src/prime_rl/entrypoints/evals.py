@@ -11,11 +11,9 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.configs.tree import flatten, merge
 from prime_rl.entrypoints.command import command
-from prime_rl.files.records import read_record
 from prime_rl.launcher.evals import folder_name, run_evals
-from prime_rl.launcher.saved_run import open_run, require_run, stored_config
+from prime_rl.launcher.saved_run import defaults_version, open_run, require_run, stored_config
 from prime_rl.run.folder import RunFolder
-from prime_rl.run.run import RunInfo
 
 SUMMARY = """\
 Score a model on the eval sources, or on the held-out part of the training sources, with no trainer.
@@ -69,7 +67,7 @@ def _settings_of(folder: RunFolder) -> dict[str, Any]:
         "orchestrator": {"client": {"base_url": []}},
         "deployment": {"num_servers": config.deployment.num_servers or None},
     }
-    if read_record(folder.marker, RunInfo).defaults_version == 1:  # it saved 8 whether or not the user had asked
+    if defaults_version(folder) == 1:  # it saved 8 whether or not the user had asked
         changes["monitors"] = {"wandb": {"samples": 0}}
     settings = config.as_data()
     if isinstance(config, SFTConfig):

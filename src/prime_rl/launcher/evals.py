@@ -5,17 +5,15 @@ from itertools import count
 from prime_rl.configs.commands import EvalsConfig, RLConfig
 from prime_rl.configs.spec import Spec, compile_spec
 from prime_rl.errors import UserError
-from prime_rl.files.records import read_record
 from prime_rl.launcher.console import log
 from prime_rl.launcher.folder import is_used
 from prime_rl.launcher.launch import launch
-from prime_rl.launcher.saved_run import SavedRun, open_run, starting_model_of
+from prime_rl.launcher.saved_run import SavedRun, defaults_version, open_run, starting_model_of
 from prime_rl.launcher.warm_start import warm_start
 from prime_rl.models.local import local_model
 from prime_rl.monitors.transcript_text import rollouts_command
 from prime_rl.run.folder import RunFolder, inner_runs
 from prime_rl.run.provenance import prompt_digest, prompts_of_run
-from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 from prime_rl.tasks.tables import load_table, marks_of
 
 
@@ -45,7 +43,7 @@ def folder_name(config: EvalsConfig) -> str:
 def _trained_by(saved: SavedRun, step: int) -> set[str]:
     """A run of a release that recorded no prompts may have trained on any row of its tables that it didn't hold out."""
     digests = prompts_of_run(saved.folder, step)
-    if step and read_record(saved.folder.marker, RunInfo).defaults_version < DEFAULTS_VERSION:
+    if step and defaults_version(saved.folder) == 1:
         train, evals = saved.config.orchestrator.sources() if isinstance(saved.config, RLConfig) else ([], [])
         try:
             tables = [load_table(source.data) for source in (*train, *evals) if source.data]

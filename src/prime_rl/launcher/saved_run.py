@@ -15,7 +15,8 @@ from prime_rl.files.records import read_record
 from prime_rl.models.adapter_info import is_adapter
 from prime_rl.models.local import is_whole, local_model
 from prime_rl.run.folder import RunFolder, inner_runs, steps_in, stored_settings
-from prime_rl.run.run import LaunchInfo
+from prime_rl.run.run import LaunchInfo, RunInfo
+from prime_rl.run.settings import KEPT_MASS_KEY, TAIL_KEY, without_later_terms
 
 # Each had a value by default, which the run has saved, and is now unset.
 NOW_UNSET = (
@@ -32,9 +33,13 @@ IGNORED_COLUMNS = {
 ORIGINS = ("path", "dataset", "conversations", "name")
 
 
+def defaults_version(folder: RunFolder) -> int:
+    return read_record(folder.marker, RunInfo).defaults_version
+
+
 def upgraded_settings(folder: RunFolder) -> dict[str, Any]:
     """Its resolved config, with the keys that keep it as it was. A later run has saved them all itself."""
-    settings = stored_settings(folder)
+    settings = without_later_terms(stored_settings(folder), defaults_version(folder))
     for pattern, columns in IGNORED_COLUMNS.items():
         for _, table in (found for each in expand(pattern) for found in find(settings, each)):
             if isinstance(table, dict) and table.keys() & ORIGINS:
@@ -47,8 +52,11 @@ def upgraded_settings(folder: RunFolder) -> dict[str, Any]:
 def with_stored_defaults(settings: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """Where `settings` has today's default for one of those keys, give it the run's own value."""
     stored = upgraded_settings(folder)
-    columns = [f"{each}.ignore_columns" for pattern in IGNORED_COLUMNS for each in expand(pattern)]
-    for key, value in (found for each in (*NOW_UNSET, *columns, "paired.plain_names") for found in find(stored, each)):
+    keys = [KEPT_MASS_KEY, TAIL_KEY]
+    if defaults_version(folder) == 1:
+        columns = (f"{each}.ignore_columns" for pattern in IGNORED_COLUMNS for each in expand(pattern))
+        keys += [*NOW_UNSET, *columns, "paired.plain_names"]
+    for key, value in (found for each in keys for found in find(stored, each)):
         table = value_at(settings, key[:-1])
         if table is not None and table.get(key[-1]) in (None, [], False if key[-1] == "plain_names" else None):
             table[key[-1]] = value

@@ -71,23 +71,26 @@ def encode_transcripts(transcripts: Iterable[Transcript]) -> bytes:
     firsts: dict[GroupKey, Transcript] = {}
     lines = []
     for transcript in transcripts:
-        lines.append(_encode(_stored(transcript, firsts.get(transcript.group_key))))
-        firsts.setdefault(transcript.group_key, transcript)
+        lines.append(_line(transcript, firsts.get(key := transcript.group_key)))
+        firsts.setdefault(key, transcript)
     return b"\n".join([*lines, b""])
 
 
-def _stored(transcript: Transcript, first: Transcript | None) -> dict[str, Any]:
-    """Give the fields of its line. `first` is the first of its group, unless it is that itself."""
-    line = msgspec.structs.asdict(transcript) | {"detail": _limited(transcript.detail, MAX_DETAIL_CHARS)}
-    task, (prompt, rest), shared = line.pop("task"), transcript.split(), 0
-    if first is not None and (task is first.task or _encode(task) == _encode(first.task)):
-        while shared < min(len(prompt), len(first.messages)) and prompt[shared] == first.messages[shared]:
+def _line(transcript: Transcript, first: Transcript | None) -> bytes:
+    """`first` is the first of its group, unless it is that itself."""
+    line, (prompt, rest), shared = msgspec.structs.asdict(transcript), transcript.split(), 0
+    if first is not None and (transcript.task is first.task or _encode(transcript.task) == _encode(first.task)):
+        most = min(len(prompt), len(first.messages))
+        while shared < most and prompt[shared] == first.messages[shared]:
             shared += 1
-        line |= {"shared_task": True, "shared_messages": shared}
-    else:
-        line["task"] = _each_limited(task)
+        del line["task"]
+        line.update(shared_task=True, shared_messages=shared, messages=transcript.messages[shared:])
+    if len(whole := _encode(line)) <= MAX_DETAIL_CHARS:  # so nothing in it can be too long
+        return whole
     later = (each if each.get("role") == "assistant" else _each_limited(each) for each in rest)
-    return line | {"messages": [*map(_each_limited, prompt[shared:]), *later]}
+    line["messages"] = [*map(_each_limited, prompt[shared:]), *later]
+    line["detail"] = _limited(transcript.detail, MAX_DETAIL_CHARS)
+    return _encode(line | {"task": _each_limited(transcript.task)} if "task" in line else line)
 
 
 def _each_limited(fields: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,10 @@ import msgspec
 from pydantic import ValidationError
 
 from prime_rl.configs.sampling import TrainSamplingConfig
+from prime_rl.configs.tree import merge, nest
+
+# Unset, these may be on. A run with a `defaults_version` below 3 had neither.
+KEPT_MASS_KEY, TAIL_KEY = "trainer.loss.kept_mass_coef", "orchestrator.train.sampling.tail_samples"
 
 
 class SettingsSummary(msgspec.Struct, frozen=True):
@@ -18,6 +22,14 @@ class SettingsSummary(msgspec.Struct, frozen=True):
     eval_samplings: list[str] = []  # the names of the further ones
     sources_with_teachers: set[str] = set()
     sources_without_advantages: set[str] = set()  # they learn from a teacher alone, and their rewards are only logged
+
+
+def without_later_terms(settings: dict[str, Any], defaults_version: int) -> dict[str, Any]:
+    """Switch off what the run's release didn't have."""
+    if defaults_version < 3 and "optim" not in settings and settings:
+        for key in (KEPT_MASS_KEY, TAIL_KEY):
+            settings = merge(nest(key.split("."), 0), settings)
+    return settings
 
 
 def summarize_settings(settings: dict[str, Any]) -> SettingsSummary:

@@ -24,7 +24,8 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Rollout
 from prime_rl.rollouts.fields import at_sampled
 from prime_rl.trainer.model.policy import Logits
-from prime_rl.trainer.replay import full_kl, full_scores, logit_gaps, mask_logprobs, mask_mass, replay_scores, top_ids
+from prime_rl.trainer.replay import full_kl, full_scores, mask_logprobs, mask_mass, replay_scores, top_ids
+from prime_rl.trainer.replay.scores import logit_gaps
 
 
 class SampledTokens:

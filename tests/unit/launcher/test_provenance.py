@@ -122,6 +122,20 @@ def test_a_stored_run_resumes_with_the_defaults_that_it_began_with(tmp_path):
     assert resumed("--clean").orchestrator.train.sampling.max_completion_tokens is None
 
 
+@pytest.mark.parametrize("version", ["v1", "provenance_v1"])
+def test_a_stored_run_resumes_without_the_kept_mass_term_and_tail_draws(tmp_path, version):
+    folder = RunFolder(shutil.copytree(STORED / version, tmp_path / "run"))
+
+    def resumed(*flags):
+        place = ["--output-dir", str(tmp_path), "--run.name", "run", "--trainer.loss.reference-kl", "0.1"]
+        spec = compile_spec(as_resumed(load_config(RLConfig, ["@", str(folder.config), *place, *flags])))
+        return spec.trainer.loss.kept_mass_coef, max(each.tail_draws for each in spec.orchestrator.samplings().values())
+
+    assert resumed("--resume") == (0, 0)
+    assert resumed("--resume", "--trainer.loss.kept-mass-coef", "2") == (2, 0)
+    assert resumed("--clean") == (None, 4)
+
+
 def test_a_requeue_does_not_repeat_what_was_asked_of_the_first_start(tmp_path, monkeypatch):
     folder, asked = (
         RunFolder(tmp_path / "run"),

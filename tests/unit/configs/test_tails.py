@@ -1,0 +1,50 @@
+"""Which sources ask for tail draws, and what is refused."""
+
+import pytest
+
+from prime_rl.configs.commands import RLConfig
+from prime_rl.configs.loading import load_config
+from prime_rl.configs.spec import compile_spec
+from prime_rl.errors import UserError
+
+SAMPLING, LOSS, ALGO = "--orchestrator.train.sampling", "--trainer.loss", "--orchestrator.algo"
+
+
+def draws(flags, config="tiny"):
+    own = compile_spec(load_config(RLConfig, ["@", f"reverse_text/{config}", *flags.split()])).orchestrator
+    return own.train.source[0].own_sampling(own.train.sampling).tail_draws
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "expected"),
+    [
+        (f"{LOSS}.kept-mass-coef 1", "tiny", 4),
+        (f"{LOSS}.kept-mass-coef 1 {SAMPLING}.tail-samples 16", "tiny", 16),
+        (f"{LOSS}.kept-mass-coef 1 {SAMPLING}.tail-samples 0", "tiny", 0),
+        (f"{LOSS}.kept-mass-coef 1 --inference.mask-path stock --no-orchestrator.eval", "tiny", 0),
+        (f"{LOSS}.kept-mass-coef 0", "tiny", 0),
+        (f"{LOSS}.kept-mass-coef 0 {LOSS}.reference-kl 0.1", "tiny", 4),
+        (f"{SAMPLING}.replay false {LOSS}.reference-kl 0.1", "tiny", 0),
+        ("", "distill", 4),
+        (f"{ALGO}.kl forward", "distill", 0),
+        (f"{ALGO}.kl-over vocabulary", "distill", 0),
+    ],
+)
+def test_a_source_asks_for_draws_only_if_its_loss_uses_them(flags, config, expected):
+    assert draws(flags, config) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"{SAMPLING}.replay false {LOSS}.kept-mass-coef 1", "kept_mass_coef needs masks"),
+        (f"{SAMPLING}.replay false {SAMPLING}.tail-samples 4", "tail_samples = 4 needs masks"),
+        (
+            f"{SAMPLING}.tail-samples 4 --inference.mask-path bitset",
+            'tail draws .* need inference.mask_path = "sparse"',
+        ),
+    ],
+)
+def test_draws_and_the_term_are_refused_where_they_cannot_be_had(flags, message):
+    with pytest.raises(UserError, match=message):
+        draws(flags)

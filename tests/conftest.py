@@ -20,6 +20,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     OMP_NUM_THREADS="1",  # a worker has one core, and two threads on it spend their time waiting for each other
+    GOMP_SPINCOUNT="100",  # where there are more, idle ones sleep at once
 )
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

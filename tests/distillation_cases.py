@@ -1,5 +1,6 @@
 """Teachers, batches with their scores, and the KL terms and centering in plain float64 over all the logits."""
 
+import functools
 import shutil
 from dataclasses import replace
 
@@ -192,11 +193,16 @@ def plain_weights(log_p, log_q, advantage, loss, sizes=None):
             return ratio * (loss.ratio_low <= ratio) * (ratio <= loss.ratio_high)
 
 
+@functools.cache
+def frozen_model(folder):
+    return plain_model(folder).double().requires_grad_(False)
+
+
 def plain_objective(model, batch, loss, algos, start=None, ends=()):
     """The batch's loss, and the metrics of its KL terms. `start` is the reference model's folder."""
     episodes, metrics = {}, {}
     names = {algo.teacher.name for algo in algos.values() if algo.teacher} | ({start} if start else set())
-    frozen = {name: plain_model(name).double().requires_grad_(False) for name in names}
+    frozen = {name: frozen_model(name) for name in names}
     for at, rollout in enumerate(batch.rollouts):
         masks = [None] * len(rollout.logprobs) if rollout.masks is None else rollout.masks.to_lists()
         default, algo, terms = "token" if rollout.masks is None else "mask", algos.get(rollout.source), {}

@@ -20,7 +20,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -41,21 +41,11 @@ SERVER_LIBRARIES = [
     *("model_hosting_container_standards.sagemaker", "vllm.model_executor.models.qwen3"),
 ]
 # Variables that Python or a library reads as it loads. A child that wants other values needs a real interpreter.
-READ_ON_IMPORT = (
-    "HF_",
-    "HOME",
-    "LANG",
-    "LC_",
-    "NUMBA_",
-    "PYTHONH",
-    "PYTHONPATH",
-    "PYTHONUTF8",
-    "TRITON_INTERPRET",
-    "XDG_CACHE",
-)
+READ_ON_IMPORT = ("HF_", "HOME", "LANG", "LC_", "NUMBA_", "PYTHONH", "PYTHONUTF8", "TRITON_INTERPRET", "XDG_CACHE")
 PR_SET_CHILD_SUBREAPER = 36
 MAX_REQUEST_BYTES = 2**17
 BIN = Path(sys.executable).parent
+LIBRARY_PATH = sys.path[1:]  # in the template, whose first entry is its folder
 real_start = subprocess.Popen._execute_child
 
 
@@ -79,9 +69,8 @@ class Program:
         if not is_python or (self.arguments[0].startswith("-") and self.arguments[0] not in ("-c", "-m")):
             return False
         names = (name for name in {*self.env, *loaded_with} if name.startswith(READ_ON_IMPORT))
-        d = [n for n in names if self.env.get(n, "") != loaded_with.get(n, "")]
-        d and open("/tmp/cold.log", "a").write(f"{d} {self.words[1:4]}"[:200] + "\n")
-        return not d
+        names = (name for name in names if name != "HF_HUB_OFFLINE")  # `_take_place_of` sees to that one
+        return all(self.env.get(name, "") == loaded_with.get(name, "") for name in names)
 
 
 def starting_with(fork, loaded_with):
@@ -144,8 +133,14 @@ def serve():
     modules = set(sys.modules)
 
     def fork(program, streams, prepare=None):
-        if pid := os.fork():
-            return pid
+        if sys.modules["torch"].distributed.is_initialized():  # a copy would take that group for its own
+            return None
+        with _signals_held():
+            if not (pid := os.fork()):
+                become(program, streams, prepare)
+        return pid
+
+    def become(program, streams, prepare):
         try:
             _take_place_of(program, streams)
             _forget_ours(modules)
@@ -168,6 +163,19 @@ def serve():
     os._exit(0)
 
 
+@contextmanager
+def _signals_held():
+    """Python would drop what a handler raises in one of the hooks that run around a fork."""
+    caught, is_main = [], threading.current_thread() is threading.main_thread()
+    numbers = [each for each in (signal.SIGINT, signal.SIGTERM) if is_main and callable(signal.getsignal(each))]
+    handlers = {each: signal.signal(each, lambda number, _: caught.append(number)) for each in numbers}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    for number in caught:
+        signal.raise_signal(number)
+
+
 def _import_libraries():
     """vLLM's as the server imports them. All but a few of our own modules are then forgotten."""
     from prime_rl.configs.inference import InferenceConfig
@@ -183,6 +191,7 @@ def _import_libraries():
     del sys.modules["flashinfer"]
     sys.modules["numba"].njit(lambda: 0)()  # it imports the rest of itself as it first compiles
     sys.modules["torch"].cuda._is_in_bad_fork = lambda: False  # or vLLM spawns its engine, to spare a GPU that we lack
+    del sys.modules["torch.distributed.run"]  # a program
     _forget_ours({"prime_rl", "prime_rl.errors"})  # vLLM keeps our platform, which raises UserError
     gc.freeze()
 
@@ -200,6 +209,7 @@ _kept = []
 
 def _take_place_of(program, streams):
     """Do what `exec` would."""
+    import huggingface_hub
     import numpy
     import torch
 
@@ -223,6 +233,7 @@ def _take_place_of(program, streams):
     os.chdir(program.cwd)
     os.environ.clear()
     os.environ.update(program.env)
+    huggingface_hub.constants.HF_HUB_OFFLINE = program.env.get("HF_HUB_OFFLINE") == "1"
     start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
     ctypes.memmove(start, "\0".join(program.words).encode()[: end - start - 1].ljust(end - start, b"\0"), end - start)
     torch.set_num_threads(int(program.env.get("OMP_NUM_THREADS", os.cpu_count())))
@@ -239,7 +250,9 @@ def _run(program):
     """Do what `python` would, and return its exit code."""
     first, *rest = program.arguments
     folder = program.cwd if first in ("-c", "-m") else os.path.dirname(os.path.abspath(first))
-    sys.path[0] = os.devnull if program.words[1:2] == ["-P"] else folder
+    own = [] if program.words[1:2] == ["-P"] else [folder]
+    sys.path[:] = [*own, *filter(None, program.env.get("PYTHONPATH", "").split(":")), *LIBRARY_PATH]
+    sys.path_importer_cache.clear()
     sys.argv = [first, *rest[1:]] if first in ("-c", "-m") else [first, *rest]
     code = 0
     try:

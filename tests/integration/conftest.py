@@ -13,13 +13,13 @@ from tests.integration.servers import start_server
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    with start_server(tiny_model, dtype="float32", env={"OMP_NUM_THREADS": "2"}) as server:
+    with start_server(tiny_model, dtype="float32") as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def smollm2_server():
-    with start_server(SMOLLM2) as server:
+    with start_server(SMOLLM2, env={"OMP_NUM_THREADS": "2"}) as server:
         yield server
 
 

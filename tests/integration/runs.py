@@ -14,7 +14,7 @@ BIN = Path(sys.executable).parent
 SERVER = ["prime_rl.launcher.server_process"]
 # tiny.toml cut down: a warm start just long enough for rewards to differ, and small steps.
 SHORT = [
-    *("@", "reverse_text/tiny"),
+    *("@", str(Path(__file__).with_name("short.toml"))),
     *("--warm-start.max-steps", "150"),
     *("--orchestrator.batch-size", "64"),
     *("--orchestrator.eval.num-examples", "16"),

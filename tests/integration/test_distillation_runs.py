@@ -16,6 +16,7 @@ from prime_rl.errors import UserError
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
+from tests.distillation_cases import plain_draws
 from tests.integration.orchestrating import REWARD, SAMPLING, metrics, play, probe, proxy, rollouts, settings
 from tests.integration.reference import load_model
 from tests.integration.runs import SHORT, run
@@ -48,10 +49,15 @@ def logits_of(model, rollout):
     return model(tokens[None]).logits[0, :-1][rollout.sampled[1:]].double()
 
 
-def over_masks(model, batch):
-    """Each sampled token's distribution over its mask."""
-    rows = [(logits_of(model, each) / each.temperature, each.masks.to_lists()) for each in batch]
-    return [row[ids].log_softmax(0) for logits, masks in rows for row, ids in zip(logits, masks, strict=True)]
+def over_masks(model, batch, with_draws=False):
+    """Each sampled token's distribution over its mask, or over that and its tail draws."""
+    found = []
+    for each in batch:
+        rows = zip(logits_of(model, each) / each.temperature, each.masks.to_lists(), strict=True)
+        for n, (row, ids) in enumerate(rows):
+            draws, shifts = plain_draws(each, n, ids) if with_draws else ([], 0)
+            found.append(torch.cat([row[ids], row[draws] + shifts]).log_softmax(0))
+    return found
 
 
 def mean_kl(first, second):
@@ -68,7 +74,7 @@ def test_a_run_learns_from_a_teacher_and_from_rewards_with_a_reference_and_cente
     assert any(each.advantage for each in batch) and first[REWARD] == first["train/reverse-text/reward/mean"]
 
     start = load_model(json.loads(folder.config.with_name("launch.json").read_text())["model_dir"])
-    expected = mean_kl(over_masks(start, taught), over_masks(load_model(tiny_model), taught))
+    expected = mean_kl(*(over_masks(model, taught, with_draws=True) for model in (start, load_model(tiny_model))))
     assert first["teacher_kl/all/mean"] == pytest.approx(expected, rel=1e-3)
     assert first["reference_kl/all/mean"] == pytest.approx(0, abs=1e-6) and second["reference_kl/all/mean"] > 1e-5
     sent = [

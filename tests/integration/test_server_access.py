@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from prime_rl.transport.wire import CLAIM_HEADER, CLAIM_ROUTE, STATUS_ROUTE, TOKEN_VARIABLE, WEIGHTS_ROUTE
-from tests.integration.servers import GENERATE_ROUTE, Server, free_port, in_shell, running, shell_commands
+from tests.integration.runs import BIN
+from tests.integration.servers import GENERATE_ROUTE, Server, free_port, running, shell_commands
 
 DOCS = (Path(__file__).parents[2] / "docs/internals/server.md").read_text()
 TOKEN = "of-the-server"
@@ -25,9 +26,9 @@ def server(tiny_model, tmp_path_factory):
     table = re.search(r"```toml\n(.*?)```", DOCS, re.DOTALL)[1]
     config.write_text(f'output_dir = "{folder}"\nmodel.name = "{tiny_model}"\n{table}')
     command, *_ = shell_commands(DOCS)
-    command = f"{command.replace(config.name, str(config))} --inference.port {port}"
+    words = f"{command.replace(config.name, str(config))} --inference.port {port}".split()
     with (
-        running(in_shell(command), url, log, {TOKEN_VARIABLE: TOKEN}) as process,
+        running([BIN / words[2], *words[3:]], url, log, {TOKEN_VARIABLE: TOKEN}) as process,
         httpx.Client(base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=120, trust_env=False) as http,
     ):
         yield Server(url, str(tiny_model), TOKEN, folder, log, process, http)

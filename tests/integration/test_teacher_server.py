@@ -46,7 +46,7 @@ def score(url, tokenizer, rollouts=(), seq_len=128, **settings):
 @pytest.mark.parametrize("top_k", [0, 4])
 def test_the_teachers_logprobs_are_those_of_transformers(tiny_server, tiny_model, tokenizer, tmp_path, top_k):
     given = [rollout([1, 20, 0, 0, 21, 3, 128, 2, 0]), rollout([5]), rollout([2, 41], prompt=1)]
-    draws = np.arange(21, dtype=np.int32).reshape(7, 3)
+    draws = np.arange(18, dtype=np.int32).reshape(6, 3)
     given += [replace(given[0], masks=None), replace(given[0], fields={"tail_ids": draws})]
     scored = score(f"{tiny_server.url}/v1", tokenizer, given, name=tiny_server.model, top_k=top_k)
     write_batch(tmp_path / "batch", Batch(1, scored))

@@ -73,6 +73,7 @@ def test_a_mistake_is_found_by_a_dry_run_and_before_anything_is_deleted(in_proce
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded
 def test_a_dry_run_downloads_nothing_and_says_what_it_could_not_check(capsys):
     Path("run.toml").write_text(Path("run.toml").read_text().replace('path = "sums.csv"', 'dataset = "nobody/rows"'))
     flags = "--dry-run --model.name nobody/model"

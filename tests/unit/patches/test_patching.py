@@ -24,7 +24,7 @@ def test_importing_patches_nothing():
 @pytest.mark.parametrize(
     ("path", "expected"),
     [
-        ("sparse", {"sparse_capture", "mask_logprobs", *SHARED}),
+        ("sparse", {"sparse_capture", "mask_logprobs", "tail_draws", *SHARED}),
         ("bitset", {"bitset_capture", *SHARED}),
         ("stock", set()),
     ],

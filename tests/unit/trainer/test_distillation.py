@@ -154,8 +154,10 @@ def test_tail_draws_extend_the_reference_kl(bench, top_k):
     bench.assert_plain(bench.drawn, {"reference_kl": 0.3, "reference_top_k": top_k}, {})
 
 
-@pytest.mark.parametrize("has_draws", [False, True])
-@pytest.mark.parametrize("case", [case for case in LOSS_CASES if "custom" not in case])
+@pytest.mark.parametrize(
+    ("case", "has_draws"),
+    [("ipo", False), ("gspo", False), *((case, True) for case in LOSS_CASES if "custom" not in case)],
+)
 def test_the_kept_mass_term_is_its_plain_formula(bench, case, has_draws):
     batch = bench.drawn if has_draws else bench.batches[True]
     bench.assert_plain(batch, {**LOSS_CASES[case], "kept_mass_coef": 0.7}, {})

@@ -266,6 +266,7 @@ def _parse_script(path, arguments):
 def _check_pytest(arguments):
     parser = argparse.ArgumentParser(prog="pytest")
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--cold", action="store_true")
     parser.add_argument(
         "-m", choices=[line.split(":")[0] for line in PROJECT["tool"]["pytest"]["ini_options"]["markers"]]
     )

@@ -125,7 +125,8 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
     if config.score_centering:
         losses = losses + centering(lambda draws: loss(draws)[0], inputs)
     if config.kept_mass_coef:
-        losses = losses + config.kept_mass_coef * kept_mass_term(lambda tokens: loss(tokens)[0], inputs)
+        term = kept_mass_term(lambda tokens: loss(tokens)[0], inputs, config.kept_mass_power or 0)
+        losses = losses + config.kept_mass_coef * term
     if inputs.kl_terms is not None:
         losses = losses + inputs.kl_terms
     if config.entropy_coef:
@@ -147,14 +148,16 @@ def _outside(log_ratio: Tensor, low: float, high: float) -> Tensor:
     return (ratio < low) | (ratio > high)
 
 
-def kept_mass_term(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:
+def kept_mass_term(loss: Callable[[Sequences], Tensor], inputs: Sequences, power: float) -> Tensor:
     """`-w * max(A, 0) * log M`, for the mask's share `M` of the whole softmax, and the loss's weight `w` of the token.
 
     A logprob over the vocabulary is that over the mask plus `log M`, so replay alone lacks the gradient of
     `-w * A * log M`. Only its good half is added: with `A < 0` it would push probability to ids that were never tried.
+    No ratio restrains a mask that a stale or coarse sampler got wrong, so `M ** power` weights it too.
     """
     assert inputs.log_kept_mass is not None
-    return _reward_gradient(loss, replace(inputs, hypothetical=True)).clamp(max=0) * inputs.log_kept_mass
+    weights = _reward_gradient(loss, replace(inputs, hypothetical=True)).clamp(max=0)
+    return weights * (power * inputs.log_kept_mass.detach()).exp() * inputs.log_kept_mass
 
 
 def centering(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from prime_rl.analysis.scores import HeldOutReward, Outcomes
 from prime_rl.configs.commands import RLConfig, SFTConfig
+from prime_rl.configs.loss import KEPT_MASS_RECIPE
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.spec import compile_spec
@@ -25,7 +26,6 @@ from prime_rl.run.provenance import History, Inputs, history, read_inputs
 from prime_rl.run.reports import Report, ReportKind, Sample, read_report
 from prime_rl.run.run import RunInfo
 from prime_rl.run.settings import (
-    KEPT_MASS_KEY,
     TAIL_KEY,
     SettingsSummary,
     summarize_settings,
@@ -100,7 +100,8 @@ class StoredRun:
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
         if isinstance(self.config, RLConfig):
             own = self.config.orchestrator.with_tail_draws(self.config.sources_with_tails)
-            flat[KEPT_MASS_KEY] = self.config.trainer.loss.with_defaults(own.train.replays).kept_mass_coef
+            loss = self.config.trainer.loss.with_defaults(own.train.replays)
+            flat |= {f"trainer.loss.{key}": getattr(loss, key) for key in KEPT_MASS_RECIPE}
             flat[TAIL_KEY] = max(sampling.tail_draws for sampling in own.samplings().values())
         if isinstance(self.config, RLConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
             flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens

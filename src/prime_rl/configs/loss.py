@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
     Need = Literal[tuple(name for name, declared in LOSS_INPUTS.items() if declared.given is Given.ON_REQUEST)]
 
-DEFAULT_KEPT_MASS_COEF = 0.0
+KEPT_MASS_RECIPE = {"kept_mass_coef": 0.0, "kept_mass_power": 0.0}
 
 
 class LossConfig(Choice):
@@ -70,6 +70,12 @@ class LossConfig(Choice):
         ge=0,
         description="Weight of the kept-mass term, which moves probability into the masks of good rollouts. "
         "It needs masks. Unset: 0.",
+    )
+    kept_mass_power: float | None = Field(
+        None,
+        ge=0,
+        description="Weight that term by the kept mass to this power, so that it leaves a mask alone once the trainer "
+        "disagrees with it. Unset: 0.",
     )
     entropy_coef: float = Field(0.0, description="Weight of the entropy bonus. Below 0 it is a penalty.")
     sequence_ratio_low: float | None = Field(
@@ -141,11 +147,10 @@ class LossConfig(Choice):
         return self.reference_kl > 0 or any(declared.model is Model.REFERENCE for declared in self.inputs.values())
 
     def with_defaults(self, replay: bool) -> Self:
-        """With a value for the key whose default follows from replay."""
-        if self.kept_mass_coef is not None:
-            return self
-        is_on = replay and self.type != "custom"
-        return self.model_copy(update={"kept_mass_coef": DEFAULT_KEPT_MASS_COEF if is_on else 0.0})
+        """With values for the kept-mass term. Its recipe is one whole, so a coefficient of your own replaces both."""
+        is_recipe = replay and self.kept_mass_coef is None and self.type != "custom"
+        values = KEPT_MASS_RECIPE if is_recipe else dict.fromkeys(KEPT_MASS_RECIPE, 0.0)
+        return self.model_copy(update={key: value for key, value in values.items() if getattr(self, key) is None})
 
     def reference_term(self, replay: bool) -> KLTerm | None:
         over = self.reference_kl_over or default_support(replay)

@@ -27,7 +27,7 @@ from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.slurm import write_script
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.metrics import REWARD, write_metrics
-from prime_rl.run.run import RunInfo
+from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
 from tests.stored_runs import store_eval, store_run
 
 NOBODY = 65534
@@ -57,7 +57,7 @@ def load(home, **settings):
 
 def store(config, arm=None, level=None):
     folder = RunFolder(config.run_dir)
-    write_record(folder.marker, RunInfo(prime_rl_run_id="a", arm=arm))
+    write_record(folder.marker, RunInfo(prime_rl_run_id="a", arm=arm, defaults_version=DEFAULTS_VERSION))
     save_config(compile_spec(config), folder)
     if level is not None:
         write_metrics(folder.metrics, [{"step": 1, REWARD: level}])

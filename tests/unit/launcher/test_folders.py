@@ -11,7 +11,14 @@ from prime_rl.errors import UserError
 from prime_rl.files.atomic import partial_path, write_atomically
 from prime_rl.launcher.folder import begin, claim, save_config
 from prime_rl.launcher.preflight import require_inputs
-from prime_rl.launcher.resume import advice_after_stop, changed_settings, choose_checkpoint, lost_evals, rewind
+from prime_rl.launcher.resume import (
+    advice_after_stop,
+    as_resumed,
+    changed_settings,
+    choose_checkpoint,
+    lost_evals,
+    rewind,
+)
 from prime_rl.run.checkpoints import flush_reports, keep_checkpoint, prune_checkpoints, seal_checkpoint
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.reports import overdue_evals
@@ -117,8 +124,9 @@ def test_a_resume_reports_only_what_the_user_changed(config, folder):
     assert changed_settings(config(ckpt={"interval": 2}), folder) == ["Changed: ckpt.interval was unset, and is now 2."]
     assert changed_settings(config(ckpt=False), folder) == ["Changed: ckpt was set, and is now False."]
     stored = RunFolder(Path(__file__).parents[2] / "stored/v1")  # it lacks the keys that are newer
-    flags = ["@", str(stored.config), "--orchestrator.train.source.0.ratio", "2"]
-    assert changed_settings(compile_spec(load_config(RLConfig, flags)), stored) == [
+    flags = ["@", str(stored.config), "--orchestrator.train.source.0.ratio", "2", "--resume"]
+    flags += ["--output-dir", str(stored.path.parent), "--run.name", "v1"]
+    assert changed_settings(compile_spec(as_resumed(load_config(RLConfig, flags))), stored) == [
         "Changed: orchestrator.train.source.0.ratio was 1.0, and is now 2.0."
     ]
 

@@ -68,7 +68,8 @@ def test_the_memory_that_is_asked_for_counts_the_base_once_in_its_dtype(tiny_mod
     ],
 )
 def test_a_resume_with_another_adapter_or_base_is_refused_before_anything_is_changed(tmp_path, change, message):
-    save_config(load(LORA), folder := RunFolder(tmp_path))
+    begin(load(LORA), folder := RunFolder(tmp_path))
+    save_config(load(LORA), folder)
     folder.checkpoint(1).mkdir(parents=True)
     with pytest.raises(UserError, match=message):
         changed_settings(load(change), folder)

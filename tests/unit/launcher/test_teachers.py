@@ -79,7 +79,8 @@ def test_each_frozen_model_is_counted_once(tiny_model, flags, width):
 
 
 def test_a_resume_keeps_its_reference_and_may_switch_centering(tmp_path):
-    save_config(load(f"{REFERENCE} {CENTERING}"), folder := RunFolder(tmp_path))
+    begin(spec := load(f"{REFERENCE} {CENTERING}"), folder := RunFolder(tmp_path))
+    save_config(spec, folder)
     folder.checkpoint(1).mkdir(parents=True)
     for change, key in [
         ("--seed 1", "the starting seed"),

@@ -163,6 +163,10 @@ def test_the_kept_mass_term_is_its_plain_formula(bench, case, has_draws):
     bench.assert_plain(batch, {**LOSS_CASES[case], "kept_mass_coef": 0.7}, {})
 
 
+def test_a_power_of_the_kept_mass_weights_the_term(bench):
+    bench.assert_plain(bench.drawn, {"kept_mass_coef": 30, "kept_mass_power": 0.8}, {})
+
+
 def test_centering_leaves_the_kept_mass_term_whole(bench):
     bench.assert_plain(bench.drawn, {"type": "reinforce", "score_centering": True, "kept_mass_coef": 0.7}, {})
 

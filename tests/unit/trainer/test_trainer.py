@@ -84,6 +84,15 @@ def test_an_advantage_is_a_number_or_one_for_each_token(trainer, model, rollouts
     assert_same_gradients(gradients(trainer), model)
 
 
+def test_a_stored_batch_keeps_its_tail_draws(trainer, tmp_path):
+    (rollout,) = (stored := read_batch(STORED / "tail_draws_v2.batch")).rollouts
+    assert rollout.fields["tail_ids"].tolist() == [[9, 127], [21, 21]]
+    assert rollout.fields["tail_logprobs"].tolist() == [[-0.5, -3.25], [-np.inf, -np.inf]]
+    write_batch(tmp_path / "again", stored)
+    assert (tmp_path / "again").read_bytes() == (STORED / "tail_draws_v2.batch").read_bytes()
+    assert 0.5 < trainer.forward_backward(stored, loss={"kept_mass_coef": 1})["replay/kept_mass/mean"] < 1
+
+
 def test_a_stored_batch_keeps_its_advantages_by_token(trainer, tmp_path):
     stored = read_batch(STORED / "token_advantages_v2.batch")
     assert [each.advantages.tolist() for each in stored.rollouts] == [[0.5, -1.25], [2.0, 2.0]]

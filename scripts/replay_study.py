@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ GROUPS, GROUP_SIZE = 4, 8
 TERM = "with the term"
 # Each arm's keys of the sampling and of the loss.
 ARMS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    TERM: ({"tail_samples": 4}, {"kept_mass_coef": 3}),
+    TERM: ({"tail_samples": 4}, {"kept_mass_coef": 30, "kept_mass_power": 16}),
     "replay alone": ({"tail_samples": 0}, {"kept_mass_coef": 0}),
     "no replay": ({"replay": False}, {}),
     "no truncation": ({"top_p": 1.0}, {}),
@@ -86,12 +87,11 @@ class Setting:
 
 
 SETTINGS = {
-    "lag": Setting((), lag=8),
-    "long": Setting((), evals=(50, 100, 200), lag=8),
-    "narrow": Setting((), top_p=0.8),
-    "gspo": Setting((), top_p=0.8, loss="gspo"),
-    "coarse": Setting((), weight_bits=3),
-    "smollm2": Setting((), evals=(8, 16), task=largest),
+    "lag": Setting((4e-4, 2e-4, 2e-4, 2e-4, 2e-4), lag=8),
+    "long": Setting((4e-4, 2e-4, 2e-4, 2e-4), evals=(50, 100, 200), lag=8),
+    "gspo": Setting((4e-4,) * 5, top_p=0.8, loss="gspo"),
+    "coarse": Setting((2e-4,) * 5, weight_bits=3),
+    "smollm2": Setting((), evals=(8, 16), task=largest),  # not tuned yet, so it runs only with --rates
 }
 
 
@@ -139,9 +139,11 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def run(options: argparse.Namespace) -> None:
     for name in options.settings:
-        setting, task = SETTINGS[name], SETTINGS[name].task()
+        setting = SETTINGS[name]
         rates = product(ARMS, options.rates) if options.rates else zip(ARMS, setting.rates, strict=False)
-        runs = [(arm, rate) for arm, rate in rates if arm in options.arms]
+        if not (runs := [(arm, rate) for arm, rate in rates if arm in options.arms]):
+            continue
+        task = setting.task()
         with Sampler(task.model, dtype=task.dtype, kv_cache_bytes=2**29, weight_bits=setting.weight_bits) as sampler:
             for seed, (arm, rate) in product(options.seeds, runs):
                 key = {"setting": name, "arm": arm, "rate": rate, "seed": seed}
@@ -149,9 +151,7 @@ def run(options: argparse.Namespace) -> None:
                     result = train(setting, task, sampler, arm, rate, seed)
                     with options.results.open("a") as file:
                         file.write(json.dumps(key | result) + "\n")
-                    print(
-                        *key.values(), {step: round(np.mean(each), 3) for step, each in result["untruncated"].items()}
-                    )
+                    print(*key.values(), {step: round(fmean(each), 3) for step, each in result["untruncated"].items()})
 
 
 def difference(arm: np.ndarray, baseline: np.ndarray) -> str:
@@ -216,6 +216,6 @@ if __name__ == "__main__":
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--rates", nargs="+", type=float, help="in place of each arm's own")
-    parser.add_argument("--picture", type=Path, help="it needs the `bench` group")
+    parser.add_argument("--picture", type=Path)
     arguments = parser.parse_args()
     {"run": run, "report": report}[arguments.action](arguments)

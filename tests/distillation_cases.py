@@ -244,10 +244,10 @@ def plain_objective(model, batch, loss, algos, start=None, ends=()):
     losses, lengths = [], torch.tensor([len(rows) for rows in episodes.values()])
     for (_, advantage), rows in episodes.items():
         logprobs, sampler, entropy, added, kept_mass, sizes = torch.stack(rows).T
-        if (own := loss.with_defaults(batch.rollouts[0].masks is not None)).kept_mass_coef:
+        if loss.kept_mass_coef:
             weights = plain_weights(logprobs.detach(), sampler, advantage, loss, sizes)
-            weights = weights * kept_mass.detach().exp() ** own.kept_mass_power
-            added = added - own.kept_mass_coef * weights * max(advantage, 0) * kept_mass
+            weights = weights * kept_mass.detach().exp() ** loss.kept_mass_power
+            added = added - loss.kept_mass_coef * weights * max(advantage, 0) * kept_mass
         kept = (
             (loss.sequence_ratio_low or 0) <= (logprobs - sampler).sum().exp() <= (loss.sequence_ratio_high or np.inf)
         )

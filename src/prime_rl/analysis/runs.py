@@ -13,7 +13,6 @@ from pydantic import ValidationError
 
 from prime_rl.analysis.scores import HeldOutReward, Outcomes
 from prime_rl.configs.commands import RLConfig, SFTConfig
-from prime_rl.configs.loss import KEPT_MASS_RECIPE
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.spec import compile_spec
@@ -100,8 +99,6 @@ class StoredRun:
             flat["orchestrator.train.sampling.replay"] = sampling.replays  # "unset" would hide what happened
         if isinstance(self.config, RLConfig):
             own = self.config.orchestrator.with_tail_draws(self.config.sources_with_tails)
-            loss = self.config.trainer.loss.with_defaults(own.train.replays)
-            flat |= {f"trainer.loss.{key}": getattr(loss, key) for key in KEPT_MASS_RECIPE}
             flat[TAIL_KEY] = max(sampling.tail_draws for sampling in own.samplings().values())
         if isinstance(self.config, RLConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
             flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 else:
     Need = Literal[tuple(name for name, declared in LOSS_INPUTS.items() if declared.given is Given.ON_REQUEST)]
 
-KEPT_MASS_RECIPE = {"kept_mass_coef": 0.0, "kept_mass_power": 0.0}
-
 
 class LossConfig(Choice):
     """The policy loss. A key marked with types is an error with any other, and has its defaults in brackets."""
@@ -65,17 +63,17 @@ class LossConfig(Choice):
     average: Literal["token", "sequence"] | None = Field(
         None, description="What weighs the same in the mean. Unset: `sequence` for `gspo`, and otherwise `token`."
     )
-    kept_mass_coef: float | None = Field(
-        None,
+    kept_mass_coef: float = Field(
+        0.0,
         ge=0,
         description="Weight of the kept-mass term, which moves probability into the masks of good rollouts. "
-        "It needs masks. Unset: 0.",
+        "It needs masks.",
     )
-    kept_mass_power: float | None = Field(
-        None,
+    kept_mass_power: float = Field(
+        0.0,
         ge=0,
         description="Weight that term by the kept mass to this power, so that it leaves a mask alone once the trainer "
-        "disagrees with it. Unset: 0.",
+        "disagrees with it.",
     )
     entropy_coef: float = Field(0.0, description="Weight of the entropy bonus. Below 0 it is a penalty.")
     sequence_ratio_low: float | None = Field(
@@ -146,12 +144,6 @@ class LossConfig(Choice):
         """Whether the trainer holds a frozen copy of the starting model."""
         return self.reference_kl > 0 or any(declared.model is Model.REFERENCE for declared in self.inputs.values())
 
-    def with_defaults(self, replay: bool) -> Self:
-        """With values for the kept-mass term. Its recipe is one whole, so a coefficient of your own replaces both."""
-        is_recipe = replay and self.kept_mass_coef is None and self.type != "custom"
-        values = KEPT_MASS_RECIPE if is_recipe else dict.fromkeys(KEPT_MASS_RECIPE, 0.0)
-        return self.model_copy(update={key: value for key, value in values.items() if getattr(self, key) is None})
-
     def reference_term(self, replay: bool) -> KLTerm | None:
         over = self.reference_kl_over or default_support(replay)
         return KLTerm(self.reference_kl, over, self.reference_top_k) if self.reference_kl else None
@@ -176,6 +168,8 @@ class LossConfig(Choice):
     def _terms_combine(self) -> Self:
         if not self.reference_kl and (self.reference_top_k or self.reference_kl_over):
             raise ValueError("reference_top_k and reference_kl_over do nothing unless reference_kl is above 0")
+        if self.kept_mass_power and not self.kept_mass_coef:
+            raise ValueError("kept_mass_power does nothing unless kept_mass_coef is above 0")
         if self.reference_top_k and self.reference_kl_over not in (None, "mask"):
             over = self.reference_kl_over
             raise ValueError(f'reference_top_k widens the mask, so it has no use with reference_kl_over = "{over}"')

@@ -8,8 +8,7 @@ from pydantic import ValidationError
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.configs.tree import merge, nest
 
-# Unset, these may be on. A run with a `defaults_version` below 3 had neither.
-KEPT_MASS_KEY, TAIL_KEY = "trainer.loss.kept_mass_coef", "orchestrator.train.sampling.tail_samples"
+TAIL_KEY = "orchestrator.train.sampling.tail_samples"  # unset, it is on for a KL over the mask
 
 
 class SettingsSummary(msgspec.Struct, frozen=True):
@@ -26,10 +25,8 @@ class SettingsSummary(msgspec.Struct, frozen=True):
 
 def without_later_terms(settings: dict[str, Any], defaults_version: int) -> dict[str, Any]:
     """Switch off what the run's release didn't have."""
-    if defaults_version < 3 and "optim" not in settings and settings:
-        for key in (KEPT_MASS_KEY, TAIL_KEY):
-            settings = merge(nest(key.split("."), 0), settings)
-    return settings
+    is_rl = settings and "optim" not in settings
+    return merge(nest(TAIL_KEY.split("."), 0), settings) if is_rl and defaults_version < 3 else settings
 
 
 def summarize_settings(settings: dict[str, Any]) -> SettingsSummary:

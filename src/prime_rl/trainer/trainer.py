@@ -130,7 +130,7 @@ class Trainer:
             batch = Shard.of(rollouts, self.ranks.rank, self.ranks.world_size)
         else:
             batch = self._shard(_items_for_loss(self._items(rollouts), advantages, config))
-        before, config = self._accumulated, config.with_defaults(batch.replay)
+        before = self._accumulated
         with self.ranks.together():
             check_signals(batch, config, self.frozen.algos)
             if batch.is_sampled and self._lora and self._lora.dropout:

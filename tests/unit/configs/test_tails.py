@@ -39,6 +39,7 @@ def test_a_source_asks_for_draws_only_if_its_loss_uses_them(flags, config, expec
     [
         (f"{SAMPLING}.replay false {LOSS}.kept-mass-coef 1", "kept_mass_coef needs masks"),
         (f"{SAMPLING}.replay false {SAMPLING}.tail-samples 4", "tail_samples = 4 needs masks"),
+        (f"{LOSS}.kept-mass-power 16", "does nothing unless kept_mass_coef"),
         (
             f"{SAMPLING}.tail-samples 4 --inference.mask-path bitset",
             'tail draws .* need inference.mask_path = "sparse"',

@@ -120,12 +120,12 @@ def test_a_changed_secret_is_not_shown(config, folder):
     assert "api_key was" in change and "-secret" not in change
 
 
-def test_a_resume_reports_only_what_the_user_changed(config, folder):
+def test_a_resume_reports_only_what_the_user_changed(config, folder, monkeypatch):
     assert changed_settings(config(ckpt={"interval": 2}), folder) == ["Changed: ckpt.interval was unset, and is now 2."]
     assert changed_settings(config(ckpt=False), folder) == ["Changed: ckpt was set, and is now False."]
     stored = RunFolder(Path(__file__).parents[2] / "stored/v1")  # it lacks the keys that are newer
     flags = ["@", str(stored.config), "--orchestrator.train.source.0.ratio", "2", "--resume"]
-    flags += ["--output-dir", str(stored.path.parent), "--run.name", "v1"]
+    monkeypatch.chdir(stored.path.parents[2])  # its `output_dir` is relative
     assert changed_settings(compile_spec(as_resumed(load_config(RLConfig, flags))), stored) == [
         "Changed: orchestrator.train.source.0.ratio was 1.0, and is now 2.0."
     ]

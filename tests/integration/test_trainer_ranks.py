@@ -23,7 +23,7 @@ from prime_rl.trainer.rl import train
 from prime_rl.trainer.state.checkpoint import load_checkpoint
 from prime_rl.trainer.state.restoring import export_checkpoint
 from prime_rl.transport.weights import CHECKSUMS_FILE, AdapterChecksums, WeightChecksums
-from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch
+from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch, with_draws
 from tests.integration.servers import free_port
 from tests.integration.two_ranks import (
     CONFIG,
@@ -69,7 +69,8 @@ def folder(tiny_model, tmp_path_factory):
     write_batch(folder / "episodes.batch", make_episodes(model))
     write_batch(folder / "full_episodes.batch", make_episodes(model, replay=False))
     teacher = save_teacher(TEACHERS["biased"], tiny_model, folder / "teacher")
-    write_batch(folder / "scored.batch", scored_batch(model, plain_model(teacher)))
+    models = model, plain_model(teacher)
+    write_batch(folder / "scored.batch", with_draws(scored_batch(*models), *models))
     write_batch(folder / "routed.batch", routed := routed_batch(save_experts(folder / "experts")))
     write_batch(folder / "routed_single.batch", replace(routed, rollouts=routed.rollouts[:1]))
     save_experts(folder / "one_expert", "mixtral", {"num_local_experts": 1, "num_experts_per_tok": 1})

@@ -82,7 +82,10 @@ def distillation_runs(folder):
     served, centred = opd(folder / "teacher", base_url=SERVER), {"type": "reinforce", "score_centering": True}
     dense = {**LOSS_CASES["gspo"], "reference_kl": 0.3, "reference_kl_over": "vocabulary"}
     return {
-        "masks": ({**centred, "reference_kl": 0.3}, {"a": served, "b": opd(folder / "teacher", top_k=3)}),
+        "masks": (
+            {**centred, "reference_kl": 0.3, "kept_mass_coef": 1},
+            {"a": served, "b": opd(folder / "teacher", top_k=3)},
+        ),
         "dense": (dense, {"a": served, "b": opd(folder / "teacher", kl_over="vocabulary", kl="forward")}),
     }
 

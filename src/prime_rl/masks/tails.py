@@ -26,7 +26,7 @@ class TailDraws(NamedTuple):
     @classmethod
     def from_bytes(cls, data: bytes, draws: int) -> "TailDraws":
         packed = np.frombuffer(data, _PACKED).reshape(-1, draws)
-        return cls(packed["id"] @ np.int32([1, 1 << 8, 1 << 16]), packed["logprob"].copy())
+        return cls(packed["id"] @ np.array([1, 1 << 8, 1 << 16], np.int32), packed["logprob"].copy())
 
     def to_words(self) -> NDArray[np.int32]:
         """[tokens, 2 * draws] To lie among masks' ids. Each draw's first word is negative, which no id is."""

@@ -421,6 +421,12 @@ def test_the_kept_mass_of_narrow_wide_and_whole_masks_comes_from_the_samplers_dr
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
 
 
+def test_masks_with_no_tail_at_all_keep_everything_and_have_no_gradient():
+    hidden, weight, _, masks, _ = case([6, 6], vocab_size=6)
+    found = log_kept_mass(hidden, weight, masks, torch.zeros(2, 3, dtype=torch.int32), torch.full((2, 3), -torch.inf))
+    assert not any(each.any() for each in (found, *torch.autograd.grad(found.sum(), (hidden, weight))))
+
+
 @pytest.mark.parametrize(
     ("ids", "logprobs", "message"),
     [([[3], [10]], [[0.0], [0.0]], "id 10 at position 1"), ([[3], [4]], [0.0, 0.0], "one shape")],

@@ -80,7 +80,10 @@ class SparseSamplingMaskTensors(NamedTuple):
 
         ids = self.token_ids[:, :1].repeat(1, width)
         logprobs = torch.full_like(ids, -torch.inf, dtype=torch.float32)
-        draw_tails_with_triton(logits, *source, cu_num_logits, self.rows_per_request, self.counts, ids, logprobs)
+        untruncated, seeds, positions = source
+        draw_tails_with_triton(
+            logits, untruncated, seeds, positions, cu_num_logits, self.rows_per_request, self.counts, ids, logprobs
+        )
         of_rows = torch.from_numpy(draws.repeat(self.rows_per_request))
         return self._replace(tail_ids=ids, tail_logprobs=logprobs, draws=of_rows)
 

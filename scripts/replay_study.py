@@ -189,22 +189,18 @@ def draw(studies: dict[str, dict[tuple[str, float], list[dict[str, Any]]]], path
     """Each arm's entropy and training reward, as means over its seeds."""
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(
-        2, len(studies), figsize=(3.2 * len(studies), 5), squeeze=False, layout="constrained"
-    )
-    for (name, arms), column in zip(studies.items(), axes.T, strict=True):
-        for ((arm, _), runs), (axis, curve) in product(arms.items(), zip(column, ("entropy", "reward"), strict=True)):
+    figure, axes = pyplot.subplots(len(studies), 2, figsize=(9, 3 * len(studies)), squeeze=False, layout="constrained")
+    for (name, arms), row in zip(studies.items(), axes, strict=True):
+        for ((arm, _), runs), (axis, curve) in product(arms.items(), zip(row, ("entropy", "reward"), strict=True)):
             means, window = (
                 np.nanmean(np.array([each[curve] for each in runs], float), axis=0),
                 len(runs[0][curve]) // 8,
             )
             smooth = np.convolve(means, np.ones(window) / window, "valid")
             axis.plot(np.arange(len(smooth)) + window, smooth, color=f"C{list(ARMS).index(arm)}", label=arm)
-        column[0].set_title(name)
-        column[1].set_xlabel("Step")
-    axes[0, 0].set_ylabel("Entropy over the vocabulary")
-    axes[1, 0].set_ylabel("Training reward")
-    axes[0, 0].legend(frameon=False, fontsize="small")
+        for axis, title in zip(row, ("entropy over the vocabulary", "training reward"), strict=True):
+            axis.set(title=f"{name}: {title}", xlabel="Step")
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     figure.savefig(path, dpi=90)
 
 

@@ -154,7 +154,7 @@ class Health:
         if sampling.top_k_bound == 1 or (sampling.top_p == 1 and sampling.min_p == 0):
             change = f"Raise `{SAMPLING}.top_k`"
         return (
-            f"{fraction:.1%} of the masks hold a single id, and such tokens give no gradient. "
+            f"{fraction:.1%} of the masks hold a single id, and such tokens give no policy gradient. "
             f"{change}, or raise `{SAMPLING}.temperature` or `{SAMPLING}.min_tokens_to_keep`."
         )
 

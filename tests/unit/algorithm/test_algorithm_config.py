@@ -56,7 +56,14 @@ def test_another_type_can_be_chosen_on_top_of_a_resolved_config(tmp_path):
 def test_a_layer_that_changes_the_type_leaves_its_keys_behind_and_the_resolved_config_has_them_all(tmp_path):
     (tmp_path / "a.toml").write_text("trainer.loss.eps = 0.2\norchestrator.algo.scale_by_std = true")
     config = load("@", tmp_path / "a.toml", *flags("--ratio-high 3 --type ppo"), "--orchestrator.algo.type", "max_rl")
-    shared = {"entropy_coef": 0, "score_centering": False, "reference_kl": 0, "reference_top_k": 0}
+    shared = {
+        "entropy_coef": 0,
+        "kept_mass_coef": 0,
+        "kept_mass_power": 0,
+        "score_centering": False,
+        "reference_kl": 0,
+        "reference_top_k": 0,
+    }
     assert config.as_data()["trainer"]["loss"] == {"type": "ppo", "ratio_low": 0.8, "ratio_high": 3, **shared}
     assert config.as_data()["orchestrator"]["algo"] == {"type": "max_rl"}
     assert load("@", tmp_path / "a.toml", *flags("--max-prob-gap 0.1")).trainer.loss.max_prob_gap == 0.1

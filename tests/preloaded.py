@@ -25,6 +25,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+from prime_rl.descendants import PR_SET_CHILD_SUBREAPER
+
 LIBRARIES = [
     *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "torch.distributed.run", "httpcore"),
     *("transformers.modeling_utils", "transformers.generation.utils", "transformers.models.auto.tokenization_auto"),
@@ -42,7 +44,6 @@ SERVER_LIBRARIES = [
 ]
 # Variables that Python or a library reads as it loads. A child that wants other values needs a real interpreter.
 READ_ON_IMPORT = ("HF_", "HOME", "LANG", "LC_", "NUMBA_", "PYTHONH", "PYTHONUTF8", "TRITON_INTERPRET", "XDG_CACHE")
-PR_SET_CHILD_SUBREAPER = 36
 MAX_REQUEST_BYTES = 2**17
 BIN = Path(sys.executable).parent
 LIBRARY_PATH = sys.path[1:]  # in the template, whose first entry is its folder

@@ -159,7 +159,7 @@ class Head:
     def mass_from_draws(self) -> tuple[Tensor, Tensor]:
         """Estimates of what `mass` gives, at every token."""
         draws, weights = self.logprobs[:, None] + self.tail_gaps, self.tokens.draw_weights
-        return kept_from_draws(draws, weights).exp(), entropy_with_tail(self.entropy, draws, weights)
+        return self.log_kept_mass.exp(), entropy_with_tail(self.entropy, draws, weights)
 
     def mass(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """At these tokens, the whole softmax's probability inside the mask, and its entropy. It has no gradient."""

@@ -73,14 +73,20 @@ class SparseSamplingMaskTensors(NamedTuple):
         return self._replace(logprobs=logprobs[:, : self.token_ids.shape[1]].contiguous(), overflow_logprobs=logprobs)
 
     def with_tails(
-        self, logits: torch.Tensor, cu_num_logits: torch.Tensor, draws: np.ndarray, width: int, *source: torch.Tensor
+        self,
+        logits: torch.Tensor,
+        cu_num_logits: torch.Tensor,
+        draws: np.ndarray,
+        width: int,
+        untruncated: torch.Tensor,
+        seeds: torch.Tensor,
+        positions: torch.Tensor,
     ) -> "SparseSamplingMaskTensors":
-        """Add tail draws. `source` is the logits before truncation, and the seed and the position of each row."""
+        """Add tail draws. `untruncated`, `seeds` and `positions` have a row for each row of `logits`."""
         from prime_rl.inference.patches.capture_kernel import draw_tails_with_triton
 
         ids = self.token_ids[:, :1].repeat(1, width)
         logprobs = torch.full_like(ids, -torch.inf, dtype=torch.float32)
-        untruncated, seeds, positions = source
         draw_tails_with_triton(
             logits, untruncated, seeds, positions, cu_num_logits, self.rows_per_request, self.counts, ids, logprobs
         )

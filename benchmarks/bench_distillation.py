@@ -75,7 +75,7 @@ def steps(options: argparse.Namespace) -> None:
 
     def step(over: str, top_k: int = 0) -> None:
         trainer.frozen.algos = {"": AlgoConfig(type="opd", teacher={"name": "itself", "top_k": top_k}, kl_over=over)}
-        trainer.forward_backward(batch)
+        trainer.forward_backward(batch, loss={"kept_mass_coef": 0})
         trainer.optim_step()
 
     arms = {

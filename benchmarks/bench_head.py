@@ -1,4 +1,4 @@
-"""The replay head in bfloat16 at Qwen3-0.6B's shape: forward, backward, and adding into an existing dense `.grad`.
+"""The replay head at Qwen3-0.6B's shape: forward, backward, and adding into an existing dense `.grad`.
 
 The masks are SmolLM2's. Hidden states and weights are random, since their values do not change the work.
 """
@@ -45,11 +45,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     args = parser.parse_args()
     torch.manual_seed(0)
-    vocab_size = benchlib.QWEN3_VOCAB_SIZE
+    vocab_size, dtype = benchlib.QWEN3_VOCAB_SIZE, getattr(torch, benchlib.fastest_dtype(args.device))
     drawn = sample(benchlib.smollm2_logits(args.tokens), top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, tail_samples=4)
     tokens, masks = drawn.tokens.to(args.device), SamplingMasks.from_ids(*drawn.masks.to_ids(), vocab_size)
-    hidden = torch.randn(args.tokens, WIDTH, device=args.device).bfloat16().requires_grad_()
-    weight = torch.randn(vocab_size, WIDTH, device=args.device).mul_(0.05).bfloat16().requires_grad_()
+    hidden = torch.randn(args.tokens, WIDTH, device=args.device).to(dtype).requires_grad_()
+    weight = torch.randn(vocab_size, WIDTH, device=args.device).mul_(0.05).to(dtype).requires_grad_()
     weight.grad = torch.zeros_like(weight)
 
     tail_ids, tail_logprobs = (torch.from_numpy(each).to(args.device) for each in drawn.tails)
@@ -74,7 +74,7 @@ def main() -> None:
     }
     arms = {name: partial(step, head) for name, head in heads.items()}
     timings = benchlib.interleave(arms, args.rounds, args.device, turn_s=0.3)
-    title = f"{args.tokens} tokens x {WIDTH} x {vocab_size:,}, with {masks.counts.mean():.1f} ids in the mean mask"
+    title = f"{args.tokens} tokens x {WIDTH} x {vocab_size:,} in {dtype}, with {masks.counts.mean():.1f} ids in the mean mask"
     benchlib.report(title, timings, args.device)
 
     replay, full = timings[REPLAY].median, min(timings[PLAIN].median, timings[CHUNKED].median)

@@ -45,7 +45,13 @@ def make_trainer(options: Namespace, layers: int, window: int | None = None) -> 
     config = AutoConfig.for_model("mistral", num_hidden_layers=options.layers or layers, **settings)
     with tempfile.TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-        return Trainer(folder, dtype=benchlib.fastest_dtype(options.device), device=options.device, seq_len=SEQ_LEN)
+        return Trainer(
+            folder,
+            dtype=benchlib.fastest_dtype(options.device),
+            device=options.device,
+            seq_len=SEQ_LEN,
+            loss={"kept_mass_coef": 0},
+        )
 
 
 def make_group(prompt_length: int, answers: int, answer_length: int) -> list[Rollout]:

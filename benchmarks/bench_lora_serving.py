@@ -65,7 +65,14 @@ def sampler(server: Server, prompts: list[list[int]], tokens: int) -> Callable[[
 def train(server: Server, arm: str, sample: Callable[[int], Batch], steps: int, device: str) -> dict[str, list[float]]:
     """The mismatch KL after each update. The last broadcast stays in the server's folder, under the arm's name."""
     folder, lora = server.weights_dir / arm, {"rank": 16} if arm == MERGED else None
-    trainer = Trainer(server.model, dtype="bfloat16", device=device, lora=lora, optim={"lr": LEARNING_RATES[arm]})
+    trainer = Trainer(
+        server.model,
+        dtype="bfloat16",
+        device=device,
+        lora=lora,
+        optim={"lr": LEARNING_RATES[arm]},
+        loss={"kept_mass_coef": 0},
+    )
     kls = {arm: list[float]()}
     server.http.post(WEIGHTS_ROUTE, json={"version": 0}).raise_for_status()
     trainer.forward_backward(sample(1))

@@ -1,4 +1,4 @@
-"""A trainer step on SmolLM2 in bfloat16: with replay against the same batch without, and how its cost grows.
+"""A trainer step on SmolLM2: with replay against the same batch without, and how its cost grows.
 
 The rollouts are the model's own answers to Reverse Text prompts. A step is the forward and backward passes, the
 metrics and the update. Memory is the peak of the tensors that a step allocates, beyond weights, gradients and AdamW.
@@ -32,8 +32,8 @@ def make_trainer(device: str, dtype: str, **settings: Any) -> Trainer:
 
 
 def step(trainer: Trainer, rollouts: list[Rollout]) -> None:
-    """With the kept-mass term if the rollouts have tail draws."""
-    trainer.forward_backward(rollouts, loss={"kept_mass_coef": float("tail_ids" in rollouts[0].fields)})
+    """With the default kept-mass term if the rollouts have tail draws."""
+    trainer.forward_backward(rollouts, loss={} if "tail_ids" in rollouts[0].fields else {"kept_mass_coef": 0})
     trainer.optim_step()
 
 
@@ -46,19 +46,17 @@ def computed_tokens(trainer: Trainer, sequences: Sequence[Any]) -> int:
     )
 
 
-def sample_rollouts(dtype: str = "bfloat16", draws: int = 0) -> list[Rollout]:
+def sample_rollouts(dtype: str = "bfloat16") -> list[Rollout]:
     tokenizer = AutoTokenizer.from_pretrained(benchlib.MODEL)
     texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=400)), "train")
     chats = [prompt_messages(text, REVERSE_TEXT_INSTRUCTION) for text in texts]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     prompts = torch.tensor([ids for ids in encoded if len(ids) == len(encoded[0])][:GROUPS])  # no padding needed
-    return sample_answers(prompts, GROUP_SIZE, TOKENS, dtype, draws)
+    return sample_answers(prompts, GROUP_SIZE, TOKENS, dtype)
 
 
 @torch.no_grad()
-def sample_answers(
-    prompts: torch.Tensor, group_size: int, tokens: int, dtype: str = "bfloat16", draws: int = 0
-) -> list[Rollout]:
+def sample_answers(prompts: torch.Tensor, group_size: int, tokens: int, dtype: str = "bfloat16") -> list[Rollout]:
     """A group for each row of `prompts`. An answer goes on past an end token, so all have the same length."""
     model = AutoModelForCausalLM.from_pretrained(benchlib.MODEL, dtype=getattr(torch, dtype))
     prompts = prompts.repeat_interleave(group_size, dim=0)
@@ -67,7 +65,7 @@ def sample_answers(
     for step in range(tokens):
         seeds = torch.arange(len(prompts)) + step * len(prompts)
         steps.append(
-            sample(output.logits[:, -1], top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, seeds=seeds, tail_samples=draws)
+            sample(output.logits[:, -1], top_k=benchlib.TOP_K, top_p=benchlib.TOP_P, seeds=seeds, tail_samples=4)
         )
         output = model(steps[-1].tokens[:, None], cache=output.cache)
     token_ids = torch.cat([prompts, *(step.tokens[:, None] for step in steps)], dim=1).int().numpy()
@@ -76,7 +74,7 @@ def sample_answers(
     rollouts = []
     for row, advantage in enumerate(torch.randn(len(prompts)).tolist()):
         masks = SamplingMasks.concat([step.masks[row : row + 1] for step in steps])
-        names = ("tail_ids", "tail_logprobs") if draws else ()
+        names = "tail_ids", "tail_logprobs"
         fields = {name: np.stack([step.tails[at][row] for step in steps]) for at, name in enumerate(names)}
         numbers = 1.0, advantage, 0, 0, row // group_size
         rollouts.append(Rollout(token_ids[row], sampled, logprobs[row], masks, *numbers, "", fields=fields))
@@ -110,9 +108,10 @@ def peak_mib(work: Callable[[], object], device: str) -> float:
 
 def main() -> None:
     options = benchlib.parser(__doc__, rounds=3).parse_args()
-    drawn = sample_rollouts(draws=4)
+    dtype = benchlib.fastest_dtype(options.device)
+    drawn = sample_rollouts(dtype)
     rollouts = [replace(rollout, fields={}) for rollout in drawn]
-    trainer = make_trainer(options.device, "bfloat16")
+    trainer = make_trainer(options.device, dtype)
     batches = {
         "replay": rollouts,
         "replay, with the kept-mass term": drawn,
@@ -124,7 +123,7 @@ def main() -> None:
     timings = benchlib.interleave(arms, options.rounds, options.device)
     memory = {name: peak_mib(arm, options.device) for name, arm in arms.items()}
 
-    print(f"\nA trainer step on SmolLM2\n{benchlib.hardware(options.device)}\n")
+    print(f"\nA trainer step on SmolLM2 in {dtype}\n{benchlib.hardware(options.device)}\n")
     print("| Arm | Tokens | Computed | Median (least to most) | Memory |\n|---|---|---|---|---|")
     for name, batch in batches.items():
         tokens = sum(len(rollout.token_ids) for rollout in batch)

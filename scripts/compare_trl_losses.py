@@ -123,7 +123,7 @@ def main(folder: Path) -> bool:
         batch = make_episodes(plain_model(folder), replay=replay)
         batch = replace(batch, rollouts=[replace(rollout, episode=None) for rollout in batch.rollouts])
         for name, (ours, theirs) in CASES.items():
-            config = TrainerConfig(loss=ours, micro_batch_tokens=40)
+            config = TrainerConfig(loss={**ours, "kept_mass_coef": 0}, micro_batch_tokens=40)
             trainer = make_trainer(folder, config)
             loss = trainer.forward_backward(batch)["loss/mean"]
             their_loss, gradients = trl_step(folder, batch, theirs)

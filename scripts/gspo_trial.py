@@ -42,9 +42,9 @@ SAMPLING = TINY.orchestrator.train.sampling
 PROMPTS = PromptsConfig(**TINY.orchestrator.train.source[0].env["taskset"]["prompts"])
 TEXTS = {split: load_prompts(PROMPTS, split) for split in ("train", "eval")}
 SEEDS, GROUPS, GROUP_SIZE, EVAL_PROMPTS = 4, 8, 8, 256
-ARMS = {"ipo": LossConfig()} | {
+ARMS = {"ipo": LossConfig(kept_mass_coef=0)} | {
     f"clip {clip:g}, {'all tokens' if every else 'no single ids'}": LossConfig(
-        type="gspo", ratio_low=1 - clip, ratio_high=1 + clip, count_single_ids=every
+        kept_mass_coef=0, type="gspo", ratio_low=1 - clip, ratio_high=1 + clip, count_single_ids=every
     )
     for every, clip in product((True, False), (3e-4, 3e-3, 0.03, 0.2))
 }

@@ -35,10 +35,9 @@ from prime_rl.tasks.reverse_text.data import load_prompts, score
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 GROUPS, GROUP_SIZE = 4, 8
-TERM = "with the term"
 # Each arm's keys of the sampling and of the loss.
 ARMS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
-    TERM: ({"tail_samples": 4}, {"kept_mass_coef": 30, "kept_mass_power": 16}),
+    "with the term": ({}, {}),
     "replay alone": ({"tail_samples": 0}, {"kept_mass_coef": 0}),
     "no replay": ({"replay": False}, {}),
     "no truncation": ({"top_p": 1.0}, {}),

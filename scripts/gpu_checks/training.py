@@ -114,7 +114,7 @@ def plain_gradients(model: PreTrainedModel, reference: PreTrainedModel | None, b
 class Trainee:
     def __init__(self, bench: Bench, step: Step, prompts: Prompts, layers: int) -> None:
         settings = {"micro_batch_tokens": bench.sizes.micro_batch_tokens, **step.settings}
-        self.loss = {"type": "reinforce", **settings.pop("loss", {})}
+        self.loss = {"type": "reinforce", "kept_mass_coef": 0, **settings.pop("loss", {})}
         self.batch, self.folder = make_batch(bench, step, prompts, layers), model_folder(bench, step.kind, layers)
         device = None if torch.distributed.is_initialized() else bench.device
         seq_len = prompts.prompt_tokens + prompts.answer_tokens

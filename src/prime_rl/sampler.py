@@ -27,7 +27,7 @@ from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.loading import validated
 from prime_rl.configs.orchestrator import ClientConfig, ConcurrencyConfig
 from prime_rl.configs.renderer import RendererConfig
-from prime_rl.configs.sampling import SamplingConfig, TrainSamplingConfig
+from prime_rl.configs.sampling import DEFAULT_TAIL_SAMPLES, SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.files.text import require_whole_characters
@@ -72,7 +72,7 @@ class SampledSequence:
     token_ids: np.ndarray = field(repr=False)
     logprobs: np.ndarray = field(repr=False)
     masks: SamplingMasks | None = field(repr=False)  # None exactly when replay is off
-    fields: dict[str, np.ndarray] = field(repr=False)  # such as tail draws and routes, if they were asked for
+    fields: dict[str, np.ndarray] = field(repr=False)  # such as tail draws and routes
     temperature: float
     policy_version: int  # the optimiser steps behind the weights that sampled it
     group: int  # shared by the completions of one prompt in one call
@@ -246,9 +246,8 @@ class _Session:
         client: InferenceClient,
     ) -> list[list[SampledSequence]]:
         statuses = await client.statuses()
-        captures_routes = all("routed_experts" in status.patches for status in statuses.values())
-        if captures_routes and isinstance(sampling, TrainSamplingConfig) and sampling.routed_experts is None:
-            sampling = sampling.model_copy(update={"routed_experts": True})
+        if isinstance(sampling, TrainSamplingConfig):
+            sampling = _with_trainer_fields(sampling, set.intersection(*(set(s.patches) for s in statuses.values())))
         for url, status in statuses.items():
             Requirements({"sampling": sampling}, len(self._chat.tokenizer), self._stream).check(url, status)
         max_len = min(status.max_model_len or sys.maxsize for status in statuses.values())
@@ -306,6 +305,15 @@ class _Session:
                 "That limit is the model's, or comes from `kv_cache_bytes` or `vllm.max_model_len`."
             )
         return prompt_ids
+
+
+def _with_trainer_fields(sampling: TrainSamplingConfig, patches: set[str]) -> TrainSamplingConfig:
+    """Unless it is told otherwise, ask for the routes and the tail draws that servers with these patches can send."""
+    offered = {
+        "routed_experts": "routed_experts" in patches,
+        "tail_samples": DEFAULT_TAIL_SAMPLES if sampling.replays and "tail_draws" in patches else 0,
+    }
+    return sampling.model_copy(update={key: value for key, value in offered.items() if getattr(sampling, key) is None})
 
 
 def _new_folder(output_dir: str | os.PathLike[str] | None, is_shared: bool) -> Path:

@@ -125,7 +125,7 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
     if config.score_centering:
         losses = losses + centering(lambda draws: loss(draws)[0], inputs)
     if config.kept_mass_coef:
-        term = kept_mass_term(lambda tokens: loss(tokens)[0], inputs, config.kept_mass_power)
+        term = kept_mass_term(lambda tokens: loss(tokens)[0], inputs, config.kept_mass_power or 0)
         losses = losses + config.kept_mass_coef * term
     if inputs.kl_terms is not None:
         losses = losses + inputs.kl_terms

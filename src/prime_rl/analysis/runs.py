@@ -100,6 +100,8 @@ class StoredRun:
         if isinstance(self.config, RLConfig):
             own = self.config.orchestrator.with_tail_draws(self.config.sources_with_tails)
             flat[TAIL_KEY] = max(sampling.tail_draws for sampling in own.samplings().values())
+            loss = self.config.trainer.loss.resolved(own.train.replays)
+            flat |= {f"trainer.loss.{key}": getattr(loss, key) for key in ("kept_mass_coef", "kept_mass_power")}
         if isinstance(self.config, RLConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
             flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}

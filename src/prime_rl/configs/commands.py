@@ -115,7 +115,7 @@ class RLConfig(CommandConfig):
     @property
     def sources_with_tails(self) -> list[str]:
         """The names of those whose loss has a use for tail draws, if the servers can make them."""
-        loss, algos = self.trainer.loss, self.orchestrator.algos
+        loss, algos = self.trainer.loss.resolved(replay=True), self.orchestrator.algos
         if not self.orchestrator.train.replays or self.inference.mask_path != "sparse":
             return []
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 else:
     Need = Literal[tuple(name for name, declared in LOSS_INPUTS.items() if declared.given is Given.ON_REQUEST)]
 
+DEFAULT_KEPT_MASS_COEF, DEFAULT_KEPT_MASS_POWER = 30.0, 16.0  # docs/results.md has the evidence
+
 
 class LossConfig(Choice):
     """The policy loss. A key marked with types is an error with any other, and has its defaults in brackets."""
@@ -63,17 +65,17 @@ class LossConfig(Choice):
     average: Literal["token", "sequence"] | None = Field(
         None, description="What weighs the same in the mean. Unset: `sequence` for `gspo`, and otherwise `token`."
     )
-    kept_mass_coef: float = Field(
-        0.0,
+    kept_mass_coef: float | None = Field(
+        None,
         ge=0,
         description="Weight of the kept-mass term, which moves probability into the masks of good rollouts. "
-        "It needs masks.",
+        "Unset: 30 for a built-in loss with replay, and otherwise 0.",
     )
-    kept_mass_power: float = Field(
-        0.0,
+    kept_mass_power: float | None = Field(
+        None,
         ge=0,
         description="Weight that term by the kept mass to this power, so that it leaves a mask alone once the trainer "
-        "disagrees with it.",
+        "disagrees with it. Unset: 16 if `kept_mass_coef` is unset too, and otherwise 0.",
     )
     entropy_coef: float = Field(0.0, description="Weight of the entropy bonus. Below 0 it is a penalty.")
     sequence_ratio_low: float | None = Field(
@@ -144,6 +146,13 @@ class LossConfig(Choice):
         """Whether the trainer holds a frozen copy of the starting model."""
         return self.reference_kl > 0 or any(declared.model is Model.REFERENCE for declared in self.inputs.values())
 
+    def resolved(self, replay: bool) -> Self:
+        """The same, with the kept-mass term's keys as they apply to rollouts with or without masks."""
+        has_default = self.kept_mass_coef is None and replay and self.type != "custom"
+        coef, power = (DEFAULT_KEPT_MASS_COEF, DEFAULT_KEPT_MASS_POWER) if has_default else (self.kept_mass_coef, 0.0)
+        power = power if self.kept_mass_power is None else self.kept_mass_power
+        return self.model_copy(update={"kept_mass_coef": coef or 0.0, "kept_mass_power": power})
+
     def reference_term(self, replay: bool) -> KLTerm | None:
         over = self.reference_kl_over or default_support(replay)
         return KLTerm(self.reference_kl, over, self.reference_top_k) if self.reference_kl else None
@@ -154,6 +163,7 @@ class LossConfig(Choice):
         return {
             f"trainer.loss.score_centering {NEEDS_MASKS}": self.score_centering and not replay,
             f"trainer.loss.kept_mass_coef {NEEDS_MASKS}": self.kept_mass_coef and not replay,
+            f"trainer.loss.kept_mass_power {NEEDS_MASKS}": self.kept_mass_power and not replay,
             f'trainer.loss.reference_kl_over = "mask" {NEEDS_MASKS}': self.reference_kl_over == "mask" and not replay,
             f"trainer.loss.reference_top_k {NEEDS_MASKS}": self.reference_top_k and not replay,
             **{f"{need} {NEEDS_MASKS}": declared.needs_masks and not replay for need, declared in needs.items()},
@@ -168,7 +178,7 @@ class LossConfig(Choice):
     def _terms_combine(self) -> Self:
         if not self.reference_kl and (self.reference_top_k or self.reference_kl_over):
             raise ValueError("reference_top_k and reference_kl_over do nothing unless reference_kl is above 0")
-        if self.kept_mass_power and not self.kept_mass_coef:
+        if self.kept_mass_power and not self.resolved(replay=True).kept_mass_coef:
             raise ValueError("kept_mass_power does nothing unless kept_mass_coef is above 0")
         if self.reference_top_k and self.reference_kl_over not in (None, "mask"):
             over = self.reference_kl_over

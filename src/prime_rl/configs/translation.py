@@ -241,6 +241,7 @@ DEFAULTS = (
     Default("orchestrator.group_size", 1, TRAIN),
     Default("orchestrator.renderer.name", "auto", command="both"),
     Default("trainer.loss.max_ratio", 10_000, when=_is_ipo_without_cap),
+    Default("trainer.loss.kept_mass_coef", 0, when=lambda loss: not _type_is("custom")(loss)),
     Default("trainer.scheduler.warmup_steps", 10, when=_type_is("linear", "cosine"), command="both"),
     Default("trainer.scheduler.decay_steps", 10, when=_type_is("linear"), command="both"),
     Default("data.batch_size", 128, when=_is_their_data, command="sft"),

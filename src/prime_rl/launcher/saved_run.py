@@ -16,7 +16,7 @@ from prime_rl.models.adapter_info import is_adapter
 from prime_rl.models.local import is_whole, local_model
 from prime_rl.run.folder import RunFolder, inner_runs, steps_in, stored_settings
 from prime_rl.run.run import LaunchInfo, RunInfo
-from prime_rl.run.settings import TAIL_KEY, without_later_terms
+from prime_rl.run.settings import LATER_TERMS, is_of_sft, without_later_terms
 
 # Each had a value by default, which the run has saved, and is now unset.
 NOW_UNSET = (
@@ -52,7 +52,7 @@ def upgraded_settings(folder: RunFolder) -> dict[str, Any]:
 def with_stored_defaults(settings: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """Where `settings` has today's default for one of those keys, give it the run's own value."""
     stored = upgraded_settings(folder)
-    keys = [TAIL_KEY]
+    keys = [*LATER_TERMS]
     if defaults_version(folder) == 1:
         columns = (f"{each}.ignore_columns" for pattern in IGNORED_COLUMNS for each in expand(pattern))
         keys += [*NOW_UNSET, *columns, "paired.plain_names"]
@@ -139,7 +139,7 @@ def stored_config(folder: RunFolder) -> RLConfig | SFTConfig:
 def is_sft(folder: RunFolder) -> bool:
     """Whether its config is one of `sft`. If that can't be read, loading it will say why."""
     try:
-        return "optim" in stored_settings(folder)
+        return is_of_sft(stored_settings(folder))
     except UserError:
         return False
 

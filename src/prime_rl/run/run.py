@@ -12,7 +12,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import Record
 from prime_rl.run.folder import RunFolder
 
-DEFAULTS_VERSION = 3  # raise it when a default changes, and extend `launcher/saved_run.py`
+DEFAULTS_VERSION = 4  # raise it when a default changes, and extend `launcher/saved_run.py`
 POLL_S = 0.01
 LONGEST_POLL_S = 0.25
 

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from prime_rl.configs.sampling import TrainSamplingConfig
 from prime_rl.configs.tree import merge, nest
 
-TAIL_KEY = "orchestrator.train.sampling.tail_samples"  # unset, it is on for a KL over the mask
+TAIL_KEY = "orchestrator.train.sampling.tail_samples"
+LATER_TERMS = (TAIL_KEY, "trainer.loss.kept_mass_coef")  # unset, each is on under replay
 
 
 class SettingsSummary(msgspec.Struct, frozen=True):
@@ -23,10 +24,16 @@ class SettingsSummary(msgspec.Struct, frozen=True):
     sources_without_advantages: set[str] = set()  # they learn from a teacher alone, and their rewards are only logged
 
 
+def is_of_sft(settings: dict[str, Any]) -> bool:
+    return "optim" in settings
+
+
 def without_later_terms(settings: dict[str, Any], defaults_version: int) -> dict[str, Any]:
     """Switch off what the run's release didn't have."""
-    is_rl = settings and "optim" not in settings
-    return merge(nest(TAIL_KEY.split("."), 0), settings) if is_rl and defaults_version < 3 else settings
+    if settings and not is_of_sft(settings) and defaults_version < 3:
+        for key in LATER_TERMS:
+            settings = merge(nest(key.split("."), 0), settings)
+    return settings
 
 
 def summarize_settings(settings: dict[str, Any]) -> SettingsSummary:

@@ -115,12 +115,21 @@ class Head:
     served = False
 
     def __init__(
-        self, logits: Logits, tokens: SampledTokens, *, whole_masks: bool = True, entropy_gradient: bool = False
+        self,
+        logits: Logits,
+        tokens: SampledTokens,
+        *,
+        whole_masks: bool = True,
+        entropy_gradient: bool = False,
+        every_mass: bool = True,
     ) -> None:
-        """`whole_masks` says that `mask_logprobs` is needed anyway, so that the logprobs may as well come from it."""
+        """`whole_masks` says that `mask_logprobs` is needed anyway, so that the logprobs may as well come from it.
+
+        Without `every_mass`, `log_kept_mass` is read only where the advantage is above zero.
+        """
         self.hidden, self.weight, self.tokens = logits.hidden, logits.weight, tokens
         self.temperatures = tokens.temperatures / logits.scale
-        self._whole_masks, self._entropy_gradient = whole_masks, entropy_gradient
+        self._whole_masks, self._entropy_gradient, self._every_mass = whole_masks, entropy_gradient, every_mass
 
     @cached_property
     def mask_logprobs(self) -> Tensor:
@@ -152,9 +161,13 @@ class Head:
     @cached_property
     def log_kept_mass(self) -> Tensor:
         """From the tail draws, or without any from the dense head."""
-        if self.tokens.has_tails:
-            return kept_from_draws(self.logprobs[:, None] + self.tail_gaps, self.tokens.draw_weights)
-        return full_scores(self.hidden, self.weight, self.tokens.ids, self.temperatures)[0] - self.logprobs
+        tokens, zeros = self.tokens, torch.zeros_like(self.logprobs)
+        if tokens.has_tails:
+            return kept_from_draws(self.logprobs[:, None] + self.tail_gaps, tokens.draw_weights)
+        if not len(rows := ((tokens.advantages > 0) | self._every_mass).nonzero()[:, 0]):
+            return zeros
+        whole, _ = full_scores(self.hidden[rows], self.weight, tokens.ids[rows], self.temperatures[rows])
+        return zeros.index_put((rows,), whole - self.logprobs[rows])
 
     def mass_from_draws(self) -> tuple[Tensor, Tensor]:
         """Estimates of what `mass` gives, at every token."""

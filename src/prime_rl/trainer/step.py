@@ -57,7 +57,8 @@ class ForwardBackward:
         full_vocab_tokens: int = 0,
     ) -> None:
         self.policy, self.frozen, self.batch, self.routes = policy, frozen, batch, routes
-        self.loss, self.inputs, self.custom = loss, loss.inputs, custom
+        self.loss, self.custom = loss.resolved(batch.replay), custom
+        self.inputs = self.loss.inputs
         self.ranks, self.metrics = policy.ranks, StepMetrics()
         self.reference = frozen.load_reference() if loss.needs_reference else None
         self.replay, self.episodes = batch.replay, batch.episodes()
@@ -151,7 +152,13 @@ class ForwardBackward:
             or any(each.model is Model.POLICY and each.axis is Axis.MASK_ID for each in self.inputs.values())
             or "mask_logprobs" in tokens.rollouts[0].fields
         )
-        policy = Head(logits[first], tokens, whole_masks=whole_masks, entropy_gradient=self.loss.needs_entropy_gradient)
+        policy = Head(
+            logits[first],
+            tokens,
+            whole_masks=whole_masks,
+            entropy_gradient=self.loss.needs_entropy_gradient,
+            every_mass=self.custom is not None,
+        )
         if not self.batch.is_sampled:  # as if the policy had written them, so that every ratio is 1
             tokens.logprobs = policy.logprobs.detach()
         others: dict[Model, AnyHead] = {}

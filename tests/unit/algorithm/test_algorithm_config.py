@@ -58,8 +58,6 @@ def test_a_layer_that_changes_the_type_leaves_its_keys_behind_and_the_resolved_c
     config = load("@", tmp_path / "a.toml", *flags("--ratio-high 3 --type ppo"), "--orchestrator.algo.type", "max_rl")
     shared = {
         "entropy_coef": 0,
-        "kept_mass_coef": 0,
-        "kept_mass_power": 0,
         "score_centering": False,
         "reference_kl": 0,
         "reference_top_k": 0,

@@ -4,6 +4,7 @@ import pytest
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 
@@ -18,6 +19,8 @@ def draws(flags, config="tiny"):
 @pytest.mark.parametrize(
     ("flags", "config", "expected"),
     [
+        ("", "tiny", 4),
+        (f"{LOSS}.type custom {LOSS}.import-path mine.loss", "tiny", 0),
         (f"{LOSS}.kept-mass-coef 1", "tiny", 4),
         (f"{LOSS}.kept-mass-coef 1 {SAMPLING}.tail-samples 16", "tiny", 16),
         (f"{LOSS}.kept-mass-coef 1 {SAMPLING}.tail-samples 0", "tiny", 0),
@@ -39,7 +42,8 @@ def test_a_source_asks_for_draws_only_if_its_loss_uses_them(flags, config, expec
     [
         (f"{SAMPLING}.replay false {LOSS}.kept-mass-coef 1", "kept_mass_coef needs masks"),
         (f"{SAMPLING}.replay false {SAMPLING}.tail-samples 4", "tail_samples = 4 needs masks"),
-        (f"{LOSS}.kept-mass-power 16", "does nothing unless kept_mass_coef"),
+        (f"{SAMPLING}.replay false {LOSS}.kept-mass-power 4", "kept_mass_power needs masks"),
+        (f"{LOSS}.kept-mass-coef 0 {LOSS}.kept-mass-power 16", "does nothing unless kept_mass_coef"),
         (
             f"{SAMPLING}.tail-samples 4 --inference.mask-path bitset",
             'tail draws .* need inference.mask_path = "sparse"',
@@ -49,3 +53,20 @@ def test_a_source_asks_for_draws_only_if_its_loss_uses_them(flags, config, expec
 def test_draws_and_the_term_are_refused_where_they_cannot_be_had(flags, message):
     with pytest.raises(UserError, match=message):
         draws(flags)
+
+
+@pytest.mark.parametrize(
+    ("keys", "replay", "expected"),
+    [
+        ({}, True, (30, 16)),
+        ({"type": "gspo"}, True, (30, 16)),
+        ({}, False, (0, 0)),
+        ({"kept_mass_coef": 0}, True, (0, 0)),
+        ({"kept_mass_coef": 2}, True, (2, 0)),
+        ({"kept_mass_power": 4}, True, (30, 4)),
+        ({"type": "custom", "import_path": "mine.loss"}, True, (0, 0)),
+    ],
+)
+def test_the_term_is_on_by_default_exactly_for_a_built_in_loss_with_replay(keys, replay, expected):
+    loss = LossConfig(**keys).resolved(replay)
+    assert (loss.kept_mass_coef, loss.kept_mass_power) == expected

@@ -282,6 +282,7 @@ def test_defaults_that_differ_are_named_and_can_be_taken(load, caplog):
         "orchestrator.eval.interval": 100,
         "orchestrator.renderer.name": "auto",
         "trainer.loss.max_ratio": 10_000,
+        "trainer.loss.kept_mass_coef": 0,
         "monitors.wandb.mode": "disabled",
         "monitors.wandb.samples": 8,
     }
@@ -290,7 +291,7 @@ def test_defaults_that_differ_are_named_and_can_be_taken(load, caplog):
 
 
 def test_a_key_that_is_set_in_another_way_is_not_named(load, caplog):
-    text = "trainer.loss.max_importance_ratio = 5\ntrainer.scheduler.type = 'cosine'\n[monitors.wandb]"
+    text = "trainer.loss = { max_importance_ratio = 5, kept_mass_coef = 1 }\ntrainer.scheduler.type = 'cosine'\n[monitors.wandb]"
     load(f"{text}{SOURCE}group_size = 4\n")
     assert left_out(caplog) == {"max_steps", "orchestrator.renderer.name", "trainer.scheduler.warmup_steps"}
 

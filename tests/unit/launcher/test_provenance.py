@@ -133,7 +133,7 @@ def test_a_stored_run_resumes_without_the_kept_mass_term_and_tail_draws(tmp_path
 
     assert resumed("--resume") == (0, 0)
     assert resumed("--resume", "--trainer.loss.kept-mass-coef", "2") == (2, 0)
-    assert resumed("--clean") == (0, 4)
+    assert resumed("--clean") == (None, 4)
 
 
 def test_a_requeue_does_not_repeat_what_was_asked_of_the_first_start(tmp_path, monkeypatch):

@@ -268,7 +268,7 @@ def test_a_served_teachers_top_ids_beyond_the_students_head_are_ignored(bench):
 def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypatch):
     monkeypatch.setattr("prime_rl.trainer.replay.dense.HeadGradients", None)
     algos = {"a": opd(bench.teacher, kl_over="vocabulary", kl_weight=0)}
-    assert bench.assert_plain(only(bench.batches[True], "a"), {}, algos)["teacher_kl/all/mean"] > 0.1
+    assert bench.assert_plain(only(bench.batches[True], "a"), {"kept_mass_coef": 0}, algos)["teacher_kl/all/mean"] > 0.1
 
 
 def test_the_logged_dense_kl_of_bfloat16_models_is_not_drowned_by_rounding():

@@ -20,13 +20,14 @@ from tests.trainer_cases import (
     SEQ_LEN,
     assert_same_gradients,
     assert_trains_as_plain,
+    gradients,
     make_batch,
     make_trainer,
     plain_loss,
     plain_model,
 )
 
-CONFIG = TrainerConfig()
+CONFIG = TrainerConfig(loss={"kept_mass_coef": 0})
 
 
 def changed(batch, **changes):
@@ -66,11 +67,11 @@ def test_a_group_shares_a_pass_beyond_the_budget_unless_that_is_turned_off(tiny_
 def test_the_comparison_of_gradients_notices_any_one_that_is_zeroed(tiny_model):
     model = plain_model(tiny_model)
     plain_loss(model, make_batch(model), CONFIG.loss).backward()
-    gradients = {name: weight.grad for name, weight in model.named_parameters()}
-    assert sum("norm" in name for name in gradients) == 13
-    for name, gradient in gradients.items():
+    plain = {name: weight.grad for name, weight in model.named_parameters()}
+    assert sum("norm" in name for name in plain) == 13
+    for name, gradient in plain.items():
         with pytest.raises(AssertionError, match=name):
-            assert_same_gradients({**gradients, name: 0 * gradient}, model, tolerance=0.02, dtype="bfloat16")
+            assert_same_gradients({**plain, name: 0 * gradient}, model, tolerance=0.02, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("step", [1, 2])
@@ -88,6 +89,18 @@ def test_the_stored_batches_give_the_loss_and_gradients_of_the_release_that_wrot
         gradient = trainer.policy.master_weights[name].grad.flatten().double()
         found = gradient.norm().item(), (gradient @ torch.arange(len(gradient)).double().cos()).item()
         assert found == pytest.approx((norm, product), rel=0, abs=1e-5 * norm), name
+
+
+def test_the_default_loss_has_the_kept_mass_term():
+    """On a trained model, whose masks hold enough of its probability for the term to count."""
+    stored = Path(__file__).parents[2] / "stored/v1"
+    batch, found = read_batch(stored / "rollouts/step_2.batch"), []
+    trainer = make_trainer(stored / "weights", TrainerConfig(), seq_len=128)
+    for loss in (None, {"kept_mass_coef": 30, "kept_mass_power": 16}, {"kept_mass_coef": 0}):
+        trainer.forward_backward(batch, loss=loss)
+        found.append(torch.cat([each.flatten() for each in gradients(trainer).values()]))
+        trainer.zero_grad()
+    assert torch.equal(found[0], found[1]) and (found[0] - found[2]).norm() > 0.1 * found[2].norm()
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -74,7 +74,7 @@ def main() -> None:
     }
     arms = {name: partial(step, head) for name, head in heads.items()}
     timings = benchlib.interleave(arms, args.rounds, args.device, turn_s=0.3)
-    title = f"{args.tokens} tokens x {WIDTH} x {vocab_size:,} in {dtype}, with {masks.counts.mean():.1f} ids in the mean mask"
+    title = f"{args.tokens} tokens x {WIDTH} x {vocab_size:,} in {dtype}, with {masks.counts.mean():.1f} ids a mask"
     benchlib.report(title, timings, args.device)
 
     replay, full = timings[REPLAY].median, min(timings[PLAIN].median, timings[CHUNKED].median)

@@ -32,7 +32,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, modeling_utils
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
-from prime_rl.rollouts.batch import Batch, Rollout, read_shard, write_batch
+from prime_rl.rollouts.batch import Batch, Rollout, read_shards, write_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run
 from prime_rl.trainer.batch import check_rollouts
@@ -147,7 +147,7 @@ def one_rank(folder: Path, rank: int, world_size: int) -> None:
         policy = Policy(source, config, SEQ_LEN, ranks)
     optimizer = Optimizer(policy, config, run.max_steps)
     with measuring("Read a batch"):
-        share = read_shard(folder / "batch", rank, world_size)
+        share = read_shards(folder / "batch", rank, world_size)[0]
         check_rollouts(share, VOCAB_SIZE, SEQ_LEN)
         SampledTokens(share.rollouts, ranks.device)
     broadcast(policy, run.folder.broadcast(0))  # loads the checksum's kernel

@@ -9,6 +9,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,9 +24,10 @@ from prime_rl.configs.shared import RandomModelConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.rollouts.batch import Batch
 from prime_rl.tiny_model import save_random_model
+from prime_rl.trainer.rl import train
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.trainer_cases import make_episodes, make_trainer, plain_model
+from tests.trainer_cases import make_batch, make_episodes, make_run, make_trainer, metrics_of, plain_model, plain_scores
 
 TOLERANCE = 1e-4
 CLIP = {"epsilon": 0.2, "epsilon_high": 0.28}
@@ -94,16 +96,20 @@ def trl_inputs(batch: Batch, vocab_size: int) -> dict[str, torch.Tensor]:
     }
 
 
-def trl_step(folder: Path, batch: Batch, settings: dict[str, Any]) -> tuple[float, dict[str, torch.Tensor]]:
-    """Its loss, and each weight's gradient."""
+def trl_trainer(folder: Path, batch: Batch, settings: dict[str, Any]) -> PlainHead:
     common = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
-    trainer = PlainHead(
+    return PlainHead(
         plain_model(folder),
         reward_funcs=lambda completions, **_: [0.0] * len(completions),
         args=trl.GRPOConfig(str(folder / "trl"), temperature=batch.rollouts[0].temperature, **common, **settings),
         train_dataset=Dataset.from_dict({"prompt": ["unused"] * 8}),
         processing_class=AutoTokenizer.from_pretrained(folder),
     )
+
+
+def trl_step(folder: Path, batch: Batch, settings: dict[str, Any]) -> tuple[float, dict[str, torch.Tensor]]:
+    """Its loss, and each weight's gradient."""
+    trainer = trl_trainer(folder, batch, settings)
     inputs = trl_inputs(batch, trainer.model.config.vocab_size)
     trainer.use_vllm = "vllm_importance_sampling_mode" in settings  # set this late, it starts no server
     if not trainer.use_vllm:
@@ -111,6 +117,33 @@ def trl_step(folder: Path, batch: Batch, settings: dict[str, Any]) -> tuple[floa
     loss = trainer._compute_loss(trainer.model.eval(), inputs)
     loss.backward()
     return loss.item(), {name: weight.grad for name, weight in trainer.model.named_parameters()}
+
+
+def iterations_error(folder: Path, replay: bool) -> float:
+    """Three epochs on two mini-batches against TRL's own loop, as the largest error in any weight's change."""
+    model, lr = plain_model(folder), 0.05
+    batch = make_batch(model, replay=replay, groups=2, group_size=4)
+    # As sampled by these weights, which is what TRL's `old_per_token_logps` are.
+    rollouts = [replace(each, logprobs=plain_scores(model, each)[0].detach().numpy()) for each in batch.rollouts]
+    optim = {"type": "sgd", "momentum": 0, "lr": lr, "weight_decay": 0}
+    loss = {**PPO, "average": "sequence", "kept_mass_coef": 0}
+    run = make_run(folder / f"run_{replay}", folder, [replace(batch, rollouts=rollouts)])
+    train(TrainerConfig(loss=loss, optim=optim, epochs=3, mini_batches=2), run)
+    assert metrics_of(run, 1)["is_masked/mean"] > 0, "no ratio was clipped"
+
+    inputs = trl_inputs(replace(batch, rollouts=rollouts), model.config.vocab_size)
+    inputs["old_per_token_logps"] = inputs["sampling_per_token_logps"]
+    steps = {"num_iterations": 3, "steps_per_generation": 2, "per_device_train_batch_size": 4, "max_steps": 6}
+    steps |= {"optim": "sgd", "learning_rate": lr, "lr_scheduler_type": "constant", "save_strategy": "no"}
+    theirs = trl_trainer(
+        folder, batch, {"loss_type": "grpo", "num_generations": 4, "disable_tqdm": True, **CLIP, **steps}
+    )
+    theirs._generate_and_score_completions = lambda _: dict(inputs)
+    with patch("trl.trainer.grpo_trainer.shuffle_sequence_dict", lambda unshuffled: unshuffled):
+        theirs.train()
+    start, ours = model.state_dict(), plain_model(run.folder.weights).state_dict()
+    moved = theirs.model.state_dict()
+    return max(float((ours[name] - moved[name]).norm() / (moved[name] - start[name]).norm()) for name in start)
 
 
 def main(folder: Path) -> bool:
@@ -134,6 +167,8 @@ def main(folder: Path) -> bool:
             same_value = name == "reinforce" or abs(loss - their_loss) < TOLERANCE
             agree &= bool(error < TOLERANCE) and same_value
             print(f"{name:24}{replay!s:>7}{loss:12.6f}{their_loss:12.6f}{error:10.1e}")
+        agree &= (error := iterations_error(folder, replay)) < TOLERANCE
+        print(f"{'ppo, 3 epochs of 2 steps':24}{replay!s:>7}{error:34.1e}")
     return agree
 
 

@@ -23,6 +23,7 @@ TEACHERS = {
 }
 END, OTHER_END = 2, 6  # special tokens of the tiny model
 SERVER = "http://127.0.0.1:1"  # never called: the scores are in the batch
+SELF_TAUGHT = {"a": AlgoConfig(type="opsd"), "b": AlgoConfig()}
 
 
 def save_teacher(config, student, folder):
@@ -119,6 +120,15 @@ def with_draws(batch, model, teacher):
             fields["teacher_token_logprobs"] = served.gather(1, tokens)[:, 0].float()
             fields["teacher_tail_logprobs"] = served.gather(1, ids).float()
         rollouts.append(replace(rollout, fields=rollout.fields | {name: rows.numpy() for name, rows in fields.items()}))
+    return replace(batch, rollouts=rollouts)
+
+
+def with_hints(batch):
+    """The rollouts of "a" get hints of several lengths, and every third gets none."""
+    rollouts = []
+    for at, each in enumerate(batch.rollouts):
+        hint = np.int32([*range(30, 30 + at), each.token_ids[0]] if at % 3 else [])
+        rollouts.append(replace(each, fields=each.fields | {"hint_ids": hint}) if each.source == "a" else each)
     return replace(batch, rollouts=rollouts)
 
 

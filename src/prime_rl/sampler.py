@@ -35,7 +35,7 @@ from prime_rl.launcher.server_process import LocalServer
 from prime_rl.masks import SamplingMasks
 from prime_rl.models.chat import Chat
 from prime_rl.models.folder import model_folder
-from prime_rl.models.local import local_model
+from prime_rl.models.local import local_model, names_adapter
 from prime_rl.orchestrator.client.client import Affinity, InferenceClient, Requirements, Weights
 from prime_rl.orchestrator.client.generation import Request, RequestFailed
 from prime_rl.orchestrator.client.thread import ClientThread
@@ -212,8 +212,9 @@ class _Session:
         self._folder, self._server = _new_folder(output_dir, is_shared=bool(config.base_url)), None
         resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
         urls, token, limit_s = config.base_url, None, config.timeout_s
-        if not urls:
+        if not urls or names_adapter(model):
             model = model.model_copy(update={"name": str(local_model(model, seed=0))})
+        if not urls:
             self._server = LocalServer(inference, model, self._folder)
             resources.callback(self._server.stop)
             urls, token, limit_s = [self._server.url], self._server.token, START_TIMEOUT_S
@@ -248,6 +249,8 @@ class _Session:
         statuses = await client.statuses()
         if isinstance(sampling, TrainSamplingConfig):
             sampling = _with_trainer_fields(sampling, set.intersection(*(set(s.patches) for s in statuses.values())))
+            if sampling.constraints and not sampling.tail_draws:
+                raise UserError("A grammar or a ban needs tail draws, or the kept mass would count what it rules out.")
         for url, status in statuses.items():
             Requirements({"sampling": sampling}, len(self._chat.tokenizer), self._stream).check(url, status)
         max_len = min(status.max_model_len or sys.maxsize for status in statuses.values())

@@ -104,6 +104,8 @@ def _outline(value: Any, seen: list[Any]) -> Any:
             )
     if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # by a library's decorator
         return _outline(wrapped, seen)
+    if not seen and isinstance(value, type):  # a curriculum
+        return [_outline(each, []) for each in vars(value).values() if isinstance(each, FunctionType)]
     if not seen and isinstance(type(value).__call__, FunctionType):
         return _outline((type(value).__call__, tuple(vars(value).items())), seen)
     return type(value).__name__

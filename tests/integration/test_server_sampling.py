@@ -92,11 +92,16 @@ def test_only_allowed_tokens_are_in_a_mask(tiny_server):
     assert choice["sampling_mask"] == [[11, 12, 70]] * 4
 
 
+def test_a_grammar_that_no_token_can_continue_fails_only_its_own_request(tiny_server):
+    reply = tiny_server.post(PROMPT, structured_outputs={"regex": "aé"}, top_k=16, max_tokens=4)
+    assert reply.is_error or reply.json()["choices"][0]["finish_reason"] == "error", reply.text
+    assert len(tiny_server.generate(PROMPT, max_tokens=4, ignore_eos=True)["token_ids"]) == 4
+
+
 @pytest.mark.parametrize(
     "sampling",
     [
-        {"structured_outputs": {"regex": "a+"}},
-        {"bad_words": ["a"]},
+        {"bad_words": list(map(chr, range(33, 127)))},
         {"logprob_token_ids": [5]},
         {"seed": 2**63},
         {"extra_args": {"min_tokens_to_keep": 0}},

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,8 @@ from prime_rl.tasks.conversations import Conversation
 from prime_rl.tiny_model import character_tokenizer, save_random_model
 from tests.integration.dashboards import search, serving, watched_page
 from tests.integration.orchestrating import metrics, rollouts
-from tests.integration.runs import BIN, running
+from tests.integration.runs import BIN, read_metrics, running
+from tests.peft_adapters import save_adapter
 from tests.sft_cases import fine_tune
 
 TOOLS = Path(__file__).with_name("tool_taskset.py")
@@ -31,7 +33,7 @@ OPENING = '{"name": "add", "arguments": {"a": '
 MALFORMED = f"<tool_call>\n{OPENING}oops\n</tool_call>"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def tokenizer():
     """Qwen3's marks, with characters. A long text is one unknown token, which makes the prompt about tools short."""
     tokenizer = character_tokenizer(vocab_size=0)
@@ -55,9 +57,10 @@ def slip():
     return Conversation([{"role": "user", "content": "Slip."}, call], tools=SCHEMAS)
 
 
-@pytest.fixture
-def caller(tokenizer, tmp_path):
+@pytest.fixture(scope="module")
+def caller(tokenizer, tmp_path_factory):
     """A tiny model that has learnt to call `add` with two numbers of its choice, and to botch the call when told to."""
+    tmp_path = tmp_path_factory.mktemp("caller")
     save_random_model(RandomModelConfig(num_layers=2, hidden_size=64), tmp_path / "random")
     tokenizer.save_pretrained(tmp_path / "random")
     shown = itertools.cycle([slip(), *(demonstration(a, b) for a in range(1, 4) for b in range(1, 4))])
@@ -128,3 +131,49 @@ def test_a_multi_turn_environment_with_a_real_tool_trains_and_is_read_live(calle
     assert trained["mismatch_kl/all/mean"] < 1e-8 and trained["optim/grad_norm"] > 0
     before, after = (load_file(path / "model.safetensors") for path in (caller, folder.weights))
     assert not any(torch.equal(before[name], after[name]) for name in before)
+
+
+SCRIPT = """
+import sys
+import prime_rl
+from pydantic_ai import Agent
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+def add(a: int, b: int, city: str) -> str:
+    return f"The sum is {a + b}."
+
+async def solve(client, model, prompt):
+    agent = Agent(OpenAIChatModel(model, provider=OpenAIProvider(openai_client=client)), tools=[add])
+    return float((await agent.run(prompt)).output)
+
+prime_rl.train(
+    model={"name": sys.argv[1], "dtype": "float32"},
+    data={"dataset": [{"prompt": "Add.", "number": n} for n in range(4)], "eval_fraction": 0},
+    agent=solve,
+    max_steps=2,
+    seq_len=256,
+    trainer={"epochs": 2, "mini_batches": 2, "optim": {"lr": 1e-4}, "model": {"lora": {"rank": 2}}},
+    orchestrator={
+        **{"batch_size": 8, "group_size": 4, "async_level": 0, "renderer": {"name": "qwen3"}},
+        "train": {"sampling": {"min_p": 0.3, "max_completion_tokens": 24}},
+    },
+    inference={"kv_cache_bytes": 2**26},
+    deployment={"cpu_threads": 1},
+    monitors={"wandb": {"mode": "disabled"}},
+)
+"""
+
+
+def test_an_agent_of_pydantic_ai_trains_from_pefts_adapter_with_several_updates_a_step(caller, tokenizer, tmp_path):
+    save_adapter(caller, tmp_path / "adapter", lora_alpha=1)
+    (tmp_path / "mine.py").write_text(SCRIPT)
+    subprocess.run([sys.executable, "mine.py", "adapter"], cwd=tmp_path, check=True, timeout=400)
+    folder = RunFolder(tmp_path / "outputs/run")
+    for step in read_metrics(folder.path):
+        assert step["mismatch_kl/all/mean"] < 1e-6 and step["drift/mismatch_kl/last"] > step["mismatch_kl/all/mean"]
+    for rollout in rollouts(folder):
+        own, given = (tokenizer.decode(rollout.token_ids[part]) for part in (rollout.sampled, ~rollout.sampled))
+        assert "<tool_call>" in own and "The sum is " in given and own.endswith(f"{rollout.reward:g}<|im_end|>")
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.equal(*(load_file(path / "model.safetensors")[name] for path in (caller, folder.base)))

@@ -16,14 +16,22 @@ from prime_rl.checksums import weight_checksums
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.files.records import read_record
 from prime_rl.models.adapter_info import AdapterInfo, BaseFiles
-from prime_rl.rollouts.batch import read_batch, read_shard, write_batch
+from prime_rl.rollouts.batch import read_batch, read_shards, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.state.checkpoint import load_checkpoint
 from prime_rl.trainer.state.restoring import export_checkpoint
 from prime_rl.transport.weights import CHECKSUMS_FILE, AdapterChecksums, WeightChecksums
-from tests.distillation_cases import TEACHERS, plain_objective, save_teacher, scored_batch, with_draws
+from tests.distillation_cases import (
+    SELF_TAUGHT,
+    TEACHERS,
+    plain_objective,
+    save_teacher,
+    scored_batch,
+    with_draws,
+    with_hints,
+)
 from tests.integration.servers import free_port
 from tests.integration.two_ranks import (
     CONFIG,
@@ -34,6 +42,7 @@ from tests.integration.two_ranks import (
     LORA_ROUTING,
     LOSS_RUNS,
     ROUTING_RUNS,
+    SEVERAL,
     SFT_RUN,
     SHARDED_OPTIMIZERS,
     distillation_runs,
@@ -46,6 +55,7 @@ from tests.routing_cases import Following, routed_batch, routing_config, save_ex
 from tests.sft_cases import sft_run
 from tests.trainer_cases import (
     assert_same_gradients,
+    gradients,
     make_batch,
     make_episodes,
     make_run,
@@ -82,7 +92,7 @@ def folder(tiny_model, tmp_path_factory):
     stored["lm_head.weight"][-1] += 1  # only the second rank can see that the two are not tied
     save_file(stored, folder / "own_head/model.safetensors", {"format": "pt"})
     batches = [make_batch(model, step) for step in (1, 2, 3)]
-    for name in ("one", "run", "failed", "signalled", "lora_one", "lora"):
+    for name in ("one", "run", "failed", "signalled", "lora_one", "lora", "several", "several_one"):
         make_run(folder / name, tiny_model, batches)
     for prefix, config in {"": CONFIG, "lora_": LORA_CONFIG}.items():
         train(config, run_of(one := folder / f"{prefix}one", tiny_model))
@@ -142,11 +152,22 @@ def test_sharded_teachers_and_references_give_the_plain_terms(case, folder):
     assert {name: results_of(folder, 0)[case][name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
 
+def test_two_ranks_take_the_same_mini_batches_as_one(folder, tiny_model):
+    train(SEVERAL, run_of(folder / "several_one", tiny_model))
+    assert_same_model(folder / "several/weights", folder / "several_one/weights")
+
+
+def test_a_sharded_policy_teaches_itself_as_a_whole_one_does(folder):
+    trainer = make_trainer(folder / "tied", CONFIG, algos=SELF_TAUGHT, loss={"reference_kl": 0.1})
+    trainer.forward_backward(with_hints(read_batch(folder / "scored.batch")))
+    torch.testing.assert_close(load_file(folder / "hinted.0.safetensors"), gradients(trainer), rtol=1e-3, atol=1e-5)
+
+
 @pytest.mark.parametrize("case", ["gspo on episodes", "gspo on full_episodes"])
 def test_both_ranks_have_some_of_those_episodes_and_small_packs_split_one(case, folder):
     _, name, tokens = LOSS_RUNS[case]
     splits = []
-    for share in (read_shard(folder / f"{name}.batch", rank, 2) for rank in (0, 1)):
+    for share in (read_shards(folder / f"{name}.batch", rank, 2)[0] for rank in (0, 1)):
         inputs = [rollout.token_ids[:-1] for rollout in share.rollouts]
         micro_batches = pack_sequences(inputs, tokens, stretch=TrainerConfig().micro_batch_stretch)
         parts = [episode for micro_batch in micro_batches for episode in set(share.episodes()[micro_batch.members])]

@@ -25,7 +25,7 @@ from prime_rl.trainer.state import export
 from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.checkpoint import save_checkpoint
 from prime_rl.trainer.trainer import Trainer
-from tests.distillation_cases import SERVER, opd, use_frozen
+from tests.distillation_cases import SELF_TAUGHT, SERVER, opd, use_frozen, with_hints
 from tests.lora_cases import lora_trainer
 from tests.optimizer_cases import OPTIMIZERS, stepped_optimizer
 from tests.routing_cases import routing_config
@@ -72,6 +72,7 @@ SHARDED_OPTIMIZERS = {
     "muon on one expert": ("muon", "one_expert", None),
     "muon on an adapter": ("muon", "tied", LORA_CONFIG.model.lora),
 }
+SEVERAL = CONFIG.model_copy(update={"epochs": 2, "mini_batches": 4})  # so a rank is idle in some
 SFT_RUN = {"max_steps": 3, "optim": {"type": "sgd", "lr": 0.01}, "micro_batch_tokens": 24}
 # Models whose files transformers converts as it loads them, and whether a rank can read only its own rows of those.
 CONVERTED = {"experts": True, "one_expert": True, "own_head": True, "fused": False}
@@ -206,6 +207,10 @@ def main(model, folder):
 
     train(CONFIG, run_of(folder / "run", model))
     train(CONFIG, run_of(folder / "from_one", model, start_step=2))
+    train(SEVERAL, run_of(folder / "several", model))
+    trainer = make_trainer(folder / "tied", CONFIG, algos=SELF_TAUGHT, loss={"reference_kl": 0.1})
+    trainer.forward_backward(with_hints(read_batch(folder / "scored.batch")))
+    save_gradients(trainer, folder / f"hinted.{ranks.rank}.safetensors")
     results["own loop"] = own_loop(model, folder / "own")
 
     def failing_sender(destination, tensors, wait):

@@ -1,14 +1,28 @@
 """From the outcomes of one group to its advantages."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from prime_rl.configs.algorithm import AlgoConfig, LengthPenaltyConfig
 from prime_rl.errors import UserError
+from prime_rl.masks import SamplingMasks
 
 STD_EPSILON = 1e-4  # rewards that differ only by rounding must not be scaled up to a full signal
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """What the model sampled in one turn. Each field has an entry for each of its tokens."""
+
+    token_ids: np.ndarray
+    logprobs: np.ndarray  # the sampler's
+    masks: SamplingMasks | None = None  # None without replay
+    mask_logprobs: list[np.ndarray] | None = None  # the sampler's, of each id of each mask, if `algo.needs` asks
 
 
 @dataclass(frozen=True)
@@ -19,9 +33,16 @@ class Outcome:
     output_tokens: int  # sampled by the model
     input_tokens: int  # all the others: prompts and tool results
     turns: int
+    # Only a custom advantage gets these.
+    task: Mapping[str, Any] = field(default_factory=dict)
+    messages: Sequence[dict[str, Any]] = ()
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # before their weights
+    extra: Mapping[str, str] = field(default_factory=dict)
+    replies: Sequence[Reply] = ()
 
 
-Advantage = Callable[[Sequence[Outcome]], list[float]]
+# For each outcome a number, or an array with one for each sampled token.
+Advantage = Callable[[Sequence[Outcome]], Sequence[float | np.ndarray]]
 
 
 def grpo(outcomes: Sequence[Outcome], scale_by_std: bool = False) -> list[float]:
@@ -47,12 +68,14 @@ def opd(outcomes: Sequence[Outcome], reward_weight: float) -> list[float]:
 
 
 def built_in(config: AlgoConfig) -> Advantage:
-    if config.type == "opd":
+    if config.distils:
         return partial(opd, reward_weight=config.reward_weight or 0.0)
     return {"grpo": lambda outcomes: grpo(outcomes, bool(config.scale_by_std)), "max_rl": max_rl}[config.type]
 
 
-def group_advantages(advantage: Advantage, outcomes: Sequence[Outcome], config: AlgoConfig) -> list[float]:
+def group_advantages(
+    advantage: Advantage, outcomes: Sequence[Outcome], config: AlgoConfig
+) -> Sequence[float | np.ndarray]:
     """An advantage, taken after the length penalty."""
     if not outcomes:
         return []

@@ -1,7 +1,6 @@
 """What a run has kept of a step or an eval: its transcripts, or else the few samples in its report."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import file_version
 from prime_rl.files.records import read_record
 from prime_rl.rollouts.transcripts import Transcript, read_transcripts, salvage_transcripts
 from prime_rl.run.folder import RunFolder, steps_with_rollouts
@@ -50,14 +50,6 @@ def places(folder: RunFolder) -> list[Place]:
 def file_of(folder: RunFolder, place: Place) -> Path:
     transcripts = folder.transcript(place.step, is_eval=place.is_eval)
     return transcripts if os.path.exists(transcripts) else folder.report(place.step, place.report_kind)
-
-
-def file_version(path: Path) -> tuple[int, ...] | None:
-    """Give a key that changes when the file does, as when a resume repeats a step. None if there is no such file."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_mtime_ns, status.st_size
-    return None
 
 
 def read_step(folder: RunFolder, place: Place) -> StepRollouts:

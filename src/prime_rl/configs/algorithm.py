@@ -9,6 +9,9 @@ from prime_rl.configs.base import Choice, OpenTable, Section
 
 NEEDS_MASKS = "needs masks; truncate the sampling with top_p, top_k or min_p, and leave replay on"
 
+HINT = "{demonstration}"
+DEFAULT_TEMPLATE = f"Use this to answer what follows:\n{HINT}"
+
 Direction = Literal["reverse", "forward"]
 Support = Literal["mask", "token", "vocabulary"]
 
@@ -69,23 +72,44 @@ class AlgoConfig(Choice):
         "grpo": {"scale_by_std": False},
         "max_rl": {},
         "opd": {"teacher": ..., "kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0},
-        "custom": {"import_path": ..., "kwargs": {}},
+        "opsd": {
+            **{"demo_from": "task", "demo_key": None, "demo_min_reward": None, "template": DEFAULT_TEMPLATE},
+            **{"kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0},
+        },
+        "custom": {"import_path": ..., "kwargs": {}, "needs": None},
     }
 
-    type: Literal["grpo", "max_rl", "opd", "custom"] = Field(
+    type: Literal["grpo", "max_rl", "opd", "opsd", "custom"] = Field(
         "grpo",
         description="`grpo` is the reward less the group's mean, `max_rl` divides that by the mean, "
-        "and `opd` is on-policy distillation from `teacher`.",
+        "`opd` is on-policy distillation from `teacher`, and `opsd` is from the policy itself, reading a hint.",
     )
     scale_by_std: bool | None = Field(None, description="`grpo`: divide by the group's standard deviation (false).")
     import_path: str | None = Field(None, description="`custom`: `file.py:function`, or `module.function`.")
     kwargs: OpenTable | None = Field(None, description="`custom`: keyword arguments for the function.")
-    kl: Direction | None = Field(None, description="`opd` (reverse): the direction of the KL to the teacher.")
-    kl_over: Support | None = Field(
-        None, description="`opd`: what the KL is summed over. Unset: `mask` with replay, and otherwise `token`."
+    needs: list[Literal["mask_logprobs"]] | None = Field(
+        None, description="`custom`: `mask_logprobs` gives it the sampler's logprob of each id of each mask."
     )
-    kl_weight: float | None = Field(None, ge=0, description="`opd` (1): weight of the KL to the teacher.")
-    reward_weight: float | None = Field(None, ge=0, description="`opd` (0): weight of `grpo`'s advantage beside it.")
+    demo_from: Literal["task", "group", "feedback"] | None = Field(
+        None,
+        description="`opsd` (task): the hint is a field of the task, another rollout of the group that succeeded, or "
+        "what a reward or the environment logged about this one.",
+    )
+    demo_key: str | None = Field(
+        None, description="`opsd`: the name of that field (demonstration), or of what was logged (feedback)."
+    )
+    demo_min_reward: float | None = Field(None, description="`opsd` from the group (1): the least reward of a success.")
+    template: str | None = Field(
+        None, description="`opsd`: the teacher's leading system message, with `{demonstration}` for the hint."
+    )
+    kl: Direction | None = Field(None, description="`opd`, `opsd` (reverse): the direction of the KL to the teacher.")
+    kl_over: Support | None = Field(
+        None, description="`opd`, `opsd`: what the KL is summed over. Unset: `mask` with replay, and otherwise `token`."
+    )
+    kl_weight: float | None = Field(None, ge=0, description="`opd`, `opsd` (1): weight of the KL to the teacher.")
+    reward_weight: float | None = Field(
+        None, ge=0, description="`opd`, `opsd` (0): weight of `grpo`'s advantage beside it."
+    )
     teacher: TeacherConfig | None = None
     length_penalty: LengthPenaltyConfig | None = None
 
@@ -95,18 +119,23 @@ class AlgoConfig(Choice):
         return self.reward_weight != 0
 
     @property
-    def learns_without_signal(self) -> bool:
-        """Whether its groups must stay in the batch even if their advantages are all zero."""
-        return self.teacher is not None
+    def distils(self) -> bool:
+        return self.type in ("opd", "opsd")
+
+    @property
+    def hint_key(self) -> str:
+        return self.demo_key or ("feedback" if self.demo_from == "feedback" else "demonstration")
 
     def teacher_term(self, replay: bool) -> KLTerm | None:
-        if self.teacher is None:
+        if not self.distils:
             return None
-        over = self.kl_over or default_support(replay)
-        return KLTerm(self.kl_weight or 0.0, over, self.teacher.top_k, self.kl or "reverse")
+        over, top_k = self.kl_over or default_support(replay), self.teacher.top_k if self.teacher else 0
+        return KLTerm(self.kl_weight or 0.0, over, top_k, self.kl or "reverse")
 
     def teacher_fields(self, replay: bool, tail: bool = False) -> tuple[str, ...]:
-        """The per-token fields that a served teacher must put in the batch."""
+        """The fields that the batch must have for the teacher: a served one's scores, or a hint."""
+        if self.type == "opsd":
+            return ("hint_ids",)
         if self.teacher is None or not self.teacher.served:
             return ()
         top = ("teacher_top_ids", "teacher_top_logprobs") if self.teacher.top_k else ()
@@ -115,16 +144,19 @@ class AlgoConfig(Choice):
 
     def contradictions(self, replay: bool, temperature: float) -> dict[str, object]:
         """Each way in which it can clash with its source's sampling, and whether it does."""
-        if self.teacher is None or replay:
+        if replay:
             return {}
         return {
+            f"algo.needs {NEEDS_MASKS}": self.needs,
             f'algo.kl_over = "mask" {NEEDS_MASKS}': self.kl_over == "mask",
-            f"algo.teacher.top_k {NEEDS_MASKS}": self.teacher.top_k,
+            f"algo.teacher.top_k {NEEDS_MASKS}": self.teacher and self.teacher.top_k,
             f'algo.kl = "forward" {NEEDS_MASKS}, or set kl_over = "vocabulary"': (
                 self.kl == "forward" and self.kl_over != "vocabulary"
             ),
             "without masks, a served teacher's scores can't be given another temperature; "
-            "set sampling.temperature = 1, or truncate the sampling": self.teacher.served and temperature != 1,
+            "set sampling.temperature = 1, or truncate the sampling": self.teacher
+            and self.teacher.served
+            and temperature != 1,
         }
 
     @model_validator(mode="after")
@@ -136,16 +168,24 @@ class AlgoConfig(Choice):
 
     @model_validator(mode="after")
     def _can_distil(self) -> Self:
-        if self.teacher is None:
+        if not self.distils:
             return self
         if self.length_penalty and not self.uses_rewards:
-            raise ValueError("length_penalty lowers rewards, which `opd` ignores unless reward_weight is above 0")
-        if self.teacher.top_k and self.kl_over not in (None, "mask"):
+            raise ValueError(
+                "length_penalty lowers rewards, which distillation ignores unless reward_weight is above 0"
+            )
+        if self.teacher and self.teacher.top_k and self.kl_over not in (None, "mask"):
             raise ValueError(f'teacher.top_k widens the mask, so it has no use with kl_over = "{self.kl_over}"')
         if self.kl == "forward" and self.kl_over == "token":
             raise ValueError('the student\'s own tokens estimate only the reverse KL; sum kl = "forward" over the mask')
-        if self.teacher.served and self.kl_over == "vocabulary":
+        if self.teacher and self.teacher.served and self.kl_over == "vocabulary":
             raise ValueError('kl_over = "vocabulary" needs the teacher in the trainer; unset teacher.base_url')
+        if self.template is not None and HINT not in self.template:
+            raise ValueError(f"the template needs {HINT}, which stands for the hint")
+        if self.demo_from == "group" and self.demo_key:
+            raise ValueError('demo_from = "group" takes the hint from a rollout, so it has no use for demo_key')
+        if self.demo_from != "group" and self.demo_min_reward is not None:
+            raise ValueError('demo_min_reward is for demo_from = "group"')
         return self
 
 
@@ -161,6 +201,7 @@ class TaskSamplerConfig(Choice):
 
     KEYS = {
         "standard": {},
+        "custom": {"import_path": ..., "kwargs": {}},
         "difficulty_pool": {
             "pools": {
                 "hard": {"threshold": 0.25, "weight": 0.2},
@@ -170,9 +211,11 @@ class TaskSamplerConfig(Choice):
         },
     }
 
-    type: Literal["standard", "difficulty_pool"] = Field(
+    type: Literal["standard", "difficulty_pool", "custom"] = Field(
         "standard", description="`difficulty_pool` weights each task by the mean reward of its last group."
     )
+    import_path: str | None = Field(None, description="`custom`: `file.py:Class`, or `module.Class`.")
+    kwargs: OpenTable | None = Field(None, description="`custom`: keyword arguments for the class.")
     pools: dict[str, PoolConfig] | None = Field(
         None,
         min_length=1,

@@ -101,7 +101,7 @@ class CommandConfig(Settings):
 class RLConfig(CommandConfig):
     """RL with sampling replay."""
 
-    max_steps: int = Field(20, ge=1, description="Optimiser steps.")
+    max_steps: int = Field(20, ge=1, description="Steps, each on a batch of its own.")
     resume: ResumeConfig | None = None
     warm_start: WarmStartConfig | None = None
     orchestrator: OrchestratorConfig = OrchestratorConfig()
@@ -125,6 +125,20 @@ class RLConfig(CommandConfig):
             return bool(has_term or "log_kept_mass" in (loss.needs or ()) or any(t and t.uses_tail for t in terms))
 
         return [name for name, algo in algos.items() if uses_tail(algo)]
+
+    @property
+    def needs_mask_logprobs(self) -> bool:
+        """Whether the loss or a custom advantage needs the sampler's probability of each id of each mask."""
+        algos = self.orchestrator.algos.values()
+        return self.trainer.loss.needs_sampler_probabilities or any(algo.needs for algo in algos)
+
+    @property
+    def takes_dense_mass(self) -> bool:
+        """Whether the loss needs the kept mass of a source that will have no tail draws."""
+        own, train = self.orchestrator.with_tail_draws(self.sources_with_tails), self.orchestrator.train
+        without = [each.name for each in own.train.source if not each.own_sampling(train.sampling).tail_draws]
+        needs_mass = "log_kept_mass" in self.trainer.loss.resolved(train.replays).inputs
+        return needs_mass and any(own.algos[name].uses_rewards for name in without)
 
     @property
     def starting_seed(self) -> int:

@@ -268,12 +268,14 @@ class OrchestratorConfig(Section):
             raise ValueError("group_size must be at least 2, to compare rewards")
         for source in self.train.source:
             its, curriculum = f"the source {source.name!r}", source.curriculum
-            if self.algos[source.name].uses_rewards:
+            if self.algos[source.name].demo_from == "group" and not source.is_scored:
+                raise ValueError(f'{its} has no rewards, and demo_from = "group" finds a success by them')
+            if self.algos[source.name].uses_rewards or self.algos[source.name].demo_from == "group":
                 if (source.group_size or self.group_size) == 1:
                     raise ValueError(f"{its} needs a group_size of at least 2, to compare rewards")
             elif curriculum and curriculum.gates:
                 raise ValueError(f"{its} has no advantages for curriculum.gates to judge; set algo.reward_weight")
-            elif curriculum and curriculum.sampler.pools and source.data and not source.rewards:
+            elif curriculum and curriculum.sampler.pools and not source.is_scored:
                 raise ValueError(f"{its} has no rewards, and difficulty pools sort tasks by them")
         return self
 

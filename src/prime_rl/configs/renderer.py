@@ -8,6 +8,17 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from prime_rl.configs.base import Section
 
 RAW = "raw"
+VLLM_NAMES = {  # of the package's parsers
+    "tool_parser": {
+        "hermes": "qwen3",
+        "qwen3_coder": "qwen3.5",
+        "qwen3_xml": "qwen3.5",
+        "glm45": "glm",
+        "glm47": "glm",
+        "deepseek_v3": "deepseek-v3",
+    },
+    "reasoning_parser": dict.fromkeys(("qwen3", "deepseek_r1", "glm45"), "think"),
+}
 
 
 def renderer_classes() -> dict[str, Any]:
@@ -36,7 +47,8 @@ class RendererConfig(Section):
 
     @property
     def options(self) -> dict[str, Any]:
-        return {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        given = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        return {key: VLLM_NAMES.get(key, {}).get(str(value), value) for key, value in given.items()}
 
     def for_renderer(self, name: str) -> Any:
         """The options, as the `renderers` package takes them. Raises ValueError if that renderer doesn't."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prime_rl.configs.commands import EvalsConfig, RLConfig, SFTConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
-from prime_rl.configs.sampling import TrainSamplingConfig
+from prime_rl.configs.sampling import NEEDS_DRAWS, TrainSamplingConfig
 from prime_rl.configs.shared import DeploymentConfig, SlurmConfig
 
 Rules = dict[str, object]  # each message, and whether it applies
@@ -102,7 +102,7 @@ def _of_rollouts(config: RLConfig) -> Rules:
             )
         ),
     }
-    rules |= config.trainer.loss.contradictions(train.replays, any(algo.teacher for algo in algos.values()))
+    rules |= config.trainer.loss.contradictions(train.replays, any(algo.distils for algo in algos.values()))
     for source in train.source:
         own = algos[source.name].contradictions(train.replays, source.own_sampling(train.sampling).temperature)
         rules |= {f"the source {source.name!r}: {message}": applies for message, applies in own.items()}
@@ -111,8 +111,9 @@ def _of_rollouts(config: RLConfig) -> Rules:
 
 def _of_a_sampling(config: RLConfig, key: str, sampling: TrainSamplingConfig) -> Rules:
     raw, mask_path = config.inference.logprobs == "raw", config.inference.mask_path
-    needs_probabilities = config.trainer.loss.needs_sampler_probabilities
+    needs_probabilities = config.needs_mask_logprobs
     return {
+        f"{key} {NEEDS_DRAWS}": sampling.constraints and config.takes_dense_mass,
         f"{key}.max_completion_tokens leaves no room for a prompt; raise seq_len": (
             (sampling.max_completion_tokens or 0) >= config.seq_len
         ),
@@ -123,7 +124,7 @@ def _of_a_sampling(config: RLConfig, key: str, sampling: TrainSamplingConfig) ->
         f'inference.mask_path = "stock" needs a bound on masks; set {key}.top_k above 0': (
             mask_path == "stock" and sampling.replays and sampling.top_k_bound <= 0
         ),
-        f"trainer.loss needs the sampler's probabilities; leave {key}.mask_logprobs unset": (
+        f"the loss or the advantage needs the sampler's probabilities; leave {key}.mask_logprobs unset": (
             needs_probabilities and sampling.mask_logprobs is False
         ),
         f"trainer.enable_router_replay needs the server's routes; leave {key}.routed_experts unset": (

@@ -1,8 +1,9 @@
 """How tokens are drawn."""
 
-from typing import Any, Self
+import math
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
 from prime_rl.configs.base import Section
 
@@ -16,14 +17,21 @@ UNREPLAYABLE_KEYS = (
     "presence_penalty",
     "frequency_penalty",
     "logit_bias",
-    "min_tokens",
-    "bad_words",
-    "allowed_token_ids",
-    "structured_outputs",
-    "response_format",
     "thinking_token_budget",
     "extra_body",
 )
+FORMAT_KEYS = ("stop", "json_schema", "regex", "min_tokens", "bad_words", "allowed_token_ids")  # evals inherit these
+NEEDS_REPLAY = "rules ids out, so without replay the importance ratio would be wrong"
+NEEDS_DRAWS = (
+    "rules ids out, and the kept mass from the dense head would count them; leave tail_samples and "
+    "inference.mask_path unset, or set trainer.loss.kept_mass_coef = 0"
+)
+
+Texts = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+Constraints = dict[str, Any]  # those of vLLM's sampling parameters that only rule ids out
 
 
 class SamplingConfig(Section):
@@ -46,10 +54,28 @@ class SamplingConfig(Section):
         ge=1,
         description="Most tokens in one reply. Unset: what `seq_len` leaves, or in an eval training's limit.",
     )
+    stop: Texts | None = Field(None, description="A reply ends with the token that completes one of these strings.")
+    json_schema: dict[str, Any] | None = Field(None, description="Each reply is JSON that follows this schema.")
+    regex: str | None = Field(None, description="Each reply matches this regular expression as a whole.")
+    min_tokens: int | None = Field(None, ge=0, description="A reply can't end before it has this many tokens.")
+    bad_words: Texts | None = Field(None, description="A reply can't hold these words, as the tokenizer spells them.")
+    allowed_token_ids: list[NonNegativeInt] | None = Field(None, description="A reply holds only these ids.")
+
+    @property
+    def constraints(self) -> Constraints:
+        grammar = {"json": self.json_schema} if self.json_schema else {"regex": self.regex} if self.regex else None
+        others = {key: getattr(self, key) for key in ("min_tokens", "bad_words", "allowed_token_ids")}
+        return {key: value for key, value in {"structured_outputs": grammar, **others}.items() if value}
 
     @property
     def truncates(self) -> bool:
         return self.top_p < 1 or self.min_p > 0 or (self.top_k or 0) > 0
+
+    def with_format_of(self, other: "SamplingConfig") -> Self:
+        """Take the other's stop strings and constraints, wherever these leave them unset."""
+        own = {key for key in FORMAT_KEYS if getattr(self, key) is not None}
+        own |= {"json_schema", "regex"} if own & {"json_schema", "regex"} else set()
+        return self.model_copy(update={key: getattr(other, key) for key in FORMAT_KEYS if key not in own})
 
     @property
     def replays(self) -> bool:
@@ -74,6 +100,16 @@ class SamplingConfig(Section):
         if self.top_k is None:
             return DEFAULT_TOP_K if self.truncates else -1
         return self.top_k if self.top_k > 0 else -1
+
+    @model_validator(mode="after")
+    def _constraints_combine(self) -> Self:
+        if self.json_schema and self.regex:
+            raise ValueError("json_schema and regex are two grammars; set only one")
+        if self.allowed_token_ids and len(self.constraints) > 1:
+            raise ValueError("allowed_token_ids with a grammar, min_tokens or bad_words could leave no token to draw")
+        if (self.min_tokens or 0) > (self.max_completion_tokens or math.inf):
+            raise ValueError(f"min_tokens ({self.min_tokens}) can't be more than max_completion_tokens")
+        return self
 
     @model_validator(mode="after")
     def _room_for_the_kept(self) -> Self:
@@ -109,6 +145,10 @@ class TrainSamplingConfig(SamplingConfig):
     )
 
     @property
+    def truncates(self) -> bool:
+        return super().truncates or bool(self.constraints)
+
+    @property
     def replays(self) -> bool:
         return self.truncates if self.replay is None else self.replay
 
@@ -130,7 +170,7 @@ class TrainSamplingConfig(SamplingConfig):
         if isinstance(table, dict) and (keys := [key for key in UNREPLAYABLE_KEYS if key in table]):
             raise ValueError(
                 f"{' and '.join(keys)} can't be replayed: the trainer would score another distribution than the one "
-                "that was sampled. Training takes temperature, top_p, top_k, min_p and min_tokens_to_keep"
+                "that was sampled. Training takes a temperature, and any key that only rules ids out"
             )
         return table
 
@@ -138,6 +178,9 @@ class TrainSamplingConfig(SamplingConfig):
     def _something_to_replay(self) -> Self:
         if self.replay and not self.truncates:
             raise ValueError("replay = true needs top_p, top_k or min_p to truncate; set one, or leave replay unset")
+        if self.constraints and not self.replays:
+            key = next(key for key in FORMAT_KEYS[1:] if getattr(self, key))
+            raise ValueError(f"{key} {NEEDS_REPLAY}; leave replay on")
         for key in ("mask_logprobs", "tail_samples"):
             if (value := getattr(self, key)) and not self.replays:
                 setting = f"{key} = {str(value).lower()}"

@@ -33,6 +33,10 @@ class SourceConfig(Section):
     ratio: float = Field(1.0, gt=0, description="Its weight among the sources.")
     env: dict[str, Any] = Field({}, description="verifiers' settings: `taskset.id`, `agent.harness.id` and so on.")
     data: TableConfig | None = None
+    agent: str | None = Field(
+        None,
+        description="With `data`: `file.py:function`, which gets an OpenAI client and a row, and may return a reward.",
+    )
     rewards: Rewards = []
     group_size: int | None = Field(
         None, ge=1, description="Rollouts of each of its prompts. Unset: `orchestrator.group_size`, or the eval's."
@@ -44,6 +48,10 @@ class SourceConfig(Section):
     sampling: OpenTable = Field({}, description="The sampling keys in which it differs from the other sources.")
     algo: AlgoConfig | None = None
     curriculum: CurriculumConfig | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        return bool(self.env or self.rewards or self.agent)
 
     def own_sampling(self, shared: S) -> S:
         try:
@@ -63,8 +71,8 @@ class SourceConfig(Section):
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        if self.env and (self.data or self.rewards):
-            raise ValueError("an `env` brings its own tasks and rewards, so it can't have `data` or `rewards` too")
+        if self.env and (self.data or self.rewards or self.agent):
+            raise ValueError("an `env` brings its own tasks and rewards, so it can't have `data`, `rewards` or `agent`")
         if not self.env and not self.data:
             raise ValueError(
                 'needs a table, such as data.path = "sums.csv", or a taskset, such as env.taskset.id = "reverse-text"'
@@ -103,11 +111,11 @@ def with_table_defaults(
         if source.data is None:
             return source
         shared = [each for each in tables if each.data and each.data.has_rows_of(source.data)]
-        if not source.rewards and len(models := shared or tables) == 1 and (data := models[0].data):
+        if not source.is_scored and len(models := shared or tables) == 1 and (data := models[0].data):
             reading = {"prompt_column", "system_prompt", "ignore_columns", "json_columns", "conversational"}
             taken = data.model_dump(include=reading)
             source = _with_data(source, **taken | source.data.model_dump(exclude_defaults=True))
-            source = source.model_copy(update={"rewards": models[0].rewards})
+            source = source.model_copy(update={"rewards": models[0].rewards, "agent": models[0].agent})
         if source.data and source.data.eval_fraction is None:
             return _with_data(source, eval_fraction=shared[0].data.eval_fraction if shared and shared[0].data else 1)
         return source
@@ -117,7 +125,7 @@ def with_table_defaults(
     evaluated = list(map(for_evals, evals))
     rewarded = [source for source in trained if (source.algo or algo or AlgoConfig()).uses_rewards]
     for source in (*rewarded, *evaluated):
-        if source.data and not source.rewards:
+        if not source.is_scored:
             raise UserError(
                 f'The source {source.name!r} has `data` and no `rewards`. Add some: rewards = ["exact_match"], '
                 'or rewards = ["my_rewards.py:correct"].'

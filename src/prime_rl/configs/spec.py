@@ -53,6 +53,7 @@ class Spec(BaseModel):
 
     orchestrator: OrchestratorConfig | None = None
     keep_all_groups: bool = False  # the loss also learns from groups whose advantages are all zero
+    takes_dense_mass: bool = False  # so no request may rule ids out
     from_run: Path | None = None  # `evals`: the run whose checkpoints are scored
     eval_steps: list[int] = []  # those to score. A run that makes batches lists only the overdue ones
 
@@ -170,13 +171,14 @@ def _rl_spec(config: RLConfig, command: Command) -> Spec:
         parts["num_servers"] = 1 if command == "inference" else num_servers(config.deployment, own)
     if command in ("rl", "orchestrator"):
         orchestrator = _orchestrator(config, own).with_tail_draws(config.sources_with_tails)
-        parts["orchestrator"] = orchestrator.with_mask_logprobs() if loss.needs_sampler_probabilities else orchestrator
+        parts["orchestrator"] = orchestrator.with_mask_logprobs() if config.needs_mask_logprobs else orchestrator
     spec = Spec(
         **_shared(config, command),
         **parts,
         warm_start=_warm_start(config),
         weight_broadcast=config.weight_broadcast,
         keep_all_groups=loss.learns_without_signal,
+        takes_dense_mass=config.takes_dense_mass,
         replays_routes=routes if own.train.source or command != "inference" else bool(routes),
         obstacle_to_routes=obstacle_to_routes(config),
     )

@@ -161,6 +161,12 @@ class TrainerConfig(OptimizationConfig):
 
     model: TrainerModelConfig = TrainerModelConfig()
     loss: LossConfig = LossConfig()
+    epochs: int = Field(1, ge=1, description="Passes over each batch.")
+    mini_batches: int = Field(
+        1,
+        ge=1,
+        description="Optimiser steps in each pass. A step of the run is still one batch and one policy version.",
+    )
     enable_router_replay: bool | None = Field(
         None,
         description="Routing replay: in a mixture of experts, each token takes the experts that the server chose. "

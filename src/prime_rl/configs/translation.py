@@ -226,7 +226,6 @@ RULES: tuple[Rule, ...] = (
             "rae": "`custom`, with an advantage function of your own",
             "hierarchical_grpo": "`grpo`, or `custom` with an advantage function of your own",
             "echo": "`grpo`, which trains on the sampled tokens alone",
-            "opsd": "`opd`, whose teacher sees the same prompt as the student",
             "sft": "`opd`, or the `sft` command on a teacher's saved answers",
         }.items()
     ),

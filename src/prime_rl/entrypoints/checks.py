@@ -78,12 +78,16 @@ class _Checker:
                     self._note_data(name, (example.key for example in (*table.train, *table.held_out)))
                     self._note_data(held_out_name(name), (example.key for example in table.held_out))
                     try_rewards(self.orchestrator, self.spec.max_steps, only=source)
+                    if source.agent:
+                        from prime_rl.tasks.agents import Agent
+
+                        Agent(source.agent).require_fit(source.data, table.columns)
 
     def advantage(self) -> None:
         from prime_rl.tasks.advantages import try_advantage
 
-        for source in self.orchestrator.train.source:
-            try_advantage(self.spec.algos[source.name], source.group_size or self.orchestrator.group_size)
+        for source in self.orchestrator.sources()[0]:
+            try_advantage(self.spec.algos[source.name], source.group_size or self.orchestrator.group_size, source)
 
     def demonstrations(self) -> None:
         config = self.spec.sft
@@ -147,7 +151,8 @@ class _Checker:
         from prime_rl.orchestrator.workers.rendering import Renderer
 
         renderer = Renderer(self.orchestrator.renderer, self.model) if self.model else None
-        load_tasks(self.orchestrator, Run.of(self.spec, self.folder), renderer, trains=self.spec.makes_batches)
+        tasks = load_tasks(self.orchestrator, Run.of(self.spec, self.folder), renderer, trains=self.spec.makes_batches)
+        tasks.stream.try_curricula()
 
     def _check_conversations(self, data: DemonstrationsConfig, renderer: RendererConfig, seq_len: int) -> None:
         if data.rows:

@@ -124,6 +124,14 @@ def _require_empty(directory: Path) -> None:
         raise UserError(f"{directory} already holds {theirs[0]}, so it stays as it is. Name a new or empty folder.")
 
 
+def file_version(path: Path) -> tuple[int, ...] | None:
+    """Give a key that changes when the file does, as when a resume repeats a step. None if there is no such file."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
+
+
 def exists_now(path: Path) -> bool:
     """`path.exists()`, for polling.
 

@@ -31,7 +31,8 @@ MAX_FIELDS = 2**16  # in all of a body's objects: each may be tried against doze
 MAX_ERRORS = 10_000
 MAX_MESSAGE_CHARS = 4000
 MAX_LISTED_IDS = 1024  # the size of the sampler's tables
-MAX_STOP_IDS = 120  # of 128 places, with room for the model's own end tokens
+MAX_END_IDS = 8  # the model's own
+MAX_STOP_IDS = 128 - MAX_END_IDS
 MAX_COUNT = 2**30  # lengths are summed in int32
 MAX_SHIFT = 1e4  # logits stay finite
 
@@ -139,7 +140,7 @@ def refuse_on_arrival(input_processor: Any) -> None:
     vllm_checks, model = input_processor.validate_logits_processors_params, input_processor.model_config
 
     def checks(params: SamplingParams) -> None:
-        for name, reason in _problems(params):
+        for name, reason in _problems(params, model.get_vocab_size()):
             raise VLLMValidationError(f"{name} {reason}.", parameter=name)
         check_extra_args(params, returns_masks=model.return_sampling_mask, has_experts=model.is_moe)
         vllm_checks(params)
@@ -147,7 +148,7 @@ def refuse_on_arrival(input_processor: Any) -> None:
     input_processor.validate_logits_processors_params = checks
 
 
-def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
+def _problems(params: SamplingParams, vocab_size: int) -> Iterator[tuple[str, str]]:
     if params.seed is not None and not -(2**63) <= params.seed < 2**63:
         yield "seed", "must fit a signed 64-bit integer"
     for name in ("max_tokens", "min_tokens", "prompt_logprob_start"):
@@ -164,3 +165,5 @@ def _problems(params: SamplingParams) -> Iterator[tuple[str, str]]:
         yield "min_tokens", f"works with at most {MAX_STOP_IDS} stop_token_ids"
     if params.allowed_token_ids and (params.min_tokens or params.bad_words or params.structured_outputs):
         yield "allowed_token_ids", "with min_tokens, bad_words or structured_outputs could leave no token to draw"
+    if params.bad_words and 2 * len(params.bad_words) + len(params.stop_token_ids or ()) >= vocab_size - MAX_END_IDS:
+        yield "bad_words", "are so many that they could leave no token to draw"  # each has up to two spellings

@@ -7,12 +7,12 @@ from prime_rl.configs.spec import Command, compile_spec
 from prime_rl.launcher.console import log
 from prime_rl.launcher.launch import launch, on_this_machine
 from prime_rl.launcher.paired import run_pair
-from prime_rl.launcher.placement import place, visible_gpus
+from prime_rl.launcher.placement import place
 from prime_rl.launcher.preflight import require_inputs, served_length
 from prime_rl.launcher.resume import as_resumed
 from prime_rl.launcher.warm_start import warm_start
 from prime_rl.models.folder import has_experts, require_positions
-from prime_rl.models.local import local_model
+from prime_rl.models.local import local_model, visible_gpus
 from prime_rl.run.folder import RunFolder
 
 

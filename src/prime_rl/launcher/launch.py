@@ -31,7 +31,7 @@ from prime_rl.launcher.saved_run import listed, starting_model_of
 from prime_rl.launcher.supervisor import POLL_S, Process, supervising
 from prime_rl.launcher.warm_start import is_still_to_do, kept_if_needed, warm_start
 from prime_rl.models.folder import has_experts
-from prime_rl.models.local import resolve_dtype
+from prime_rl.models.local import names_adapter, resolve_dtype
 from prime_rl.monitors.monitor import EvalsMonitor, Monitor
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
@@ -136,7 +136,8 @@ def _rewind(spec: Spec, folder: RunFolder, info: RunInfo) -> RunInfo:
 def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> None:
     if spec.replays_routes is None and has_experts(planned.model):
         spec = _with_routes_if_possible(spec, findings)
-    earlier = starting_model_of(folder) if spec.start_step and spec.warm_start else None
+    is_derived = spec.warm_start or names_adapter(spec.model)
+    earlier = starting_model_of(folder) if spec.start_step and is_derived else None
     weights = kept_if_needed(spec, earlier or warm_start(spec, planned.model, launch), folder)
     record_for_run(folder, prompts_of_model(weights))
     spec = on_this_machine(spec, weights, planned.teachers, planned.placement)

@@ -189,8 +189,8 @@ def _check_each(config: RLConfig, paired: PairedConfig) -> dict[str, Inputs]:
 
     def loads(run: RLConfig) -> str:
         train, evals = run.orchestrator.sources()
-        algos = [algo for algo in run.orchestrator.algos.values() if algo.type == "custom" or algo.teacher]
-        tasks = [(source.env, source.data, source.rewards) for source in (*train, *evals)]
+        algos = [algo for algo in run.orchestrator.algos.values() if algo.type == "custom" or algo.distils]
+        tasks = [(source.env, source.data, source.rewards, source.agent) for source in (*train, *evals)]
         rendering = run.model, run.seq_len, run.orchestrator.renderer, run.warm_start and run.warm_start.data
         loss = run.trainer.loss
         return repr([tasks, algos, rendering, loss.type == "custom" and loss, run.trainer.enable_router_replay])

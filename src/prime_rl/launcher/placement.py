@@ -1,8 +1,6 @@
 """What this machine has, whether it is enough, and which devices each process gets."""
 
 import os
-import shutil
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,18 +13,6 @@ from prime_rl.errors import UserError
 
 GIB = 2**30
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
-
-
-def visible_gpus() -> list[str]:
-    """The GPUs that we may use, as `CUDA_VISIBLE_DEVICES` names them. Asking torch would take seconds."""
-    if shutil.which("nvidia-smi") is None:
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
-    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not present:
-        return present
-    return [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
 
 
 def core_count() -> int:

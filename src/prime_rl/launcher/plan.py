@@ -11,7 +11,7 @@ from typing import Any
 from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
-from prime_rl.launcher.placement import DTYPE_BYTES, Placement, core_count, place, require_memory, visible_gpus
+from prime_rl.launcher.placement import DTYPE_BYTES, Placement, core_count, place, require_memory
 from prime_rl.launcher.processes import (
     ServerAddress,
     environment,
@@ -26,7 +26,7 @@ from prime_rl.launcher.server_process import server_process
 from prime_rl.launcher.slurm import Nodes, allocated_nodes
 from prime_rl.launcher.supervisor import Process
 from prime_rl.models.folder import require_positions
-from prime_rl.models.local import local_model, local_teacher, parameter_count, resolve_dtype
+from prime_rl.models.local import local_model, local_teacher, parameter_count, resolve_dtype, visible_gpus
 from prime_rl.run.folder import RunFolder
 from prime_rl.transport.wire import LOOPBACK, TOKEN_VARIABLE, hold_port, usable_port
 
@@ -77,6 +77,9 @@ def processes_of(spec: Spec, planned: Plan) -> list[Process]:
         processes.append(remote_process("orchestrator", folder, 0))
     if spec.runs_here("trainer"):
         trainer = trainer_process(folder, deployment, placement.train_gpus, cores, nodes.train, grace_s)
+        if spec.trainer and spec.trainer.epochs * spec.trainer.mini_batches > 1:
+            # After a signal, torchrun would not wait for its ranks to finish their step.
+            trainer = replace(trainer, takes_signals="torch.distributed.run" not in trainer.command)
         if spec.runs_here("orchestrator") and core_count() <= len(processes):
             # The server takes longest to start, so it keeps a core to itself: the trainer follows the orchestrator.
             trainer = replace(trainer, after=[folder.status("orchestrator"), folder.batch(spec.start_step + 1)])

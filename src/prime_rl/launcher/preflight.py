@@ -22,17 +22,24 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import Record, read_record
 from prime_rl.launcher.console import log
 from prime_rl.launcher.folder import save_spec
-from prime_rl.launcher.placement import visible_gpus
 from prime_rl.launcher.plan import place_processes, plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.supervisor import POLL_S, supervising
 from prime_rl.models.chat import check_renderer
 from prime_rl.models.folder import has_experts, model_folder, require_positions
-from prime_rl.models.local import is_hub_id, local_model, local_teacher, model_at_hand
+from prime_rl.models.local import (
+    base_of,
+    is_hub_id,
+    local_model,
+    local_teacher,
+    model_at_hand,
+    names_adapter,
+    visible_gpus,
+)
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.provenance import Digests, prompts_of_model, record_for_run
 
-CODE_KEYS = (".taskset.id", ".import_path", ".function")
+CODE_KEYS = (".taskset.id", ".import_path", ".function", ".agent")
 
 
 def require_inputs(spec: Spec) -> None:
@@ -99,7 +106,9 @@ def _require_source_data(config: OrchestratorConfig, prefix: str) -> None:
 def _require_model(spec: Spec) -> None:
     if spec.model.random is not None:
         return
-    if not is_hub_id(spec.model.name):
+    if names_adapter(spec.model):
+        base_of(Path(spec.model.name).expanduser(), spec.model)
+    elif not is_hub_id(spec.model.name):
         require_positions(local_model(spec.model, spec.seed), served_length(spec))
     elif spec.dry_run:
         _refuse_missing_folder(spec.model.name, "model.name")
@@ -112,7 +121,9 @@ def _require_experts(spec: Spec) -> None:
             raise UserError(
                 "`trainer.enable_router_replay` needs a mixture of experts. Set `model.random.num_experts`."
             )
-    elif not (spec.dry_run and is_hub_id(model.name)) and not has_experts(model_folder(model.name)):
+    elif not (names_adapter(model) or (spec.dry_run and is_hub_id(model.name))) and not has_experts(
+        model_folder(model.name)
+    ):
         raise UserError(
             f"`trainer.enable_router_replay` needs a mixture of experts, and the config.json of {model.name} names "
             "no experts. Leave the key out."
@@ -248,7 +259,13 @@ def _checks_for(spec: Spec, model: Path | None, teachers: Mapping[str, Path], th
         "routers": spec.replays_routes is not False and model and has_experts(model),
         "warm_start": thorough and spec.warm_start,
         "lora": thorough and model and spec.lora and spec.lora.target_modules,
-        "sources": thorough and orchestrator,
+        "sources": orchestrator and (thorough or _is_tried_on_tasks(orchestrator)),
         "vllm": thorough and spec.num_servers and spec.inference and spec.inference.vllm,
     }
     return [name for name, is_needed in needed.items() if is_needed]
+
+
+def _is_tried_on_tasks(config: OrchestratorConfig) -> bool:
+    """Whether it has a curriculum of the user's own, or hints, whose mistakes show only with the tasks at hand."""
+    curricula = (source.curriculum.sampler.import_path for source in config.train.source if source.curriculum)
+    return any(curricula) or any(algo.type == "opsd" for algo in config.algos.values())

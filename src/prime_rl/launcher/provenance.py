@@ -41,6 +41,7 @@ def take_inputs(spec: Spec, model: Path, teachers: Mapping[str, Path], rows: Dig
     train, evals = spec.orchestrator.sources() if spec.orchestrator else ([], [])
     functions = [spec.trainer.loss.import_path if spec.trainer else None]
     functions += [algo.import_path for algo in spec.algos.values()]
+    functions += [source.curriculum.sampler.import_path for source in train if source.curriculum]
     functions += [name for source in (*train, *evals) for name in _code_of(source)]
     origins = {name: origin for name in dict.fromkeys(functions) if name and (origin := _code_digest(name))}
     files = sorted(set(origins.values()))  # two may have one name
@@ -122,7 +123,7 @@ def _data_of(source: SourceConfig) -> Iterator[tuple[str, list[Path]]]:
 def _code_of(source: SourceConfig) -> list[str]:
     plugins = [value for key, value in flatten(source.env).items() if key.rpartition(".")[2] == "id"]
     functions = [reward.function for reward in source.rewards if not reward.function.isidentifier()]
-    return [*(plugin for plugin in plugins if isinstance(plugin, str)), *functions]
+    return [*(name for name in (*plugins, source.agent) if isinstance(name, str)), *functions]
 
 
 def _code_digest(name: str) -> tuple[str, str] | None:

@@ -14,11 +14,11 @@ from prime_rl.configs.inference import SHARED_GPU_KV_CACHE_BYTES, InferenceConfi
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.server import serve
-from prime_rl.launcher.placement import SHARED_GPU_FRACTION, core_count, visible_gpus
+from prime_rl.launcher.placement import SHARED_GPU_FRACTION, core_count
 from prime_rl.launcher.processes import ServerAddress, environment
 from prime_rl.launcher.supervisor import OUR_ERROR, Child, Process
 from prime_rl.models.folder import has_experts
-from prime_rl.models.local import resolve_dtype
+from prime_rl.models.local import resolve_dtype, visible_gpus
 from prime_rl.run.folder import RunFolder
 from prime_rl.transport.wire import TOKEN_VARIABLE, hold_port, usable_port
 

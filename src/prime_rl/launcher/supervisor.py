@@ -19,7 +19,7 @@ from typing import IO
 
 from prime_rl.configs.secrets import scrub
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import PRIVATE_MODE, exists_now
+from prime_rl.files.atomic import PRIVATE_MODE, exists_now, file_version
 from prime_rl.run.folder import RunFolder
 
 KEPT_BYTES = 2**20
@@ -127,6 +127,7 @@ class Process:
     grace_s: float = GRACE_S  # from being asked to stop until it is killed
     after: Sequence[Path] = ()  # if there are any, it starts once one of these files exists
     remote: bool = False  # the user runs the command, on another host
+    takes_signals: bool = True  # or else only the stop request tells it to stop
     holder: socket.socket | None = None  # of a server's port, which is its own for as long as this is open
 
     @property
@@ -181,7 +182,7 @@ class Child:
         return self._keeper.poll()
 
     def terminate(self) -> None:
-        if self.process.command[0] != "srun":  # which would answer by killing its tasks
+        if self.process.takes_signals and self.process.command[0] != "srun":  # which would answer by killing its tasks
             self._keeper.terminate()
 
     def kill(self) -> None:
@@ -313,10 +314,13 @@ class Children:
 
     def _await_workers(self, asked_at: float, limit_s: float) -> list[Child | Remote]:
         """Wait until each has stopped or used up its grace. Returns those that had not by `limit_s`."""
+        progress, progressed_at = file_version(self._folder.finishing), asked_at
         while True:
-            waited_s = time.monotonic() - asked_at
-            busy = [each for each in self._workers() if each.running and waited_s < each.process.grace_s]
-            if not busy or waited_s > limit_s:
+            if progress != (progress := file_version(self._folder.finishing)):
+                progressed_at = time.monotonic()
+            idle_s = time.monotonic() - progressed_at
+            busy = [each for each in self._workers() if each.running and idle_s < each.process.grace_s]
+            if not busy or time.monotonic() - asked_at > limit_s:
                 return busy
             time.sleep(0.02)
 

@@ -26,6 +26,7 @@ from prime_rl.run.metrics import read_metrics
 
 File = str | os.PathLike[str]
 Reward = Callable[..., Any] | str | Mapping[str, Any]
+OF_A_LAMBDA = {"function": "reward", "import_path": "custom", "agent": "agent"}  # its name, by the key that holds it
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def train(
     data: Iterable[Mapping[str, Any]] | File | Mapping[str, Any] | None = None,
     rewards: Sequence[Reward] | Reward | None = None,
     *,
+    agent: Callable[..., Any] | str | None = None,
     config: File | Sequence[File] = (),
     **settings: Any,
 ) -> TrainedRun:
@@ -56,9 +58,8 @@ def train(
         layers.insert(-1, Layer("train()", {"model": {"name": os.fspath(model), "random": None}}))
     elif model is not None:
         layers.append(Layer("train()", {"model": objects.refer(model)}))
-    if data is not None or rewards is not None:
-        given = {"data": data, "rewards": rewards}
-        source = objects.refer({key: value for key, value in given.items() if value is not None})
+    given = {"data": data, "rewards": rewards, "agent": agent}
+    if source := objects.refer({key: value for key, value in given.items() if value is not None}):
         # With data of its own it replaces the files' sources, and otherwise it edits their first.
         sources = [source] if data is not None else {"0": source}
         layers.append(Layer("train()", {"orchestrator": {"train": {"source": sources}}}))
@@ -108,10 +109,10 @@ class _Objects:
             return self._add("data", _rows(value))
         if key == "rewards":
             return [self._reward(each) for each in (value if isinstance(value, list | tuple) else [value])]
-        if key in ("loss", "algo") and callable(value):
+        if key in ("loss", "algo", "sampler") and callable(value):
             return {"type": "custom", "import_path": self._add(_name(value, key), value)}
-        if key in ("function", "import_path") and callable(value):
-            return self._add(_name(value, "reward" if key == "function" else "custom"), value)
+        if key in OF_A_LAMBDA and callable(value):
+            return self._add(_name(value, OF_A_LAMBDA[key]), value)
         if isinstance(value, Mapping) and key != "kwargs":
             return {name: self.refer(item, name) for name, item in value.items()}
         if isinstance(value, list | tuple):

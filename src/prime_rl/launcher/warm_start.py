@@ -14,7 +14,7 @@ from prime_rl.configs.spec import Spec, compile_spec
 from prime_rl.files.atomic import publishing
 from prime_rl.launcher.console import log
 from prime_rl.launcher.provenance import files_digest
-from prime_rl.models.local import cache_entry
+from prime_rl.models.local import cache_entry, names_adapter
 from prime_rl.run.folder import RunFolder
 
 VERSION = 3  # part of the cache's key: raise it when the same settings come to give other weights
@@ -41,8 +41,8 @@ def is_still_to_do(spec: Spec, model: Path) -> bool:
 
 
 def kept_if_needed(spec: Spec, weights: Path, folder: RunFolder) -> Path:
-    """A run that goes on using its warm start keeps it: the cache may be cleared, and a second one give other bits."""
-    if not (spec.warm_start and (spec.lora or spec.has_reference)):
+    """A run that goes on using weights from the cache keeps them: it may be cleared, and then give other bits."""
+    if not ((spec.warm_start or names_adapter(spec.model)) and (spec.lora or spec.has_reference)):
         return weights
     if weights != folder.base:
         with publishing(folder.base, durable=True) as scratch:

@@ -11,6 +11,7 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import renderers
 from jinja2 import TemplateError
 from renderers.base import MODEL_RENDERER_MAP
@@ -162,6 +163,24 @@ class Chat:
     def render(self, messages: Messages, tools: Tools = None) -> list[int]:
         """The prompt for the assistant's next turn."""
         return self._ids(self._with_reasoning_fields(messages), tools, True)
+
+    def render_system(self, text: str) -> list[int]:
+        """A system message alone, to stand before the tokens of a whole conversation."""
+        with self.blaming("A hint"):
+            ids = self._ids([{"role": "system", "content": text}], None, False)
+            if ids == self._ids([{"role": "system", "content": f"{text} a b"}], None, False):
+                raise ValueError("it writes nothing for a system message alone")
+        return ids
+
+    def before(self, opening: list[int], token_ids: Sequence[int] | np.ndarray) -> list[int]:
+        """What replaces the first of `token_ids` so that `opening` comes before them, with no second BOS."""
+        first = int(token_ids[0])
+        return opening if first == opening[0] == self.tokenizer.bos_token_id and self._bos_leads else [*opening, first]
+
+    @cached_property
+    def _bos_leads(self) -> bool:
+        """Whether BOS begins only a whole conversation. In some templates it is the mark that begins each message."""
+        return self._ids([QUESTION, REPLY, QUESTION], None, True).count(self.tokenizer.bos_token_id) == 1
 
     def try_render(self, messages: Messages, tools: Tools) -> None:
         """Have a chat template write a finished conversation, for its refusals alone. Nothing is tokenised."""

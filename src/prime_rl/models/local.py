@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -16,10 +17,11 @@ from safetensors import SafetensorError, safe_open
 
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
-from prime_rl.models.adapter_info import is_adapter
+from prime_rl.models.adapter_info import BASE_KEY, is_adapter
 from prime_rl.models.folder import SMALL_FILES, fetch, read_settings
 from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
 
 HUB_FILES = [*SMALL_FILES, "*.safetensors"]
 
@@ -33,13 +35,33 @@ def cache_entry(kind: str, settings: Any) -> Path:
 
 
 def local_model(config: ModelConfig, seed: int) -> Path:
+    """The folder of the whole model. An adapter is merged into its base, once."""
     if config.random is not None:
         return _random_model(config.random, seed)
+    if names_adapter(config):
+        return _merged_model(config)
     return _checked(_download(config) if is_hub_id(config.name) else Path(config.name).expanduser())
+
+
+def names_adapter(config: ModelConfig) -> bool:
+    folder = Path(config.name).expanduser()
+    return config.random is None and is_adapter(folder) and not (is_whole(folder) or (folder / INFO_FILE).exists())
+
+
+def base_of(adapter: Path, config: ModelConfig) -> ModelConfig:
+    """`config`, with the name of the model that the adapter was trained on."""
+    name = read_settings(adapter / ADAPTER_CONFIG_FILE).get(BASE_KEY)
+    if not isinstance(name, str) or not (is_hub_id(name) or is_whole(Path(name).expanduser())):
+        raise UserError(
+            f"The base of the adapter {adapter} is not at {name}. `export-model` takes its new place as --base."
+        )
+    return config.model_copy(update={"name": name, "random": None})
 
 
 def model_at_hand(config: ModelConfig, seed: int) -> Path | None:
     """`local_model`, unless that would download it."""
+    if names_adapter(config) and model_at_hand(base_of(Path(config.name).expanduser(), config), seed) is None:
+        return None
     return _cached(config) if config.random is None and is_hub_id(config.name) else local_model(config, seed)
 
 
@@ -48,6 +70,18 @@ def local_teacher(name: str, student: ModelConfig) -> Path:
         return local_model(student.model_copy(update={"name": name, "random": None}), seed=0)
     except UserError as error:
         raise UserError(str(error).replace("`model.name`", "`teacher.name`")) from error
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that we may use, as `CUDA_VISIBLE_DEVICES` names them. Asking torch would take seconds."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not present:
+        return present
+    return [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
 
 
 def fastest_cpu_dtype() -> Literal["bfloat16", "float32"]:
@@ -85,8 +119,6 @@ def _checked(path: Path) -> Path:
         raise UserError(
             f"{path} is a checkpoint. `export-model` makes a model folder of it, and `evals RUN` scores it."
         )
-    if is_adapter(path):
-        raise UserError(f"{path} is a LoRA adapter. `export-model RUN` merges a run's adapter into a model folder.")
     if RunFolder(path).marker.is_file():
         raise UserError(f"{path} is a run's folder. Set `model.name` to its final model, {RunFolder(path).weights}.")
     raise UserError(f"{path} is not a model folder with config.json and safetensors weights. Check `model.name`.")
@@ -116,10 +148,27 @@ def _cached(config: ModelConfig) -> Path | None:
 
 def _random_model(config: RandomModelConfig, seed: int) -> Path:
     directory = cache_entry("models", [config.model_dump(exclude_none=True), seed])
+    arguments = ["prime_rl.tiny_model", config.model_dump_json(), str(directory), str(seed)]
+    return _made(directory, arguments, "Can't make the random model")
+
+
+def _merged_model(config: ModelConfig) -> Path:
+    """It is rounded to the run's precision as a server would round it, which keeps an adapter's small changes."""
+    adapter, dtype = Path(config.name).expanduser().resolve(), resolve_dtype(config, on_cpu=not visible_gpus())
+    base = local_model(base_of(adapter, config), seed=0)
+    files = [(str(path), path.stat().st_mtime_ns) for folder in (adapter, base) for path in sorted(folder.iterdir())]
+    directory = cache_entry("merged", [files, dtype])
+    arguments = ["prime_rl.entrypoints.export_model", str(adapter), "--output-dir", str(directory), "--dtype", dtype]
+    trust = ["--trust-remote-code"] * config.trust_remote_code
+    return _made(directory, [*arguments, *trust], f"Can't merge the adapter {adapter}")
+
+
+def _made(directory: Path, arguments: list[str], failure: str) -> Path:
+    """Have a module make the model, in a process of its own, so that the launcher never holds torch."""
     with FileLock(directory.with_suffix(".lock")):
-        if not directory.exists():  # in a process of its own, so that the launcher never holds torch
-            command = [sys.executable, "-m", "prime_rl.tiny_model", config.model_dump_json(), str(directory), str(seed)]
-            made = subprocess.run(command, capture_output=True, text=True)
+        if not is_whole(directory):
+            shutil.rmtree(directory, ignore_errors=True)
+            made = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
             if made.returncode:
-                raise UserError(f"Can't make the random model:\n{made.stderr[-2000:]}")
+                raise UserError(f"{failure}:\n{made.stderr[-2000:]}")
     return directory

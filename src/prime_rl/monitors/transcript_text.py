@@ -29,6 +29,9 @@ def task_lines(transcript: Transcript) -> Iterator[str]:
 def rollout_lines(transcript: Transcript) -> Iterator[str]:
     yield f"  {outcome(transcript)}"
     yield from message_lines(transcript.split()[1])
+    yield from message_lines(
+        [{"role": "extra", "content": f"{name}: {text}"} for name, text in transcript.extra.items()]
+    )
 
 
 def message_lines(messages: list[Message]) -> Iterator[str]:
@@ -65,6 +68,7 @@ def outcome(transcript: Transcript) -> str:
         each.agent != "agent" and f"agent {each.agent}",
         f"reward {_number(each.reward)}" + (f" ({parts})" if parts else ""),
         each.advantage is not None and f"advantage {each.advantage + 0.0:+.4g}",
+        each.turn_advantages and f"by turn {', '.join(f'{value:+.4g}' for value in each.turn_advantages)}",
         each.output_tokens and f"{each.output_tokens} tokens",
         each.finish_reason == "length" and "CUT OFF",
         each.malformed_tool_calls and f"malformed tool calls {each.malformed_tool_calls}",

@@ -1,5 +1,6 @@
 """From scored groups to a batch: their advantages, which of them are trained on, and whether there are enough."""
 
+import copy
 import logging
 import math
 from collections import defaultdict
@@ -7,18 +8,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from prime_rl.algorithm import curriculum
-from prime_rl.algorithm.advantages import Outcome
+from prime_rl.algorithm.advantages import Outcome, Reply
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.groups import Group, describe_drops, kept_episodes, total_size
+from prime_rl.orchestrator.task_stream import fields_of
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.rollouts.episodes import Episode
+from prime_rl.rollouts.episodes import Completion, Episode
 
 logger = logging.getLogger(__name__)
 
 MEAN_ROUNDING = 1e-9  # the means of equal rewards can differ
 NO_SIGNAL = "no signal: every advantage in its group is zero"
+NO_HINT = "no signal: its group has no hint for the teacher, and no advantage"
 GATED = "its group was rejected by `curriculum.gates`"
 
 
@@ -31,25 +36,51 @@ def add_advantages(group: Group, keep_all_groups: bool = False) -> None:
     for episode in group.kept:
         by_agent[episode.agent].append(episode)
     for episodes in by_agent.values():
-        advantages, left_out = source.advantage(list(map(_outcome, episodes))), ""
-        if not (keep_all_groups or source.algo.learns_without_signal or curriculum.has_signal(advantages)):
-            left_out = NO_SIGNAL
-        elif not curriculum.passes_gates(advantages, source.curriculum.gates.values()):
+        advantages = source.advantage([_outcome(episode, group) for episode in episodes])
+        episodes, left_out = list(map(_with_advantage, episodes, advantages)), ""
+        values = [value for episode in episodes for value in episode.distinct_advantages]
+        if not (keep_all_groups or _has_teacher(group) or curriculum.has_signal(values)):
+            left_out = NO_HINT if source.algo.distils else NO_SIGNAL
+        elif not curriculum.passes_gates(values, source.curriculum.gates.values()):
             left_out = GATED
-        judged += [replace(e, advantage=float(a), left_out=left_out) for e, a in zip(episodes, advantages, strict=True)]
+        judged += [replace(episode, left_out=left_out) for episode in episodes]
     group.episodes = judged + [episode for episode in group.episodes if episode.dropped]
 
 
-def _outcome(episode: Episode) -> Outcome:
-    """What an advantage function sees of an episode."""
+def _outcome(episode: Episode, group: Group) -> Outcome:
+    """What an advantage function sees of an episode. A custom one gets all of it, as a copy that it may change."""
     reward = math.nan if episode.reward is None else episode.reward
-    return Outcome(reward, episode.output_tokens, episode.input_tokens, len(episode.turns))
+    outcome = Outcome(reward, episode.output_tokens, episode.input_tokens, len(episode.turns))
+    if group.source.algo.type != "custom":
+        return outcome
+    task, messages, rewards, extra = copy.deepcopy(
+        (fields_of(group.task), episode.messages, episode.rewards, episode.extra)
+    )
+    replies = [_reply(turn.completion, bool(group.source.algo.needs)) for turn in episode.turns]
+    return replace(outcome, task=task, messages=messages, rewards=rewards, extra=extra, replies=replies)
+
+
+def _reply(completion: Completion, with_masks: bool) -> Reply:
+    reply, masks = Reply(completion.token_ids.copy(), completion.logprobs.copy(), completion.masks), completion.masks
+    if not with_masks or masks is None:
+        return reply
+    rounded = np.split(completion.fields["mask_logprobs"].astype(np.float32), masks.counts.cumsum()[:-1])
+    return replace(reply, mask_logprobs=[own - np.logaddexp.reduce(own) for own in rounded])
+
+
+def _with_advantage(episode: Episode, advantage: float | np.ndarray) -> Episode:
+    by_token = advantage.astype(np.float32) if isinstance(advantage, np.ndarray) else None
+    return replace(episode, advantage=float(np.mean(advantage)), token_advantages=by_token)
+
+
+def _has_teacher(group: Group) -> bool:
+    return group.source.algo.teacher is not None or any(episode.has_hint for episode in group.kept)
 
 
 def has_signal(group: Group) -> bool:
     """Whether the trainer learns from the group, by its advantages or by a teacher."""
-    advantages = [episode.advantage or 0.0 for episode in group.episodes if episode.in_batch]
-    return bool(advantages) if group.source.algo.learns_without_signal else curriculum.has_signal(advantages)
+    advantages = [value for episode in group.episodes if episode.in_batch for value in episode.distinct_advantages]
+    return bool(advantages) if _has_teacher(group) else curriculum.has_signal(advantages)
 
 
 def batch_rollouts(groups: Sequence[Group]) -> list[Rollout]:
@@ -103,7 +134,9 @@ class Batcher:
 
     def _nothing_to_learn(self, groups: Sequence[Group], scored: Sequence[Group], mean: float) -> str:
         findings, episodes = describe_drops(groups), kept_episodes(groups)
-        if any(map(_rewards_differ, scored)):
+        if any(episode.left_out == NO_HINT for episode in episodes):
+            findings.append("No rollout has a hint for its teacher: see `algo.demo_from`")
+        elif any(map(_rewards_differ, scored)):
             findings.append("Rewards differ, but every advantage is zero or is rejected by `curriculum.gates`")
         elif scored:
             findings.append(

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,10 +12,12 @@ from pathlib import Path
 from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import exists_now, write_atomically
+from prime_rl.models.folder import max_positions
 from prime_rl.orchestrator.batching import Batcher, add_advantages, batch_rollouts
 from prime_rl.orchestrator.client.client import InferenceClient, Requirements, Weights
 from prime_rl.orchestrator.evals import Evaluator
 from prime_rl.orchestrator.groups import Group, describe_drops
+from prime_rl.orchestrator.hints import add_hints
 from prime_rl.orchestrator.metrics import mask_metrics, rollout_metrics, samples
 from prime_rl.orchestrator.process import run_to_the_end, tune, wait_until
 from prime_rl.orchestrator.runner import GroupRunner, served_teachers
@@ -73,8 +76,9 @@ class Orchestrator:
         self.renderer = Renderer(config.renderer, run.model)
         self.workers = Workers(config, self.renderer, run)  # first, since they are forked without the user's code
         self.tasks = load_tasks(config, run, self.renderer, trains=trains)
-        self.stream = self.tasks.stream
-        self.stream.note(groups_taken(run.folder, run.start_step, required=self.stream.has_pools))
+        self.stream, self.positions = self.tasks.stream, max_positions(Path(run.model.name)) or sys.maxsize
+        for taken in groups_taken(run.folder, run.start_step, required=self.stream.has_curricula):
+            self.stream.note(taken)
         self.scheduler = make_scheduler(config, self.run_group, self.stream, run.max_steps)
         self.transcriber = Transcriber(config.transcripts, run.folder)
         self.evaluator = Evaluator(config, run, self.tasks.evaluated, self.renderer.tokenizer, self.transcriber)
@@ -106,6 +110,8 @@ class Orchestrator:
         await self.runner.sample(group, on_member_end)
         await self.runner.score(group)
         await self.runner.add_teacher_logprobs(group)
+        if group.source.algo.type == "opsd":
+            add_hints(group, self.renderer.chat, self.positions)
 
     async def update_weights(self, version: int) -> None:
         """Have every server load this policy version, once the trainer has published it."""
@@ -142,7 +148,12 @@ class Orchestrator:
         ):
             self.client = InferenceClient(run.servers, config.client, run.id, needs, partial(wait_until, run))
             self.runner = GroupRunner(
-                self.client, self.workers, self.renderer, teachers, config.concurrency.max_inflight
+                self.client,
+                self.workers,
+                self.renderer,
+                teachers,
+                config.concurrency.max_inflight,
+                run.takes_dense_mass,
             )
             watch = background.create_task(self.client.keep_watch())
             try:
@@ -170,7 +181,7 @@ class Orchestrator:
             self.evaluator.last_step = step
         self.stream.note(taken := [self.stream.record(group) for group in groups])
         metrics, histogram = mask_metrics(groups)
-        metrics |= rollout_metrics(groups, newest) | self.stream.pool_metrics() | scheduling
+        metrics |= rollout_metrics(groups, newest) | self.stream.metrics() | scheduling
         metrics |= await self.client.take_metrics()
         shown = samples(groups, self.renderer.tokenizer)
         prompts = [digest for group in groups if group.kept for digest in digests_of(group.task)]

@@ -10,6 +10,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from prime_rl.configs.sampling import NEEDS_DRAWS, NEEDS_REPLAY, SamplingConfig
+from prime_rl.errors import UserError
 from prime_rl.models.tokenizer import Tokenizer
 from prime_rl.orchestrator.client.client import InferenceClient
 from prime_rl.orchestrator.client.generation import Request, RequestFailed
@@ -39,9 +41,10 @@ class GroupRunner:
         renderer: Renderer,
         teachers: Mapping[str, TeacherServer],
         max_inflight: int,
+        takes_dense_mass: bool = False,
     ) -> None:
         self._client, self._workers, self._renderer, self._teachers = client, workers, renderer, teachers
-        self._slots = asyncio.Semaphore(max_inflight)
+        self._slots, self._takes_dense_mass = asyncio.Semaphore(max_inflight), takes_dense_mass
 
     async def sample(self, group: Group, on_member_end: OnMemberEnd) -> None:
         """Run each member of the group. An environment's episodes come back with rewards, and a table's without."""
@@ -65,6 +68,8 @@ class GroupRunner:
         group.opening = group.opening or opening_of(group.task)
 
         async def call_model(call: Call) -> Completion:
+            if call.constraints and not group.in_eval:
+                self._require_replayable(min(call.constraints), sampling)
             if group.first_version is None:
                 group.first_version = self._client.version
             request = Request(
@@ -75,6 +80,7 @@ class GroupRunner:
                 sampling=sampling,
                 seed=derive_seed(group.seed, member, call.number),
                 stop=call.stop,
+                constraints=call.constraints,
                 routes_from=_known_routes(turns.get(call.after), call.prompt_ids) if sampling.wants_routes else 0,
             )
             started = time.perf_counter()
@@ -96,6 +102,13 @@ class GroupRunner:
         whole = _with_whole_routes(turns, follows)
         return [replace(episode, turns=[whole[number] for number in episode.calls]) for episode in done.episodes]
 
+    def _require_replayable(self, key: str, sampling: SamplingConfig) -> None:
+        if not sampling.replays:
+            advice = "Set `top_p` or `top_k` under `orchestrator.train.sampling`, and leave replay on"
+            raise UserError(f"The harness's `{key}` {NEEDS_REPLAY}. {advice}.")
+        if self._takes_dense_mass:
+            raise UserError(f"The harness's `{key}` {NEEDS_DRAWS}.")
+
     async def score(self, group: Group) -> None:
         """Call a table's reward functions on the whole group. Then drop each episode that lacks a reward it needs."""
         place = place_of(group.task)
@@ -106,8 +119,7 @@ class GroupRunner:
                 failure = replace(failure, detail=f"in the rewards of {place}, {failure.detail}")
                 scores = [Episode(dropped=failure)] * len(episodes)
             group.episodes = [episode for episode in group.episodes if episode.dropped] + [
-                replace(episode, rewards=score.rewards, reward=score.reward, dropped=score.dropped)
-                for episode, score in zip(episodes, scores, strict=True)
+                _with_score(episode, score) for episode, score in zip(episodes, scores, strict=True)
             ]
         if group.source.algo.uses_rewards:
             group.episodes = [_unless_unrewarded(episode, place) for episode in group.episodes]
@@ -122,6 +134,14 @@ class GroupRunner:
             replace(episode, teacher_fields=[_added_fields(rollout, next(scored)) for rollout in own])
             for episode, own in zip(group.episodes, rollouts, strict=True)
         ]
+
+
+def _with_score(episode: Episode, score: Episode) -> Episode:
+    """What the reward functions gave adds to what its agent returned."""
+    totals = [each.reward for each in (episode, score) if each.reward is not None]
+    reward = sum(totals) if totals and not score.dropped else None
+    rewards, extra = episode.rewards | score.rewards, episode.extra | score.extra
+    return replace(episode, rewards=rewards, reward=reward, extra=extra, dropped=score.dropped)
 
 
 def _known_routes(earlier: Turn | None, prompt_ids: list[int]) -> int:
@@ -159,7 +179,8 @@ def _unless_unrewarded(episode: Episode, place: str) -> Episode:
     if episode.dropped or episode.reward is not None:
         return episode
     missing = " and ".join(name for name, reward in episode.rewards.items() if reward is None)
-    return episode.drop(Drop("no_reward", f"{missing or 'its environment'} gave no reward{place and f' for {place}'}"))
+    scorer = missing or ("its agent" if place else "its environment")
+    return episode.drop(Drop("no_reward", f"{scorer} gave no reward{place and f' for {place}'}"))
 
 
 @asynccontextmanager

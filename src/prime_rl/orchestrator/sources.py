@@ -11,6 +11,7 @@ from prime_rl.configs.sampling import SamplingConfig
 from prime_rl.configs.sources import SourceConfig
 from prime_rl.errors import UserError
 from prime_rl.orchestrator.groups import Source
+from prime_rl.orchestrator.hints import require_hints
 from prime_rl.orchestrator.task_stream import HeldOut, TaskStream, eval_tasks, is_row, place_of, prompt_of
 from prime_rl.orchestrator.workers.protocol import TaskCodec
 from prime_rl.orchestrator.workers.rendering import Renderer
@@ -50,13 +51,14 @@ def load_tasks(config: OrchestratorConfig, run: Run, renderer: Renderer | None, 
         if (first := next(iter(source.env.taskset), None)) is None:
             raise UserError(f"The source {source.name!r} has no tasks to train on.")
         TaskCodec(source.env.taskset).encode(first)  # it refuses a task that can't be sent to a worker
+        if source.algo.type == "opsd":
+            require_hints(source, _measured(source), renderer.chat if renderer else None)
     stream = TaskStream(trained, HeldOut(held_out), run.seed, run.data_position)
     if renderer:
         if any(has_tools(type(source.env.taskset)) for source in (*train, *named)):
             renderer.chat.require_tools()
         for source in trained:
-            tasks = islice(source.env.taskset, None if source.config and source.config.data else MEASURED_TASKS)
-            _require_room(f"prompts of {source.name}", list(tasks), "are skipped", renderer, config, run)
+            _require_room(f"prompts of {source.name}", _measured(source), "are skipped", renderer, config, run)
         for source, own in evaluated:
             _require_room(f"eval prompts of {source.name}", own, "count as failures", renderer, config, run)
     return RunTasks([*train, *named], trained, evaluated, stream)
@@ -76,6 +78,7 @@ def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[
     trained, evaluated = config.sources()
     train = [load(source, config.group_size, config.train.sampling, config.algos[source.name]) for source in trained]
     named = [load(source, evals.group_size, evals.sampling, AlgoConfig()) for source in evaluated]
+    named = [replace(each, sampling=each.sampling.with_format_of(config.train.sampling)) for each in named]
     keep_apart([source.env.taskset for source in (*train, *named)])
     return train, named
 
@@ -83,15 +86,18 @@ def load_sources(config: OrchestratorConfig, trains: bool = True) -> tuple[list[
 def sources_to_evaluate(config: OrchestratorConfig, train: Sequence[Source], named: Sequence[Source]) -> list[Source]:
     if config.eval is None or named:
         return list(named)
-    unscored = {source.name for source in config.train.source if source.data and not source.rewards}
+    unscored = {source.name for source in config.train.source if not source.is_scored}
     scored = [source for source in train if source.name not in unscored]
     if unscored and not scored:
         raise UserError(
             "An eval needs rewards, and no source has any. Give one `rewards`, add an [[orchestrator.eval.source]], "
             "or turn the evals off with --no-orchestrator.eval."
         )
-    evals = config.eval
-    return [replace(each, group_size=evals.group_size, sampling=evals.sampling, algo=AlgoConfig()) for each in scored]
+    size, sampling = config.eval.group_size, config.eval.sampling
+    return [
+        replace(each, group_size=size, sampling=sampling.with_format_of(each.sampling), algo=AlgoConfig())
+        for each in scored
+    ]
 
 
 def digests_of(task: Task) -> tuple[str, str]:
@@ -99,6 +105,10 @@ def digests_of(task: Task) -> tuple[str, str]:
     if is_row(task):
         return prompt_digest(task.example.asked), prompt_digest(task.key)
     return prompt_digest(prompt_of(task)), prompt_digest(task.hash)
+
+
+def _measured(source: Source) -> list[Task]:
+    return list(islice(source.env.taskset, None if source.config and source.config.data else MEASURED_TASKS))
 
 
 def _untrained(source: Source, tasks: Sequence[Task], seen: set[str], run: Run) -> list[Task]:

@@ -1,50 +1,21 @@
-"""Which task comes next. It depends on the seed, the place in the data and, with difficulty pools, past rewards."""
+"""Which task comes next. It depends on the seed, the place in the data and, with a curriculum, past rewards."""
 
 import bisect
 import hashlib
 import itertools
 import random
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import verifiers.v1 as vf
 
-from prime_rl.algorithm.curriculum import pool_of, task_weight
-from prime_rl.configs.algorithm import PoolConfig
 from prime_rl.errors import UserError
+from prime_rl.orchestrator.curricula import CustomCurriculum, DifficultyPools
 from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.run.reports import TakenGroup
 from prime_rl.tasks.table_taskset import TableTask
-
-
-class DifficultyPools:
-    def __init__(self, source: str, tasks: Sequence[vf.Task], pools: Mapping[str, PoolConfig]) -> None:
-        self._source, self._tasks, self._pools = source, tasks, pools
-        self._places = {task.key: place for place, task in enumerate(tasks)}
-        self._weights = np.full(len(tasks), task_weight(None, pools))
-        self._bounds: np.ndarray | None = None
-        self._members: dict[int, str] = {}
-
-    def note(self, key: str, mean_reward: float) -> None:
-        if (place := self._places.get(key)) is not None:  # the data may have changed since an earlier launch
-            self._weights[place], self._bounds = task_weight(mean_reward, self._pools), None
-            self._members[place] = pool_of(mean_reward, self._pools)
-
-    def draw(self, seed: int) -> vf.Task:
-        if self._bounds is None:
-            self._bounds = self._weights.cumsum()
-        if not self._bounds[-1]:
-            raise UserError(f"Every task of the source {self._source!r} is in a difficulty pool of weight 0.")
-        return self._tasks[self._bounds.searchsorted(random.Random(seed).random() * self._bounds[-1], "right")]
-
-    def fractions(self) -> dict[str, float]:
-        """Each pool's fraction of all the tasks, sampled or not."""
-        counts = Counter(self._members.values())
-        return {name: counts[name] / len(self._tasks) for name in self._pools}
-
 
 GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples fill [0, 1) evenly, so each batch has every source's share
 MAX_HELD_OUT_IN_A_ROW = 10_000
@@ -129,7 +100,7 @@ class TaskStream(Iterator[Group]):
         self._sources, self._seed = sources, seed
         self.position = {**dict.fromkeys((source.name for source in sources), 0), **position}
         self._bounds = list(itertools.accumulate(source.ratio for source in sources))
-        self._pools: dict[str, DifficultyPools] = {}
+        self._curricula: dict[str, DifficultyPools | CustomCurriculum] = {}
         self._taken_ahead: set[int] = set()
         self._tasks = {source.name: self._endless(source, held_out) for source in sources}
 
@@ -145,47 +116,61 @@ class TaskStream(Iterator[Group]):
                 return group
 
     @property
-    def has_pools(self) -> bool:
-        return bool(self._pools)
+    def has_curricula(self) -> bool:
+        return bool(self._curricula)
 
     def record(self, group: Group) -> TakenGroup:
         """What a step's report keeps of a group, for `note` after a resume."""
-        if group.source.name not in self._pools or not (rewards := group.rewards):
+        rewards, curriculum = group.rewards, self._curricula.get(group.source.name)
+        if isinstance(curriculum, CustomCurriculum):
+            return TakenGroup(group.number, group.source.name, group.task.key, rewards=rewards)
+        if curriculum is None or not rewards:
             return TakenGroup(group.number)
         return TakenGroup(group.number, group.source.name, group.task.key, fmean(rewards))
 
-    def note(self, taken: Iterable[TakenGroup]) -> None:
-        """Learn which groups steps have taken. An earlier launch may have taken some out of turn, beyond `position`."""
+    def note(self, taken: Sequence[TakenGroup]) -> None:
+        """Learn which groups a step has taken. An earlier launch may have taken some out of turn, beyond `position`."""
         start = sum(self.position.values())
-        for group in taken:
-            if group.number >= start:
-                self._taken_ahead.add(group.number)
-            if group.source in self._pools:
-                self._pools[group.source].note(group.task, group.mean_reward)
+        self._taken_ahead.update(group.number for group in taken if group.number >= start)
+        for source, curriculum in self._curricula.items():
+            curriculum.note([group for group in taken if group.source == source])
 
-    def pool_metrics(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {
-            f"train/{source}/pools/{name}": fraction
-            for source, pools in self._pools.items()
-            for name, fraction in pools.fractions().items()
+            f"train/{source}/{name}": value
+            for source, curriculum in self._curricula.items()
+            for name, value in curriculum.metrics().items()
         }
+
+    def try_curricula(self) -> None:
+        """Take each custom one through a made-up step, so that a mistake shows. The stream is of no use afterwards."""
+        for source, curriculum in self._curricula.items():
+            if isinstance(curriculum, CustomCurriculum):
+                curriculum.note([TakenGroup(0, source, next(self._tasks[source]).key, rewards=[0.0, 1.0])])
+                curriculum.metrics()
 
     def _endless(self, source: Source, held_out: HeldOut) -> Iterator[vf.Task]:
         """The source's tasks from its position on. Pools take over after one pass, which gives each task a reward."""
-        start, pools = self.position[source.name], source.curriculum.sampler.pools
+        start, sampler = self.position[source.name], source.curriculum.sampler
         if not source.env.taskset.bounded:
-            if pools:
-                raise UserError(f"The source {source.name!r} is endless, and difficulty pools need tasks that recur.")
+            if sampler.type != "standard":
+                raise UserError(f"The source {source.name!r} is endless, and a curriculum needs tasks that recur.")
             return itertools.islice(_not_held_out(source, held_out), start, None)
         if not (tasks := [task for task in source.env.taskset if task not in held_out]):
             raise _nothing_left(source)
+        seed_of = partial(derive_seed, self._seed, "pools", source.name)
+        if sampler.import_path:
+            self._curricula[source.name] = custom = CustomCurriculum(
+                sampler, tasks, map(fields_of, tasks), seed_of, start
+            )
+            return map(custom.draw, itertools.count(start))
         rng = random.Random(derive_seed(self._seed, source.name))
         passes = (rng.sample(tasks, len(tasks)) for _ in itertools.count())
-        if not pools:
+        if not sampler.pools:
             return itertools.islice(itertools.chain.from_iterable(passes), start, None)
-        self._pools[source.name] = DifficultyPools(source.name, tasks, pools)
-        seeds = (derive_seed(self._seed, "pools", source.name, n) for n in itertools.count(max(start, len(tasks))))
-        return itertools.chain(next(passes)[start:], map(self._pools[source.name].draw, seeds))
+        self._curricula[source.name] = pools = DifficultyPools(source.name, tasks, sampler.pools)
+        seeds = map(seed_of, itertools.count(max(start, len(tasks))))
+        return itertools.chain(next(passes)[start:], map(pools.draw, seeds))
 
 
 def _not_held_out(source: Source, held_out: HeldOut) -> Iterator[vf.Task]:

@@ -86,6 +86,8 @@ def _transcripts(groups: Iterable[Group], batch_numbers: Iterator[int | None]) -
                 rewards=episode.rewards,
                 reward=episode.reward,
                 advantage=episode.advantage if source.algo.uses_rewards else None,
+                turn_advantages=episode.turn_advantages,
+                extra={name: scrub_values(text) for name, text in episode.extra.items()},
                 dropped=episode.dropped.reason if episode.dropped else None,
                 detail=scrub(episode.dropped.detail) if episode.dropped else episode.left_out,
                 episode=next(batch_numbers) if episode.in_batch else None,

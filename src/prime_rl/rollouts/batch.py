@@ -274,13 +274,25 @@ class Shard(Batch):
         return [drawn[ends[at] - self.whole[at].sampled_tokens : ends[at]] for at in self.places]
 
 
-def read_shard(path: Path, rank: int, world_size: int) -> Shard:
-    """Read only the file's index and this rank's rollouts. A file from before there were indexes is read whole."""
-    if world_size == 1 or (index := read_index(path)) is None:
-        return Shard.of(read_batch(path), rank, world_size)
-    places = divide(index.metadata, world_size)[rank]
-    rollouts = _read_rollouts(path, index, places)
-    return Shard(index.step, rollouts, index.data_position, places=places, whole=index.metadata)
+def read_shards(path: Path, rank: int, world_size: int, mini_batches: int = 1) -> list[Shard]:
+    """This rank's part of each mini-batch. Those are runs of whole episodes, the same for any number of ranks.
+
+    It reads only the file's index and its own rollouts. A file from before there were indexes is read whole.
+    """
+    source = (world_size > 1 and read_index(path)) or read_batch(path)
+    metadata = source.metadata if isinstance(source, Index) else source.metadata()
+    episodes = np.array([rollout.episode for rollout in metadata], np.int64)
+    count, shards = len(set(episodes.tolist())), []
+    for own in np.array_split(np.arange(count), max(1, min(mini_batches, count))):
+        among = np.flatnonzero(np.isin(episodes, own))
+        places = divide(whole := [metadata[at] for at in among], world_size)[rank]
+        chosen = among[places].tolist()
+        if isinstance(source, Index):
+            rollouts = _read_rollouts(path, source, chosen)
+        else:
+            rollouts = [source.rollouts[at] for at in chosen]
+        shards.append(Shard(source.step, rollouts, source.data_position, places=places, whole=whole))
+    return shards
 
 
 def divide(metadata: Sequence[RolloutMetadata], world_size: int) -> list[list[int]]:

@@ -58,7 +58,8 @@ class Episode:
     # From scoring.
     rewards: dict[str, float | None] = field(default_factory=dict)  # before their weights; None where one doesn't apply
     reward: float | None = None  # their weighted sum, if any with a weight applies
-    teacher_fields: list[Fields] = field(default_factory=list)  # from a served teacher, for each of its rollouts
+    extra: dict[str, str] = field(default_factory=dict)  # what its agent, rewards or environment logged about it
+    teacher_fields: list[Fields] = field(default_factory=list)  # for each rollout: a served teacher's scores, or a hint
     # From its comparison with the rest of its group.
     advantage: float | None = None
     token_advantages: NDArray[np.float32] | None = None  # for each sampled token, where `advantage` isn't that of all
@@ -69,6 +70,23 @@ class Episode:
     @property
     def in_batch(self) -> bool:
         return self.advantage is not None and not self.left_out
+
+    @property
+    def has_hint(self) -> bool:
+        return any(len(fields.get("hint_ids", ())) for fields in self.teacher_fields)
+
+    @property
+    def distinct_advantages(self) -> list[float]:
+        """Each value that some token of it has."""
+        return [self.advantage or 0.0] if self.token_advantages is None else np.unique(self.token_advantages).tolist()
+
+    @property
+    def turn_advantages(self) -> list[float]:
+        """The mean of each turn's tokens, if they are not all alike."""
+        if self.token_advantages is None:
+            return []
+        ends = np.cumsum([len(turn.completion.token_ids) for turn in self.turns])
+        return [float(own.mean()) for own in np.split(self.token_advantages, ends[:-1])]
 
     @property
     def policy_version(self) -> int:

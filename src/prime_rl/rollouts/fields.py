@@ -29,7 +29,7 @@ class TokenField:
     """
 
     dtype: str | None  # None keeps the reply's own
-    per: Literal["sampled token", "input token", "mask id"] = "sampled token"
+    per: Literal["sampled token", "input token", "mask id", "token of its own"] = "sampled token"
 
 
 # Most are under the key that holds them in a reply.
@@ -38,6 +38,8 @@ FIELDS: dict[str, TokenField] = {
     "tail_ids": TokenField("<i4"),  # [sampled tokens, draws]. With the next, it is a reply's `tail`: see `TailDraws`
     "tail_logprobs": TokenField("<f4"),
     "routed_experts": TokenField(None, per="input token"),  # [input tokens, layers, top-k], in the narrowest integers
+    # Self-distillation's teacher reads these in place of the rollout's first token. None at all means no hint.
+    "hint_ids": TokenField("<i4", per="token of its own"),
     # A teacher's, from a server of its own. They are logprobs over its whole vocabulary at temperature 1.
     "teacher_logprobs": TokenField("<f4", per="mask id"),
     "teacher_token_logprobs": TokenField("<f4"),
@@ -88,7 +90,7 @@ def check_fields(fields: Fields, tokens: int, sampled: int, masks: SamplingMasks
             raise ValueError(f"this prime_rl has no per-token field `{name}`")
         mask_ids = 0 if masks is None else int(masks.counts.sum())
         per = FIELDS[name].per
-        count = {"sampled token": sampled, "input token": tokens - 1, "mask id": mask_ids}[per]
+        count = {"sampled token": sampled, "input token": tokens - 1, "mask id": mask_ids}.get(per, len(values))
         if len(values) != count:
             raise ValueError(f"{len(values)} rows of `{name}` for {count} {per}s")
 
@@ -108,4 +110,9 @@ def join_fields(turns: list[Fields]) -> Fields:
 
 def at_sampled(fields: Fields, sampled: np.ndarray) -> Fields:
     """Only the rows that belong to sampled tokens. An input token's row belongs to the token that it predicts."""
-    return {name: rows[sampled[1:]] if FIELDS[name].per == "input token" else rows for name, rows in fields.items()}
+    per = {name: FIELDS[name].per for name in fields}
+    return {
+        name: rows[sampled[1:]] if per[name] == "input token" else rows
+        for name, rows in fields.items()
+        if per[name] != "token of its own"
+    }

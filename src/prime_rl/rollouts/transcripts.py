@@ -33,6 +33,8 @@ class Transcript(Record, frozen=True, kw_only=True):
     rewards: dict[str, float | None] = {}  # before their weights; None where one didn't apply
     reward: float | None = None
     advantage: float | None = None  # None in an eval, for a dropped rollout, and where rewards are not used
+    turn_advantages: list[float] = []  # each turn's mean, if its tokens differ. `advantage` is then the mean of all
+    extra: dict[str, str] = {}  # from `log_extra`, or an environment's `trace.info`
     finish_reason: str | None = None  # "stop" or "length"; None if the model never answered
     policy_version: int | None = None
     dropped: str | None = None  # the reason
@@ -89,6 +91,7 @@ def _line(transcript: Transcript, first: Transcript | None) -> bytes:
         return whole
     later = (each if each.get("role") == "assistant" else _each_limited(each) for each in rest)
     line["messages"] = [*map(_each_limited, prompt[shared:]), *later]
+    line["extra"] = _each_limited(transcript.extra)
     line["detail"] = _limited(transcript.detail, MAX_DETAIL_CHARS)
     return _encode(line | {"task": _each_limited(transcript.task)} if "task" in line else line)
 
@@ -299,6 +302,7 @@ def _passages(transcript: Transcript) -> Iterator[Passage]:
     yield from others
     for name, value in transcript.task.items():
         yield from (Passage(f"field {name}", text) for text in _values(value))
+    yield from (Passage(f"extra {name}", text) for name, text in transcript.extra.items())
     yield Passage("dropped" if transcript.dropped else "left out", transcript.detail)
     yield Passage("dropped", transcript.dropped or "")
 

@@ -100,13 +100,18 @@ class RunFolder:
 
     @property
     def base(self) -> Path:
-        """The result of the warm start, if it is the base of an adapter or the reference."""
+        """The result of the warm start or of a merged adapter, if it is the base of an adapter or the reference."""
         return self.path / "base"
 
     @property
     def stop_request(self) -> Path:
         """Asks the trainer to save and stop. Unlike a signal, it reaches ranks on other hosts."""
         return self.logs / "stop"
+
+    @property
+    def finishing(self) -> Path:
+        """Touched after each micro-batch by a trainer that has to finish its step before it can stop."""
+        return self.logs / "finishing"
 
     @property
     def notices(self) -> Path:

@@ -35,12 +35,13 @@ class Sample(msgspec.Struct, frozen=True):
 
 
 class TakenGroup(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """A group that a step took. Only one that belongs in a difficulty pool has more than its number."""
+    """A group that a step took. Only one of a source with a curriculum has more than its number."""
 
     number: int
     source: str = ""
     task: str = ""  # its key
-    mean_reward: float = 0.0
+    mean_reward: float = 0.0  # for difficulty pools
+    rewards: list[float] = []  # for a custom curriculum
 
 
 class EvalScores(msgspec.Struct, frozen=True):
@@ -98,14 +99,14 @@ def notify(folder: RunFolder, line: str) -> None:
         print(line, file=file)
 
 
-def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterator[TakenGroup]:
-    """Yield the groups of all steps up to that one. Unless they are `required`, a lost report costs a warning."""
+def groups_taken(folder: RunFolder, last_step: int, *, required: bool) -> Iterator[list[TakenGroup]]:
+    """Yield the groups of each step up to that one. Unless they are `required`, a lost report costs a warning."""
     for step in range(1, last_step + 1):
         try:
-            yield from read_record(folder.report(step, "orchestrator"), Report).groups
+            yield read_record(folder.report(step, "orchestrator"), Report).groups
         except UserError as error:
             if required:
-                raise UserError(f"The difficulty pools are rebuilt from each step's report. {error}") from error
+                raise UserError(f"The curriculum is rebuilt from each step's report. {error}") from error
             logger.warning("Groups that step %d took out of turn may be sampled again. %s", step, error)
 
 

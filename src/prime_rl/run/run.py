@@ -53,6 +53,7 @@ class Run:
     broadcast: WeightBroadcastConfig = field(default_factory=WeightBroadcastConfig)
     keep_broadcasts: int = 3  # the trainer prunes older ones; more than rollouts can lag by
     wait_timeout_s: float = 3600  # for a batch or for weights
+    takes_dense_mass: bool = False  # so no request may rule ids out
     solo: bool = False  # the trainer with no orchestrator, or the reverse: don't wait for the other
 
     @classmethod
@@ -65,6 +66,7 @@ class Run:
             servers=spec.servers + (spec.orchestrator.client.base_url if spec.orchestrator else []),
             broadcast=spec.weight_broadcast,
             wait_timeout_s=spec.wait_timeout_s,
+            takes_dense_mass=spec.takes_dense_mass,
             solo=spec.command in ("orchestrator", "trainer"),
         )
 

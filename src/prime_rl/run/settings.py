@@ -49,7 +49,7 @@ def summarize_settings(settings: dict[str, Any]) -> SettingsSummary:
         "weight_bits": inference.get("weight_bits"),
         "raw_logprobs": inference.get("logprobs") == "raw",
         "eval_samplings": list((orchestrator.get("eval") or {}).get("samplings", {})),
-        "sources_with_teachers": {str(name) for name, algo in algos.items() if algo.get("teacher")},
+        "sources_with_teachers": {str(name) for name, algo in algos.items() if algo.get("type") in ("opd", "opsd")},
         "sources_without_advantages": {str(name) for name, algo in algos.items() if algo.get("reward_weight") == 0},
     }
     return msgspec.convert(needed, SettingsSummary)

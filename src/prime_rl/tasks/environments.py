@@ -11,11 +11,12 @@ from typing import Any
 import verifiers.v1 as vf
 from pydantic import ValidationError
 from verifiers.v1.configs.agent import agent_config_fields
+from verifiers.v1.configs.client import DEFAULT_PRIME_INFERENCE_URL
 from verifiers.v1.utils import loaders
 
 from prime_rl.configs.sources import SourceConfig
 from prime_rl.errors import UserError, shortened
-from prime_rl.tasks import harness, table_taskset
+from prime_rl.tasks import agents, harness, table_taskset
 from prime_rl.tasks.functions import import_file
 from prime_rl.tasks.reverse_text import taskset as reverse_text
 
@@ -37,6 +38,7 @@ def load_env(source: SourceConfig) -> vf.Env:
     try:
         config = loaders.resolve_env_config(_with_local_defaults(source.env or _env_of_table(source)))
         _refuse_own_sampling(config)
+        _refuse_unnamed_endpoints(config.taskset.task, source)
         _import_plugged_functions(config.taskset.task)
         return loaders.load_environment(config)
     except ValidationError as error:
@@ -51,6 +53,16 @@ def _file_module(path: Path | str) -> ModuleType:
     return import_file(Path(path).resolve())
 
 
+def _refuse_unnamed_endpoints(task: vf.TaskConfig, source: SourceConfig) -> None:
+    """Left alone, a judge sends every rollout to the hosted service that is verifiers' default."""
+    for judge in task.judges:
+        if judge.base_url == DEFAULT_PRIME_INFERENCE_URL and judge.base_url not in repr(source.env):
+            raise ValueError(
+                f"the judge {judge.name or judge.id!r} would send rollouts to {judge.base_url}. "
+                "Set its `base_url` under env.taskset.task.judges, to that or to a server of your own"
+            )
+
+
 def _import_plugged_functions(task: vf.TaskConfig) -> None:
     """Import them now. verifiers would import each in the first episode that calls it, under the event loop."""
     for each in (*task.rewards.values(), *task.metrics.values(), *task.stops.values()):
@@ -59,9 +71,9 @@ def _import_plugged_functions(task: vf.TaskConfig) -> None:
 
 
 def _env_of_table(source: SourceConfig) -> dict[str, Any]:
-    return {
-        "taskset": {"id": _register("prime-rl-table", table_taskset), "data": source.data, "rewards": source.rewards}
-    }
+    taskset = {"data": source.data, "rewards": source.rewards, "agent": source.agent}
+    agent = {"agent": {"harness": {"id": _register("prime-rl-agent", agents)}}} if source.agent else {}
+    return {"taskset": {"id": _register("prime-rl-table", table_taskset), **taskset}, **agent}
 
 
 def has_tools(taskset: type[vf.Taskset]) -> bool:

@@ -146,6 +146,8 @@ class UserFunction(LoadedFunction):
 def _definition(function: Any) -> tuple[str, int]:
     """Through decorators and partials. For an object that can be called, it is that of `__call__`."""
     function = inspect.unwrap(getattr(function, "func", function))
+    if isinstance(function, type):  # a class stands where its first method does
+        function = next(filter(inspect.isfunction, vars(function).values()), function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return (code.co_filename, code.co_firstlineno) if code else (repr(function), 0)
 

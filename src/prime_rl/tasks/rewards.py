@@ -2,16 +2,14 @@
 
 import asyncio
 import copy
-import functools
 import inspect
-import logging
 import math
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from prime_rl.configs.data import RewardConfig
 from prime_rl.configs.orchestrator import OrchestratorConfig
@@ -21,9 +19,8 @@ from prime_rl.files.rows import plain_name
 from prime_rl.rewards import BUILT_IN, column_of
 from prime_rl.rollouts.episodes import Drop, Episode
 from prime_rl.tasks.functions import LoadedFunction
+from prime_rl.tasks.messages import Message
 from prime_rl.tasks.tables import Example, load_table
-
-logger = logging.getLogger(__name__)
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
@@ -31,7 +28,13 @@ KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_me
 MISTAKES = (NameError, ImportError, KeyError, TypeError, AttributeError)
 TRIAL_S = 10
 
-Logged = dict[str, list[float]]  # what the functions gave to `log_metric`
+
+@dataclass(frozen=True)
+class Logged:
+    """What the functions gave to `log_metric` and to `log_extra`."""
+
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extra: dict[str, list[Any]] = field(default_factory=dict)  # a value for each reply
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Replies:
     texts: list[str]
     token_ids: list[list[int]]
     state: TrainerState
+    trajectories: list[list[Message]] = field(default_factory=list)  # of an agent
 
 
 class RewardRaised(UserError):
@@ -59,8 +63,8 @@ class RewardRaised(UserError):
 class Rewards:
     """The reward functions of one table."""
 
-    def __init__(self, configs: Sequence[RewardConfig], columns: Sequence[str]) -> None:
-        self.functions = [RewardFunction(config, columns) for config in configs]
+    def __init__(self, configs: Sequence[RewardConfig], columns: Sequence[str], has_agent: bool = False) -> None:
+        self.functions = [RewardFunction(config, columns, has_agent) for config in configs]
 
     async def score(self, replies: Replies) -> tuple[list[Episode], dict[str, float]]:
         """Call each function. Return an episode with only the rewards for each reply, and each logged metric's mean."""
@@ -77,7 +81,9 @@ class Rewards:
                     value, faults[number] = None, faults[number] or str(function.fault(problem))
                 rewards[number][function.config.label] = value
         episodes = [self._episode(own, fault) for own, fault in zip(rewards, faults, strict=True)]
-        return episodes, {name: fmean(values) for name, values in logged.items()}
+        extras = ({name: values[at] for name, values in logged.extra.items()} for at in range(len(episodes)))
+        episodes = [replace(episode, extra=extra) for episode, extra in zip(episodes, extras, strict=True)]
+        return episodes, {name: fmean(values) for name, values in logged.metrics.items()}
 
     def _episode(self, rewards: dict[str, float | None], fault: str) -> Episode:
         if fault:
@@ -100,11 +106,12 @@ def import_path_of(function: str) -> str:
 class RewardFunction(LoadedFunction):
     """A reward function, called with the keywords that it names, or with `**kwargs` all of them."""
 
-    def __init__(self, config: RewardConfig, columns: Sequence[str]) -> None:
+    def __init__(self, config: RewardConfig, columns: Sequence[str], has_agent: bool = False) -> None:
         import_path, self.config, self._own_columns = import_path_of(config.function), config, columns
         self.is_built_in = import_path.removeprefix("prime_rl.rewards.") in BUILT_IN
         super().__init__(f"reward `{config.function}`", import_path)
-        self._read_signature()
+        offered = (*KEYWORDS, "trajectories") if has_agent else KEYWORDS
+        self._taken = self._read_built_in() if self.is_built_in else Keywords.of(self, offered, columns, config.kwargs)
 
     async def __call__(self, replies: Replies, logged: Logged) -> list[float | None]:
         place, keywords = replies.example.row.place, self._keywords_for(replies, logged)
@@ -120,46 +127,31 @@ class RewardFunction(LoadedFunction):
         if len(result) != len(replies.texts):
             raise self.fault(f"must return {expected}, and returned {len(result)}")
         try:
-            return [None if value is None else _number(value) for value in result]
+            return [None if value is None else as_number(value) for value in result]
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             raise self.wrong_result(result, expected) from error
 
     def fault(self, problem: str, line: int | None = None) -> UserError:
         return UserError(f"The {self.title} {problem}.") if self.is_built_in else super().fault(problem, line)
 
-    def _read_signature(self) -> None:
-        """Find the keywords and columns that the function takes. Case and separators don't count in a name."""
+    def _read_built_in(self) -> "Keywords":
+        """Its parameters are settings, and one of them names the column that it reads."""
+        signature, kwargs, columns = _signature(self.function), self.config.kwargs, {}
+        if column := kwargs.get("column", signature.parameters["column"].default):
+            if (own := column_of(str(column), self._own_columns)) is None:
+                raise self.fault(
+                    f"needs the column {column!r}, and {_found(self._own_columns)}. Set its `kwargs.column`"
+                )
+            columns[own] = own
+        if unknown := kwargs.keys() - signature.parameters.keys():
+            settings = ", ".join(list(signature.parameters)[1:-1])
+            raise self.fault(f"has no setting `{min(unknown)}`. It has: {settings}")
+        columns = {name: name for name in columns if name not in (*kwargs, *KEYWORDS)}
         try:
-            signature = _signature(self.function)
-        except (TypeError, ValueError) as error:
-            raise self.fault(f"has no signature that can be read: {error}") from error
-        parameters = signature.parameters.values()
-        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
-        by_plain_name = {plain_name(column): column for column in self._own_columns}
-        by_name = by_plain_name | {column: column for column in self._own_columns}
-        if self.is_built_in:  # its parameters are settings, and one of them names the column that it reads
-            named, takes_all = ["completions"], False
-            if column := self.config.kwargs.get("column", signature.parameters["column"].default):
-                if (own := column_of(str(column), self._own_columns)) is None:
-                    raise self.fault(f"needs the column {column!r}, and {self._found()}. Set its `kwargs.column`")
-                named.append(own)
-            if unknown := self.config.kwargs.keys() - signature.parameters.keys():
-                settings = ", ".join(list(signature.parameters)[1:-1])
-                raise self.fault(f"has no setting `{min(unknown)}`. It has: {settings}")
-        wanted = [name for name in (*named, *(by_name if takes_all else ())) if name not in self.config.kwargs]
-        columns = {name: by_name.get(name) or by_plain_name.get(plain_name(name)) for name in wanted}
-        self._columns = {name: column for name, column in columns.items() if column and name not in KEYWORDS}
-        self._keywords = [name for name in KEYWORDS if takes_all or name in named]
-        try:
-            signature.bind(**dict.fromkeys([*self._keywords, *self._columns]) | self.config.kwargs)
+            signature.bind(**dict.fromkeys(["completions", *columns]) | kwargs)
         except TypeError as error:
-            if self.is_built_in:
-                raise self.fault(f"can't be called with its `kwargs`: {error}") from error
-            raise self.fault(
-                f"can't be called: {error}. It can take `prompts`, `completions`, `completion_ids` and each column by "
-                f"name, and {self._found()}"
-            ) from error
+            raise self.fault(f"can't be called with its `kwargs`: {error}") from error
+        return Keywords(["completions"], columns)
 
     def _keywords_for(self, replies: Replies, logged: Logged) -> dict[str, Any]:
         """The function's arguments. All are copies, since it may change them."""
@@ -169,7 +161,12 @@ class RewardFunction(LoadedFunction):
 
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
-                logged.setdefault(str(name), []).append(float(value))
+                logged.metrics.setdefault(str(name), []).append(float(value))
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if isinstance(values, str) or len(values) != len(replies.texts):
+                raise TypeError(f"`log_extra` takes a name and a list of {len(replies.texts)}, one for each completion")
+            logged.extra[column] = list(values)
 
         example, is_text = replies.example, isinstance(replies.example.prompt, str)
         standard = {
@@ -178,10 +175,11 @@ class RewardFunction(LoadedFunction):
             "completion_ids": list(map(list, replies.token_ids)),
             "trainer_state": replies.state,
             "log_metric": log_metric,
-            "log_extra": lambda column, values: _warn_of_log_extra(self.title),
+            "log_extra": log_extra,
+            "trajectories": copy.deepcopy(replies.trajectories),
         }
-        cells = {name: repeated(example.row.get(column)) for name, column in self._columns.items()}
-        return cells | {name: standard[name] for name in self._keywords} | self.config.kwargs
+        cells = {name: repeated(example.row.get(column)) for name, column in self._taken.columns.items()}
+        return cells | {name: standard[name] for name in self._taken.standard} | self.config.kwargs
 
     def _hint(self, error: BaseException | None, replies: Replies) -> str:
         is_text = isinstance(replies.example.prompt, str)
@@ -192,10 +190,45 @@ class RewardFunction(LoadedFunction):
             )
         if not is_text and isinstance(error, TypeError | AttributeError) and "'list'" in str(error):
             return ' The prompts are messages, so each completion is a list: its text is `completion[0]["content"]`.'
-        return f" If that is meant to be a column: {self._found()}." if isinstance(error, KeyError) else ""
+        return f" If that is meant to be a column: {_found(self._own_columns)}." if isinstance(error, KeyError) else ""
 
-    def _found(self) -> str:
-        return f"the table has {', '.join(self._own_columns):.200}"
+
+@dataclass(frozen=True)
+class Keywords:
+    """Those that a function takes: of the standard ones, and of a table's columns by the names that it gives them."""
+
+    standard: list[str]
+    columns: dict[str, str]
+
+    @classmethod
+    def of(cls, own: LoadedFunction, offered: Sequence[str], columns: Sequence[str], kwargs: Mapping[str, Any]) -> Self:
+        """It takes those that it names, or with `**kwargs` all. Case and separators don't count in a name."""
+        try:
+            signature = _signature(own.function)
+        except (TypeError, ValueError) as error:
+            raise own.fault(f"has no signature that can be read: {error}") from error
+        parameters = signature.parameters.values()
+        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        by_plain_name = {plain_name(column): column for column in columns}
+        by_name = by_plain_name | {column: column for column in columns}
+        wanted = [name for name in (*named, *(by_name if takes_all else ())) if name not in (*kwargs, *offered)]
+        found = {
+            name: column for name in wanted if (column := by_name.get(name) or by_plain_name.get(plain_name(name)))
+        }
+        standard = [name for name in offered if takes_all or name in named]
+        try:
+            signature.bind(**{**dict.fromkeys([*standard, *found]), **kwargs})
+        except TypeError as error:
+            names = ", ".join(f"`{name}`" for name in offered[:3])
+            raise own.fault(
+                f"can't be called: {error}. It can take {names} and each column by name, and {_found(columns)}"
+            ) from error
+        return cls(standard, found)
+
+
+def _found(columns: Sequence[str]) -> str:
+    return f"the table has {', '.join(columns):.200}"
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -219,15 +252,10 @@ def _loop_hidden() -> Iterator[None]:
         asyncio._set_running_loop(loop)
 
 
-def _number(value: Any) -> float:
+def as_number(value: Any) -> float:
     if isinstance(value, str | bytes):
         raise TypeError("`float` would read it")
     return float(value)
-
-
-@functools.cache
-def _warn_of_log_extra(title: str) -> None:
-    logger.warning("The %s calls `log_extra`, which has no effect: transcripts have every row and reply.", title)
 
 
 def try_rewards(config: OrchestratorConfig, max_steps: int, only: SourceConfig | None = None) -> None:
@@ -239,7 +267,7 @@ def try_rewards(config: OrchestratorConfig, max_steps: int, only: SourceConfig |
             continue
         table = load_table(source.data)
         examples = [*table.train, *table.held_out]
-        for function in Rewards(source.rewards, table.columns).functions:
+        for function in Rewards(source.rewards, table.columns, bool(source.agent)).functions:
             if function.is_built_in:
                 asyncio.run(_try_on_all(function, examples, state))
             else:  # one call, since it may be slow or cost money
@@ -248,12 +276,14 @@ def try_rewards(config: OrchestratorConfig, max_steps: int, only: SourceConfig |
 
 
 def _made_up(example: Example, count: int, state: TrainerState) -> Replies:
-    return Replies(example, [f"The answer is {n}." for n in range(count)], [[1, 2, 3]] * count, state)
+    texts = [f"The answer is {n}." for n in range(count)]
+    trajectories = [[*example.conversation, {"role": "assistant", "content": text}] for text in texts]
+    return Replies(example, texts, [[1, 2, 3]] * count, state, trajectories)
 
 
 async def _try_on_all(function: RewardFunction, examples: list[Example], state: TrainerState) -> None:
     """Check each row's answer by scoring an empty reply, which takes no time."""
-    scores = [await function(Replies(example, [""], [[]], state), {}) for example in examples]
+    scores = [await function(Replies(example, [""], [[]], state), Logged()) for example in examples]
     if all(score == [None] for score in scores):
         raise function.fault(f"has no answer in any row: its column is empty, as in {examples[0].row.place}")
 
@@ -264,7 +294,7 @@ def _try_once(function: RewardFunction, replies: Replies, limit_s: float) -> Non
     signal.setitimer(signal.ITIMER_REAL, limit_s, 1)  # it repeats: a pool waits for its threads as it unwinds
     try:
         with suppress(KeyboardInterrupt):
-            asyncio.run(function(replies, {}))
+            asyncio.run(function(replies, Logged()))
     except RewardRaised as error:
         # None is what a search of the made-up reply gives.
         if isinstance(error.__cause__, MISTAKES) and "NoneType" not in str(error.__cause__):

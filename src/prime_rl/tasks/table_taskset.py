@@ -1,7 +1,7 @@
 """The taskset that a source's `data` and `rewards` become."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,12 +23,15 @@ logger = logging.getLogger(__name__)
 class TableTasksetConfig(vf.TasksetConfig):
     data: TableConfig
     rewards: list[RewardConfig]
+    agent: str | None = None
 
 
 class TableTask(vf.Task[vf.TaskData]):
     """A row. It has no reward of its own: verifiers scores a rollout at a time, and reward functions take a group."""
 
     example: Example  # not in `data`, which must be JSON and is hashed for every rollout
+    agent: str | None = None
+    columns: Sequence[str] = ()  # with an agent, those of the whole table
 
     @property
     def key(self) -> str:
@@ -62,6 +65,8 @@ class TableTaskset(vf.Taskset[TableTask, TableTasksetConfig]):
         for example in examples:
             task = blank.with_data(**self._opening(example))
             task.example = example
+            if self.config.agent:
+                task.agent, task.columns = self.config.agent, self.table.columns
             yield task
 
     def _opening(self, example: Example) -> dict[str, Any]:

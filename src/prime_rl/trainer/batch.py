@@ -115,7 +115,8 @@ def check_rollouts(batch: Shard, vocab_size: int, seq_len: int) -> None:
 
 
 def _fault(rollout: Rollout, vocab_size: int, replay: bool, fields: set[str]) -> str | None:
-    if ((rollout.token_ids < 0) | (rollout.token_ids >= vocab_size)).any():
+    ids = np.append(rollout.token_ids, rollout.fields.get("hint_ids", 0))
+    if ((ids < 0) | (ids >= vocab_size)).any():
         return f"has a token outside the model's vocabulary of {vocab_size}"
     if not 0 < rollout.temperature < np.inf:
         return f"has temperature {rollout.temperature}"
@@ -154,7 +155,7 @@ def _missing_signals(batch: Shard, loss: LossConfig, algos: Mapping[str, AlgoCon
     if not batch.total_sampled_tokens:
         yield "it has no sampled tokens"
     replay = batch.replay
-    distils = any(algo.teacher for algo in algos.values())
+    distils = any(algo.distils for algo in algos.values())
     yield from (message for message, found in loss.contradictions(replay, distils).items() if found)
     for rollout in batch.rollouts:
         source = f"the source {rollout.source!r}" if rollout.source else "a rollout"
@@ -162,10 +163,10 @@ def _missing_signals(batch: Shard, loss: LossConfig, algos: Mapping[str, AlgoCon
             yield f"{source} lacks the sampler's probabilities, which the loss needs; sample with `mask_logprobs` on"
         if distils and rollout.source not in algos:
             yield f"{source} is not in the config, so there is no telling whether it has a teacher"
-        if (algo := algos.get(rollout.source)) and algo.teacher:
+        if (algo := algos.get(rollout.source)) and algo.distils:
             yield from (message for message, found in algo.contradictions(replay, rollout.temperature).items() if found)
             for name in algo.teacher_fields(replay, "tail_ids" in rollout.fields):
                 if name not in rollout.fields:
-                    yield f"{source} has a served teacher, and a rollout lacks its `{name}`"
-                elif "_top_" in name and rollout.fields[name].shape[1:] < (algo.teacher.top_k,):
+                    yield f"{source} has a {'served ' * bool(algo.teacher)}teacher, and a rollout lacks its `{name}`"
+                elif algo.teacher and "_top_" in name and rollout.fields[name].shape[1:] < (algo.teacher.top_k,):
                     yield f"teacher.top_k is {algo.teacher.top_k}, and `{name}` has fewer for each token"

@@ -89,6 +89,14 @@ class RunLoop:
             if self.ranks.max(int(exists_now(run.folder.early_finish(step)))):
                 return
 
+    def after_micro_batch(self) -> None:
+        """Stop here if asked to. A step that has changed the weights is finished first, in sight of the launcher."""
+        if not self.trainer.optimizer.is_mid_step:
+            self.stop.check()
+        elif self.stop.signal:
+            self.run.folder.logs.mkdir(exist_ok=True)
+            self.run.folder.finishing.touch()
+
     def wait_for(self, path: Path, what: str) -> bool:
         """Block until a file exists. False if the trainer has been asked to stop."""
         run, stop = self.run, self.stop
@@ -102,7 +110,9 @@ class RunLoop:
 
     def checkpoint(self) -> None:
         """See to it that the last whole step has a checkpoint, and not one that timed ones will replace."""
-        if self.run.ckpt and self._checkpointed < self.trainer.step:
+        if self.run.ckpt and self._checkpointed < self.trainer.step and self.trainer.optimizer.is_mid_step:
+            logger.error("Step %d can't be saved, since the next has changed the weights.", self.trainer.step)
+        elif self.run.ckpt and self._checkpointed < self.trainer.step:
             self._save(timed=False)
         elif self.run.ckpt and self.ranks.first:
             keep_checkpoint(self.run.folder.checkpoint(self.trainer.step))
@@ -129,7 +139,8 @@ def run_loop(trainer: Trainer, run: Run) -> Iterator[RunLoop]:
     """
     tokenizer, folder = trainer.tokenizer, run.folder  # a tokenizer that can't be read must not show only at the end
     with _deferring_signals(trainer.ranks, folder.stop_request) as stop:
-        loop, trainer.after_micro_batch = RunLoop(trainer, run, stop), stop.check
+        loop = RunLoop(trainer, run, stop)
+        trainer.after_micro_batch = loop.after_micro_batch
         if run.start_step:
             loop.data_position = load_checkpoint(trainer.optimizer, folder.checkpoint(run.start_step), run.ckpt)
         try:

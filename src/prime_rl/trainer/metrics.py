@@ -3,6 +3,8 @@
 import math
 import resource
 from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from prime_rl.trainer.heads import AnyHead, Head, vocabulary_kl
 from prime_rl.trainer.ranks import Ranks
 
 KL_NAMES = {Model.TEACHER: "teacher_kl", Model.REFERENCE: "reference_kl"}
+BEFORE_ANY_UPDATE = ("mismatch_kl/", "replay/", "routing/")
 
 
 class StepMetrics:
@@ -104,6 +107,19 @@ def _p99(values: Tensor, ranks: Ranks) -> float | None:
         found.append(digit := int(counts.cumsum().searchsorted(place)))
         bits, place = bits[digits == digit], place - counts[:digit].sum()
     return float(np.frombuffer(found, ">f8")[0])
+
+
+def over_updates(updates: Sequence[dict[str, float]]) -> dict[str, float]:
+    """A step's metrics, from those of its optimiser steps. Only the first compares the sampler with unmoved weights."""
+    first, *later = updates
+    names = dict.fromkeys(name for each in updates for name in each if not name.startswith(BEFORE_ANY_UPDATE))
+    metrics = first | {name: fmean(each[name] for each in updates if name in each) for name in names}
+    metrics["time/forward_backward"] = sum(each["time/forward_backward"] for each in updates)
+    metrics["optim/skipped_steps"] = updates[-1]["optim/skipped_steps"]
+    if later:
+        metrics["drift/mismatch_kl/mean"] = fmean(each["mismatch_kl/all/mean"] for each in later)
+        metrics["drift/mismatch_kl/last"] = later[-1]["mismatch_kl/all/mean"]
+    return metrics
 
 
 def performance(tokens: int, step_s: float, device: torch.device) -> dict[str, float]:

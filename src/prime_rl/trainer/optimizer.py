@@ -20,6 +20,7 @@ class Optimizer:
     def __init__(self, policy: Policy, config: OptimizationConfig, max_steps: int) -> None:
         self.policy, self.config, self.max_steps = policy, config, max_steps
         self.steps = self.skipped_steps = self.skipped_in_a_row = 0  # `steps` counts the skipped ones too
+        self.is_mid_step = False  # the weights are no longer those of `steps`, and not yet those of the next
         self.schedule_start = 0  # steps that were done before the schedule began
         self.rules = _update_rules(policy, config.optim)
 
@@ -27,7 +28,7 @@ class Optimizer:
         return next((rule.state[master] for rule in self.rules.values() if master in rule.state), {})
 
     @torch.no_grad()
-    def step(self, loss: float, lr: float | None = None) -> dict[str, float]:
+    def step(self, loss: float, lr: float | None = None, ends_step: bool = True) -> dict[str, float]:
         """Clip the gradient and apply it, unless it or the loss is not finite. `lr` replaces the schedule's."""
         step = self.steps + 1
         if lr is None:
@@ -41,7 +42,7 @@ class Optimizer:
             self.skipped_in_a_row = 0
         else:
             self._skip(step, loss, norm)
-        self.steps = step
+        self.steps, self.is_mid_step = self.steps + ends_step, not ends_step
         return {"optim/lr": lr, "optim/grad_norm": norm, "optim/skipped_steps": self.skipped_steps}
 
     def zero_grad(self) -> None:

@@ -1,20 +1,20 @@
 """The RL trainer's loop: take a batch, step, and publish the weights."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.rollouts.batch import Shard, read_shard
+from prime_rl.rollouts.batch import Shard, read_shards
 from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.run import Run
 from prime_rl.trainer.loop import RunLoop, open_trainer, run_loop
-from prime_rl.trainer.metrics import performance
+from prime_rl.trainer.metrics import over_updates, performance
 from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.export import use_end_tokens
-from prime_rl.trainer.trainer import RUN_KEYS
+from prime_rl.trainer.trainer import RUN_KEYS, Trainer
 from prime_rl.transport.weights import WeightSender
 
 
@@ -41,18 +41,16 @@ def train(
             _publish(loop, send_weights)
         for step in loop.steps():
             started = time.perf_counter()
-            batch = _receive(loop, step, saved)
+            mini_batches = _receive(loop, step, saved, config.mini_batches)
             received = time.perf_counter()
-            metrics = trainer.forward_backward(batch)
-            computed = time.perf_counter()
-            metrics |= trainer.optim_step()
-            loop.data_position, updated = batch.data_position, time.perf_counter()
+            metrics = _learn(trainer, mini_batches, config.epochs)
+            loop.data_position, updated = mini_batches[0].data_position, time.perf_counter()
             try:
                 _publish(loop, send_weights)
             finally:  # the step will be checkpointed even if that failed, so it needs its report
-                finished, tokens = time.perf_counter(), sum(rollout.tokens for rollout in batch.whole)
+                finished = time.perf_counter()
+                tokens = config.epochs * sum(rollout.tokens for each in mini_batches for rollout in each.whole)
                 metrics["time/wait_for_batch"] = received - started
-                metrics["time/forward_backward"] = computed - received
                 metrics["time/broadcast_weights"] = finished - updated
                 loop.report(metrics | performance(tokens, finished - started, trainer.ranks.device))
             with trainer.ranks.together():
@@ -60,8 +58,20 @@ def train(
                     _prune(run, step, None if saved else config.keep_batches)
 
 
-def _receive(loop: RunLoop, step: int, saved: RunFolder | None) -> Shard:
-    """This rank's shard of a batch, from the orchestrator or else from those that a run has `saved`."""
+def _learn(trainer: Trainer, mini_batches: Sequence[Shard], epochs: int) -> dict[str, float]:
+    """Take an optimiser step on each mini-batch, `epochs` times over."""
+    for later in mini_batches[1:]:  # while the weights are still those of a whole step, which can be saved
+        trainer.check(later)
+    updates, metrics = [*mini_batches] * epochs, []
+    for number, batch in enumerate(updates, 1):
+        started = time.perf_counter()
+        own = trainer.forward_backward(batch) | {"time/forward_backward": time.perf_counter() - started}
+        metrics.append(own | trainer.optim_step(ends_step=number == len(updates)))
+    return over_updates(metrics)
+
+
+def _receive(loop: RunLoop, step: int, saved: RunFolder | None, mini_batches: int) -> list[Shard]:
+    """This rank's shard of each mini-batch, from the orchestrator or else from those that a run has `saved`."""
     path, ranks = (saved or loop.run.folder).batch(step), loop.ranks
     with ranks.together():
         if saved is None:
@@ -72,10 +82,10 @@ def _receive(loop: RunLoop, step: int, saved: RunFolder | None) -> Shard:
             raise UserError(f"The trainer needs batch {step}, and {saved.batches} has {held}.")
     loop.stop.check()
     with ranks.together():
-        batch = read_shard(path, ranks.rank, ranks.world_size)
-        if batch.step != step:
-            raise UserError(f"{path} holds the batch of step {batch.step}.")
-    return batch
+        shards = read_shards(path, ranks.rank, ranks.world_size, mini_batches)
+        if shards[0].step != step:
+            raise UserError(f"{path} holds the batch of step {shards[0].step}.")
+    return shards
 
 
 def _publish(loop: RunLoop, sender: WeightSender | None) -> None:

@@ -22,11 +22,12 @@ from prime_rl.rollouts.batch import Shard
 from prime_rl.trainer.custom_loss import CustomLoss
 from prime_rl.trainer.heads import AnyHead, Head, MergedEndsHead, SampledTokens, ServedHead, kl_term
 from prime_rl.trainer.metrics import StepMetrics
-from prime_rl.trainer.model.frozen import Frozen, FrozenModels
+from prime_rl.trainer.model.frozen import Frozen, FrozenModels, HintedPolicy
 from prime_rl.trainer.model.policy import Logits, Policy
 from prime_rl.trainer.packing import IDLE, ExpertRoutes, Indices, MicroBatch, pack_sequences
 
 Members = list[int]  # rollouts, by their places in this rank's shard
+Flags = list[np.ndarray]  # for each rollout, one for each of its tokens
 Tensors = dict[str, Tensor]  # the loss's inputs, or its gradients by them, under their names in `Sequences`
 PartLogits = dict[int, Logits]  # of each part of a micro-batch (see `_split_into_parts`), by its first member
 KL_TERMS = "kl_terms"  # the sum of the weighted KLs, which the step adds to what the heads give
@@ -135,9 +136,12 @@ class ForwardBackward:
         for model in self.frozen_models:  # each reads only what it scores. A sharded one runs even with nothing
             own = [members for members in parts if model in (self.reference, self.teachers[members[0]])]
             if own or self.ranks.world_size > 1:
-                frozen_logits[model] = self._logits_by_part(model, micro_batch.only({*chain(*own)}), own)[1]
+                read, predicts = micro_batch.only({*chain(*own)}), self.predicts
+                if isinstance(model, HintedPolicy):
+                    read, predicts = self._with_hints(read.members)
+                frozen_logits[model] = self._logits_by_part(model, read, own, predicts)[1]
         micro_batch = self._with_routes(micro_batch)
-        zero, logits = self._logits_by_part(self.policy.logits, micro_batch, parts)
+        zero, logits = self._logits_by_part(self.policy.logits, micro_batch, parts, self.predicts)
         if metrics and micro_batch.routes:  # a shared token counts for each rollout, so packing can't change the mean
             overruled = micro_batch.routes.overruled.float().mean(dim=1)
             metrics.add("routing/mismatch_fraction", overruled[np.concatenate(micro_batch.paths)])
@@ -245,19 +249,32 @@ class ForwardBackward:
         for member in sorted(members, key=lambda member: (self.episodes[member], member)):
             rollout = self.batch.rollouts[member]
             algo = self.frozen.algos.get(rollout.source)
-            teacher = rollout.source if algo and algo.teacher else None
+            teacher = rollout.source if algo and algo.distils else None
             shapes = frozenset((name, rows.shape[1:]) for name, rows in rollout.fields.items())
             parts[teacher, shapes, member in self.cached_gradients].append(member)
         return list(parts.values())
 
     def _logits_by_part(
-        self, model: Callable[[MicroBatch, Indices], Logits], micro_batch: MicroBatch, parts: list[Members]
+        self,
+        model: Callable[[MicroBatch, Indices], Logits],
+        micro_batch: MicroBatch,
+        parts: list[Members],
+        predicts: Flags,
     ) -> tuple[Tensor, PartLogits]:
-        logits = model(micro_batch, micro_batch.nodes([*chain(*parts)], self.predicts))
+        logits = model(micro_batch, micro_batch.nodes([*chain(*parts)], predicts))
         counts = [sum(len(self.batch.rollouts[member].logprobs) for member in members) for members in parts]
         hidden = logits.hidden.split(counts) if len(parts) > 1 else [logits.hidden] * len(parts)
         by_part = {members[0]: replace(logits, hidden=own) for members, own in zip(parts, hidden, strict=True)}
         return logits.hidden[:0].sum().float(), by_part
+
+    def _with_hints(self, members: Members) -> tuple[MicroBatch, Flags]:
+        """These rollouts, each after its hint, as one micro-batch, and the tokens there that predict sampled ones."""
+        sequences, predicts = [ids[:0] for ids in self.token_ids], list(self.predicts)
+        for member in members:
+            ids, hint = self.token_ids[member], self.batch.rollouts[member].fields["hint_ids"]
+            sequences[member] = np.concatenate([hint, ids[1:]]) if len(hint) else ids
+            predicts[member] = np.pad(predicts[member], (len(sequences[member]) - len(ids), 0))
+        return next(iter(pack_sequences(sequences, sum(map(len, sequences)))), IDLE), predicts
 
     def _kl_terms(self, source: str) -> dict[Model, KLTerm]:
         algo = self.frozen.algos.get(source)

@@ -45,7 +45,7 @@ logger = logging.getLogger(__name__)
 
 AnyLoss = str | Mapping[str, Any] | LossConfig | LossFunction
 
-RUN_KEYS = {"env_vars", "keep_batches", "batches_from"}  # of `[trainer]`: they are about a run's folder and processes
+RUN_KEYS = {"env_vars", "keep_batches", "batches_from", "epochs", "mini_batches"}  # of `[trainer]`, for a run's loop
 STATE_FOLDER = "checkpoint"  # inside the folder of `save_state`, so that a model can lie beside it
 
 
@@ -81,7 +81,7 @@ class Trainer:
         **settings: Any,
     ) -> None:
         if idle := sorted(RUN_KEYS & settings.keys()):
-            raise UserError(f"{idle[0]}: this key is for the `rl` command, and a Trainer has no run folder.")
+            raise UserError(f"{idle[0]}: this key is for the `rl` command, and a Trainer has no run folder or loop.")
         self._loss = _read_loss(settings.pop("loss", {}))  # it may be a function, so `config.loss` is not used
         self.config = validated(TrainerConfig, {**settings, "model": {"compile": compile}})
         for name, value in {"seq_len": seq_len, "max_steps": max_steps}.items():
@@ -95,7 +95,8 @@ class Trainer:
         self.ranks = replace(join_ranks(), device=torch.device(device)) if device else join_ranks()
         source = validated(ModelConfig, {"name": str(model), "dtype": dtype, "trust_remote_code": trust_remote_code})
         dtype = resolve_dtype(source, on_cpu=self.ranks.device.type == "cpu")
-        self.source = source.model_copy(update={"name": str(local_model(source, seed)), "dtype": dtype})
+        source = source.model_copy(update={"dtype": dtype})
+        self.source = source.model_copy(update={"name": str(local_model(source, seed))})
         self.seq_len = seq_len or max_positions(Path(self.source.name)) or sys.maxsize
         require_positions(self.source.name, self.seq_len)
         with _seeded(seed, torch.device("cpu")):  # every rank draws the same adapter
@@ -165,14 +166,23 @@ class Trainer:
         )
         return metrics
 
-    def optim_step(self, lr: float | None = None) -> dict[str, float]:
-        """Apply the gradient and clear it, and return the optimiser's metrics. `lr` replaces the schedule's rate."""
+    def check(self, batch: Shard) -> None:
+        """Refuse now a batch that `forward_backward` would refuse later."""
+        with self.ranks.together():
+            check_signals(batch, self._loss[0], self.frozen.algos)
+        self._make_forward_backward(batch, self._loss[0])
+
+    def optim_step(self, lr: float | None = None, *, ends_step: bool = True) -> dict[str, float]:
+        """Apply the gradient and clear it, and return the optimiser's metrics. `lr` replaces the schedule's rate.
+
+        Without `ends_step`, `step` and the schedule stay where they are, for a further update on the same batch.
+        """
         if lr is not None and not (isinstance(lr, Real) and 0 <= lr < math.inf):
             raise UserError(f"`lr` must be a finite number of 0 or more, and is {lr!r}.")
         if not self._accumulated.count:
             raise UserError("There is no gradient to apply. Call `forward_backward` before each `optim_step`.")
         try:
-            return self.optimizer.step(self._accumulated.loss, lr)
+            return self.optimizer.step(self._accumulated.loss, lr, ends_step)
         finally:
             self.zero_grad()
 

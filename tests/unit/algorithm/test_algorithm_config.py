@@ -132,7 +132,7 @@ def test_distillation_needs_no_reward_unless_it_is_given_a_weight(tmp_path):
     alone, mixed = config.orchestrator.algo, AlgoConfig(**OPD, reward_weight=0.5)
     assert load("@", tmp_path / "resolved.toml").orchestrator.algo == alone
     assert load("@", tmp_path / "resolved.toml", "--orchestrator.algo.type", "grpo").orchestrator.algo == AlgoConfig()
-    facts = [(algo.uses_rewards, algo.learns_without_signal) for algo in (alone, mixed, AlgoConfig())]
+    facts = [(algo.uses_rewards, algo.distils) for algo in (alone, mixed, AlgoConfig())]
     assert facts == [(False, True), (True, True), (True, False)]
     group = [Outcome(reward, 1, 1, 1) for reward in (0, 1)]
     assert [opd(group, algo.reward_weight) for algo in (alone, mixed)] == [[0, 0], [-0.25, 0.25]]

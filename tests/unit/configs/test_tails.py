@@ -20,6 +20,8 @@ def draws(flags, config="tiny"):
     ("flags", "config", "expected"),
     [
         ("", "tiny", 4),
+        (f"{SAMPLING}.top-p 1 {SAMPLING}.regex a+", "tiny", 4),
+        (f"{SAMPLING}.top-p 1 {SAMPLING}.stop a", "tiny", 0),
         (f"{LOSS}.type custom {LOSS}.import-path mine.loss", "tiny", 0),
         (f"{LOSS}.kept-mass-coef 1", "tiny", 4),
         (f"{LOSS}.kept-mass-coef 1 {SAMPLING}.tail-samples 16", "tiny", 16),
@@ -41,6 +43,8 @@ def test_a_source_asks_for_draws_only_if_its_loss_uses_them(flags, config, expec
     ("flags", "message"),
     [
         (f"{SAMPLING}.replay false {LOSS}.kept-mass-coef 1", "kept_mass_coef needs masks"),
+        (f"{SAMPLING}.replay false {SAMPLING}.regex a+", "regex rules ids out, so without replay"),
+        (f"{SAMPLING}.tail-samples 0 {SAMPLING}.min-tokens 3", "the dense head would count them"),
         (f"{SAMPLING}.replay false {SAMPLING}.tail-samples 4", "tail_samples = 4 needs masks"),
         (f"{SAMPLING}.replay false {LOSS}.kept-mass-power 4", "kept_mass_power needs masks"),
         (f"{LOSS}.kept-mass-coef 0 {LOSS}.kept-mass-power 16", "does nothing unless kept_mass_coef"),

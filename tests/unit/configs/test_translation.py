@@ -291,7 +291,8 @@ def test_defaults_that_differ_are_named_and_can_be_taken(load, caplog):
 
 
 def test_a_key_that_is_set_in_another_way_is_not_named(load, caplog):
-    text = "trainer.loss = { max_importance_ratio = 5, kept_mass_coef = 1 }\ntrainer.scheduler.type = 'cosine'\n[monitors.wandb]"
+    text = "trainer.loss = { max_importance_ratio = 5, kept_mass_coef = 1 }\n"
+    text += "trainer.scheduler.type = 'cosine'\n[monitors.wandb]"
     load(f"{text}{SOURCE}group_size = 4\n")
     assert left_out(caplog) == {"max_steps", "orchestrator.renderer.name", "trainer.scheduler.warmup_steps"}
 

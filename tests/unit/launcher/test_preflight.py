@@ -164,3 +164,46 @@ def test_an_option_that_vllm_lacks_is_found_before_anything_is_deleted():
     with pytest.raises(UserError, match="max_num_sqs is not an argument of vLLM"):
         run_training(load("--clean --inference.vllm.max-num-sqs 3"))
     assert Path(old, "weights").exists()
+
+
+MISTAKES = """
+def blind(prompt): pass
+def greedy(client, solution): pass
+def by_level(group): return [int(each.task["level"]) for each in group]
+def ragged(group): return [[1, 2, 3] for _ in group]
+def of_episodes(group): return [float(each.extra["depth"]) for each in group]
+class Eager:
+    def __init__(self, tasks): self.tasks = tasks
+    def choose(self, rng): return len(self.tasks)
+    def update(self, index, rewards): pass
+class Forgetful:
+    def __init__(self, tasks): pass
+    def choose(self, rng): return 0
+    def update(self, index, rewards): self.total += 1
+"""
+ADVANTAGE = "--orchestrator.algo.type custom --orchestrator.algo.import-path own.py:"
+CURRICULUM = f"{TABLE}.curriculum.sampler.type custom {TABLE}.curriculum.sampler.import-path own.py:"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"{TABLE}.agent own.py:blind", "line 2: the agent .* must take `client`"),
+        (f"{TABLE}.agent own.py:greedy", "line 3: the agent .*solution.*the table has prompt, answer"),
+        (f"{ADVANTAGE}by_level", "line 4: the custom advantage .* KeyError: 'level'"),
+        (f"{ADVANTAGE}ragged", "line 5: .* one for each turn or token, for an outcome with 1 turns and 10 sampled"),
+        (f"{CURRICULUM}Eager", "line 8: the curriculum .* a task's index, from 0 to"),
+        (f"{CURRICULUM}Forgetful", "line 14: the curriculum .* AttributeError"),
+        ("--orchestrator.algo.type opsd", "sums.csv, line .* has no `demonstration`.*prompt, answer"),
+    ],
+)
+def test_a_mistake_in_an_agent_an_advantage_or_a_curriculum_is_found_before_any_server(in_process, flags, message):
+    Path("own.py").write_text(MISTAKES)
+    with pytest.raises(UserError, match=message):
+        run_training(load(flags))
+
+
+def test_an_advantage_that_reads_what_only_an_episode_has_passes_its_trial(in_process, capsys):
+    Path("own.py").write_text(MISTAKES)
+    run_training(load(f"{ADVANTAGE}of_episodes --dry-run"))
+    assert "The config is valid" in capsys.readouterr().out

@@ -110,6 +110,15 @@ def test_the_trainer_has_its_grace_to_save_and_the_user_hears_if_that_was_too_sh
     assert any("stop_timeout_s" in line for line in said) == (needs_s > grace_s)
 
 
+def test_a_trainer_that_is_finishing_its_step_outlasts_its_grace(folder):
+    code = "import pathlib, signal, sys, time; signal.signal(15, signal.SIG_IGN); file = pathlib.Path(sys.argv[1])\n"
+    code += "for _ in range(100): file.touch(); time.sleep(0.02)\nprint('saved')"
+    with supervising(folder, 60) as children:
+        children.start(python("trainer", code, folder.finishing, grace_s=1))
+        until(children, folder.finishing.exists)
+    assert "saved" in (folder.logs / "trainer.log").read_text()
+
+
 def test_the_grace_fits_the_model_unless_it_is_set_and_torchrun_keeps_to_it(folder, tiny_model):
     assert trainer_grace_s(None, parameters=600_000_000) == 370
     deployment = {"num_cpu_ranks": 2, "num_train_gpus": 0}

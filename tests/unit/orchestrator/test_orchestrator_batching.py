@@ -11,7 +11,7 @@ from prime_rl.orchestrator.batching import Batcher, add_advantages, batch_rollou
 from prime_rl.orchestrator.client.generation import server_sent_events
 from prime_rl.orchestrator.groups import Group, Source
 from prime_rl.orchestrator.schedulers import RepeatableScheduler
-from prime_rl.orchestrator.workers.jobs import read_harness_limits
+from prime_rl.orchestrator.workers.requests import Asked, read_request
 from tests.unit.orchestrator.scripted import (
     CONFIG,
     SOURCE,
@@ -111,7 +111,7 @@ def test_a_step_without_signal_is_the_last_if_rewards_have_risen_and_an_error_ot
         {"presence_penalty": 0.1},
         {"repetition_penalty": 1.2},
         {"logit_bias": {"5": 1}},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "yaml"}},
         {"n": 2},
         {"tool_choice": "required"},
         {"max_tokens": 0},
@@ -121,16 +121,16 @@ def test_a_step_without_signal_is_the_last_if_rewards_have_risen_and_an_error_ot
 )
 def test_a_harness_setting_that_cannot_be_followed_is_refused_by_name(body):
     with pytest.raises(UserError, match=next(iter(body))):
-        read_harness_limits(body, 10)
+        read_request(body, 10)
 
 
 def test_of_two_token_limits_the_wrong_one_is_quoted():
     with pytest.raises(UserError, match="and is -1"):
-        read_harness_limits({"max_tokens": 5, "max_completion_tokens": -1}, 10)
+        read_request({"max_tokens": 5, "max_completion_tokens": -1}, 10)
 
 
 def test_a_harness_cannot_raise_the_token_limit():
-    assert read_harness_limits({"max_completion_tokens": 99, "stop": "\n", "n": 1}, 10) == (10, ("\n",))
+    assert read_request({"max_completion_tokens": 99, "stop": "\n", "n": 1}, 10) == Asked(10, ("\n",), {})
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from prime_rl.rollouts.batch import (
     divide,
     read_batch,
     read_index,
-    read_shard,
+    read_shards,
     write_batch,
 )
 from prime_rl.trainer.batch import check_rollouts
@@ -72,7 +72,7 @@ def test_ranks_that_take_their_passes_together_seldom_wait():
 
 @pytest.mark.parametrize("stored", ["v1/rollouts/step_2.batch", "v2/rollouts/step_2.batch", "indexed_v2.batch"])
 def test_shares_hold_the_rollouts_of_the_whole_file_with_an_index_or_without(stored):
-    batch, shares = read_batch(STORED / stored), [read_shard(STORED / stored, rank, 3) for rank in range(3)]
+    batch, shares = read_batch(STORED / stored), [read_shards(STORED / stored, rank, 3)[0] for rank in range(3)]
     assert (read_index(STORED / stored) is None) == ("indexed" not in stored)
     own = dict(pair for share in shares for pair in share.numbered())
     joined = Batch(shares[2].step, [own[at] for at in range(len(own))], shares[2].data_position)
@@ -87,20 +87,20 @@ def test_a_rank_reads_about_its_share_of_the_bytes(tmp_path):
     write_batch(path := tmp_path / "b", Batch(1, read_batch(STORED / "v1/rollouts/step_2.batch").rollouts * 16))
     for rank in range(4):
         before = bytes_read()
-        read_shard(path, rank, 4)
+        read_shards(path, rank, 4)[0]
         assert 0.2 < (bytes_read() - before) / path.stat().st_size < 0.35
 
 
 def test_damage_to_a_file_is_named_by_some_rank_or_changes_nothing(tmp_path):
     write_batch(path := tmp_path / "step_1.batch", Batch(1, [rollout(4), rollout(5)]))
-    whole, expected = path.read_bytes(), [contents(read_shard(path, rank, 2)) for rank in (0, 1)]
+    whole, expected = path.read_bytes(), [contents(read_shards(path, rank, 2)[0]) for rank in (0, 1)]
     (start, _), _, (end, _) = read_index(path).marks
     for at in range(len(whole)):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.unlink()  # overwriting would wait for the disk
             path.write_bytes(damaged)
             try:
-                found = [contents(read_shard(path, rank, 2)) for rank in (0, 1)]
+                found = [contents(read_shards(path, rank, 2)[0]) for rank in (0, 1)]
             except UserError as error:
                 assert "step_1.batch" in str(error)
             else:

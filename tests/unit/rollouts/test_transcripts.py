@@ -195,6 +195,11 @@ def test_stored_transcripts_of_version_2_open_with_each_row_and_prompt(rollouts)
             assert (old.pop("shared_task", False) or "task" in old) and old.items() <= new.items()
 
 
+def test_stored_transcripts_keep_what_was_logged_and_the_advantages_of_turns():
+    (stored,) = read_transcripts(STORED / "extra_v2.jsonl")
+    assert (stored.extra, stored.turn_advantages) == ({"reason": "Too wordy."}, [0.5, -1.0])
+
+
 def test_what_is_written_is_read_back_whatever_a_groups_rollouts_share(tmp_path):
     rng, path = random.Random(0), tmp_path / "step.jsonl"
 

@@ -31,17 +31,20 @@ from prime_rl.trainer.rl import train
 from tests.distillation_cases import (
     END,
     OTHER_END,
+    SELF_TAUGHT,
     SERVER,
     TEACHERS,
     all_logits,
     opd,
     plain_kept_mass,
+    plain_kl_with_draws,
     plain_objective,
     save_teacher,
     save_with_other_end,
     scored_batch,
     use_frozen,
     with_draws,
+    with_hints,
 )
 from tests.trainer_cases import (
     LOSS_CASES,
@@ -263,6 +266,27 @@ def test_a_served_teachers_top_ids_beyond_the_students_head_are_ignored(bench):
     batch = Batch(1, [padded(rollout) for rollout in only(bench.batches[True], "a").rollouts])
     algos, plain_algos = ({"a": opd(bench.teacher, top_k, SERVER)} for top_k in (5, 4))
     bench.assert_plain(batch, {}, algos, plain_algos=plain_algos)
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [2048, 12, 0])
+def test_the_policy_after_a_hint_teaches_over_the_mask_and_its_tail(bench, tiny_model, micro_batch_tokens):
+    batch = with_hints(without_rewards(bench.drawn))
+    trainer = make_trainer(tiny_model, TrainerConfig(), algos=SELF_TAUGHT)
+    trainer.policy.micro_batch_tokens = micro_batch_tokens
+    trainer.forward_backward(batch)
+    bench.model.zero_grad()
+    for rollout in (each for each in batch.rollouts if len(each.fields.get("hint_ids", ()))):
+        ids = np.append(hint := rollout.fields["hint_ids"], rollout.token_ids[1:])
+        teacher = all_logits(
+            bench.model, replace(rollout, token_ids=ids, sampled=np.pad(rollout.sampled, (len(hint) - 1, 0)))
+        )
+        rows = zip(
+            all_logits(bench.model, rollout) / 0.8, teacher.detach() / 0.8, rollout.masks.to_lists(), strict=True
+        )
+        total = sum(plain_kl_with_draws(*row, rollout, n, 0, ()) for n, row in enumerate(rows))
+        (total / sum(len(each.logprobs) for each in batch.rollouts)).backward()
+    assert_same_gradients(gradients(trainer), bench.model, 1e-4)
+    assert not trainer.frozen._loaded
 
 
 def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypatch):

@@ -4,6 +4,8 @@ import signal
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import steps_in
 from prime_rl.trainer import heads
+from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.state.restoring import broadcast_checkpoints
 from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
@@ -148,6 +151,57 @@ def test_a_signal_abandons_the_step_and_a_resume_reaches_the_same_weights(
     train(CONFIG, replace(run, start_step=2))
     assert_identical(run.folder.broadcast(2), unbroken.folder.broadcast(2))
     assert_identical(run.folder.weights, unbroken.folder.weights)
+
+
+SEVERAL = CONFIG.model_copy(update={"epochs": 2, "mini_batches": 2})
+
+
+def test_epochs_and_mini_batches_are_plain_steps_at_the_batchs_learning_rate(tiny_model, batches, tmp_path):
+    scheduler = {"type": "linear", "warmup_steps": 2}
+    optim = {"type": "sgd", "momentum": 0, "lr": 0.1, "max_norm": 0, "weight_decay": 0}
+    config = TrainerConfig(optim=optim, scheduler=scheduler, loss={"type": "ppo"}, epochs=2, mini_batches=2)
+    train(config, run := make_run(tmp_path, tiny_model, batches[:2]))
+    model = plain_model(tiny_model)
+    for batch in batches[:2]:
+        for half in [batch.rollouts[:3], batch.rollouts[3:]] * 2:
+            plain_loss(model, Batch(1, half), config.loss).backward()
+            torch.optim.SGD(model.parameters(), lr=0.05 * batch.step).step()
+            model.zero_grad()
+    torch.testing.assert_close(plain_model(run.folder.weights).state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+    first = metrics_of(run, 1)
+    assert first["mismatch_kl/all/max"] < 1e-10 and first["drift/mismatch_kl/mean"] > 1e-5
+    assert steps_in(run.folder.broadcasts) == [1, 2]
+
+
+@pytest.mark.parametrize(("fault", "saved"), [("signal", [1, 2]), ("error", [1]), ("kill", [1])])
+def test_a_step_that_is_cut_short_between_its_updates_resumes_bit_for_bit(fault, saved, tiny_model, batches, tmp_path):
+    whole, run = (
+        make_run(tmp_path / name, tiny_model, batches[:3], ckpt=CheckpointConfig(interval=1)) for name in "ab"
+    )
+    train(SEVERAL, whole)
+    step, updates = Optimizer.step, count(1)
+
+    def faulty(*arguments):
+        metrics = step(*arguments)
+        if next(updates) == 6:
+            if fault != "signal":
+                raise UserError("a loss failed") if fault == "error" else KeyboardInterrupt
+            os.kill(os.getpid(), signal.SIGTERM)
+        return metrics
+
+    with patch.object(Optimizer, "step", faulty), pytest.raises((SystemExit, UserError, KeyboardInterrupt)):
+        train(SEVERAL, run)
+    assert steps_in(run.folder.checkpoints) == saved and run.folder.finishing.exists() == (fault == "signal")
+    train(SEVERAL, replace(run, start_step=saved[-1]))
+    assert_identical(run.folder.weights, whole.folder.weights)
+
+
+def test_a_bad_last_mini_batch_is_found_while_the_step_before_can_be_saved(tiny_model, batches, tmp_path):
+    bad = replace(batches[1], rollouts=[*batches[1].rollouts[:-1], replace(batches[1].rollouts[-1], temperature=0)])
+    run = make_run(tmp_path, tiny_model, [batches[0], bad], ckpt=CheckpointConfig())
+    with pytest.raises(UserError, match="has temperature 0"):
+        train(SEVERAL, run)
+    assert steps_in(run.folder.checkpoints) == [1]
 
 
 def test_a_signal_ends_the_wait_for_a_batch(tiny_model, batches, tmp_path):

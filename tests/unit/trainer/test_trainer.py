@@ -13,6 +13,7 @@ from torch.nn.functional import logsigmoid
 
 from prime_rl.algorithm import LossOutputs
 from prime_rl.checksums import weight_checksums
+from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.rollouts.batch import Batch, read_batch, write_batch
@@ -91,6 +92,13 @@ def test_a_stored_batch_keeps_its_tail_draws(trainer, tmp_path):
     write_batch(tmp_path / "again", stored)
     assert (tmp_path / "again").read_bytes() == (STORED / "tail_draws_v2.batch").read_bytes()
     assert 0.5 < trainer.forward_backward(stored, loss={"kept_mass_coef": 1})["replay/kept_mass/mean"] < 1
+
+
+def test_a_stored_batch_keeps_its_hints(tiny_model):
+    stored = read_batch(STORED / "hints_v2.batch")
+    assert [each.fields["hint_ids"].tolist() for each in stored.rollouts] == [[3, 40, 2, 4], []]
+    trainer = Trainer(tiny_model, dtype="float32", algos={"a": AlgoConfig(type="opsd")})
+    assert trainer.forward_backward(stored)["teacher_kl/all/mean"] > 0
 
 
 def test_a_stored_batch_keeps_its_advantages_by_token(trainer, tmp_path):

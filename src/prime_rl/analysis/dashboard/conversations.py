@@ -45,6 +45,8 @@ class RolloutPage(msgspec.Struct, frozen=True):
     messages: list[ShownMessage]
     task: dict[str, str]  # as text, since JavaScript would round a long integer. Quotes tell "12" from 12
     rewards: dict[str, float | None]
+    turn_advantages: list[float]
+    extra: dict[str, str]
     output_tokens: int
     policy_version: int | None
     detail: str
@@ -66,6 +68,8 @@ def rollout_page(step: StepRollouts, index: int, query: str = "") -> RolloutPage
         messages=list(map(ShownMessage.of, chosen.messages)),
         task={name: f'"{value}"' if isinstance(value, str) else as_text(value) for name, value in chosen.task.items()},
         rewards=chosen.rewards,
+        turn_advantages=chosen.turn_advantages,
+        extra=chosen.extra,
         output_tokens=chosen.output_tokens,
         policy_version=chosen.policy_version,
         detail=chosen.detail,

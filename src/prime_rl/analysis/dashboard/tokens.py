@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 
 from prime_rl.analysis.runs import StoredRun
-from prime_rl.analysis.steps import Place, file_version, read_step
+from prime_rl.analysis.steps import Place, read_step
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import file_version
 from prime_rl.models import folder as models
 from prime_rl.models.tokenizer import TokenTexts, as_characters, load_tokenizer
 from prime_rl.rollouts.batch import Batch, Rollout, read_batch
@@ -65,6 +66,7 @@ class Token(msgspec.Struct, frozen=True, omit_defaults=True):
     probability: float | None = None  # the sampler's
     mask_size: int | None = None
     starts_sequence: bool = False  # other than the episode's first
+    advantage: float | None = None  # if the tokens of its episode differ in that
     in_text: str | None = None  # its share of the running text, if that differs: a character can span tokens
 
 
@@ -101,10 +103,11 @@ def tokens_of(folder: RunFolder, place: Place, index: int) -> Tokens:
     tokens = []
     for rollout in sequences:
         sizes = [None] * len(rollout.logprobs) if rollout.masks is None else rollout.masks.counts.tolist()
-        drawn = zip(np.exp(rollout.logprobs).tolist(), sizes, strict=True)
+        advantages = [None] * len(sizes) if rollout.token_advantages is None else rollout.token_advantages.tolist()
+        drawn = zip(np.exp(rollout.logprobs).tolist(), sizes, advantages, strict=True)
         for at, (token, sampled) in enumerate(zip(rollout.token_ids.tolist(), rollout.sampled.tolist(), strict=True)):
-            probability, size = next(drawn) if sampled else (None, None)
-            tokens.append(Token(decode(token), token, sampled, probability, size, at == 0 and bool(tokens)))
+            probability, size, advantage = next(drawn) if sampled else (None, None, None)
+            tokens.append(Token(decode(token), token, sampled, probability, size, at == 0 and bool(tokens), advantage))
     return Tokens(_in_text(tokens), notice)
 
 

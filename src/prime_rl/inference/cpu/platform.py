@@ -10,8 +10,6 @@ from vllm.platforms.interface import CpuArchEnum
 from prime_rl.errors import UserError
 
 BLOCK_SIZE = 16
-# A grammar or a list of words can rule out every token, and the engine has no way to fail one request for that.
-UNSUPPORTED_PARAMS = ("structured_outputs", "bad_words", "logprob_token_ids")
 
 
 class PortableCpuPlatform(CpuPlatform):
@@ -73,6 +71,5 @@ class PortableCpuPlatform(CpuPlatform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm.exceptions import VLLMValidationError
 
-        for name in UNSUPPORTED_PARAMS:
-            if getattr(params, name, None):
-                raise VLLMValidationError(f"{name} is not supported on the CPU.", parameter=name)
+        if getattr(params, "logprob_token_ids", None):
+            raise VLLMValidationError("logprob_token_ids is not supported on the CPU.", parameter="logprob_token_ids")

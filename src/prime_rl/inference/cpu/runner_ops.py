@@ -129,17 +129,20 @@ def apply_logit_bias_cpu(
     bias: ndarray,
     min_lens: ndarray,
     num_stops: ndarray,
-    _restore: ndarray,
+    has_grammar: ndarray,
     stops: ndarray,
     _any_restore: bool,
 ) -> None:
-    """`allowed_token_ids`, `logit_bias` and `min_tokens`. Requests that could leave no token are refused on arrival."""
+    """`allowed_token_ids`, `logit_bias` and `min_tokens`, which gives way to a grammar that can only end."""
     for scores, row, position in zip(logits, idx, pos, strict=True):
         if num_allowed[row]:
             scores[np.isin(np.arange(len(scores)), allowed[row, : num_allowed[row]], invert=True)] = -np.inf
         scores[biased[row, : num_biased[row]]] += bias[row, : num_biased[row]]
         if position + 1 < min_lens[row]:
-            scores[stops[row, : num_stops[row]]] = -np.inf
+            ends = stops[row, : num_stops[row]]
+            before, scores[ends] = scores[ends], -np.inf
+            if has_grammar[row] and scores.max() == -np.inf:
+                scores[ends] = before
 
 
 def token_seeds(request_seeds: ndarray, positions: ndarray) -> ndarray:

@@ -51,6 +51,7 @@ class SparseSampler(CPUSampler):
         self.min_tokens_to_keep = np.ones(max_num_reqs, np.int64)
         self.tail_samples = np.zeros(max_num_reqs, np.int64)
         self.shifts_logits = np.zeros(max_num_reqs, bool)
+        self.may_run_out = np.zeros(max_num_reqs, bool)  # of tokens that its grammar allows
         self.top_k = np.zeros(max_num_reqs, np.int64)  # vLLM's copy can't tell no bound from a wide one
 
     def add_request(self, req_idx: int, sampling_params: SamplingParams) -> None:
@@ -58,6 +59,7 @@ class SparseSampler(CPUSampler):
         processors = [*self.logits_processors, self.thinking_budget_state]
         shifts = [processor.add_request(req_idx, sampling_params) for processor in processors]
         self.shifts_logits[req_idx] = any(shifts)
+        self.may_run_out[req_idx] = sampling_params.structured_outputs is not None
         self.wants_mask[req_idx] = wants_mask(sampling_params)
         self.wants_mask_logprobs[req_idx] = wants_mask_logprobs(sampling_params)
         self.min_tokens_to_keep[req_idx] = min_tokens_to_keep(sampling_params)
@@ -68,6 +70,9 @@ class SparseSampler(CPUSampler):
         idx, states, seq_lens = batch.idx_mapping_np, self.sampling_states, batch.seq_lens.numpy()
         logits = self._shift(raw_logits, batch) if self.shifts_logits[idx].any() else raw_logits
         temperature, wanted = states.temperature_np[idx], self.wants_mask[idx]
+        for row in np.flatnonzero(self.may_run_out[idx]):
+            if logits[row].max() == -torch.inf:  # vLLM fails a request that leaves its grammar, and no other with it
+                logits[row, 0] = 0
         drawn = sample(
             logits,
             temperature=temperature,

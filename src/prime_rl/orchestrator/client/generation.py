@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import GenericAlias
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import pybase64
 from numpy.typing import NDArray
 
-from prime_rl.configs.sampling import SamplingConfig
+from prime_rl.configs.sampling import Constraints, SamplingConfig
 from prime_rl.errors import UserError
 from prime_rl.masks import SamplingMasks, TailDraws
 from prime_rl.rollouts.episodes import Completion
@@ -21,6 +21,7 @@ from prime_rl.transport.wire import MISSING_MASK, MISSING_ROUTES, mask_seal
 
 GENERATE_ROUTE = "/inference/v1/generate"
 MISSING_LOGPROB = -9999.0  # what vLLM sends in place of one
+ALL_IDS = 2**30
 FLOAT16_TOLERANCE = 2**-10  # twice its relative rounding error
 
 
@@ -40,7 +41,8 @@ class Request:
     max_tokens: int
     sampling: SamplingConfig
     seed: int
-    stop: tuple[str, ...] = ()  # the completion ends with the token that completes one of these strings
+    stop: tuple[str, ...] = ()  # these two come from a harness, and add to the sampling's own
+    constraints: Constraints = field(default_factory=dict)
     routes_from: int = 0  # the reply leaves out the routes of this many of the prompt's first tokens
     # These two only save time, so it does no harm that a server without the patches ignores them.
     packed_logprobs: bool = False
@@ -61,7 +63,7 @@ class Request:
         if self.sampling.min_tokens_to_keep:
             extra_args["min_tokens_to_keep"] = self.sampling.min_tokens_to_keep
         # Every knob is given, so that nothing is left to the model's generation_config.json.
-        sampling_params = {
+        sampling_params: dict[str, Any] = {
             "temperature": self.sampling.temperature,
             "top_p": self.sampling.top_p,
             "top_k": self.sampling.top_k_bound,
@@ -72,12 +74,19 @@ class Request:
             "logprobs": 0,
             "detokenize": False,
             "extra_args": extra_args,
+            **self.sampling.constraints,
+            **self.constraints,
         }
+        if "min_tokens" in sampling_params:  # the prompt may leave less room
+            sampling_params["min_tokens"] = min(sampling_params["min_tokens"], self.max_tokens)
+        if self.sampling.replays and self.sampling.top_k_bound < 0 and self.sampling.constraints:
+            sampling_params["top_k"] = ALL_IDS  # only a request that truncates gets masks
         if self.routes_from:
             sampling_params["routed_experts_prompt_start"] = self.routes_from
-        if self.stop:  # only then does the server need the text, which is matched as the model wrote it
+        if stop := (*self.stop, *(self.sampling.stop or ())):
+            # Only then does the server need the text, which is matched as the model wrote it.
             text = {"detokenize": True, "skip_special_tokens": False, "spaces_between_special_tokens": False}
-            sampling_params |= {"stop": self.stop, **text}
+            sampling_params |= {"stop": stop, **text}
         body = {"request_id": self.name, "token_ids": self.prompt_ids, "sampling_params": sampling_params}
         return msgspec.json.encode({**body, "cache_salt": cache_salt, "stream": stream})
 

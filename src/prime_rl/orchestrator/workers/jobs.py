@@ -1,14 +1,12 @@
 """What a worker runs: an episode through verifiers, or a table's reward functions on a group."""
 
 import asyncio
-import functools
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -19,23 +17,20 @@ from verifiers.v1.errors import ProviderError
 from verifiers.v1.graph import PendingTurn
 from verifiers.v1.utils.retries import run_episode_with_retry
 
-from prime_rl.configs.sampling import UNREPLAYABLE_KEYS
 from prime_rl.errors import UserError, shortened
 from prime_rl.orchestrator.client.generation import RequestFailed
 from prime_rl.orchestrator.client.timeouts import idle_timeout
 from prime_rl.orchestrator.workers.interception import POLICY_CLIENT, current_client
 from prime_rl.orchestrator.workers.protocol import Call, CallModel, Done, RunEpisode, ScoreGroup, sendable
 from prime_rl.orchestrator.workers.rendering import MessageLog, Renderer
+from prime_rl.orchestrator.workers.requests import Asked, read_request
 from prime_rl.rollouts.episodes import Drop, DropReason, Episode
+from prime_rl.rollouts.transcripts import as_text
+from prime_rl.tasks.agents import current_task
 from prime_rl.tasks.conversations import TooLarge
 from prime_rl.tasks.rewards import Replies, Rewards, TrainerState
 from prime_rl.tasks.table_taskset import TableTask
 
-logger = logging.getLogger(__name__)
-
-OVERRULED = ("temperature", "top_p", "top_k", "min_p", "seed")
-REFUSED = (*UNREPLAYABLE_KEYS, "n", "tool_choice", "stop_token_ids", "ignore_eos", "chat_template_kwargs")
-NEUTRAL = {"repetition_penalty": 1, "n": 1, "tool_choice": "auto", "response_format": {"type": "text"}}
 TOKEN_LIMITS = ("max_input_tokens", "max_output_tokens", "max_total_tokens", "max_turn_tokens")
 
 current_scoring: ContextVar["ScoringJob | None"] = ContextVar("scoring", default=None)  # whose code is running
@@ -85,7 +80,7 @@ class ScoringJob(Job):
             current_scoring.set(self)
             texts = [renderer.text(ids, task) for ids in request.token_ids]
             state = TrainerState(request.version, request.max_steps)
-            return await rewards.score(Replies(task.example, texts, request.token_ids, state))
+            return await rewards.score(Replies(task.example, texts, request.token_ids, state, request.trajectories))
 
         super().__init__(request.job, main())
 
@@ -93,6 +88,7 @@ class ScoringJob(Job):
         if self.running.cancelled():
             return self._failed(Drop("error", "a reward function was cancelled"))
         episodes, metrics = self.running.result()
+        episodes = [replace(each, extra=_extra(each.extra)) for each in episodes]
         episodes = [each.drop(_drop("error", each.dropped.detail)) if each.dropped else each for each in episodes]
         return Done(self.number, episodes, {sendable(name): value for name, value in metrics.items()})
 
@@ -115,6 +111,7 @@ class EpisodeJob(Job, Client):
     ) -> None:
         async def main() -> vf.Episode:
             current_client.set(self)
+            current_task.set(task)
             context = vf.ModelContext("policy", POLICY_CLIENT)
             return await run_episode_with_retry(lambda: env.run_episode(task, context), env.config.retries)
 
@@ -140,8 +137,8 @@ class EpisodeJob(Job, Client):
         try:
             if not isinstance(dialect, ChatDialect):
                 raise UserError(f"The harness speaks {dialect.name}, and training needs chat completions.")
-            max_tokens, stop = read_harness_limits(body, sampling.max_tokens or self._max_tokens)
-            return await self._take_turn(turn, body.get("tools"), max_tokens, stop)
+            asked = read_request(body, sampling.max_tokens or self._max_tokens)
+            return await self._take_turn(turn, body.get("tools"), asked)
         except UserError as error:
             self._fatal = error
             self.running.cancel()
@@ -150,21 +147,21 @@ class EpisodeJob(Job, Client):
             self._open_calls -= 1
             self._restart_clock()
 
-    async def _take_turn(
-        self, turn: PendingTurn, tools: list[Any] | None, max_tokens: int, stop: tuple[str, ...]
-    ) -> vf.Response:
+    async def _take_turn(self, turn: PendingTurn, tools: list[Any] | None, asked: Asked) -> vf.Response:
         calls, self._latest = self._traces[turn.trace.id], turn.trace
         calls.log.add_prompt(turn.prompt)
         try:
             # verifiers' request has no place for a row's tools, variables or `developer` role.
-            of_row = self._renderer.first_prompt(self._task) if isinstance(self._task, TableTask) else None
+            is_bare_row = isinstance(self._task, TableTask) and not self._task.agent
+            of_row = self._renderer.first_prompt(self._task) if is_bare_row else None
             prompt_ids = of_row or self._renderer.prompt(turn, tools)
         except TooLarge as error:
             raise self._too_long(turn, str(error)) from None
         if (room := self._seq_len - len(prompt_ids)) <= 0:
             raise self._too_long(turn, f"a prompt has {len(prompt_ids)} tokens, and `seq_len` is {self._seq_len}")
         self._calls += 1
-        call = Call(self._calls, prompt_ids, min(max_tokens, room), stop, calls.answered[-1] if calls.answered else 0)
+        after = calls.answered[-1] if calls.answered else 0
+        call = Call(self._calls, prompt_ids, min(asked.max_tokens, room), asked.stop, after, asked.constraints)
         try:
             completion = await self._call_model(call)
         except RequestFailed as error:
@@ -172,7 +169,7 @@ class EpisodeJob(Job, Client):
             raise ProviderError(str(error), status_code=400) from error
         calls.answered.append(call.number)
         calls.failure = None
-        response, malformed = self._renderer.response(turn, prompt_ids, completion, "policy", stop)
+        response, malformed = self._renderer.response(turn, prompt_ids, completion, "policy", asked.stop)
         calls.malformed_tool_calls += len(malformed) if turn.tools else 0
         calls.log.add(response.message, malformed)
         return response
@@ -224,34 +221,20 @@ class EpisodeJob(Job, Client):
             malformed_tool_calls=calls.malformed_tool_calls,
             rewards={sendable(str(name)): reward and float(reward.score) for name, reward in trace.rewards.items()},
             reward=None if dropped else _reward(trace),
+            extra=_logged(trace),
             dropped=dropped,
         )
 
 
-def read_harness_limits(body: dict[str, Any], max_tokens: int) -> tuple[int, tuple[str, ...]]:
-    """The most tokens for the reply, which a harness may lower, and the strings that end it."""
-    for key in body.keys() & REFUSED:
-        if body[key] and body[key] != NEUTRAL.get(key):
-            raise UserError(
-                f"The harness sends {key} = {body[key]!r:.60}, which training can't follow. "
-                "A harness may set `stop` and `max_tokens`."
-            )
-    for key in body.keys() & OVERRULED:
-        if body[key] is not None:
-            _warn_once(key)
-    limits = [body[key] for key in ("max_tokens", "max_completion_tokens") if body.get(key) is not None]
-    if wrong := [limit for limit in limits if type(limit) is not int or limit <= 0]:
-        raise UserError(f"The harness's `max_tokens` must be a positive whole number, and is {wrong[0]!r:.60}.")
-    stop = body.get("stop") or []
-    stop = stop if isinstance(stop, list) else [stop]
-    if not all(isinstance(text, str) and text for text in stop):
-        raise UserError(f"The harness's `stop` must be text or a list of texts, none empty, and is {stop!r:.60}.")
-    return min([max_tokens, *limits]), tuple(stop)
+def _logged(trace: vf.Trace) -> dict[str, Any]:
+    """What its code has left in `trace.info`, where each of verifiers' judges comes down to its last reply."""
+    calls = trace.info.get("judge_calls", [])
+    verdicts = {f"judge {call['name']}": call["response"]["message"]["content"] for call in calls}
+    return _extra({key: value for key, value in trace.info.items() if key != "judge_calls"} | verdicts)
 
 
-@functools.cache
-def _warn_once(key: str) -> None:
-    logger.warning("The harness sends a %s, which has no effect: the run's own sampling settings decide.", key)
+def _extra(logged: Mapping[Any, Any]) -> dict[str, str]:
+    return {sendable(str(name)): sendable(as_text(value)) for name, value in logged.items() if value is not None}
 
 
 def _unusable(trace: vf.Trace) -> Drop | None:

@@ -113,7 +113,10 @@ class Workers:
         """Call a table's reward functions on these episodes' replies, under the same watch as an episode."""
         replies = [episode.turns[-1].completion.token_ids.tolist() for episode in episodes]
         version = min(episode.policy_version for episode in episodes)
-        return await self._run(group, ScoreGroup(*self._address(group), replies, version, self._max_steps))
+        trajectories = [episode.messages for episode in episodes if group.task.agent]
+        return await self._run(
+            group, ScoreGroup(*self._address(group), replies, version, self._max_steps, trajectories)
+        )
 
     def _address(self, group: Group) -> tuple[int, int, bytes]:
         env = id(group.source.env)

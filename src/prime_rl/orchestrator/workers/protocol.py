@@ -14,6 +14,7 @@ import cloudpickle
 import msgspec
 import verifiers.v1 as vf
 
+from prime_rl.configs.sampling import Constraints
 from prime_rl.errors import UserError, shortened
 from prime_rl.rollouts.episodes import Completion, Drop, Episode
 
@@ -29,6 +30,7 @@ class Call(msgspec.Struct, frozen=True):
     max_tokens: int
     stop: tuple[str, ...]
     after: int = 0  # the number of the same agent's latest call that was answered, if it has one
+    constraints: Constraints = {}
 
 
 CallModel = Callable[[Call], Awaitable[Completion]]  # raises RequestFailed
@@ -69,6 +71,7 @@ class ScoreGroup(_Message, frozen=True):
     token_ids: list[list[int]]
     version: int
     max_steps: int
+    trajectories: list[list[dict[str, Any]]] = []  # of an agent: each episode's messages
 
 
 class Ask(_Message, frozen=True):

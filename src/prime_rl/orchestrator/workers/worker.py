@@ -46,6 +46,7 @@ from prime_rl.orchestrator.workers.protocol import (
 from prime_rl.orchestrator.workers.rendering import Renderer
 from prime_rl.orchestrator.workers.variables import limit_inheritance
 from prime_rl.rollouts.episodes import Completion
+from prime_rl.tasks.agents import load_agent
 from prime_rl.tasks.environments import load_env
 from prime_rl.tasks.functions import file_contents
 from prime_rl.tasks.harness import shared_connections
@@ -96,8 +97,10 @@ class WorkerProcess:
             config = pickle.loads(source.config)
             self._envs[source.env] = env = load_env(config)
             allow_blocking(env, lambda: self._cut_off.add(self._running_job()))
+            if config.agent:
+                load_agent(config.agent)
             if source.columns is not None:
-                self._rewards[source.env] = Rewards(config.rewards, source.columns)
+                self._rewards[source.env] = Rewards(config.rewards, source.columns, bool(config.agent))
         for generator in (random, np.random):
             generator.seed()  # or all workers would draw the same numbers
 

@@ -1,6 +1,7 @@
 """The models that the trainer holds and does not train: teachers, and the starting model as the reference."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -73,7 +74,19 @@ class FrozenBase:
             return self.policy.logits(micro_batch, nodes)
 
 
-Frozen = FrozenModel | FrozenBase
+class HintedPolicy:
+    """The teacher of self-distillation: the policy as it is now, with no gradient. The step gives it the hints."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.can_pack = policy, bool(policy.micro_batch_tokens)
+
+    @torch.no_grad()
+    def __call__(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
+        logits = self.policy.logits(micro_batch, nodes)
+        return replace(logits, weight=logits.weight.detach())
+
+
+Frozen = FrozenModel | FrozenBase | HintedPolicy
 
 
 class FrozenModels:
@@ -89,6 +102,9 @@ class FrozenModels:
         # By source: the end tokens that count as one, and the teachers that no server holds.
         self.end_tokens = {source: check_teacher(name, start, seq_len) for source, name in names.items()}
         self.teachers = {source: self.load(name) for source, name in names.items()}
+        self.teachers |= dict.fromkeys(
+            (name for name, algo in algos.items() if algo.type == "opsd"), HintedPolicy(policy)
+        )
 
     def load_reference(self) -> Frozen:
         """The starting model, which is read when a loss first needs it."""

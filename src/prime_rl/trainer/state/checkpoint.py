@@ -69,6 +69,7 @@ def load_checkpoint(optimizer: Optimizer, directory: Path, config: CheckpointCon
         dcp.load(state, storage_reader=reader, no_dist=ranks.world_size == 1)
     torch.set_rng_state(state["random_state"])
     optimizer.steps, optimizer.skipped_steps = info.step, int(state["skipped_steps"])
+    optimizer.is_mid_step = False
     optimizer.schedule_start = info.step if config.skip_scheduler else int(state.get(SCHEDULE_START, 0))
     optimizer.policy.cast_master_weights()
     return {} if config.skip_dataloader else info.data_position

@@ -14,7 +14,7 @@ from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import exists_now, remove
-from prime_rl.models.adapter_info import AdapterInfo, BaseFiles, is_adapter
+from prime_rl.models.adapter_info import BASE_FILE, AdapterInfo, BaseFiles, is_adapter
 from prime_rl.models.chat import Chat
 from prime_rl.models.folder import model_folder
 from prime_rl.models.tokenizer import load_tokenizer
@@ -34,13 +34,14 @@ def export_checkpoint(
 ) -> None:
     """Write the model into the folder `destination`, in `base.dtype`. All but the weights is that of `base`.
 
-    An adapter, from a checkpoint or from a run's `weights/`, is merged into `base`.
+    An adapter, from a checkpoint or in PEFT's files, is merged into `base`. It may bring a tokenizer of its own.
     """
     dtype = getattr(torch, base.dtype)
     model = load_model(base)
     weights = _merged(model, checkpoint, dtype) if is_adapter(checkpoint) else _restored(model, checkpoint)
     tensors = saved_buffers(model) | {name: weight.to(dtype) for name, weight in weights.items()}
-    tokenizer = load_tokenizer(base)
+    has_tokenizer = (checkpoint / "tokenizer_config.json").exists()
+    tokenizer = load_tokenizer(base.model_copy(update={"name": str(checkpoint)}) if has_tokenizer else base)
     if renderer and renderer.name != "default":  # every export names the end tokens of the model's own template
         use_end_tokens(model, Chat(tokenizer, renderer).stop_token_ids)
     write_model(model, tensors, tokenizer, destination, dtype)
@@ -48,7 +49,7 @@ def export_checkpoint(
 
 def export_adapter(source: Path, dtype: str, destination: Path) -> None:
     """Write PEFT's files into the folder `destination`."""
-    write_adapter(*_read_adapter(source, getattr(torch, dtype)), destination)
+    write_adapter(AdapterInfo.read(source), _read_adapter(source, getattr(torch, dtype)), destination)
 
 
 def broadcast_checkpoints(saved: RunFolder, steps: Sequence[int], run: Run) -> None:
@@ -74,7 +75,11 @@ def _adapter_publisher(base: ModelConfig, first: Path) -> Callable[[Path, Path],
     _require_base(AdapterInfo.read(first), base.name)
     model, dtype = load_frozen(base), getattr(torch, base.dtype)
     checksums = Assembly(model, dict(model.named_parameters()), dtype).checksums()
-    return lambda checkpoint, destination: broadcast_adapter(*_read_adapter(checkpoint, dtype), checksums, destination)
+
+    def publish(checkpoint: Path, destination: Path) -> None:
+        broadcast_adapter(AdapterInfo.read(checkpoint), _read_adapter(checkpoint, dtype), checksums, destination)
+
+    return publish
 
 
 def _discard_once_scored(run: Run, step: int) -> None:
@@ -90,9 +95,10 @@ def _restored(model: PreTrainedModel, checkpoint: Path) -> dict[str, Tensor]:
 
 
 def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[str, Tensor]:
-    info, tensors = _read_adapter(source, torch.float32)
-    _require_base(info, model.name_or_path)
-    adapter = Adapter(read_adapter_config(source), tensors)
+    if (source / BASE_FILE).exists() or (source / INFO_FILE).exists():  # PEFT's own files don't identify their base
+        _require_base(AdapterInfo.read(source), model.name_or_path)
+    adapter = Adapter(read_adapter_config(source), _read_adapter(source, torch.float32))
+    _untie_if_changed(model, adapter)
     if odd := sorted(adapter.shapes.keys() - dict(model.named_parameters()).keys()):
         raise UserError(f"The adapter {source} changes {odd[0]}, which {model.name_or_path} doesn't have.")
     for name, parameter in model.named_parameters():
@@ -100,14 +106,25 @@ def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[st
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 
-def _read_adapter(source: Path, dtype: torch.dtype) -> tuple[AdapterInfo, dict[str, Tensor]]:
+def _untie_if_changed(model: PreTrainedModel, adapter: Adapter) -> None:
+    """PEFT adapts a tied embedding and head apart, so merging into the one tensor would change both."""
+    head, tied = model.get_output_embeddings(), model.get_input_embeddings().weight
+    names = {name for name, each in model.named_parameters(remove_duplicate=False) if each is tied}
+    if head.weight is tied and names & adapter.shapes.keys():
+        head.weight = torch.nn.Parameter(tied.detach().clone())
+        model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+
+
+def _read_adapter(source: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    if (source / "adapter_model.bin").exists() and not (source / ADAPTER_FILE).exists():
+        raise UserError(f"The adapter {source} is a pickle. Save it again with PEFT, which now writes safetensors.")
     try:
         tensors = (
             peft_names(read_weights(source)) if (source / INFO_FILE).exists() else load_file(source / ADAPTER_FILE)
         )
     except (OSError, SafetensorError) as error:
         raise UserError(f"The adapter {source} is damaged: {error}") from error
-    return AdapterInfo.read(source), {name: tensor.to(dtype) for name, tensor in tensors.items()}
+    return {name: tensor.to(dtype) for name, tensor in tensors.items()}
 
 
 def _require_base(info: AdapterInfo, name: str) -> None:

@@ -45,13 +45,15 @@ function whyNotTrained({ row, detail }, query) {
   return detail && notice(`Left out of the batch: ${detail}.`);
 }
 
-function facts({ row, rewards, output_tokens, policy_version, task }, query) {
-  const fields = Object.entries(task).map(([name, value]) => [h("dt", name), h("dd.text", marked(value, query))]);
+function facts({ row, rewards, turn_advantages, extra, output_tokens, policy_version, task }, query) {
+  const fields = [...Object.entries(task), ...Object.entries(extra)]
+    .map(([name, value]) => [h("dt", name), h("dd.text", marked(value, query))]);
   return h("section.card",
     h("div.stats",
       stat("reward", number(row.reward)),
       Object.entries(rewards).map(([name, value]) => stat(name, value == null ? "n/a" : number(value))),
       row.advantage != null && stat("advantage", signed(row.advantage)),
+      turn_advantages.length > 1 && stat("by turn", turn_advantages.map((each) => signed(each)).join(", ")),
       output_tokens > 0 && stat("output tokens", number(output_tokens)),
       row.finish_reason && stat("finish reason", row.finish_reason),
       policy_version != null && stat("policy version", policy_version)),

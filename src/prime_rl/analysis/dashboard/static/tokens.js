@@ -2,16 +2,17 @@
 
 import { fill, h, notice, stat, stepper } from "./dom.js";
 import { ask, link } from "./state.js";
-import { count, number, percent, printable, visible } from "./text.js";
+import { count, number, percent, printable, signed, visible } from "./text.js";
 
 const FIRST_IDS = 50;
 const NEW_SEQUENCE = "The history was rewritten, so a new sequence starts here.";
 const KEY = "A stronger shade is a less likely token, and a dotted one had a mask of one id. Grey is not sampled. "
   + "A token shown as … begins the next character.";
 
-function tokenElement({ text, in_text, sampled, probability, mask_size, starts_sequence }, href) {
+function tokenElement({ text, in_text, sampled, probability, mask_size, starts_sequence, advantage }, href) {
   const shown = printable(in_text ?? text).replaceAll("\n", "↵") || (text ? sampled && "…" : "∅");
   const facts = [probability != null && percent(probability), mask_size && `mask of ${count(mask_size, "id")}`];
+  if (advantage != null) facts.push(`advantage ${signed(advantage)}`);
   const attributes = {
     href,
     title: facts.filter(Boolean).join(", "),
@@ -41,6 +42,7 @@ function maskPanel(token, mask, neighbours) {
     h("div.stats",
       token.probability != null && stat("probability", percent(token.probability)),
       token.mask_size && stat("mask size", number(token.mask_size)),
+      token.advantage != null && stat("advantage", signed(token.advantage)),
       token.id != null && stat("id", token.id)),
     h("ol.mask", mask.ids.map(maskEntry)),
     rest > 0 && h("p.entry", h("span.soft", `and ${number(rest)} more`), more),

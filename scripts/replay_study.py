@@ -15,6 +15,7 @@ import runpy
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -63,6 +64,19 @@ def reverse_text() -> Task:
     return Task(str(model), "float32", load_prompts(prompts, "train"), load_prompts(prompts, "eval")[-96:], score, 56)
 
 
+def unscramble() -> Task:
+    """The model has random weights, so it must explore before it can sharpen."""
+    spec, rng = compile_spec(load_config(RLConfig, ["@", str(EXAMPLES / "unscramble.toml")])), random.Random(0)
+    words = runpy.run_path(str(EXAMPLES / "unscramble.py"))["WORDS"] * 60
+    answers = {f"Unscramble: {''.join(rng.sample(word, len(word)))}": word for word in words}
+
+    def reward(prompt: str, reply: str) -> float:
+        return SequenceMatcher(None, reply, answers[prompt]).ratio()
+
+    prompts = list(answers)
+    return Task(str(local_model(spec.model, spec.model_seed)), "float32", prompts[96:], prompts[:96], reward, 8)
+
+
 def largest() -> Task:
     with (EXAMPLES / "largest.csv").open() as file:
         answers = {row["prompt"]: row["answer"] for row in csv.DictReader(file)}
@@ -90,6 +104,7 @@ SETTINGS = {
     "long": Setting((4e-4, 2e-4, 2e-4, 2e-4), evals=(50, 100, 200), lag=8),
     "gspo": Setting((4e-4,) * 5, top_p=0.8, loss="gspo"),
     "coarse": Setting((2e-4,) * 5, weight_bits=3),
+    "explore": Setting((), evals=(50, 100), task=unscramble),
     "smollm2": Setting((), evals=(8, 16), task=largest),  # not tuned yet, so it runs only with --rates
 }
 

@@ -256,7 +256,9 @@ def plain_objective(model, batch, loss, algos, start=None, ends=()):
         logprobs, sampler, entropy, added, kept_mass, sizes = torch.stack(rows).T
         if loss.kept_mass_coef:
             weights = plain_weights(logprobs.detach(), sampler, advantage, loss, sizes)
-            weights = weights * kept_mass.detach().exp() ** (loss.kept_mass_power or 0)
+            weights = (
+                weights * kept_mass.detach().exp() ** (loss.kept_mass_power or 0) / sizes ** bool(loss.kept_mass_per_id)
+            )
             added = added - loss.kept_mass_coef * weights * max(advantage, 0) * kept_mass
         kept = (
             (loss.sequence_ratio_low or 0) <= (logprobs - sampler).sum().exp() <= (loss.sequence_ratio_high or np.inf)

@@ -248,7 +248,7 @@ def test_refills_and_difficulty_pools_go_on_after_a_resume_as_if_unbroken(server
     assert tokens((5, 6, 7)) == unbroken
 
     folder.report(2, "orchestrator").unlink()
-    with pytest.raises(UserError, match="difficulty pools are rebuilt"):
+    with pytest.raises(UserError, match="curriculum is rebuilt"):
         resume(servers[0], folder, config, after=4, max_steps=7)
 
 

@@ -68,7 +68,8 @@ def test_text_messages_and_ids_are_one_prompt_and_each_sample_replays(sampler, t
     for each in (each for group in groups for each in group):
         assert each.prompt_ids.tolist() == ids and each.text == chat.text(each.token_ids.tolist())
         assert each.finish_reason == ("stop" if each.token_ids[-1] == 2 else "length")
-        assert len(each.token_ids) == len(each.logprobs) == len(each.masks) <= 6 and not each.fields
+        assert len(each.token_ids) == len(each.logprobs) == len(each.masks) <= 6
+        assert each.fields.keys() == {"tail_ids", "tail_logprobs"}
         reference.assert_replays(each.as_rollout())
 
 
@@ -96,7 +97,7 @@ def test_masks_and_their_probabilities_come_only_when_they_are_wanted(sampler, t
     ((plain,),), ((scored,),) = (
         sampler.sample(["ab"], max_completion_tokens=6, **keys) for keys in ({}, {"top_p": 0.9, "mask_logprobs": True})
     )
-    assert plain.masks is None and scored.fields.keys() == {"mask_logprobs"}
+    assert plain.masks is None and scored.fields.keys() == {"mask_logprobs", "tail_ids", "tail_logprobs"}
     Reference(tiny_model).assert_replays(scored.as_rollout())
 
 
@@ -257,7 +258,7 @@ def test_ranks_share_one_server_which_ends_when_the_script_is_killed(tmp_path):
     assert [step["version"] for step in first["steps"]] == [0, 1]
     assert first["steps"][0]["samples"] != first["steps"][1]["samples"]
     for step in first["steps"]:
-        assert step["gap"] < 1e-4 and step["fields"] == ["mask_logprobs", "routed_experts"]
+        assert step["gap"] < 1e-4 and step["fields"] == ["mask_logprobs", "routed_experts", "tail_ids", "tail_logprobs"]
     assert "different arguments" in first["errors"][0] and "request for prompts[0] failed" in first["errors"][1]
 
 
@@ -325,7 +326,7 @@ def test_the_grpo_example_is_short_and_has_the_gradient_of_rl(connect, tiny_serv
     chat, groups = Chat(ModelConfig(name=str(tiny_model)), RendererConfig()), {}
     for each in read_batch(folder.batch(1)).rollouts:
         prompt_ids, token_ids = each.token_ids[~each.sampled], each.token_ids[each.sampled]
-        arrays = (prompt_ids, token_ids, each.logprobs, each.masks, {})
+        arrays = (prompt_ids, token_ids, each.logprobs, each.masks, each.fields)
         sequence = SampledSequence(chat.text(token_ids.tolist()), "length", *arrays, 1.0, 0, each.group)
         groups.setdefault(each.group, []).append(sequence)
     flat = [sequence] * 8  # `rl` leaves such a group out of its batch

@@ -125,7 +125,7 @@ def token_losses(loss: Loss, inputs: Sequences, config: LossConfig) -> Losses:
     if config.score_centering:
         losses = losses + centering(lambda draws: loss(draws)[0], inputs)
     if config.kept_mass_coef:
-        term = kept_mass_term(lambda tokens: loss(tokens)[0], inputs, config.kept_mass_power or 0)
+        term = kept_mass_term(lambda tokens: loss(tokens)[0], inputs, config)
         losses = losses + config.kept_mass_coef * term
     if inputs.kl_terms is not None:
         losses = losses + inputs.kl_terms
@@ -148,16 +148,18 @@ def _outside(log_ratio: Tensor, low: float, high: float) -> Tensor:
     return (ratio < low) | (ratio > high)
 
 
-def kept_mass_term(loss: Callable[[Sequences], Tensor], inputs: Sequences, power: float) -> Tensor:
+def kept_mass_term(loss: Callable[[Sequences], Tensor], inputs: Sequences, config: LossConfig) -> Tensor:
     """`-w * max(A, 0) * log M`, for the mask's share `M` of the whole softmax, and the loss's weight `w` of the token.
 
     A logprob over the vocabulary is that over the mask plus `log M`, so replay alone lacks the gradient of
     `-w * A * log M`. Only its good half is added: with `A < 0` it would push probability to ids that were never tried.
-    No ratio restrains a mask that a stale or coarse sampler got wrong, so `M ** power` weights it too.
+    No ratio restrains a mask that a stale or coarse sampler got wrong, so `M ** power` weights it too. A wide
+    mask needs little of it, since the policy gradient works there, and more would end its exploration.
     """
-    assert inputs.log_kept_mass is not None
+    assert inputs.log_kept_mass is not None and inputs.mask_sizes is not None
     weights = _reward_gradient(loss, replace(inputs, hypothetical=True)).clamp(max=0)
-    return weights * (power * inputs.log_kept_mass.detach()).exp() * inputs.log_kept_mass
+    weights = weights * ((config.kept_mass_power or 0) * inputs.log_kept_mass.detach()).exp()
+    return weights * inputs.log_kept_mass / (inputs.mask_sizes if config.kept_mass_per_id else 1)
 
 
 def centering(loss: Callable[[Sequences], Tensor], inputs: Sequences) -> Tensor:

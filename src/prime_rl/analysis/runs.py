@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from prime_rl.analysis.scores import HeldOutReward, Outcomes
 from prime_rl.configs.commands import RLConfig, SFTConfig
+from prime_rl.configs.loss import KEPT_MASS_RECIPE
 from prime_rl.configs.paired import PairedConfig
 from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.spec import compile_spec
@@ -101,7 +102,7 @@ class StoredRun:
             own = self.config.orchestrator.with_tail_draws(self.config.sources_with_tails)
             flat[TAIL_KEY] = max(sampling.tail_draws for sampling in own.samplings().values())
             loss = self.config.trainer.loss.resolved(own.train.replays)
-            flat |= {f"trainer.loss.{key}": getattr(loss, key) for key in ("kept_mass_coef", "kept_mass_power")}
+            flat |= {f"trainer.loss.{key}": getattr(loss, key) for key in KEPT_MASS_RECIPE}
         if isinstance(self.config, RLConfig) and (evals := self.config.orchestrator.with_eval_limit().eval):
             flat["orchestrator.eval.sampling.max_completion_tokens"] = evals.sampling.max_completion_tokens
         return {key: value for key, value in flat.items() if not f"{key}.".startswith(labels)}

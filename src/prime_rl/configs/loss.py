@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 else:
     Need = Literal[tuple(name for name, declared in LOSS_INPUTS.items() if declared.given is Given.ON_REQUEST)]
 
-DEFAULT_KEPT_MASS_COEF, DEFAULT_KEPT_MASS_POWER = 30.0, 16.0  # docs/results.md has the evidence
+# The kept-mass term as it is by default, for which docs/results.md has the evidence, and beside a given coefficient.
+KEPT_MASS_RECIPE = {"kept_mass_coef": 50.0, "kept_mass_power": 16.0, "kept_mass_per_id": True}
+PLAIN_KEPT_MASS = {"kept_mass_coef": 0.0, "kept_mass_power": 0.0, "kept_mass_per_id": False}
 
 
 class LossConfig(Choice):
@@ -69,13 +71,18 @@ class LossConfig(Choice):
         None,
         ge=0,
         description="Weight of the kept-mass term, which moves probability into the masks of good rollouts. "
-        "Unset: 30 for a built-in loss with replay, and otherwise 0.",
+        "Unset: 50 for a built-in loss with replay, and otherwise 0.",
     )
     kept_mass_power: float | None = Field(
         None,
         ge=0,
         description="Weight that term by the kept mass to this power, so that it leaves a mask alone once the trainer "
         "disagrees with it. Unset: 16 if `kept_mass_coef` is unset too, and otherwise 0.",
+    )
+    kept_mass_per_id: bool | None = Field(
+        None,
+        description="Divide that term by the number of ids in the mask, so that a broad policy goes on exploring. "
+        "Unset: on if `kept_mass_coef` is unset too.",
     )
     entropy_coef: float = Field(0.0, description="Weight of the entropy bonus. Below 0 it is a penalty.")
     sequence_ratio_low: float | None = Field(
@@ -149,9 +156,8 @@ class LossConfig(Choice):
     def resolved(self, replay: bool) -> Self:
         """The same, with the kept-mass term's keys as they apply to rollouts with or without masks."""
         has_default = self.kept_mass_coef is None and replay and self.type != "custom"
-        coef, power = (DEFAULT_KEPT_MASS_COEF, DEFAULT_KEPT_MASS_POWER) if has_default else (self.kept_mass_coef, 0.0)
-        power = power if self.kept_mass_power is None else self.kept_mass_power
-        return self.model_copy(update={"kept_mass_coef": coef or 0.0, "kept_mass_power": power})
+        defaults = KEPT_MASS_RECIPE if has_default else PLAIN_KEPT_MASS
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
 
     def reference_term(self, replay: bool) -> KLTerm | None:
         over = self.reference_kl_over or default_support(replay)
@@ -162,8 +168,7 @@ class LossConfig(Choice):
         needs = {f"`{name}` in trainer.loss.needs": LOSS_INPUTS[name] for name in self.needs or ()}
         return {
             f"trainer.loss.score_centering {NEEDS_MASKS}": self.score_centering and not replay,
-            f"trainer.loss.kept_mass_coef {NEEDS_MASKS}": self.kept_mass_coef and not replay,
-            f"trainer.loss.kept_mass_power {NEEDS_MASKS}": self.kept_mass_power and not replay,
+            **{f"trainer.loss.{key} {NEEDS_MASKS}": getattr(self, key) and not replay for key in KEPT_MASS_RECIPE},
             f'trainer.loss.reference_kl_over = "mask" {NEEDS_MASKS}': self.reference_kl_over == "mask" and not replay,
             f"trainer.loss.reference_top_k {NEEDS_MASKS}": self.reference_top_k and not replay,
             **{f"{need} {NEEDS_MASKS}": declared.needs_masks and not replay for need, declared in needs.items()},
@@ -178,8 +183,9 @@ class LossConfig(Choice):
     def _terms_combine(self) -> Self:
         if not self.reference_kl and (self.reference_top_k or self.reference_kl_over):
             raise ValueError("reference_top_k and reference_kl_over do nothing unless reference_kl is above 0")
-        if self.kept_mass_power and not self.resolved(replay=True).kept_mass_coef:
-            raise ValueError("kept_mass_power does nothing unless kept_mass_coef is above 0")
+        for key in KEPT_MASS_RECIPE:
+            if getattr(self, key) and not self.resolved(replay=True).kept_mass_coef:
+                raise ValueError(f"{key} does nothing unless kept_mass_coef is above 0")
         if self.reference_top_k and self.reference_kl_over not in (None, "mask"):
             over = self.reference_kl_over
             raise ValueError(f'reference_top_k widens the mask, so it has no use with reference_kl_over = "{over}"')

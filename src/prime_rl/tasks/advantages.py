@@ -70,7 +70,7 @@ def _call_custom(function: UserFunction, outcomes: Sequence[Outcome]) -> list[fl
     advantages: list[float | np.ndarray] = []
     for given, outcome in zip(result, outcomes, strict=True):
         try:
-            values = np.asarray(given, np.float64)
+            values = np.asarray(given).astype(np.float64, casting="same_kind")
         except (TypeError, ValueError, RuntimeError) as error:
             raise function.wrong_result(result, expected) from error
         if not np.isfinite(values).all():

@@ -96,9 +96,10 @@ def test_a_function_that_cannot_be_loaded_or_called_is_named_with_its_line(kind,
         ("loss", "LossOutputs(x.log_ratio.sum(), [1])", "as `metrics` a dict"),
         ("loss", "LossOutputs(x.log_ratio.sum(), {'a': 'b'})", "as the metric `a`"),
         ("loss", "LossOutputs(x.log_ratio.sum(), {'mean': 1})", "`loss/mean` is taken"),
+        ("advantage", "[[0, 1]] * 8", "one for each turn or token, for an outcome with 1 turns and 10 sampled tokens"),
         *(
             ("advantage", result, "a list of 8 finite numbers")
-            for result in ("[0]", "0.5", "[[0]] * 8", "['1'] * 8", "[float('nan')] * 8", "dict(enumerate(x))", "x")
+            for result in ("[0]", "0.5", "['1'] * 8", "[float('nan')] * 8", "dict(enumerate(x))", "x")
         ),
     ],
 )

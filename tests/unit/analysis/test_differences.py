@@ -129,9 +129,11 @@ def test_a_sampling_that_one_arm_lacks_is_no_difference_and_other_reward_functio
 
 def test_a_stored_run_and_a_new_one_of_the_same_config_are_one_arm(tmp_path):
     stored = Path(__file__).parents[2] / "stored/v1"
-    config = load_config(RLConfig, ["@", str(RunFolder(stored).config), "--seed", "1"])
-    RunFolder(store_run(tmp_path / "new", [{REWARD: 0}])).config.write_text(tomli_w.dumps(config.as_data()))
-    assert [[run.seed for run in arm.runs] for arm in compared(stored, tmp_path / "new").arms] == [[0, 1]]
+    without_term = ["--trainer.loss.kept-mass-coef", "0", "--orchestrator.train.sampling.tail-samples", "0"]
+    for name, flags, seeds in (("same", without_term, [[0, 1]]), ("with_term", [], [[0], [1]])):
+        config = load_config(RLConfig, ["@", str(RunFolder(stored).config), "--seed", "1", *flags])
+        RunFolder(store_run(tmp_path / name, [{REWARD: 0}])).config.write_text(tomli_w.dumps(config.as_data()))
+        assert [[run.seed for run in arm.runs] for arm in compared(stored, tmp_path / name).arms] == seeds
 
 
 def test_evals_of_runs_that_differ_in_their_seed_are_one_arm(tmp_path):

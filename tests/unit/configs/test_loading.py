@@ -81,7 +81,12 @@ def test_checkpoints_are_on_by_default_and_stay_off_in_a_saved_config_and_in_arm
     config = load("@", "paired/replay_tiny", *off.split(), "--paired.arms.replay.ckpt.interval", 3)
     saved = load("@", written(tmp_path / "resolved.toml", tomli_w.dumps(config.as_data())))
     assert config.ckpt is saved.ckpt is None
-    assert [arm.ckpt and arm.ckpt.interval for _, arm in arm_configs(saved, saved.paired, "")] == [3, None, None, None]
+    assert [arm.ckpt and arm.ckpt.interval for _, arm in arm_configs(saved, saved.paired, "")] == [
+        3,
+        None,
+        None,
+        None,
+    ] * 3
 
 
 def test_an_arm_is_dropped_by_a_flag_or_a_later_file(tmp_path):

@@ -81,7 +81,7 @@ def test_every_table_that_takes_any_text_is_private_or_checked_elsewhere(model):
         and get_args(kind)[1] in (Any, str)
         and not is_private([prefix.replace(".N.", ".0.") + name, "x"])
     }
-    assert public <= {"sampling", "chat_template_kwargs"}
+    assert public <= {"sampling", "chat_template_kwargs", "json_schema"}
 
 
 @pytest.mark.parametrize(

@@ -62,15 +62,16 @@ def test_draws_and_the_term_are_refused_where_they_cannot_be_had(flags, message)
 @pytest.mark.parametrize(
     ("keys", "replay", "expected"),
     [
-        ({}, True, (30, 16)),
-        ({"type": "gspo"}, True, (30, 16)),
-        ({}, False, (0, 0)),
-        ({"kept_mass_coef": 0}, True, (0, 0)),
-        ({"kept_mass_coef": 2}, True, (2, 0)),
-        ({"kept_mass_power": 4}, True, (30, 4)),
-        ({"type": "custom", "import_path": "mine.loss"}, True, (0, 0)),
+        ({}, True, (50, 16, True)),
+        ({"type": "gspo"}, True, (50, 16, True)),
+        ({}, False, (0, 0, False)),
+        ({"kept_mass_coef": 0}, True, (0, 0, False)),
+        ({"kept_mass_coef": 2}, True, (2, 0, False)),
+        ({"kept_mass_power": 4}, True, (50, 4, True)),
+        ({"kept_mass_per_id": False}, True, (50, 16, False)),
+        ({"type": "custom", "import_path": "mine.loss"}, True, (0, 0, False)),
     ],
 )
 def test_the_term_is_on_by_default_exactly_for_a_built_in_loss_with_replay(keys, replay, expected):
     loss = LossConfig(**keys).resolved(replay)
-    assert (loss.kept_mass_coef, loss.kept_mass_power) == expected
+    assert (loss.kept_mass_coef, loss.kept_mass_power, loss.kept_mass_per_id) == expected

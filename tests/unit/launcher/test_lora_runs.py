@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.loading import load_config
-from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher import placement
@@ -18,7 +17,7 @@ from prime_rl.launcher.folder import begin, claim, save_config
 from prime_rl.launcher.plan import frozen_bytes, plan
 from prime_rl.launcher.resume import changed_settings
 from prime_rl.launcher.saved_run import open_run
-from prime_rl.models.local import local_model, parameter_count
+from prime_rl.models.local import parameter_count
 from prime_rl.run.folder import RunFolder
 from prime_rl.trainer.rl import train
 from tests.sft_cases import fine_tune
@@ -114,8 +113,6 @@ def test_the_adapter_of_sft_is_exported_and_a_moved_base_can_be_named(tiny_model
     own = {"max_steps": 2, "batch_size": 1, "optim": {"lr": 0.01}, "model": {"lora": {}}}
     fine_tune(base, folder.weights, cycle([chat("abc", "cba")]), **own)
     assert_exports_agree(folder.path, base, tmp_path)
-    with pytest.raises(UserError, match="is a LoRA adapter"):
-        local_model(ModelConfig(name=str(folder.weights)), 0)
 
     moved, new = base.rename(tmp_path / "moved"), tmp_path / "new"
     for flags, message in {

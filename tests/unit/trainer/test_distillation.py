@@ -167,7 +167,7 @@ def test_the_kept_mass_term_is_its_plain_formula(bench, case, has_draws):
 
 
 def test_a_power_of_the_kept_mass_weights_the_term(bench):
-    bench.assert_plain(bench.drawn, {"kept_mass_coef": 30, "kept_mass_power": 0.8}, {})
+    bench.assert_plain(bench.drawn, {"kept_mass_coef": 30, "kept_mass_power": 0.8, "kept_mass_per_id": True}, {})
 
 
 def test_centering_leaves_the_kept_mass_term_whole(bench):

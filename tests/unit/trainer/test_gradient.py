@@ -96,7 +96,7 @@ def test_the_default_loss_has_the_kept_mass_term():
     stored = Path(__file__).parents[2] / "stored/v1"
     batch, found = read_batch(stored / "rollouts/step_2.batch"), []
     trainer = make_trainer(stored / "weights", TrainerConfig(), seq_len=128)
-    for loss in (None, {"kept_mass_coef": 30, "kept_mass_power": 16}, {"kept_mass_coef": 0}):
+    for loss in (None, {"kept_mass_coef": 50, "kept_mass_power": 16, "kept_mass_per_id": True}, {"kept_mass_coef": 0}):
         trainer.forward_backward(batch, loss=loss)
         found.append(torch.cat([each.flatten() for each in gradients(trainer).values()]))
         trainer.zero_grad()

@@ -23,6 +23,7 @@ from prime_rl.trainer.state.restoring import export_checkpoint
 from prime_rl.transport.wire import TOKEN_VARIABLE
 from tests.integration.orchestrating import probe
 from tests.integration.runs import BIN, run
+from tests.peft_adapters import save_adapter
 
 STORED = Path(__file__).parents[1] / "stored"
 REPLY_TOKENS = 6
@@ -111,6 +112,24 @@ def test_a_stored_lora_run_is_scored_on_its_base_and_then_with_each_adapter(tmp_
     replies = {step: greedy_replies(folder, step, model) for step, model in models.items()}
     assert replies[0] != replies[5]
     assert (folder.logs / "inference.log").read_text().count("matches the trainer's checksums") == 2
+
+
+def test_an_adapter_is_scored_and_fine_tuned_as_the_model_that_it_makes(tiny_model, tmp_path):
+    save_adapter(tiny_model, adapter := tmp_path / "adapter").merge_and_unload().save_pretrained(
+        merged := tmp_path / "merged"
+    )
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(merged)
+    flags = ["--model.name", adapter, "--model.dtype", "float32", "--seq-len", 64]
+
+    scored = run(
+        "evals", ["@", greedy_probe(tmp_path), *flags, "--inference.kv-cache-bytes", 2**26], tmp_path, "scores"
+    )
+    assert greedy_replies(RunFolder(scored.folder), 0, merged)
+
+    (table := tmp_path / "shown.csv").write_text("prompt,completion\nab,ba\n")
+    tuned = run("sft", [*flags, "--data.path", table, "--max-steps", 1, "--optim.lr", 1e-9], tmp_path)
+    weights = (load_file(path / "model.safetensors") for path in (RunFolder(tuned.folder).weights, merged))
+    torch.testing.assert_close(*weights)
 
 
 def test_a_model_is_scored_by_a_training_config_with_no_eval_table(tiny_server, tmp_path):

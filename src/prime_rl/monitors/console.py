@@ -126,7 +126,7 @@ class Display:
         for sample in samples:
             earned = "" if sample.reward is None else f", with reward {sample.reward:.2f}"
             self.log(f"\nA sample from {printable(sample.source)}{earned}", "bold")
-            for label, text in (("prompt", sample.prompt), ("answer", sample.answer)):
+            for label, text in (("prompt", sample.prompt), ("reply ", sample.answer)):
                 shown = shortened(text, MAX_SAMPLE_CHARS)
                 self.log(f"  {label}  {printable(shown)}", "dim" if label == "prompt" else "")
         if samples:

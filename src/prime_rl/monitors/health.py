@@ -197,4 +197,4 @@ class Health:
 
 
 def _length_limits(sampling: str) -> str:
-    return f"`{sampling}.max_completion_tokens`, and `seq_len` if prompt and reply fill it"
+    return f"`{sampling}.max_completion_tokens` or an agent's own limit, and `seq_len` if prompt and reply fill it"

@@ -29,9 +29,8 @@ def task_lines(transcript: Transcript) -> Iterator[str]:
 def rollout_lines(transcript: Transcript) -> Iterator[str]:
     yield f"  {outcome(transcript)}"
     yield from message_lines(transcript.split()[1])
-    yield from message_lines(
-        [{"role": "extra", "content": f"{name}: {text}"} for name, text in transcript.extra.items()]
-    )
+    for name, text in transcript.extra.items():
+        yield _labelled("extra", printable(f"{name} = {as_json(text)}"))
 
 
 def message_lines(messages: list[Message]) -> Iterator[str]:

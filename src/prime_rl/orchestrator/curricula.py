@@ -62,10 +62,12 @@ class CustomCurriculum:
         self._places = {task.key: place for place, task in enumerate(tasks)}
         with self._class.blamed():
             self._own = self._class.function(copy.deepcopy(list(fields)), **config.kwargs or {})
-        if missing := [name for name in ("choose", "update") if not callable(getattr(self._own, name, None))]:
-            raise self._class.fault(
-                f"needs the methods `choose(rng)` and `update(index, rewards)`, and has no `{missing[0]}`"
-            )
+        for name, arguments in (("choose", ["rng"]), ("update", ["index", "rewards"])):
+            if not callable(method := getattr(self._own, name, None)):
+                raise self._class.fault(
+                    f"needs the methods `choose(rng)` and `update(index, rewards)`, and has no `{name}`"
+                )
+            self._class.require_signature(method, name, arguments, {})
 
     def note(self, taken: Sequence[TakenGroup]) -> None:
         for _ in range(min(len(taken), self._start - self._drawn)):

@@ -41,6 +41,7 @@ class Agent(LoadedFunction):
             raise self.fault("must take `client`, which is its way to call the model")
         if data.system_prompt and "messages" not in taken:
             raise self.fault("would never see `data.system_prompt`. Have it take `messages`, or unset that key")
+        self.require_names()
 
     async def run(self, task: TableTask, trace: vf.Trace, model: str, endpoint: str, secret: str) -> float | None:
         example, keywords = task.example, self.keywords(task.columns)

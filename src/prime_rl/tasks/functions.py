@@ -4,8 +4,11 @@ A file's module is a submodule of this one, and its name spells the file's path.
 process finds its functions when it unpickles them, and `python -m` runs it, as verifiers does a tool server.
 """
 
+import builtins
+import dis
 import importlib.util
 import inspect
+import linecache
 import os
 import pkgutil
 import re
@@ -99,6 +102,28 @@ class LoadedFunction:
             problem = f"{occasion}: {_describe(error)}" if occasion else f"raised {_describe(error)}"
             raise self.fault(problem, lines[-1] if lines else None) from error
 
+    def require_signature(self, called: Any, name: str, arguments: list[str], kwargs: Mapping[str, Any]) -> None:
+        """`called` is the function itself, or the method `name` of its object."""
+        try:
+            inspect.signature(called).bind(*arguments, **kwargs)
+        except (TypeError, ValueError) as error:
+            call = ", ".join([*arguments, *(f"{key}=..." for key in kwargs)])
+            raise self.fault(f"can't be called with {name}({call}): {error}", _definition(called)[1]) from error
+
+    def require_names(self) -> None:
+        """Find a misspelt name in a function that can't be tried out. A file with a `global` may yet define it."""
+        function = inspect.unwrap(self.function)
+        if not inspect.isfunction(function) or re.search(r"\bglobals?\b", "".join(linecache.getlines(self.file))):
+            return
+        codes, known = [function.__code__], {*function.__globals__, *dir(builtins)}
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            for each in dis.get_instructions(code):
+                if each.opname == "LOAD_GLOBAL" and each.argval not in known:
+                    raise self.fault(
+                        f"uses `{each.argval}`, which is not defined", each.positions and each.positions.lineno
+                    )
+
     def _load(self, import_path: str) -> Callable[..., Any]:
         if script.is_reference(import_path):
             return script.resolve(import_path)
@@ -132,11 +157,7 @@ class UserFunction(LoadedFunction):
         self.kwargs = kwargs
         if inspect.iscoroutinefunction(self.function):
             raise self.fault("must be a plain function, not `async`")
-        try:
-            inspect.signature(self.function).bind(None, **kwargs)
-        except (TypeError, ValueError) as error:
-            call = ", ".join(["inputs", *(f"{name}=..." for name in kwargs)])
-            raise self.fault(f"can't be called with ({call}): {error}") from error
+        self.require_signature(self.function, "", ["inputs"], kwargs)
 
     def __call__(self, inputs: Any) -> Any:
         with self.blamed():

@@ -180,6 +180,11 @@ class Forgetful:
     def __init__(self, tasks): pass
     def choose(self, rng): return 0
     def update(self, index, rewards): self.total += 1
+class Terse(Forgetful):
+    def __init__(self, tasks): pass
+    def update(self, index): pass
+def misspelt(client, prompt):
+    return max(len(promt) for _ in range(2))
 """
 ADVANTAGE = "--orchestrator.algo.type custom --orchestrator.algo.import-path own.py:"
 CURRICULUM = f"{TABLE}.curriculum.sampler.type custom {TABLE}.curriculum.sampler.import-path own.py:"
@@ -194,6 +199,8 @@ CURRICULUM = f"{TABLE}.curriculum.sampler.type custom {TABLE}.curriculum.sampler
         (f"{ADVANTAGE}ragged", "line 5: .* one for each turn or token, for an outcome with 1 turns and 10 sampled"),
         (f"{CURRICULUM}Eager", "line 8: the curriculum .* a task's index, from 0 to"),
         (f"{CURRICULUM}Forgetful", "line 14: the curriculum .* AttributeError"),
+        (f"{CURRICULUM}Terse", r"line 17: the curriculum .* update\(index, rewards\): too many"),
+        (f"{TABLE}.agent own.py:misspelt", "line 19: the agent .* uses `promt`, which is not defined"),
         ("--orchestrator.algo.type opsd", "sums.csv, line .* has no `demonstration`.*prompt, answer"),
     ],
 )

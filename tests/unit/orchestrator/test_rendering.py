@@ -7,7 +7,7 @@ import pytest
 import verifiers.v1 as vf
 from verifiers.v1.dialects import ChatDialect
 
-from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.renderer import VLLM_NAMES, RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
@@ -19,7 +19,7 @@ from tests.chat_cases import with_tokens
 from tests.chat_templates import save_family
 
 
-@pytest.fixture(params=[{"name": "qwen3"}, {"tool_parser": "qwen3"}], ids=["qwen3", "default"])
+@pytest.fixture(params=[{"name": "qwen3"}, {"tool_parser": "hermes"}], ids=["qwen3", "default"])
 def recorded(request, tmp_path):
     renderer = Renderer(RendererConfig(**request.param), ModelConfig(name=save_family("qwen", tmp_path)))
 
@@ -113,6 +113,15 @@ def test_a_harness_gets_the_prompt_that_sft_learned_after(family, tmp_path):
 def test_the_tools_of_a_harness_are_refused_if_the_template_drops_them(family, tmp_path):
     with pytest.raises(UserError, match=r"has tools.*would leave out"):
         sent(renderer_of(family, tmp_path, tool_parser="qwen3"), MESSAGES[:1], TOOLS)
+
+
+def test_each_of_vllms_names_for_a_tool_parser_is_one_that_vllm_has_and_gives_one_of_ours():
+    from renderers.parsers import TOOL_PARSERS
+    from vllm.tool_parsers import ToolParserManager
+
+    for name in VLLM_NAMES["tool_parser"]:
+        assert name in ToolParserManager.list_registered()
+        assert RendererConfig(tool_parser=name).options["tool_parser"] in TOOL_PARSERS
 
 
 def test_a_tool_parser_whose_tags_the_model_lacks_is_refused(tmp_path):

@@ -23,6 +23,7 @@ from prime_rl.masks import SamplingMasks
 from prime_rl.models.local import resolve_dtype
 from prime_rl.rollouts.batch import Batch
 from prime_rl.trainer.model.frozen import FrozenModel
+from prime_rl.trainer.model.probe import HeadShape
 from prime_rl.trainer.replay import full_kl, mask_logprobs
 
 MASKS, TILED, PLAIN = "over the masks", "over the vocabulary, in tiles", "over the vocabulary, plain"
@@ -70,7 +71,7 @@ def steps(options: argparse.Namespace) -> None:
     batch = Batch(1, sample_rollouts(options.dtype)[: options.rollouts])
     trainer = make_trainer(options.device, options.dtype)
     teacher = FrozenModel(trainer.source, trainer.policy.vocab_size, SEQ_LEN, trainer.ranks)
-    teacher.logit_scale *= 0.9  # or it would be the student, and leave nothing to learn
+    teacher.head_shape = HeadShape(0.9)  # or it would be the student, and leave nothing to learn
     trainer.frozen.teachers = {"": teacher}
 
     def step(over: str, top_k: int = 0) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from prime_rl.entrypoints.command import allow_bytecode
 from prime_rl.launcher.processes import ENVIRONMENT
-from prime_rl.models.local import visible_gpus
+from prime_rl.models.gpus import visible_gpus
 from tests import preloaded
 
 allow_bytecode()

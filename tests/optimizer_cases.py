@@ -16,9 +16,9 @@ OPTIMIZERS = {
 }
 
 
-def make_optimizer(folder, optim, lora=None):
+def make_optimizer(folder, optim, lora=None, **settings):
     optim = {"lr": LR, "weight_decay": DECAY, "max_norm": None, **optim}
-    return Trainer(folder, dtype="float32", device="cpu", lora=lora, optim=optim).optimizer
+    return Trainer(folder, dtype="float32", device="cpu", lora=lora, optim=optim, **settings).optimizer
 
 
 def gradients(master_weights, step):

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from prime_rl.algorithm import LossInputs, LossOutputs
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.masks import SamplingMasks
+from prime_rl.models.folder import is_of_tower
 from prime_rl.rollouts.batch import Batch, Rollout, write_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.reports import read_report
@@ -24,7 +25,14 @@ SEQ_LEN = 64
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+    config = AutoConfig.from_pretrained(folder)
+    auto = AutoModelForImageTextToText if config.model_type == "qwen3_vl" else AutoModelForCausalLM
+    own = {"config": config.text_config} if config.model_type == "gemma3n" else {}
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **own).eval()
+
+
+def text_weights(model):
+    return {name: weight for name, weight in model.named_parameters() if not is_of_tower(name)}
 
 
 def make_policy(folder, config, dtype="float32", device="cpu", seq_len=SEQ_LEN):
@@ -192,7 +200,7 @@ def assert_same_gradients(actual, model, tolerance=1e-4, dtype="float32"):
     errors of the others, and must stay as small as those. In bfloat16 a small gradient may have twice the
     tolerance: transformers' own backward pass is off by 2.3% there.
     """
-    expected = {name: weight.grad for name, weight in model.named_parameters()}
+    expected = {name: weight.grad for name, weight in text_weights(model).items()}
     largest = max(gradient.norm() for gradient in expected.values() if gradient is not None)
     assert largest > 0 and actual.keys() == expected.keys()
     for name, gradient in expected.items():

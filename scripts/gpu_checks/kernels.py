@@ -128,6 +128,17 @@ def kept_mass(bench: Bench) -> Result:
     return compare(bench, (case.hidden, case.weight), ours, plain, case.masked_work)
 
 
+@triton_head()
+def soft_cap(bench: Bench) -> Result:
+    case = HeadCase(bench, np.resize([1, 7, 60, bench.sizes.vocab_size // 4], bench.sizes.tokens))
+    kept, ours = inside(case.masks, bench.device), partial(replay.mask_logprobs, masks=case.masks, soft_cap=3.0)
+
+    def plain(hidden: Tensor, weight: Tensor) -> Tensor:
+        return (3 * (hidden @ weight.T / 3).tanh()).masked_fill(~kept, -1e4).log_softmax(1)[kept]
+
+    return compare(bench, (case.hidden, case.weight), ours, plain, case.masked_work)
+
+
 def dense_head(bench: Bench) -> Result:
     case = HeadCase(bench, np.ones(bench.sizes.tokens, int))
 
@@ -261,5 +272,5 @@ def tail_draws(bench: Bench) -> Result:
     return Result(errors, *bench.measure(ours, lambda: plain().exp().multinomial(4, replacement=True)), case.work)
 
 
-_HEADS = sparse_head, wide_masks, mask_logprobs, kept_mass, dense_head, dense_kl, mass_and_top_ids, many_masks
+_HEADS = sparse_head, wide_masks, mask_logprobs, kept_mass, soft_cap, dense_head, dense_kl, mass_and_top_ids, many_masks
 CHECKS = {check.__name__: check for check in (*_HEADS, norm, capture, captured_logprobs, tail_draws)}

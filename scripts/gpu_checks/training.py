@@ -32,7 +32,7 @@ class Step:
     """How a step differs from the reference job's."""
 
     settings: dict[str, Any] = field(default_factory=dict)  # of `[trainer]`
-    kind: str = "dense"  # or "window", or "experts"
+    kind: str = "dense"  # or "window", "experts" or "hybrid"
     dtype: str = "bfloat16"
     replay: bool = True
     long: bool = False
@@ -52,11 +52,18 @@ def model_folder(bench: Bench, kind: str, layers: int, seed: int = 0) -> Path:
         settings |= {"use_sliding_window": True, "sliding_window": sizes.window, "max_window_layers": 1}
     if kind == "experts":
         settings |= {"num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": sizes.width // 2}
+    if kind == "hybrid":
+        settings |= {"layer_types": [("linear_attention", "full_attention")[at % 2] for at in range(layers)]}
+        settings |= {"linear_num_key_heads": heads, "linear_num_value_heads": 2 * heads}
     disable_progress_bar()
     torch.manual_seed(seed)
     with torch.device(bench.device):
-        config = AutoConfig.for_model("qwen3_moe" if kind == "experts" else "qwen3", **settings)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        config = AutoConfig.for_model({"experts": "qwen3_moe", "hybrid": "qwen3_5_text"}.get(kind, "qwen3"), **settings)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # so that a recurrent state lasts, as in a trained model
+            weight.data -= 5
+    model.save_pretrained(folder)
     return folder
 
 
@@ -227,6 +234,8 @@ STEPS = {
     "reference_kl": Step({"loss": {"reference_kl": 1.0}}),
     "lora": Step({"lora": {}}),
     "routing_replay": Step({"enable_router_replay": True}, kind="experts"),
+    "hybrid": Step(kind="hybrid"),
+    "offloaded": Step({"offload_optimizer": True}),
 }
 CHECKS = {name: partial(check_step, step) for name, step in STEPS.items()} | {
     "update_and_files": update_and_files,

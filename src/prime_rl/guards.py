@@ -1,12 +1,22 @@
-"""Code that leans on a library's internals checks first that they are the ones it was written against."""
+"""Code that leans on a library's internals checks first that they are the ones it was written against.
+
+fingerprints.json has a hash of each, and its library's version. scripts/refresh_fingerprints.py writes it.
+"""
 
 import hashlib
 import inspect
+import json
 import pkgutil
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable
 from importlib.metadata import version
+from pathlib import Path
 
 from prime_rl.errors import UserError
+
+FILE = Path(__file__).with_name("fingerprints.json")
+RECORDED: dict[str, dict[str, str]] = json.loads(FILE.read_bytes())
+DECLARED: set[str] = set()  # by the modules that have been imported
 
 
 def fingerprint(target: str) -> str:
@@ -18,14 +28,22 @@ def fingerprint(target: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()[:8]
 
 
-def require_unchanged(
-    what: str, library: str, supported: str, fingerprints: Mapping[str, str], error: type[UserError] = UserError
-) -> None:
-    """Raises, with each new fingerprint, if any differs. `what` begins the message; `supported` is a version."""
-    found = {target: fingerprint(target) for target in fingerprints}
-    if changed := sorted(f"{target} (now {now})" for target, now in found.items() if now != fingerprints[target]):
-        package = library.lower()
-        raise error(
-            f"{what} supports {library} {supported}, and the installed {version(package)} differs in "
-            f"{', '.join(changed)}. Install an unmodified {package}=={supported}."
-        )
+def library_of(target: str) -> str:
+    return re.split("[.:]", target)[0]
+
+
+class Guard:
+    """`user` relies on the source of these `targets`, which are of one library."""
+
+    def __init__(self, user: str, targets: Iterable[str], error: type[UserError] = UserError) -> None:
+        self._user, self._targets, self._error = user, sorted(set(targets)), error
+        DECLARED.update(self._targets)
+
+    def check(self) -> None:
+        if changed := [target for target in self._targets if fingerprint(target) != RECORDED["sources"].get(target)]:
+            library = library_of(changed[0])
+            supported = RECORDED["versions"][library]
+            raise self._error(
+                f"{self._user} supports {library} {supported}, and the installed {version(library)} differs in "
+                f"{', '.join(changed)}. Install an unmodified {library}=={supported}."
+            )

@@ -1,12 +1,16 @@
 """Each kind of published model, from the trainer to a server and back."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 
+from prime_rl import Sampler, Trainer
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout
-from prime_rl.transport.wire import WEIGHTS_ROUTE
+from prime_rl.transport.wire import TOKEN_VARIABLE, WEIGHTS_ROUTE
 from tests.integration.reference import served_logprobs
 from tests.integration.servers import start_server
 from tests.published_models import MODELS, VOCAB_SIZE, publish
@@ -56,3 +60,30 @@ def test_a_published_model_is_served_as_trained_after_each_of_two_updates(name, 
         train_two_steps(server, make_trainer(folder, CONFIG))
         assert server.http.post(WEIGHTS_ROUTE, json={"version": 0}).raise_for_status().json()["unproven"] is None
         train_two_steps(server, make_trainer(folder, CONFIG, lora={}))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.05)])
+def test_a_hybrid_goes_on_from_cached_states_and_sends_the_routes_that_made_them(dtype, tolerance, tmp_path):
+    folder, prompt = publish("qwen3-next", tmp_path, max_position_embeddings=1024), [*range(10, 120)] * 4
+    trainer = Trainer(folder, dtype=dtype, enable_router_replay=True)
+    with (
+        start_server(folder, dtype=dtype, routed_experts=True, vllm={"max_num_batched_tokens": 300}) as server,
+        mock.patch.dict(os.environ, {TOKEN_VARIABLE: server.token}),
+        Sampler(folder, dtype=dtype, base_url=server.url, output_dir=server.weights_dir) as sampler,
+    ):
+        for prompts in ([prompt], [prompt, [*prompt[:400], 7], prompt[:3]]):
+            rollouts = [
+                each for group in sampler.sample(prompts, 2, top_k=20, max_completion_tokens=60) for each in group
+            ]
+            for rollout, logprobs in zip(rollouts, trainer.forward(rollouts), strict=True):
+                assert "routed_experts" in rollout.fields
+                assert np.abs(rollout.logprobs - logprobs.numpy()).mean() < tolerance
+        assert server.metric("vllm:prefix_cache_hits_total") > 3 * 300
+
+
+def test_a_tied_head_that_vllm_would_leave_empty_is_refused(tmp_path):
+    with (
+        pytest.raises(RuntimeError, match="no LM head"),
+        start_server(publish("qwen3-next", tmp_path, tie_word_embeddings=True)),
+    ):
+        pass

@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 
 import prime_rl
 from prime_rl import Sampler, Trainer
-from prime_rl.configs.inference import SHARED_GPU_KV_CACHE_BYTES, InferenceConfig
+from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
@@ -114,6 +114,8 @@ def test_a_reply_may_take_what_the_context_leaves(sampler, tiny_server):
 
 
 def test_an_interrupt_ends_a_calls_requests_and_the_next_call_works(sampler, tiny_server):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+
     def interrupt():
         tiny_server.wait_for_metric("vllm:num_requests_running", 1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -226,7 +228,7 @@ def test_the_server_takes_the_last_gpus_and_leaves_a_trainer_room(
 ):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     own, config = settings_for_a_script(InferenceConfig(vllm=vllm), tiny_model, list(gpus))
-    assert (own, config.kv_cache_bytes) == (list(taken), SHARED_GPU_KV_CACHE_BYTES if shared else None)
+    assert (own, bool(config.kv_cache_bytes)) == (list(taken), shared)
     assert ("gpu_memory_utilization" in config.vllm) == shared and not config.routed_experts
 
 

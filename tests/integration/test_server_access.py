@@ -47,6 +47,7 @@ def test_whatever_changes_the_server_needs_the_token(server, keyless):
         WEIGHTS_ROUTE,
         CLAIM_ROUTE,
         ABORT_ROUTE,
+        "/prime/sleep",
         "/scale_elastic_ep",
         "/v1/responses/{response_id}/cancel",
     }

@@ -232,15 +232,6 @@ def test_a_reply_is_as_the_api_page_says(server, policies):
         assert row == pytest.approx(expected, abs=1e-2)  # float16
 
 
-def test_a_load_that_fails_half_way_blocks_sampling_until_the_next_update(server, policies, tmp_path):
-    folder = shutil.copytree(policies[1], server.weights_dir / tmp_path.name)
-    (folder / "model.safetensors.index.json").write_text("{")  # only the engine reads this
-    assert server.update_weights(2, folder).status_code == 500
-    assert server.post(PROMPT, max_tokens=1).status_code == 409
-    assert server.update_weights(2, policies[1]).is_success
-    assert_serves(server, policies[1])
-
-
 def test_adapters_full_weights_and_the_start_follow_one_another_with_nothing_left_over(server, policies, tmp_path):
     def update(version, path, model):
         """The prompt is in the prefix cache at each update, and no request has a salt."""

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prime_rl.checksums import weight_checksums
-from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.configs.trainer import MICRO_BATCH_STRETCH, TrainerConfig
 from prime_rl.files.records import read_record
 from prime_rl.models.adapter_info import AdapterInfo, BaseFiles
 from prime_rl.rollouts.batch import read_batch, read_shards, write_batch
@@ -169,7 +169,7 @@ def test_both_ranks_have_some_of_those_episodes_and_small_packs_split_one(case, 
     splits = []
     for share in (read_shards(folder / f"{name}.batch", rank, 2)[0] for rank in (0, 1)):
         inputs = [rollout.token_ids[:-1] for rollout in share.rollouts]
-        micro_batches = pack_sequences(inputs, tokens, stretch=TrainerConfig().micro_batch_stretch)
+        micro_batches = pack_sequences(inputs, tokens, stretch=MICRO_BATCH_STRETCH)
         parts = [episode for micro_batch in micro_batches for episode in set(share.episodes()[micro_batch.members])]
         assert parts
         splits.append(len(parts) > len(set(parts)))

@@ -88,6 +88,15 @@ def test_weights_that_are_not_the_trained_ones_fail_by_name_and_sample_nothing(s
     assert server.generate([20], max_tokens=1)
 
 
+def test_a_load_that_fails_half_way_blocks_sampling_until_the_next_update(server, tmp_path):
+    trained = server.weights_dir / "after"
+    in_the_engine("fail half way")(folder := shutil.copytree(trained, server.weights_dir / tmp_path.name))
+    assert server.update_weights(2, folder).status_code == 500
+    assert server.post([20], max_tokens=1).status_code == 409
+    assert server.update_weights(2, trained).raise_for_status().json()["unproven"] is None
+    assert server.generate([20], max_tokens=1)
+
+
 def test_an_adapter_is_proven_on_a_base_that_the_trainer_rounded_and_a_skipped_tensor_fails(server, tiny_model):
     """The model's files are in float32."""
     broadcast(lora_policy(tiny_model, CONFIG, dtype="bfloat16"), adapter := server.weights_dir / "adapter")

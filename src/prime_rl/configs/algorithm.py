@@ -73,7 +73,13 @@ class AlgoConfig(Choice):
         "max_rl": {},
         "opd": {"teacher": ..., "kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0},
         "opsd": {
-            **{"demo_from": "task", "demo_key": None, "demo_min_reward": None, "template": DEFAULT_TEMPLATE},
+            **{
+                "demo_from": "task",
+                "demo_reader": "policy",
+                "demo_key": None,
+                "demo_min_reward": None,
+                "template": DEFAULT_TEMPLATE,
+            },
             **{"kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0},
         },
         "custom": {"import_path": ..., "kwargs": {}, "needs": None},
@@ -99,6 +105,9 @@ class AlgoConfig(Choice):
         None, description="`opsd`: the name of that field (demonstration), or of what was logged (feedback)."
     )
     demo_min_reward: float | None = Field(None, description="`opsd` from the group (1): the least reward of a success.")
+    demo_reader: Literal["policy", "reference"] | None = Field(
+        None, description="`opsd` (policy): who reads the hint. `reference` is the starting model, which can't drift."
+    )
     template: str | None = Field(
         None, description="`opsd`: the teacher's leading system message, with `{demonstration}` for the hint."
     )

@@ -1,6 +1,6 @@
 """Settings of the inference server."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, field_validator
 
@@ -11,8 +11,6 @@ DEFAULT_PORT = 8000
 DEFAULT_MAX_MASK_BYTES = 256 * 2**20
 MIN_WEIGHT_BITS, MAX_WEIGHT_BITS = 2, 8
 CPU_KV_CACHE_BYTES = 2**30
-# vLLM would size its cache by the fall in the GPU's free memory as it starts, and count the trainer's as its own.
-SHARED_GPU_KV_CACHE_BYTES = 4 * 2**30
 
 _UNREPLAYABLE = "the trainer could not replay what it samples"
 REFUSED_VLLM_KEYS = {
@@ -31,9 +29,7 @@ REFUSED_VLLM_KEYS = {
     "generation_config": "each request alone decides its sampling",
     "override_generation_config": "each request alone decides its sampling",
     "enable_batch_sharded_sampling": "batch-sharded sampling drops the masks",
-    **dict.fromkeys(
-        ("speculative_config", "spec_method", "spec_model", "spec_tokens"), "speculative decoding is not supported"
-    ),
+    **dict.fromkeys(("spec_method", "spec_model", "spec_tokens"), "put it in the table `speculative_config`"),
     **dict.fromkeys(("logits_processors", "watermark_config", "enable_trace_replay"), _UNREPLAYABLE),
 }
 
@@ -57,7 +53,7 @@ class InferenceConfig(Section):
     )
     max_request_bytes: int = Field(32 * 2**20, ge=1024, description="A larger request body is refused.")
     kv_cache_bytes: int | None = Field(
-        None, ge=1, description="Unset: 1 GiB on a CPU, 4 GiB on a GPU that the trainer shares, else all that is free."
+        None, ge=1, description="Unset: 1 GiB on a CPU, by the memory plan on a shared GPU, else all that is free."
     )
     enable_fp32_lm_head: bool = Field(
         True, description="Keep the logits in float32, as the trainer does. Turn it off for a quantised output layer."
@@ -79,9 +75,17 @@ class InferenceConfig(Section):
         """The key, if any, under which the server can't send a mixture of experts' routes."""
         parallel = (f"{kind}_parallel_size" for kind in ("pipeline", "decode_context", "prefill_context"))
         keys = [key for key in parallel if self.vllm.get(key, 1) != 1]
-        keys += filter(self.vllm.get, ("kv_transfer_config", "kv_offloading_size", "no_enable_prefix_caching"))
+        keys += filter(
+            self.vllm.get,
+            ("kv_transfer_config", "kv_offloading_size", "speculative_config", "no_enable_prefix_caching"),
+        )
         keys += ["enable_prefix_caching"] * (self.vllm.get("enable_prefix_caching") is False)
         return f"inference.vllm.{keys[0]}" if keys else "inference.mask_path" if self.mask_path == "stock" else ""
+
+    def sharing(self, cache_bytes: int, fraction: float, sequences: int) -> Self:
+        """For a GPU that others use too. vLLM would take nearly all of it, and count their memory as its own."""
+        vllm = {"gpu_memory_utilization": min(round(fraction, 3), 0.95), "max_num_seqs": sequences} | self.vllm
+        return self.model_copy(update={"kv_cache_bytes": self.kv_cache_bytes or cache_bytes, "vllm": vllm})
 
     @field_validator("vllm")
     @classmethod
@@ -90,4 +94,12 @@ class InferenceConfig(Section):
         for key in arguments:
             if reason := REFUSED_VLLM_KEYS.get(key.removeprefix("no_")):
                 raise ValueError(f"inference.vllm.{key} can't be set: {reason}")
+        if not isinstance(drafts := arguments.get("speculative_config") or {}, dict):
+            raise ValueError("inference.vllm.speculative_config must be a table")
+        if (method := drafts.get("rejection_sample_method", "standard")) not in ("standard", "block"):
+            raise ValueError(
+                f"inference.vllm.speculative_config: {method!r} accepts drafts that the policy would not draw"
+            )
+        if drafts.get("enable_adaptive_verification"):
+            raise ValueError("inference.vllm.speculative_config: under adaptive verification, vLLM gives no masks")
         return arguments

@@ -46,12 +46,18 @@ def broken_rules(config: RLConfig | SFTConfig, command: str, orchestrator: Orche
 
 
 def _of_a_run(config: RLConfig) -> Rules:
-    slurm, paired, resume = config.slurm, config.paired, config.resume
+    slurm, paired, resume, concurrency = config.slurm, config.paired, config.resume, config.orchestrator.concurrency
     return {
         RESUME_OR_CLEAN: resume and config.clean,
         NODES_TO_SERVE: slurm and slurm.num_train_nodes > 1 and not slurm.num_infer_nodes,
         "ckpt.skip_dataloader is for `sft`; to draw other tasks after a resume, change seed": (
             config.ckpt and config.ckpt.skip_dataloader
+        ),
+        "deployment.take_turns needs every rollout of a step to end before it; leave the concurrency's mode and "
+        "spare_groups unset": config.deployment.take_turns and (concurrency.is_continuous or concurrency.spare_groups),
+        "deployment.take_turns needs servers that the run starts itself, and weights that come as files": (
+            config.deployment.take_turns
+            and (config.orchestrator.client.base_url or config.weight_broadcast.type == "nccl")
         ),
         "resume.step can't apply to all arms of a paired run": paired and resume and resume.step,
         "a paired run can't be submitted with [slurm]; call `rl` from a job script of your own": paired and slurm,
@@ -160,6 +166,7 @@ def _of_sft(config: SFTConfig) -> Rules:
     return {
         RESUME_OR_CLEAN: config.resume and config.clean,
         NODES_TO_SERVE: evals and slurm.num_train_nodes > 1 and not slurm.num_infer_nodes,
+        "deployment.take_turns is for `rl`; `sft` goes on training during its evals": config.deployment.take_turns,
         "[inference] and slurm.num_infer_nodes only serve evals; add [eval], or leave them out": (
             not evals and (config.inference or slurm.num_infer_nodes)
         ),

@@ -58,6 +58,9 @@ class ModelConfig(Section):
     """The model to train."""
 
     name: str = Field("Qwen/Qwen3-0.6B", min_length=1, description="A hub id or a local folder.")
+    revision: str | None = Field(
+        None, description="A hub model's branch, tag or commit. Unset: the newest, or in a resume the run's own."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto",
         description="Precision of serving and of the trainer's arithmetic; master weights are always float32. "
@@ -115,6 +118,13 @@ class DeploymentConfig(Section):
     share_gpus: bool | None = Field(
         None, description="Server and trainer use the same GPUs. Unset: on if there is one GPU and no count is set."
     )
+    take_turns: bool = Field(
+        False,
+        description="The servers sleep while the trainer works, to share memory. It sets `async_level` to 0.",
+    )
+    gpu_memory_gib: float | None = Field(
+        None, gt=0, description="Plan for GPUs of this size. A dry run then needs none. Unset: what they have free."
+    )
     tensor_parallel: int = Field(
         1, ge=1, description="GPUs for each copy of the served model; the rest is data parallel."
     )
@@ -131,6 +141,11 @@ class DeploymentConfig(Section):
     remote: list[Literal["trainer", "orchestrator"]] = Field(
         [], description="Processes that you start yourself on another host, as in `trainer --join RUN_FOLDER`."
     )
+
+    @property
+    def is_shared(self) -> bool | None:
+        """None leaves it to the number of GPUs."""
+        return (self.take_turns or None) if self.share_gpus is None else self.share_gpus
 
     @model_validator(mode="after")
     def _gpus_divide(self) -> Self:

@@ -79,6 +79,7 @@ class Spec(BaseModel):
     # The launcher fills these in.
     run_id: str = ""
     servers: list[str] = []  # the addresses of those that it starts
+    revisions: dict[str, str] = {}  # the commit of the model and of each teacher that is from the hub, by its id
     start_step: int = 0
     data_position: dict[str, int] = {}
 
@@ -88,6 +89,10 @@ class Spec(BaseModel):
     @property
     def trains(self) -> bool:
         return bool(self.trainer or self.sft)
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.deployment.take_turns and self.command == "rl"
 
     @property
     def makes_batches(self) -> bool:
@@ -103,7 +108,8 @@ class Spec(BaseModel):
 
     @property
     def has_reference(self) -> bool:
-        return self.trainer is not None and self.trainer.loss.needs_reference
+        reads_hints = any(algo.demo_reader == "reference" for algo in self.algos.values())
+        return self.trainer is not None and (self.trainer.loss.needs_reference or reads_hints)
 
     @property
     def local_teachers(self) -> list[str]:
@@ -162,6 +168,7 @@ def _shared(config: RLConfig | SFTConfig, command: Command) -> dict[str, Any]:
 
 def _rl_spec(config: RLConfig, command: Command) -> Spec:
     loss, routes, own = config.trainer.loss, config.trainer.enable_router_replay, config.orchestrator
+    own = own.model_copy(update={"async_level": 0}) if config.deployment.take_turns else own
     parts: dict[str, Any] = {"algos": own.algos, "replays": own.train.replays}
     if command in ("rl", "trainer"):
         parts |= {"trainer": config.trainer, "keep_broadcasts": own.async_level + 2}
@@ -241,7 +248,7 @@ def _warm_start(config: RLConfig) -> SFTConfig | None:
         clean=True,
         ckpt=None,
         model={"dtype": own.dtype or config.model.dtype, "trust_remote_code": config.model.trust_remote_code},
-        deployment=config.deployment,
+        deployment=config.deployment.model_copy(update={"take_turns": False}),
         env_vars=config.env_vars_of("trainer"),
         log=config.log,
         wait_timeout_s=config.wait_timeout_s,

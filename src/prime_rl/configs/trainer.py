@@ -10,6 +10,8 @@ from prime_rl.configs.base import Choice, Section
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.shared import EnvVars
 
+MICRO_BATCH_TOKENS, MICRO_BATCH_STRETCH = 2048, 2.5  # where no memory plan sets them
+
 
 class LoRAConfig(Section):
     """Train a low-rank adapter on a frozen base, in place of all the weights."""
@@ -125,15 +127,26 @@ class OptimizationConfig(Section):
 
     optim: OptimConfig = OptimConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
-    micro_batch_tokens: int = Field(2048, ge=1, description="Tokens in one forward pass. A shared prefix counts once.")
-    micro_batch_stretch: float = Field(
-        2.5,
+    micro_batch_tokens: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens in one forward pass. A shared prefix counts once. "
+        f"Unset: {MICRO_BATCH_TOKENS}, or on a GPU up to 8192 as the memory plan allows.",
+    )
+    micro_batch_stretch: float | None = Field(
+        None,
         ge=1,
         le=1e6,
         description="To compute a long shared prefix once, a pass may exceed `micro_batch_tokens`, up to this many "
-        "times its longest sequence. 1 saves memory, and computes such a prefix again for each answer.",
+        "times its longest sequence. 1 saves memory, and computes such a prefix again for each answer. "
+        f"Unset: {MICRO_BATCH_STRETCH}, or 1 if the memory plan needs it.",
     )
-    activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
+    activation_checkpointing: bool | None = Field(
+        None, description="Recompute each layer's activations to save memory. Unset: if the memory plan needs it."
+    )
+    offload_optimizer: bool = Field(
+        False, description="On one GPU, keep the optimiser's state on the host. Several ranks shard it instead."
+    )
 
     @model_validator(mode="after")
     def _floor_is_below_the_peak(self) -> Self:

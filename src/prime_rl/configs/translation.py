@@ -115,6 +115,13 @@ RULES: tuple[Rule, ...] = (
     Works("orchestrator.seq_len", "seq_len"),
     Works("trainer.model.seq_len", "trainer.micro_batch_tokens"),
     Works("model.seq_len", "seq_len", command="sft"),
+    Switches(
+        "trainer.model.{optim_cpu_offload,fsdp_cpu_offload,full_offload}",
+        "trainer.offload_optimizer",
+        command="both",
+        when=bool,
+    ),
+    NoEffect("trainer.model.{optim_cpu_offload,fsdp_cpu_offload,full_offload}", when=_is(False, None), command="both"),
     Switches("trainer.model.ac", "trainer.activation_checkpointing", command="both"),
     Works("trainer.ckpt", "ckpt", when=_is_off),
     Works("trainer.ckpt.{interval,keep_last,keep_interval}", "ckpt.*"),
@@ -145,7 +152,6 @@ RULES: tuple[Rule, ...] = (
     #
     NoEffect("trainer.model.{impl,attn,fused_lm_head_token_chunk_size,cp_style,reshard_after_forward}", command="both"),
     NoEffect("trainer.model.{optimization_dtype,reduce_dtype}", command="both"),
-    NoEffect("trainer.model.{optim_cpu_offload,fsdp_cpu_offload,full_offload}", command="both"),
     NoEffect("trainer.model.ac_offloading.{pin_memory,max_inflight_activations}", command="both"),
     NoEffect("trainer.model.{ac.mode,ac.freq,ac.targets,compile.fullgraph,compile.mode}", command="both"),
     NoEffect("trainer.model.{cp,ep}", when=_is(1, "auto"), command="both"),

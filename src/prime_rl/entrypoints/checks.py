@@ -16,6 +16,7 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import write_record
 from prime_rl.launcher.preflight import Findings, findings_path
 from prime_rl.launcher.provenance import held_out_name, short_digest, table_name
+from prime_rl.models.local import is_whole
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.provenance import prompt_digest
 from prime_rl.run.reports import notify
@@ -63,7 +64,7 @@ class _Checker:
     def __init__(self, spec: Spec, folder: RunFolder) -> None:
         self.spec, self.folder, self.findings = spec, folder, Findings()
         self.orchestrator = spec.orchestrator or OrchestratorConfig()
-        self.model = spec.model if Path(spec.model.name).is_dir() else None  # or it would have to be downloaded
+        self.model = spec.model if is_whole(Path(spec.model.name)) else None  # or it would have to be downloaded
 
     def tables(self) -> None:
         from prime_rl.tasks.rewards import import_path_of, try_rewards

@@ -4,7 +4,9 @@ import os
 from importlib.metadata import version
 
 from prime_rl.errors import UserError
-from prime_rl.inference import SUPPORTED_VLLM
+from prime_rl.guards import RECORDED
+
+SUPPORTED_VLLM = RECORDED["versions"]["vllm"]
 
 
 def require_supported_vllm() -> None:

@@ -37,6 +37,7 @@ from prime_rl.transport.wire import (
     CLAIMED,
     MIN_VERSION_HEADER,
     RESTARTED,
+    SLEEP_ROUTE,
     STATUS_ROUTE,
     TOKEN_VARIABLE,
     WEIGHTS_ROUTE,
@@ -58,6 +59,7 @@ class Routes:
         max_bytes = int(os.environ.get("PRIME_RL_MAX_REQUEST_BYTES", InferenceConfig().max_request_bytes))
         app.add_api_route(STATUS_ROUTE, status, methods=["GET"])
         app.add_api_route(WEIGHTS_ROUTE, update_weights, methods=["POST"])
+        app.add_api_route(SLEEP_ROUTE, sleep, methods=["POST", "DELETE"])
         app.add_api_route(CLAIM_ROUTE, claim, methods=["POST"])
         app.add_api_route(CLAIM_ROUTE, release, methods=["DELETE"])
         app.state.claims = Claims()
@@ -110,13 +112,24 @@ async def update_weights(request: Request) -> Response:
     return await status(request)
 
 
+async def sleep(request: Request) -> Response:
+    engine, policy = request.app.state.engine_client, request.app.state.policy
+    if not (engine.model_config.enable_sleep_mode or engine.vllm_config.device_config.device_type == "cpu"):
+        return refusal(400, "To let this server sleep, start it with inference.vllm.enable_sleep_mode = true.")
+    try:
+        await _unless_it_dies(engine, policy.sleep() if request.method == "POST" else policy.wake())
+    except LoadError as error:
+        return refusal(500, str(error))
+    return await status(request)
+
+
 async def _unless_it_dies(engine: Any, work: Coroutine[Any, Any, None]) -> None:
     """A call to an engine that dies is never answered, and a request that waits for it would keep the server up."""
     task = asyncio.create_task(work)
     while not (await asyncio.wait([task], timeout=ENGINE_POLL_S))[0]:
         if engine.errored:
             task.cancel()
-            raise LoadError("The engine died during the update.")
+            raise LoadError("The engine has died.")
     task.result()
 
 
@@ -153,6 +166,8 @@ class VersionGuard:
             wanted = int(header)
         except ValueError:
             return refusal(400, f"{MIN_VERSION_HEADER} must be an integer, got {header!r}.")
+        if self.state.policy.is_asleep:
+            return refusal(503, f"This server is asleep. A weight update wakes it, as does DELETE {SLEEP_ROUTE}.")
         if (version := self.state.policy.version) == NO_VERSION:
             return refusal(RESTARTED, "The last weight update failed half way. Send the weights again.")
         if version < wanted:

@@ -19,6 +19,8 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.access import is_loopback, require_token_for
 from prime_rl.inference.plugins import require_supported_vllm
+from prime_rl.models.folder import is_multimodal
+from prime_rl.models.gpus import require_usable_gpus
 from prime_rl.transport.wire import usable_port
 
 PLUGINS = ("prime_rl_cpu", "prime_rl_patches", "prime_rl_routes")
@@ -42,6 +44,8 @@ def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path, *, por
     gc.disable()  # imports make millions of objects and no garbage, yet looking for it takes seconds
     import torch  # torch and vLLM read the environment as they are imported
 
+    if os.environ.get("PRIME_RL_CPU") != "1":
+        require_usable_gpus()
     on_cpu = os.environ.get("PRIME_RL_CPU") == "1" or torch.cuda.device_count() == 0
     if on_cpu:
         os.environ.update(PRIME_RL_CPU="1", CUDA_VISIBLE_DEVICES="-1", TORCHDYNAMO_DISABLE="1")
@@ -126,6 +130,8 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
         "return_sampling_mask": config.logprobs == "processed",
         "kv_cache_memory_bytes": config.kv_cache_bytes,
     }
+    if is_nested := is_multimodal(Path(model.name)):
+        options["language_model_only"] = True
     if config.routed_experts:
         options["enable_return_routed_experts"] = True
     if config.weight_bits and "weight_transfer_config" in config.vllm:
@@ -135,6 +141,8 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
     if on_cpu:
         if "weight_transfer_config" in config.vllm:
             raise UserError('weight_broadcast.type = "nccl" needs GPUs, and there are none. Use "filesystem".')
+        if config.vllm.get("speculative_config"):
+            raise UserError("inference.vllm.speculative_config needs a GPU.")
         for key in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
             if config.vllm.get(key, 1) != 1:
                 raise UserError(f"inference.vllm.{key} needs GPUs. On CPUs, start several servers instead.")
@@ -145,17 +153,21 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
             "enforce_eager": True,
         }
     options |= config.vllm
+    if on_cpu:  # where sleeping needs no allocator of its own
+        options.pop("enable_sleep_mode", None)
     if config.enable_fp32_lm_head:
-        options["hf_overrides"] = _with_float32_head(options.get("hf_overrides") or {})
+        options["hf_overrides"] = _with_float32_head(options.get("hf_overrides") or {}, is_nested)
     if "weight_transfer_config" in options and not any(map(options.get, _CACHE_SIZES)):
         options["gpu_memory_utilization"] = NCCL_GPU_FRACTION
     return options
 
 
-def _with_float32_head(overrides: Any) -> dict[str, Any]:
-    """vLLM reads `head_dtype` from the model's config, so it joins the user's own overrides of that."""
+def _with_float32_head(overrides: Any, is_nested: bool) -> dict[str, Any]:
+    """vLLM reads `head_dtype` from the model's config, or from that of its text, so it joins the user's overrides."""
     try:
-        return {"head_dtype": "float32"} | (json.loads(overrides) if isinstance(overrides, str) else overrides)
+        ours = {"head_dtype": "float32"}
+        joined = ours | (json.loads(overrides) if isinstance(overrides, str) else overrides)
+        return joined | ({"text_config": ours | joined.get("text_config", {})} if is_nested else {})
     except (TypeError, ValueError):
         raise UserError(f"inference.vllm.hf_overrides must be a table, and is {overrides!r:.60}.") from None
 

@@ -67,7 +67,11 @@ def save_config(spec: Spec, folder: RunFolder) -> None:
 def save_spec(spec: Spec, folder: RunFolder) -> None:
     """Save what the run's processes read, and for others what it says about the model and the servers."""
     write_atomically(_spec_path(folder), json.dumps(spec.model_dump(mode="json")).encode(), private=True)
-    write_record(folder.launch, LaunchInfo(model_dir=spec.model.name, dtype=spec.model.dtype, servers=spec.servers))
+    model = spec.model
+    write_record(
+        folder.launch,
+        LaunchInfo(model_dir=model.name, dtype=model.dtype, revisions=spec.revisions, servers=spec.servers),
+    )
 
 
 def load_spec(folder: RunFolder) -> Spec:

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from prime_rl.configs.secrets import scrub
 from prime_rl.configs.spec import Spec
-from prime_rl.files.atomic import exists_now, remove
+from prime_rl.files.atomic import exists_now, remove, write_atomically
 from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher import slurm
 from prime_rl.launcher.console import log
 from prime_rl.launcher.folder import begin, claim, is_used, save_config, save_spec
-from prime_rl.launcher.placement import Placement
-from prime_rl.launcher.plan import Plan, plan, processes_of, vllm_options
+from prime_rl.launcher.memory import MemoryPlan, disk_bytes, without_a_plan
+from prime_rl.launcher.placement import GIB, Placement
+from prime_rl.launcher.plan import Plan, plan, plan_ahead, processes_of, vllm_options
 from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads, require_inputs
 from prime_rl.launcher.provenance import edits_since_launch, record_inputs, take_inputs
 from prime_rl.launcher.resume import (
@@ -27,10 +28,10 @@ from prime_rl.launcher.resume import (
     rewind,
     slurm_job,
 )
-from prime_rl.launcher.saved_run import listed, starting_model_of
+from prime_rl.launcher.saved_run import listed, starting_model_of, with_stored_revisions
 from prime_rl.launcher.supervisor import POLL_S, Process, supervising
 from prime_rl.launcher.warm_start import is_still_to_do, kept_if_needed, warm_start
-from prime_rl.models.folder import has_experts
+from prime_rl.models.folder import has_experts, revision_of
 from prime_rl.models.local import names_adapter, resolve_dtype
 from prime_rl.monitors.monitor import EvalsMonitor, Monitor
 from prime_rl.rollouts.batch import read_batch
@@ -60,6 +61,7 @@ def launch(
         checkpoint = choose_checkpoint(spec, folder) if spec.resume and not finished else None
         if checkpoint:
             spec = spec.replace(start_step=checkpoint.step, data_position=checkpoint.data_position)
+        spec = with_stored_revisions(spec, folder) if checkpoint or finished else spec
         trained = {*trained_prompts, *(prompts_of_run(folder, spec.start_step) if checkpoint else ())}
         if spec.dry_run or (spec.slurm and not slurm.in_job()):
             planned, (model, teachers, findings) = None, preflight_without_downloads(spec, trained)
@@ -74,7 +76,12 @@ def launch(
             log(f"{folder.path} {finished}")
             return False
 
+        memory = planned.memory if planned else plan_ahead(spec, is_at_hand=model is not None)
+        if memory and not spec.dry_run:
+            memory.require_fit()
         info = begin(spec, folder)
+        if memory:
+            _report_memory(memory, spec, folder)
         if spec.dry_run:
             save_config(spec, folder)
             if spec.slurm:
@@ -98,6 +105,13 @@ def on_this_machine(spec: Spec, model: Path, teachers: Mapping[str, Path], place
     dtype = resolve_dtype(spec.model, on_cpu=placement.on_cpu)
     inference = spec.inference and spec.inference.model_copy(update={"vllm": vllm_options(spec, placement)})
     return spec.replace(model=spec.model.model_copy(update={"dtype": dtype}), inference=inference)
+
+
+def _report_memory(memory: MemoryPlan, spec: Spec, folder: RunFolder) -> None:
+    disk = disk_bytes(spec, memory.job)
+    write_atomically(folder.memory_plan, memory.as_json(disk))
+    memory.require_fit()
+    log(f"{memory}\nIts weights and checkpoints take up to {disk / GIB:.1f} GiB of disk.")
 
 
 def _last_launch(spec: Spec, folder: RunFolder) -> RunInfo | None:
@@ -140,6 +154,12 @@ def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> No
     earlier = starting_model_of(folder) if spec.start_step and is_derived else None
     weights = kept_if_needed(spec, earlier or warm_start(spec, planned.model, launch), folder)
     record_for_run(folder, prompts_of_model(weights))
+    if planned.memory:
+        spec = planned.memory.settle(spec)
+    elif planned.placement.shared and spec.inference:
+        spec = spec.replace(inference=without_a_plan(spec.inference))
+    fetched = {spec.model.name: planned.model, **planned.teachers}
+    spec = spec.replace(revisions={name: commit for name, path in fetched.items() if (commit := revision_of(path))})
     spec = on_this_machine(spec, weights, planned.teachers, planned.placement)
     spec = spec.replace(servers=[address.url for address in planned.addresses])
     spec = spec.replace(eval_steps=evals_to_come(spec, folder))

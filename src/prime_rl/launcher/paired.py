@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,11 @@ from prime_rl.files.records import read_record, write_record
 from prime_rl.launcher.console import log
 from prime_rl.launcher.folder import begin, claim, save_config
 from prime_rl.launcher.launch import launch
-from prime_rl.launcher.plan import plan
+from prime_rl.launcher.plan import plan, plan_ahead
 from prime_rl.launcher.preflight import Findings, preflight, preflight_without_downloads, require_inputs
 from prime_rl.launcher.provenance import edits_since_launch, take_inputs
 from prime_rl.launcher.resume import as_resumed, changes_since_launch, describe_change, slurm_job
-from prime_rl.launcher.saved_run import stored_config
+from prime_rl.launcher.saved_run import stored_config, with_stored_revisions
 from prime_rl.run.folder import RunFolder, steps_in, stored_settings
 from prime_rl.run.provenance import Inputs
 from prime_rl.run.run import RunInfo
@@ -34,7 +35,7 @@ FREE_TO_CHANGE = (
     *("deployment", "weight_broadcast", "inference.host", "inference.port", "inference.kv_cache_bytes"),
     *("orchestrator.client", "orchestrator.transcripts", "orchestrator.concurrency.env_workers"),
     *("trainer.micro_batch_tokens", "trainer.micro_batch_stretch"),
-    *("trainer.keep_batches", "trainer.activation_checkpointing"),
+    *("trainer.keep_batches", "trainer.activation_checkpointing", "trainer.offload_optimizer"),
 )
 MAX_NAMES_SHOWN = 4
 
@@ -112,7 +113,7 @@ def resume_warnings(runs: Iterable[tuple[str, RLConfig]], inputs: Mapping[str, I
         for edit in edits_since_launch(inputs[arm], folder) if arm in inputs else ():
             changed[edit.removeprefix("Changed: ")].append(run.run.name)
         for key, old, new in changes_since_launch(compile_spec(as_resumed(run)), folder):  # before any other run starts
-            if any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE):
+            if any(f"{key}.".startswith(f"{free}.") for free in FREE_TO_CHANGE) and key != "deployment.take_turns":
                 continue
             change = describe_change(key, old, new)
             if key != "max_steps":
@@ -197,8 +198,13 @@ def _check_each(config: RLConfig, paired: PairedConfig) -> dict[str, Inputs]:
 
     def check(spec: Spec) -> tuple[Path | None, Mapping[str, Path], Findings]:
         if config.dry_run:
-            return preflight_without_downloads(spec, set())
-        planned = plan(spec)
+            found = preflight_without_downloads(spec, set())
+            if memory := plan_ahead(spec, is_at_hand=found[0] is not None):
+                memory.require_fit()
+                log(str(memory))
+            return found
+        earlier = (RunFolder(marker.parent) for marker in sorted(config.run_dir.glob("*/run.json")) if config.resume)
+        planned = plan(reduce(with_stored_revisions, earlier, spec))
         return planned.model, planned.teachers, preflight(spec, planned.model, planned.teachers, set(), thorough=True)
 
     runs = {arm.name: arm_config(config, arm, {"dry_run": config.dry_run}) for arm in paired.planned_arms()}

@@ -3,12 +3,14 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from prime_rl.configs.shared import DeploymentConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 
 GIB = 2**30
@@ -51,9 +53,6 @@ def require_memory(
         )
 
 
-SHARED_GPU_FRACTION = 0.3  # the server's, when the trainer needs the rest
-
-
 @dataclass(frozen=True)
 class Placement:
     """Empty lists mean the CPU."""
@@ -69,11 +68,20 @@ class Placement:
     def vllm_options(self, tensor_parallel: int) -> dict[str, Any]:
         if not any(self.server_gpus):
             return {}
-        options: dict[str, Any] = {
+        return {
             "tensor_parallel_size": tensor_parallel,
             "data_parallel_size": len(self.server_gpus[0]) // tensor_parallel,
         }
-        return options | ({"gpu_memory_utilization": SHARED_GPU_FRACTION} if self.shared else {})
+
+    def tensor_parallel(self, spec: Spec) -> int:
+        """vLLM's own key decides if the GPUs divide by it. Otherwise the data parallel size would not fit them."""
+        asked = spec.inference.vllm.get("tensor_parallel_size") if spec.inference else None
+        divides = isinstance(asked, int) and asked > 0 and all(len(gpus) % asked == 0 for gpus in self.server_gpus)
+        return asked if asked and divides else spec.deployment.tensor_parallel
+
+    @property
+    def gpus(self) -> set[str]:
+        return {*self.train_gpus, *chain(*self.server_gpus)}
 
 
 def place(
@@ -83,7 +91,7 @@ def place(
     default = 1 if gpus else 0
     train = (default if config.num_train_gpus is None else config.num_train_gpus) if trains else 0
     infer = (default * num_servers if config.num_infer_gpus is None else config.num_infer_gpus) if num_servers else 0
-    shared = config.share_gpus
+    shared = config.is_shared
     if shared is None:
         shared = len(gpus) == 1 and config.num_train_gpus is None and config.num_infer_gpus is None
     needed = max(train, infer) if shared or apart else train + infer

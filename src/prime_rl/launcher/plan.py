@@ -4,14 +4,19 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, SHARED_GPU_KV_CACHE_BYTES
+from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT
+from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
-from prime_rl.launcher.placement import DTYPE_BYTES, Placement, core_count, place, require_memory
+from prime_rl.files.atomic import exists_now
+from prime_rl.launcher.memory import Job, MemoryPlan
+from prime_rl.launcher.placement import DTYPE_BYTES, Placement, available_memory, core_count, place, require_memory
 from prime_rl.launcher.processes import (
     ServerAddress,
     environment,
@@ -25,9 +30,20 @@ from prime_rl.launcher.processes import (
 from prime_rl.launcher.server_process import server_process
 from prime_rl.launcher.slurm import Nodes, allocated_nodes
 from prime_rl.launcher.supervisor import Process
-from prime_rl.models.folder import require_positions
-from prime_rl.models.local import local_model, local_teacher, parameter_count, resolve_dtype, visible_gpus
-from prime_rl.run.folder import RunFolder
+from prime_rl.launcher.warm_start import is_still_to_do
+from prime_rl.models.folder import require_positions, require_unquantised
+from prime_rl.models.gpus import Device, freest_first, fullest, visible_gpus
+from prime_rl.models.local import (
+    config_folder,
+    has_only_config,
+    local_model,
+    local_teacher,
+    model_at_hand,
+    parameter_count,
+    resolve_dtype,
+)
+from prime_rl.models.sizes import ModelSizes
+from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.transport.wire import LOOPBACK, TOKEN_VARIABLE, hold_port, usable_port
 
 
@@ -36,13 +52,16 @@ class Plan:
     model: Path  # before any warm start
     teachers: dict[str, Path]  # those that the trainer holds, by their names
     placement: Placement
+    memory: MemoryPlan | None  # of the GPUs
     addresses: list[ServerAddress]
     token: dict[str, str]  # as an environment variable, if the user has set none
 
 
 def place_processes(spec: Spec) -> Placement:
     apart, trains_here = bool(allocated_nodes(spec.slurm).infer), spec.runs_here("trainer")
-    placement = place(spec.deployment, visible_gpus(), num_servers=spec.num_servers, trains=trains_here, apart=apart)
+    placement = place(
+        spec.deployment, freest_first(visible_gpus()), num_servers=spec.num_servers, trains=trains_here, apart=apart
+    )
     on_gpus = any(placement.server_gpus) and (placement.train_gpus or not trains_here)
     if spec.weight_broadcast.type == "nccl" and (placement.shared or not on_gpus):
         raise UserError('weight_broadcast.type = "nccl" needs GPUs of their own for both sides. Use "filesystem".')
@@ -53,12 +72,49 @@ def plan(spec: Spec) -> Plan:
     """Place the processes, and fetch the models if this machine can run them."""
     nodes, placement = allocated_nodes(spec.slurm), place_processes(spec)
     token, addresses = _token(spec), _addresses(spec, nodes)
+    if spec.trains:
+        require_unquantised(config_folder(spec.model, spec.model_seed))
+    if memory := None if placement.on_cpu else plan_memory(spec, placement):
+        memory.require_fit()
     model = local_model(spec.model, spec.model_seed)
     require_positions(model, spec.seq_len)
-    teachers = {name: local_teacher(name, spec.model) for name in spec.local_teachers}
+    teachers = {name: local_teacher(name, spec.model, spec.revisions.get(name)) for name in spec.local_teachers}
     frozen = frozen_bytes(spec, model, teachers.values(), placement.on_cpu)
     _require_memory(spec, placement, parameter_count(model), frozen)
-    return Plan(model, teachers, placement, addresses, token)
+    return Plan(model, teachers, placement, memory, addresses, token)
+
+
+def plan_ahead(spec: Spec, *, is_at_hand: bool) -> MemoryPlan | None:
+    """For a run that doesn't start here and now. The hub is asked for a config.json only to plan for GPUs."""
+    if (config := spec.deployment).gpu_memory_gib:
+        is_unspecified = config.num_train_gpus is config.num_infer_gpus is None and not spec.slurm
+        count = 1 if is_unspecified else (config.num_train_gpus or 1) + (config.num_infer_gpus or spec.num_servers)
+        needs = {"trains": spec.runs_here("trainer"), "apart": bool(spec.slurm and spec.slurm.num_infer_nodes)}
+        return plan_memory(spec, place(config, list(map(str, range(count))), num_servers=spec.num_servers, **needs))
+    with suppress(UserError):  # the config may be meant for another machine, and the preflight has said so
+        placement = place_processes(spec)
+        if not spec.slurm and (not placement.on_cpu or is_at_hand or has_only_config(spec.model)):
+            return plan_memory(spec, placement)
+    return None
+
+
+def plan_memory(spec: Spec, placement: Placement) -> MemoryPlan | None:
+    """It needs only each model's config.json. None if that, or the GPUs, give too little to go by."""
+    models = [spec.model, *(ModelConfig(name=name, revision=spec.revisions.get(name)) for name in spec.local_teachers)]
+    own, *frozen = (ModelSizes.of(config_folder(model, spec.model_seed)) for model in models)
+    device = (
+        Device(available_memory(), 0) if placement.on_cpu else fullest(placement.gpus, spec.deployment.gpu_memory_gib)
+    )
+    if own is None or device is None or (spec.inference and spec.inference.vllm.get("quantization")):
+        return None
+    held = [*filter(None, frozen), *[own] * (spec.has_reference and not spec.lora)]
+    job = Job.of(spec, own, held, placement, device)
+    if spec.warm_start and job.training and not (placement.on_cpu or spec.start_step):
+        first = replace(job, training=spec.warm_start, lora_rank=0, frozen=(), tensor_parallel=0, take_turns=None)
+        model = model_at_hand(spec.model, spec.model_seed)
+        if not (warm := MemoryPlan.of(first)).fits and (model is None or is_still_to_do(spec, model)):
+            return warm
+    return MemoryPlan.of(job)
 
 
 def processes_of(spec: Spec, planned: Plan) -> list[Process]:
@@ -101,7 +157,15 @@ def _server_process(spec: Spec, index: int, address: ServerAddress, gpus: Sequen
         name=f"inference_{index}" if index else "inference",
         holder=address.holder,
     )
+    if spec.takes_turns:
+        process = replace(process, may_start=partial(_is_servers_turn, RunFolder(spec.run_dir), spec.start_step))
     return replace(process, command=on_nodes([address.node] if address.node else [], gpus, process.command))
+
+
+def _is_servers_turn(folder: RunFolder, start_step: int) -> bool:
+    """The trainer's lasts from a batch until the weights that it makes of it."""
+    step = max(steps_in(folder.batches), default=0)
+    return step <= start_step or exists_now(folder.broadcast(step))
 
 
 def _require_memory(spec: Spec, placement: Placement, parameters: int, frozen: int) -> None:
@@ -143,14 +207,11 @@ def vllm_options(spec: Spec, placement: Placement) -> dict[str, Any]:
     options: dict[str, Any] = {"max_model_len": spec.seq_len, "seed": spec.seed}
     if spec.orchestrator and not spec.replays:  # with no orchestrator, its clients decide whether they want masks
         options["return_sampling_mask"] = False
-    if placement.shared:
-        options["kv_cache_memory_bytes"] = spec.inference.kv_cache_bytes or SHARED_GPU_KV_CACHE_BYTES
+    if spec.takes_turns:
+        options["enable_sleep_mode"] = True
     if spec.weight_broadcast.type == "nccl":
         options["weight_transfer_config"] = {"backend": "nccl"}
-    tensor_parallel, asked = spec.deployment.tensor_parallel, spec.inference.vllm.get("tensor_parallel_size")
-    if isinstance(asked, int) and asked > 0 and all(len(gpus) % asked == 0 for gpus in placement.server_gpus):
-        tensor_parallel = asked  # or the data parallel size would not fit the GPUs
-    return options | placement.vllm_options(tensor_parallel) | spec.inference.vllm
+    return options | placement.vllm_options(placement.tensor_parallel(spec)) | spec.inference.vllm
 
 
 def _token(spec: Spec) -> dict[str, str]:

@@ -26,15 +26,16 @@ from prime_rl.launcher.plan import place_processes, plan
 from prime_rl.launcher.processes import part_process
 from prime_rl.launcher.supervisor import POLL_S, supervising
 from prime_rl.models.chat import check_renderer
-from prime_rl.models.folder import has_experts, model_folder, require_positions
+from prime_rl.models.folder import has_experts, model_folder, require_positions, require_unquantised
+from prime_rl.models.gpus import visible_gpus
 from prime_rl.models.local import (
     base_of,
+    has_only_config,
     is_hub_id,
     local_model,
     local_teacher,
     model_at_hand,
     names_adapter,
-    visible_gpus,
 )
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.provenance import Digests, prompts_of_model, record_for_run
@@ -109,7 +110,11 @@ def _require_model(spec: Spec) -> None:
     if names_adapter(spec.model):
         base_of(Path(spec.model.name).expanduser(), spec.model)
     elif not is_hub_id(spec.model.name):
-        require_positions(local_model(spec.model, spec.seed), served_length(spec))
+        is_planning = spec.dry_run and has_only_config(spec.model)
+        folder = Path(spec.model.name).expanduser() if is_planning else local_model(spec.model, spec.seed)
+        require_positions(folder, served_length(spec))
+        if spec.trains:
+            require_unquantised(folder)
     elif spec.dry_run:
         _refuse_missing_folder(spec.model.name, "model.name")
 
@@ -226,10 +231,11 @@ def preflight_without_downloads(spec: Spec, trained_prompts: set[str]) -> tuple[
     teachers = {name: path for name, path in found.items() if path}
     findings = preflight(spec, model, teachers, trained_prompts, thorough=True, downloads=False)
     if absent := [*([] if model else [spec.model.name]), *(found.keys() - teachers.keys())]:
-        log(f"Not checked, since that takes a download: {', '.join(absent)}.")
+        why = "its folder has no weights" if has_only_config(spec.model) else "that takes a download"
+        log(f"Not checked, since {why}: {', '.join(absent)}.")
     try:
-        if not spec.slurm:
-            place_processes(spec) if absent else plan(spec)
+        if not (spec.slurm or spec.deployment.gpu_memory_gib) and place_processes(spec).on_cpu and not absent:
+            plan(spec)
     except UserError as error:  # the config may be meant for another machine
         log(f"On this machine, the run would not start: {error}")
     return model, teachers, findings

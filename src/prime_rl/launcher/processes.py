@@ -43,7 +43,13 @@ class ServerAddress:
 
 def environment(gpus: Sequence[str], threads: int) -> dict[str, str]:
     defaults = {name: value for name, value in ENVIRONMENT.items() if name not in os.environ}
-    return defaults | {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(threads)}
+    return defaults | gpu_variables(gpus) | {"OMP_NUM_THREADS": str(threads)}
+
+
+def gpu_variables(gpus: Sequence[str]) -> dict[str, str]:
+    """Unless the user has chosen them, their numbers are those of `nvidia-smi`."""
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus and "CUDA_VISIBLE_DEVICES" not in os.environ else {}
+    return order | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 
 def threads_each(config: DeploymentConfig, siblings: int, cores: int) -> int:

@@ -9,10 +9,12 @@ from prime_rl.configs.commands import RLConfig, SFTConfig
 from prime_rl.configs.layers import Layer
 from prime_rl.configs.loading import validate
 from prime_rl.configs.renderer import RendererConfig
+from prime_rl.configs.spec import Spec
 from prime_rl.configs.tree import expand, find, value_at
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.models.adapter_info import is_adapter
+from prime_rl.models.folder import origin, revision_of
 from prime_rl.models.local import is_whole, local_model
 from prime_rl.run.folder import RunFolder, inner_runs, steps_in, stored_settings
 from prime_rl.run.run import LaunchInfo, RunInfo
@@ -24,6 +26,7 @@ NOW_UNSET = (
     "trainer.enable_router_replay",
     "monitors.wandb.project",
 )
+NOW_PLANNED = expand("{trainer.,warm_start.,}{micro_batch_tokens,micro_batch_stretch,activation_checkpointing}")
 # The columns that reach a prompt today, and did not then.
 _OF_ANY_ROWS = ["system_prompt", "functions", "chat_template_kwargs", "input", "context", "history"]
 IGNORED_COLUMNS = {
@@ -52,7 +55,7 @@ def upgraded_settings(folder: RunFolder) -> dict[str, Any]:
 def with_stored_defaults(settings: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     """Where `settings` has today's default for one of those keys, give it the run's own value."""
     stored = upgraded_settings(folder)
-    keys = [*LATER_TERMS]
+    keys = [*LATER_TERMS, *(NOW_PLANNED if defaults_version(folder) < 4 else ())]
     if defaults_version(folder) == 1:
         columns = (f"{each}.ignore_columns" for pattern in IGNORED_COLUMNS for each in expand(pattern))
         keys += [*NOW_UNSET, *columns, "paired.plain_names"]
@@ -102,6 +105,19 @@ def starting_model_of(folder: RunFolder) -> Path | None:
         return None
     path = Path(read_record(folder.launch, LaunchInfo).model_dir)
     return path if is_whole(path) else None
+
+
+def with_stored_revisions(spec: Spec, folder: RunFolder) -> Spec:
+    """Have it fetch the models that the run began with, however far the hub has moved on."""
+    if not folder.launch.exists():
+        return spec
+    info = read_record(folder.launch, LaunchInfo)
+    start = Path(info.model_dir)  # which is all that an earlier release recorded
+    revisions = (
+        ({origin(start) or "": commit} if (commit := revision_of(start)) else {}) | info.revisions | spec.revisions
+    )
+    model = spec.model.model_copy(update={"revision": spec.model.revision or revisions.get(spec.model.name)})
+    return spec.replace(model=model, revisions=revisions)
 
 
 def open_run(path: Path) -> SavedRun:

@@ -10,15 +10,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from prime_rl.configs.inference import SHARED_GPU_KV_CACHE_BYTES, InferenceConfig
+from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.server import serve
-from prime_rl.launcher.placement import SHARED_GPU_FRACTION, core_count
+from prime_rl.launcher.memory import sharing_with_a_trainer
+from prime_rl.launcher.placement import core_count
 from prime_rl.launcher.processes import ServerAddress, environment
 from prime_rl.launcher.supervisor import OUR_ERROR, Child, Process
 from prime_rl.models.folder import has_experts
-from prime_rl.models.local import resolve_dtype, visible_gpus
+from prime_rl.models.gpus import visible_gpus
+from prime_rl.models.local import resolve_dtype
 from prime_rl.run.folder import RunFolder
 from prime_rl.transport.wire import TOKEN_VARIABLE, hold_port, usable_port
 
@@ -83,8 +85,7 @@ def settings_for_a_script(config: InferenceConfig, model: Path, gpus: list[str])
     vllm: dict[str, Any] = {"max_model_len": "auto"}  # the model's own, or as much as the KV cache holds
     settled: dict[str, Any] = {}
     if gpus and len(gpus) < count + int(os.environ.get("LOCAL_WORLD_SIZE", 1)):  # a Trainer would share one of them
-        vllm["gpu_memory_utilization"] = SHARED_GPU_FRACTION
-        settled["kv_cache_bytes"] = config.kv_cache_bytes or SHARED_GPU_KV_CACHE_BYTES
+        config = sharing_with_a_trainer(config, model, gpus[-count:])
     if "routed_experts" not in config.model_fields_set:
         settled["routed_experts"] = has_experts(model) and not config.obstacle_to_routes
     return gpus[-count:], config.model_copy(update={**settled, "vllm": vllm | config.vllm})

@@ -44,7 +44,7 @@ def write_script(spec: Spec, folder: RunFolder) -> Path:
         "job-name": slurm.job_name,
         "nodes": slurm.num_train_nodes + slurm.num_infer_nodes,
         "ntasks-per-node": 1,
-        "gpus-per-node": max(train, infer) if slurm.num_infer_nodes or deployment.share_gpus else train + infer,
+        "gpus-per-node": max(train, infer) if slurm.num_infer_nodes or deployment.is_shared else train + infer,
         "output": "slurm-%j.log",  # in the folder that sbatch is called from
         "partition": slurm.partition,
         "account": slurm.account,

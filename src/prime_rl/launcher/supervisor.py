@@ -126,6 +126,7 @@ class Process:
     env: Mapping[str, str] = field(default_factory=dict)
     grace_s: float = GRACE_S  # from being asked to stop until it is killed
     after: Sequence[Path] = ()  # if there are any, it starts once one of these files exists
+    may_start: Callable[[], bool] = lambda: True  # it waits for this too, and so does each restart
     remote: bool = False  # the user runs the command, on another host
     takes_signals: bool = True  # or else only the stop request tells it to stop
     holder: socket.socket | None = None  # of a server's port, which is its own for as long as this is open
@@ -228,7 +229,8 @@ class Children:
         if process.remote:
             self._remote.append(Remote(process, self._folder))
             self._news.append(f"On its host, start: {shlex.join(process.command)}")
-        elif process.after and not any(map(exists_now, process.after)):
+        elif (process.after and not any(map(exists_now, process.after))) or not process.may_start():
+            self._children.pop(process.name, None)
             self._delayed.append(process)
         else:
             self._children[process.name] = Child(process, self._folder)
@@ -236,7 +238,7 @@ class Children:
     @property
     def done(self) -> bool:
         """Servers never finish, so they don't count."""
-        return not self._delayed and all(each.exit_code == 0 for each in self._workers())
+        return all(each.is_server for each in self._delayed) and all(each.exit_code == 0 for each in self._workers())
 
     def check(self, step: int, *, servers_have_worked: bool = False) -> list[str]:
         """Start what is due and restart servers that died, and return the lines to tell the user.

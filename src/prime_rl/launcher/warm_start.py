@@ -58,7 +58,7 @@ def _link_or_copy(source: str, destination: str) -> None:
 
 
 def _cache_entry(config: SFTConfig, model: Path) -> Path:
-    deciding = {*FineTuneConfig.model_fields, "seed", "seq_len"} - {"micro_batch_stretch"}  # the same gradient
+    deciding = {*FineTuneConfig.model_fields, "seed", "seq_len"} - {"micro_batch_stretch", "offload_optimizer"}
     files = [(str(path), path.stat().st_mtime_ns) for path in sorted(model.iterdir()) if path.is_file()]
     origins = (config.data.rows or config.data.prompts, *config.data.held_out_by)
     paths = [origin.path.expanduser() for origin in origins if origin.path]

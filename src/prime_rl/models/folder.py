@@ -1,7 +1,9 @@
 """The small files of a model folder: everything but the weights."""
 
 import json
+import re
 import shutil
+from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +26,36 @@ def model_folder(name: str | Path) -> Path:
     return fetch(str(name), SMALL_FILES)
 
 
-def fetch(hub_id: str, patterns: list[str]) -> Path:
-    """The model's folder in the hub's cache, with the files that match."""
+def fetch(hub_id: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The model's folder in the hub's cache, with the files that match. Without the hub, it is the one last fetched."""
     from huggingface_hub import hf_hub_download, snapshot_download  # slow to import
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class SlowOnly(tqdm):
+        """Files that are cached show no bar."""
+
+        __init__ = partialmethod(tqdm.__init__, delay=1)  # type: ignore[assignment]
 
     try:
         # The commit is the one that files are served from. A mirror's index may name another, which it can't list.
-        commit = Path(hf_hub_download(hub_id, "config.json")).parent.name
-        return Path(snapshot_download(hub_id, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        commit = Path(hf_hub_download(hub_id, "config.json", revision=revision)).parent.name
+        left_out = ["*/*", "consolidated*"]  # Mistral's repositories hold the weights twice
+        return Path(
+            snapshot_download(
+                hub_id, revision=commit, allow_patterns=patterns, ignore_patterns=left_out, tqdm_class=SlowOnly
+            )
+        )
     except Exception as error:  # the hub client raises its own errors, its HTTP library's and the system's
-        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        cause = " ".join(str(error).split()) or type(error).__name__
         raise UserError(
-            f"Can't fetch the model {hub_id} ({cause}). Check `model.name`, your network and `hf auth login`."
+            f"Can't fetch the model {hub_id} ({cause:.600}). Check `model.name`, your network and `hf auth login`."
         ) from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers and vLLM load, whether or not they are there."""
+    names = read_settings(folder / "model.safetensors.index.json").get("weight_map", {}).values()
+    return [folder / name for name in sorted({*names} or {"model.safetensors"})]
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -58,11 +77,35 @@ def text_config(folder: Path) -> dict[str, Any]:
     return config | (config.get("text_config") or {})
 
 
+def is_multimodal(folder: Path) -> bool:
+    return bool(read_settings(folder / "config.json").get("text_config"))
+
+
+def is_of_tower(name: str) -> bool:
+    """Whether a multimodal model's tensor is for images or sound."""
+    return (
+        re.match(r"(model\.)?(?!model\.|language_model\.)\w*(vis(ion|ual)|audio|image|modal|tower)", name) is not None
+    )
+
+
 def has_experts(folder: Path) -> bool:
     """Whether config.json is that of a mixture of experts."""
     config = text_config(folder)
     config |= config.get("ffn_config") or {}
     return any(config.get(key) not in (None, 0, 1) for key in EXPERT_KEYS)
+
+
+def require_unquantised(folder: Path) -> None:
+    if settings := text_config(folder).get("quantization_config"):
+        raise UserError(
+            f"{origin(folder) or folder} is quantised ({settings.get('quant_method', 'in an unknown way')}), and "
+            "can't be trained. Use the model's release in bfloat16, with LoRA if memory is short."
+        )
+
+
+def revision_of(folder: Path) -> str | None:
+    """The hub's commit, if this is a folder in its cache."""
+    return folder.name if folder.parent.name == "snapshots" else None
 
 
 def origin(folder: Path) -> str | None:

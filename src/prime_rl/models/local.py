@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,8 @@ from safetensors import SafetensorError, safe_open
 from prime_rl.configs.shared import ModelConfig, RandomModelConfig
 from prime_rl.errors import UserError
 from prime_rl.models.adapter_info import BASE_KEY, is_adapter
-from prime_rl.models.folder import SMALL_FILES, fetch, read_settings
+from prime_rl.models.folder import SMALL_FILES, fetch, read_settings, weight_files
+from prime_rl.models.gpus import visible_gpus
 from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
@@ -40,7 +42,9 @@ def local_model(config: ModelConfig, seed: int) -> Path:
         return _random_model(config.random, seed)
     if names_adapter(config):
         return _merged_model(config)
-    return _checked(_download(config) if is_hub_id(config.name) else Path(config.name).expanduser())
+    if not is_hub_id(config.name):
+        return _checked(Path(config.name).expanduser())
+    return _checked(_download(config.name, config.revision, *HUB_FILES, *["*.py"] * config.trust_remote_code))
 
 
 def names_adapter(config: ModelConfig) -> bool:
@@ -50,38 +54,28 @@ def names_adapter(config: ModelConfig) -> bool:
 
 def base_of(adapter: Path, config: ModelConfig) -> ModelConfig:
     """`config`, with the name of the model that the adapter was trained on."""
-    name = read_settings(adapter / ADAPTER_CONFIG_FILE).get(BASE_KEY)
+    name = (settings := read_settings(adapter / ADAPTER_CONFIG_FILE)).get(BASE_KEY)
     if not isinstance(name, str) or not (is_hub_id(name) or is_whole(Path(name).expanduser())):
         raise UserError(
             f"The base of the adapter {adapter} is not at {name}. `export-model` takes its new place as --base."
         )
-    return config.model_copy(update={"name": name, "random": None})
+    return config.model_copy(update={"name": name, "random": None, "revision": settings.get("revision")})
 
 
 def model_at_hand(config: ModelConfig, seed: int) -> Path | None:
     """`local_model`, unless that would download it."""
     if names_adapter(config) and model_at_hand(base_of(Path(config.name).expanduser(), config), seed) is None:
         return None
+    if has_only_config(config):
+        return None
     return _cached(config) if config.random is None and is_hub_id(config.name) else local_model(config, seed)
 
 
-def local_teacher(name: str, student: ModelConfig) -> Path:
+def local_teacher(name: str, student: ModelConfig, revision: str | None = None) -> Path:
     try:
-        return local_model(student.model_copy(update={"name": name, "random": None}), seed=0)
+        return local_model(student.model_copy(update={"name": name, "random": None, "revision": revision}), seed=0)
     except UserError as error:
         raise UserError(str(error).replace("`model.name`", "`teacher.name`")) from error
-
-
-def visible_gpus() -> list[str]:
-    """The GPUs that we may use, as `CUDA_VISIBLE_DEVICES` names them. Asking torch would take seconds."""
-    if shutil.which("nvidia-smi") is None:
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
-    present = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not present:
-        return present
-    return [name.strip() for name in chosen.split(",") if name.strip() not in ("", "-1")]
 
 
 def fastest_cpu_dtype() -> Literal["bfloat16", "float32"]:
@@ -103,7 +97,7 @@ def is_hub_id(name: str) -> bool:
 
 def parameter_count(directory: Path) -> int:
     count = 0
-    for path in directory.glob("*.safetensors"):
+    for path in filter(Path.exists, weight_files(directory)):
         try:
             with safe_open(path, "numpy") as file:
                 count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
@@ -125,22 +119,36 @@ def _checked(path: Path) -> Path:
 
 
 def is_whole(directory: Path) -> bool:
-    index = directory / "model.safetensors.index.json"
-    shards = read_settings(index).get("weight_map", {}).values() if index.exists() else ()
-    return all((directory / name).is_file() for name in {"config.json", *(shards or ["model.safetensors"])})
+    return all(path.is_file() for path in (directory / "config.json", *weight_files(directory)))
 
 
-def _download(config: ModelConfig) -> Path:
-    if config.trust_remote_code:
-        return fetch(config.name, [*HUB_FILES, "*.py"])
-    return _cached(config) or fetch(config.name, HUB_FILES)
+def config_folder(config: ModelConfig, seed: int) -> Path:
+    """A folder with the model's config.json, for which no weights are downloaded or merged."""
+    if names_adapter(config):
+        return config_folder(base_of(Path(config.name).expanduser(), config), seed)
+    if config.random is not None:
+        return _random_model(config.random, seed)
+    if is_hub_id(config.name):
+        return _download(config.name, config.revision, "config.json")
+    return Path(config.name).expanduser()
+
+
+def has_only_config(config: ModelConfig) -> bool:
+    folder = Path(config.name).expanduser()
+    return config.random is None and (folder / "config.json").exists() and not any(folder.glob("*.safetensors*"))
+
+
+@cache
+def _download(name: str, revision: str | None, *patterns: str) -> Path:
+    """The hub is asked once for its newest revision, so that all the arms of a pair get the same."""
+    return fetch(name, list(patterns), revision)
 
 
 def _cached(config: ModelConfig) -> Path | None:
     from huggingface_hub import try_to_load_from_cache  # slow to import
 
     with suppress(ValueError, OSError, UserError):  # a bad id or a damaged cache, which `fetch` explains or mends
-        cached = try_to_load_from_cache(config.name, "tokenizer.json")
+        cached = try_to_load_from_cache(config.name, "tokenizer.json", revision=config.revision)
         if isinstance(cached, str) and is_whole(Path(cached).parent):
             return Path(cached).parent
     return None

@@ -100,8 +100,12 @@ class Orchestrator:
 
             await self.report(step, newest, batcher.early_finish)  # first, so that every trained step has a report
             batch = Batch(step, batch_rollouts(scheduler.taken), self.data_position())
+            if run.takes_turns:
+                await self.evaluate(version)
+                await self.client.sleep()
             await asyncio.to_thread(write_batch, run.folder.batch(step), batch)
-            await self.evaluate(version)  # while the trainer works
+            if not run.takes_turns:
+                await self.evaluate(version)  # while the trainer works
             if batcher.early_finish:
                 break
 
@@ -134,6 +138,7 @@ class Orchestrator:
         await self.train()
         await self.scheduler.close()
         served = max(run.start_step, self.client.version or 0)
+        served += run.takes_turns and run.start_step < run.max_steps  # that one had its eval before the servers slept
         for version in range(served, min(run.last_version, self.evaluator.last_step) + 1):
             await self.evaluate(version)
 

@@ -12,13 +12,15 @@ from typing import Any
 
 import uvloop
 
-from prime_rl.guards import fingerprint
+from prime_rl.errors import UserError
+from prime_rl.guards import Guard
 from prime_rl.run.run import POLL_S, Run, waited_too_long, waiting
 
 logger = logging.getLogger(__name__)
 
 ROLE = "orchestrator"
-PYDANTIC_FINGERPRINT = "7269cb52"
+INSPECTION = "pydantic._internal._fields:takes_validated_data_argument"
+GUARD = Guard("Caching it", [INSPECTION])
 GC_THRESHOLD = 200_000  # new objects between collections. At Python's 700, most that it walks are in use.
 
 
@@ -74,8 +76,10 @@ def _cache_pydantics_inspection() -> None:
     It has no public way to stop that. Only speed is at stake, so a pydantic whose code differs is left as it is.
     Delete when: pydantic remembers the answer for a model's fields, as it does for private attributes.
     """
-    module, name = "pydantic._internal._fields", "takes_validated_data_argument"
-    if (now := fingerprint(f"{module}:{name}")) != PYDANTIC_FINGERPRINT:
-        logger.warning("pydantic differs in %s (now %s), so it is not cached, and rollouts are slower.", name, now)
+    try:
+        GUARD.check()
+    except UserError as error:
+        logger.warning("Rollouts are slower, since pydantic's inspection is not cached. %s", error)
         return
+    module, name = INSPECTION.split(":")
     setattr(sys.modules[module], name, functools.lru_cache(256)(getattr(sys.modules[module], name)))

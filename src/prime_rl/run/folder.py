@@ -104,6 +104,10 @@ class RunFolder:
         return self.path / "base"
 
     @property
+    def memory_plan(self) -> Path:
+        return self.config.with_name("memory.json")
+
+    @property
     def stop_request(self) -> Path:
         """Asks the trainer to save and stop. Unlike a signal, it reaches ranks on other hosts."""
         return self.logs / "stop"

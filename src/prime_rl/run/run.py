@@ -34,6 +34,7 @@ class LaunchInfo(Record, frozen=True, kw_only=True):
 
     model_dir: str  # of the starting weights
     dtype: str
+    revisions: dict[str, str] = {}  # the commit of each model from the hub, by its id
     servers: list[str] = []
 
 
@@ -54,6 +55,7 @@ class Run:
     keep_broadcasts: int = 3  # the trainer prunes older ones; more than rollouts can lag by
     wait_timeout_s: float = 3600  # for a batch or for weights
     takes_dense_mass: bool = False  # so no request may rule ids out
+    takes_turns: bool = False  # the servers sleep while the trainer works
     solo: bool = False  # the trainer with no orchestrator, or the reverse: don't wait for the other
 
     @classmethod
@@ -67,6 +69,7 @@ class Run:
             broadcast=spec.weight_broadcast,
             wait_timeout_s=spec.wait_timeout_s,
             takes_dense_mass=spec.takes_dense_mass,
+            takes_turns=spec.takes_turns,
             solo=spec.command in ("orchestrator", "trainer"),
         )
 

@@ -128,7 +128,7 @@ class Head:
         Without `every_mass`, `log_kept_mass` is read only where the advantage is above zero.
         """
         self.hidden, self.weight, self.tokens = logits.hidden, logits.weight, tokens
-        self.temperatures = tokens.temperatures / logits.scale
+        self.temperatures, self.cap = tokens.temperatures / logits.shape.scale, logits.shape.cap
         self._whole_masks, self._entropy_gradient, self._every_mass = whole_masks, entropy_gradient, every_mass
 
     @cached_property
@@ -147,16 +147,25 @@ class Head:
     def _scores(self) -> tuple[Tensor, Tensor]:
         tokens, head = self.tokens, (self.hidden, self.weight, self.tokens.ids)
         if tokens.masks is None:
-            return full_scores(*head, self.temperatures, entropy_grad=self._entropy_gradient)
+            return full_scores(*head, self.temperatures, entropy_grad=self._entropy_gradient, soft_cap=self.cap)
         if not self._whole_masks:
-            return replay_scores(*head, tokens.masks, self.temperatures, entropy_grad=self._entropy_gradient)
+            return replay_scores(
+                *head, tokens.masks, self.temperatures, entropy_grad=self._entropy_gradient, soft_cap=self.cap
+            )
         log_p = self.mask_logprobs
         return log_p[tokens.places], entropy(log_p if self._entropy_gradient else log_p.detach(), tokens.sizes)
 
     @cached_property
     def tail_gaps(self) -> Tensor:
         """[tokens, draws] Each tail draw's logprob, less the sampled token's."""
-        return logit_gaps(self.hidden, self.weight, self.tokens.ids, self.tokens.fields["tail_ids"], self.temperatures)
+        return logit_gaps(
+            self.hidden,
+            self.weight,
+            self.tokens.ids,
+            self.tokens.fields["tail_ids"],
+            self.temperatures,
+            soft_cap=self.cap,
+        )
 
     @cached_property
     def log_kept_mass(self) -> Tensor:
@@ -166,7 +175,9 @@ class Head:
             return kept_from_draws(self.logprobs[:, None] + self.tail_gaps, tokens.draw_weights)
         if not len(rows := ((tokens.advantages > 0) | self._every_mass).nonzero()[:, 0]):
             return zeros
-        whole, _ = full_scores(self.hidden[rows], self.weight, tokens.ids[rows], self.temperatures[rows])
+        whole, _ = full_scores(
+            self.hidden[rows], self.weight, tokens.ids[rows], self.temperatures[rows], soft_cap=self.cap
+        )
         return zeros.index_put((rows,), whole - self.logprobs[rows])
 
     def mass_from_draws(self) -> tuple[Tensor, Tensor]:
@@ -176,10 +187,16 @@ class Head:
 
     def mass(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         """At these tokens, the whole softmax's probability inside the mask, and its entropy. It has no gradient."""
-        return mask_mass(self.hidden[rows], self.weight, self.tokens.replay_masks.take(rows), self.temperatures[rows])
+        return mask_mass(
+            self.hidden[rows],
+            self.weight,
+            self.tokens.replay_masks.take(rows),
+            self.temperatures[rows],
+            soft_cap=self.cap,
+        )
 
     def over(self, masks: SamplingMasks) -> Tensor:
-        return mask_logprobs(self.hidden, self.weight, masks, self.temperatures)
+        return mask_logprobs(self.hidden, self.weight, masks, self.temperatures, soft_cap=self.cap)
 
     def widened(self, top_k: int, ends: Sequence[int] = ()) -> tuple[SamplingMasks, Tensor]:
         """Each mask's union with this model's likeliest ids, and its logprobs over that. One of `ends` brings all."""
@@ -190,11 +207,14 @@ class Head:
         """[tokens, ends] The logprobs over these ids alone, which ascend."""
         hidden = self.hidden[rows]
         masks = SamplingMasks.from_ids(np.tile(ends, len(hidden)), np.full(len(hidden), len(ends)), len(self.weight))
-        return mask_logprobs(hidden, self.weight, masks, self.temperatures[rows]).view(-1, len(ends))
+        return mask_logprobs(hidden, self.weight, masks, self.temperatures[rows], soft_cap=self.cap).view(-1, len(ends))
 
     def full_kl(self, other: "Head", direction: Direction, rows: np.ndarray | slice = slice(None)) -> Tensor:
         heads = self.hidden[rows], self.weight, other.hidden[rows], other.weight
-        return full_kl(*heads, self.temperatures[rows], other.temperatures[rows], forward=direction == "forward")
+        temperatures = self.temperatures[rows], other.temperatures[rows]
+        return full_kl(
+            *heads, *temperatures, forward=direction == "forward", soft_cap=self.cap, other_soft_cap=other.cap
+        )
 
 
 class ServedHead:
@@ -273,7 +293,7 @@ class MergedEndsHead:
         first, (log_a, log_b) = heads[0], (head.end_logprobs(self.ends, rows) for head in heads)
         likeliest = log_a.argmax(dim=1, keepdim=True)
         ids = self.tokens.ids.new_tensor(self.ends)[likeliest[:, 0]]
-        logprobs, _ = full_scores(first.hidden[rows], first.weight, ids, first.temperatures[rows])
+        logprobs, _ = full_scores(first.hidden[rows], first.weight, ids, first.temperatures[rows], soft_cap=first.cap)
         ending = (logprobs - log_a.gather(1, likeliest)[:, 0]).exp()
         return ending * (log_a.exp() * (log_a - log_b)).sum(dim=1)
 

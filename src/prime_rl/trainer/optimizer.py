@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from prime_rl.trainer.ranks import is_sharded, own_shard
 
 logger = logging.getLogger(__name__)
 
+Zeros = Callable[[Tensor], Tensor]  # makes a piece of state in the shape of a weight
+
 
 class Optimizer:
     def __init__(self, policy: Policy, config: OptimizationConfig, max_steps: int) -> None:
@@ -22,7 +24,8 @@ class Optimizer:
         self.steps = self.skipped_steps = self.skipped_in_a_row = 0  # `steps` counts the skipped ones too
         self.is_mid_step = False  # the weights are no longer those of `steps`, and not yet those of the next
         self.schedule_start = 0  # steps that were done before the schedule began
-        self.rules = _update_rules(policy, config.optim)
+        self.is_offloaded = config.offload_optimizer and policy.ranks.world_size == 1
+        self.rules = _update_rules(policy, config.optim, _zeros_on_host if self.is_offloaded else torch.zeros_like)
 
     def state_of(self, master: Tensor) -> dict[str, Tensor]:
         return next((rule.state[master] for rule in self.rules.values() if master in rule.state), {})
@@ -37,7 +40,7 @@ class Optimizer:
         if math.isfinite(loss) and math.isfinite(norm):
             for rule in self.rules.values():
                 rule.param_groups[0]["lr"] = lr
-                rule.step()
+                _step_from_host(rule) if self.is_offloaded else rule.step()
             self.policy.cast_master_weights()
             self.skipped_in_a_row = 0
         else:
@@ -76,43 +79,63 @@ def learning_rate(config: OptimizationConfig, step: int, max_steps: int) -> floa
     return floor + (config.optim.lr - floor) * shapes[scheduler.type]
 
 
-def _update_rules(policy: Policy, config: OptimConfig) -> dict[str, torch.optim.Optimizer]:
+def _zeros_on_host(like: Tensor) -> Tensor:
+    return torch.zeros(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+
+
+def _step_from_host(rule: torch.optim.Optimizer) -> None:
+    """One weight at a time, whose state goes to its device and back. The result is that of a whole step."""
+    (group,) = rule.param_groups
+    masters = group["params"]
+    for master in masters:
+        on_host, group["params"] = rule.state[master], [master]
+        rule.state[master] = {
+            name: each.to(master.device, non_blocking=True, copy=True) for name, each in on_host.items()
+        }
+        rule.step()
+        for name, each in on_host.items():
+            each.copy_(rule.state[master][name])
+        rule.state[master] = on_host
+    group["params"] = masters
+
+
+def _update_rules(policy: Policy, config: OptimConfig, zeros: Zeros) -> dict[str, torch.optim.Optimizer]:
     """Make the torch optimisers, which divide the master weights among them. `Optimizer.step` sets their rate.
 
     Their state exists at once, so that a checkpoint can be loaded into it.
     """
     master_weights = list(policy.master_weights.values())
     if config.type == "adamw":
-        return {"adamw": _adamw(master_weights, config)}
+        return {"adamw": _adamw(master_weights, config, zeros)}
     if config.type == "sgd":
-        return {"sgd": _sgd(master_weights, config)}
+        return {"sgd": _sgd(master_weights, config, zeros)}
     if config.type == "sign_sgd":
         return {"sign_sgd": SignSGD(master_weights, config.weight_decay)}
     shapes = {master: _matrix_shape(policy.model, name, master) for name, master in policy.master_weights.items()}
     assert config.mu is not None
-    muon = Muon({master: shape for master, shape in shapes.items() if shape}, config.mu, config.weight_decay)
+    muon = Muon({master: shape for master, shape in shapes.items() if shape}, config.mu, config.weight_decay, zeros)
     others = [master for master, shape in shapes.items() if not shape]
-    return {"muon": muon, "adamw": _adamw(others, config)} if others else {"muon": muon}
+    return {"muon": muon, "adamw": _adamw(others, config, zeros)} if others else {"muon": muon}
 
 
-def _adamw(master_weights: Sequence[Tensor], config: OptimConfig) -> torch.optim.AdamW:
+def _adamw(master_weights: Sequence[Tensor], config: OptimConfig, zeros: Zeros) -> torch.optim.AdamW:
     assert config.betas1 is not None and config.betas2 is not None
     betas = config.betas1, config.betas2
     adamw = torch.optim.AdamW(master_weights, betas=betas, weight_decay=config.weight_decay, fused=True)
     for master in master_weights:
         adamw.state[master] = {
-            "step": torch.zeros((), device=master.device),
-            "exp_avg": torch.zeros_like(master),
-            "exp_avg_sq": torch.zeros_like(master),
+            "step": zeros(torch.zeros((), device=master.device)),
+            "exp_avg": zeros(master),
+            "exp_avg_sq": zeros(master),
         }
     return adamw
 
 
-def _sgd(master_weights: Sequence[Tensor], config: OptimConfig) -> torch.optim.SGD:
+def _sgd(master_weights: Sequence[Tensor], config: OptimConfig, zeros: Zeros) -> torch.optim.SGD:
     momentum, nesterov = config.momentum or 0, bool(config.momentum and config.nesterov)
     sgd = torch.optim.SGD(master_weights, momentum=momentum, nesterov=nesterov, weight_decay=config.weight_decay)
     for master in master_weights if momentum else ():
-        sgd.state[master] = {"momentum_buffer": torch.zeros_like(master)}
+        sgd.state[master] = {"momentum_buffer": zeros(master)}
     return sgd
 
 
@@ -137,19 +160,19 @@ class Muon(torch.optim.Optimizer):
     `shapes` has, for each master, the shape of the matrices that it consists of.
     """
 
-    def __init__(self, shapes: dict[Tensor, tuple[int, int]], mu: float, weight_decay: float) -> None:
+    def __init__(self, shapes: dict[Tensor, tuple[int, int]], mu: float, weight_decay: float, zeros: Zeros) -> None:
         super().__init__(list(shapes), {"lr": 0.0, "mu": mu, "weight_decay": weight_decay})
         self._shapes = shapes
         for master in shapes:
-            self.state[master] = {"muon_momentum": torch.zeros_like(master)}
+            self.state[master] = {"muon_momentum": zeros(master)}
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        for master, shape in self._shapes.items():
+        for master in group["params"]:
             if master.grad is not None:
                 momentum = self.state[master]["muon_momentum"].lerp_(master.grad, 1 - group["mu"])
                 weights = own_shard(master).mul_(1 - group["lr"] * group["weight_decay"])
-                weights.add_(_own_update(momentum, shape, group["lr"]))
+                weights.add_(_own_update(momentum, self._shapes[master], group["lr"]))
 
 
 def _own_update(momentum: Tensor, shape: tuple[int, int], lr: float) -> Tensor:

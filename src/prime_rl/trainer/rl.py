@@ -4,6 +4,8 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import torch
+
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
@@ -93,6 +95,8 @@ def _publish(loop: RunLoop, sender: WeightSender | None) -> None:
     run, step, send = loop.run, loop.trainer.step, None
     if sender and run.broadcast.type == "nccl":
         send = partial(sender, wait=partial(loop.wait_for, what=f"the server to take the weights of step {step}"))
+    if run.takes_turns:  # the servers wake as soon as the weights appear
+        torch.cuda.empty_cache()
     broadcast(loop.trainer.policy, run.folder.broadcast(step), send)
 
 

@@ -18,11 +18,11 @@ from prime_rl.algorithm.losses import Sequences, built_in, token_losses
 from prime_rl.configs.algorithm import KLTerm
 from prime_rl.configs.loss import LossConfig
 from prime_rl.configs.loss_inputs import LOSS_INPUTS, Axis, LossInput, Model
-from prime_rl.rollouts.batch import Shard
+from prime_rl.rollouts.batch import Rollout, Shard
 from prime_rl.trainer.custom_loss import CustomLoss
 from prime_rl.trainer.heads import AnyHead, Head, MergedEndsHead, SampledTokens, ServedHead, kl_term
 from prime_rl.trainer.metrics import StepMetrics
-from prime_rl.trainer.model.frozen import Frozen, FrozenModels, HintedPolicy
+from prime_rl.trainer.model.frozen import Frozen, FrozenModels, Hinted
 from prime_rl.trainer.model.policy import Logits, Policy
 from prime_rl.trainer.packing import IDLE, ExpertRoutes, Indices, MicroBatch, pack_sequences
 
@@ -137,7 +137,7 @@ class ForwardBackward:
             own = [members for members in parts if model in (self.reference, self.teachers[members[0]])]
             if own or self.ranks.world_size > 1:
                 read, predicts = micro_batch.only({*chain(*own)}), self.predicts
-                if isinstance(model, HintedPolicy):
+                if isinstance(model, Hinted):
                     read, predicts = self._with_hints(read.members)
                 frozen_logits[model] = self._logits_by_part(model, read, own, predicts)[1]
         micro_batch = self._with_routes(micro_batch)
@@ -150,7 +150,7 @@ class ForwardBackward:
     def _heads(self, members: Members, logits: PartLogits, frozen_logits: dict[Frozen, PartLogits]) -> Heads:
         first, tokens = members[0], self._tokens(members)
         source, teacher = self.batch.rollouts[first].source, self.teachers[first]
-        terms = self._kl_terms(source)
+        terms = self._kl_terms(self.batch.rollouts[first])
         whole_masks = (
             any(term.over == "mask" and not term.top_k for term in terms.values())
             or any(each.model is Model.POLICY and each.axis is Axis.MASK_ID for each in self.inputs.values())
@@ -248,8 +248,8 @@ class ForwardBackward:
         parts = defaultdict(list)
         for member in sorted(members, key=lambda member: (self.episodes[member], member)):
             rollout = self.batch.rollouts[member]
-            algo = self.frozen.algos.get(rollout.source)
-            teacher = rollout.source if algo and algo.distils else None
+            term = self._kl_terms(rollout).get(Model.TEACHER)
+            teacher = (rollout.source, term.weight) if term else None
             shapes = frozenset((name, rows.shape[1:]) for name, rows in rollout.fields.items())
             parts[teacher, shapes, member in self.cached_gradients].append(member)
         return list(parts.values())
@@ -276,9 +276,11 @@ class ForwardBackward:
             predicts[member] = np.pad(predicts[member], (len(sequences[member]) - len(ids), 0))
         return next(iter(pack_sequences(sequences, sum(map(len, sequences)))), IDLE), predicts
 
-    def _kl_terms(self, source: str) -> dict[Model, KLTerm]:
-        algo = self.frozen.algos.get(source)
+    def _kl_terms(self, rollout: Rollout) -> dict[Model, KLTerm]:
+        algo = self.frozen.algos.get(rollout.source)
         teacher = algo.teacher_term(self.replay) if algo else None
+        if algo and teacher and algo.type == "opsd" and not len(rollout.fields["hint_ids"]):
+            teacher = replace(teacher, weight=0.0)
         terms = {Model.TEACHER: teacher, Model.REFERENCE: self.loss.reference_term(self.replay)}
         return {model: term for model, term in terms.items() if term}
 

@@ -23,7 +23,8 @@ from prime_rl.configs.sft import LossMaskConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import LoRAConfig, TrainerConfig
 from prime_rl.errors import UserError
-from prime_rl.models.folder import max_positions, require_positions
+from prime_rl.models.folder import max_positions, require_positions, require_unquantised
+from prime_rl.models.gpus import require_usable_gpus
 from prime_rl.models.local import local_model, resolve_dtype
 from prime_rl.models.tokenizer import Tokenizer, load_tokenizer
 from prime_rl.rollouts.batch import Batch, Shard
@@ -92,6 +93,8 @@ class Trainer:
         self._lora = None if lora is None else validated(LoRAConfig, lora, "lora")
         self._renderer, self._seed = validated(RendererConfig, renderer or {}, "renderer"), seed
 
+        if device != "cpu":
+            require_usable_gpus()
         self.ranks = replace(join_ranks(), device=torch.device(device)) if device else join_ranks()
         source = validated(ModelConfig, {"name": str(model), "dtype": dtype, "trust_remote_code": trust_remote_code})
         dtype = resolve_dtype(source, on_cpu=self.ranks.device.type == "cpu")
@@ -99,6 +102,7 @@ class Trainer:
         self.source = source.model_copy(update={"name": str(local_model(source, seed))})
         self.seq_len = seq_len or max_positions(Path(self.source.name)) or sys.maxsize
         require_positions(self.source.name, self.seq_len)
+        require_unquantised(Path(self.source.name))
         with _seeded(seed, torch.device("cpu")):  # every rank draws the same adapter
             self.policy = Policy(self.source, self.config, self.seq_len, self.ranks, self._lora)
             self.frozen = FrozenModels(self.policy, self.source, self.seq_len, algos or {})

@@ -9,6 +9,7 @@ With LoRA the tensors are the adapter's, the config is PEFT's `ADAPTER_CONFIG_FI
 the checksums are `AdapterChecksums`.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ import msgspec
 
 from prime_rl.files.records import Record
 
+_NESTING = re.compile(r"^((language_)?model\.)+")
 WEIGHTS_FILE = "model.safetensors"
 NCCL_FILE = "nccl.json"
 LISTENING_FILE = "listening"
@@ -80,3 +82,22 @@ class WeightSender(Protocol):
         `wait` blocks until a file exists, or returns False because the run is stopping. `describe` writes an adapter's
         config and checksums into the folder. Without it, the tensors are a whole model, and may be a `TensorStream`.
         """
+
+
+def name_matcher(known: Iterable[str]) -> Callable[[str], str]:
+    """Finds a tensor's name among `known`, where either may lack the model's prefix, such as `transformer.`.
+
+    Files and libraries also differ in where a multimodal model has its `language_model`.
+    """
+    names = set(known)
+    prefixed = {name.partition(".")[2]: name for name in names}
+    of_text = {_NESTING.sub("", name): name for name in names}
+
+    def match(name: str) -> str:
+        bare = name.partition(".")[2]
+        if name in names:
+            return name
+        # The text's place comes first: a tower's layers may have the same names under another prefix.
+        return of_text.get(_NESTING.sub("", name)) or (bare if bare in names else prefixed.get(name, name))
+
+    return match

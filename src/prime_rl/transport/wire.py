@@ -14,6 +14,7 @@ from prime_rl.errors import UserError
 
 TOKEN_VARIABLE = "PRIME_RL_TOKEN"
 STATUS_ROUTE = "/prime/status"
+SLEEP_ROUTE = "/prime/sleep"
 WEIGHTS_ROUTE = "/prime/weights"
 CLAIM_ROUTE = "/prime/claim"
 CLAIM_HEADER = "X-Claim"  # a claim's `holder`. Each request that carries it renews the lease.

@@ -65,7 +65,11 @@ def left_out(caplog):
             "seq_len = 900\ntrainer.micro_batch_tokens = 1800",
         ),
         ("[trainer.model.ac]", "trainer.activation_checkpointing = true"),
-        ('trainer.model = { ac = "None", compile = "None", lora = "None" }', ""),
+        (
+            'trainer.model = { ac = "None", compile = "None", lora = "None" }',
+            "trainer.activation_checkpointing = false",
+        ),
+        ("trainer.model.optim_cpu_offload = true", "trainer.offload_optimizer = true"),
         ('ckpt = "None"\norchestrator.eval = "None"\nslurm = "None"', "ckpt = false"),
         ("trainer.ckpt.keep_last = 2\nckpt.weights.interval = 3", "ckpt = { keep_last = 2, interval = 3 }"),
         ("ckpt.resume_step = -1", "[resume]"),
@@ -188,7 +192,7 @@ def test_an_arm_may_use_their_keys(load):
 @pytest.mark.parametrize("model", [RLConfig, SFTConfig])
 def test_one_notice_lists_every_key_that_has_no_effect(load, caplog, model):
     keys = {key for rule in RULES if isinstance(rule, NoEffect) for key in rule.keys_in(model)}
-    config = load("\n".join(f"{key} = 1" for key in keys), model=model)
+    config = load("\n".join(f"{key} = {'false' if key.endswith('_offload') else 1}" for key in keys), model=model)
     assert without_effect(caplog) == keys
     asked_for = {key: value for key, value in flatten(config.as_data()).items() if value is True}
     tables = "monitors.wandb = {}\n" + "val.data = {}\n" * (model is SFTConfig)  # any key in one switches it on

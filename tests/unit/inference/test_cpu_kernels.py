@@ -71,7 +71,7 @@ def test_paged_attention_is_plain_attention_however_it_is_chunked(dtype, heads, 
 
 
 def test_attention_that_the_kernel_cannot_do_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match=r"head size of 24.*soft-capped.*sinks"):
+    with pytest.raises(NotImplementedError, match=r"head size of 24.*sinks"):
         PagedAttention(4, 24, 1.0, 4, None, None, "auto", 30.0, "decoder", None, sinks=torch.zeros(4))
 
 

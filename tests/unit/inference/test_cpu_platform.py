@@ -46,9 +46,8 @@ def found():
 
 @pytest.mark.preloaded
 def test_changed_vllm_code_is_named_before_anything_is_replaced(found):
-    assert "The CPU platform supports vLLM 0.35.0" in found["refusal"]
-    assert "differs in vllm.model_executor.layers.layernorm:RMSNorm (now" in found["refusal"]
-    assert found["refusal"].count("(now") == 1
+    assert "The CPU platform supports vllm 0." in found["refusal"]
+    assert "differs in vllm.model_executor.layers.layernorm:RMSNorm. " in found["refusal"]
     assert not found["replaced"]
 
 

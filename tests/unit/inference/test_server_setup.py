@@ -81,7 +81,7 @@ def test_a_mistaken_vllm_argument_is_named(parse, vllm, complaint):
         parse(**vllm)
 
 
-@pytest.mark.parametrize("key", ["speculative_config", "spec-method", "enable_batch_sharded_sampling", "api_key"])
+@pytest.mark.parametrize("key", ["spec-method", "enable_batch_sharded_sampling", "api_key"])
 def test_vllm_arguments_that_break_replay_or_leak_secrets_are_refused_at_config_time(key):
     with pytest.raises(ValidationError, match=f"inference.vllm.{key.replace('-', '_')} can't be set"):
         InferenceConfig(vllm={key: True})
@@ -136,11 +136,11 @@ def test_a_server_with_no_token_takes_no_weights(token):
 
 @pytest.mark.parametrize(("switch", "plugin"), [("CPU", plugins.cpu_platform), ("PATCHES", plugins.patches)])
 def test_an_unsupported_vllm_is_told_the_supported_one_only_if_we_are_switched_on(monkeypatch, switch, plugin):
-    monkeypatch.setattr(plugins, "version", lambda package: "0.36.0")
+    monkeypatch.setattr(plugins, "version", lambda package: "0.1.0")
     monkeypatch.delenv(f"PRIME_RL_{switch}", raising=False)
     assert plugin() is None
     monkeypatch.setenv(f"PRIME_RL_{switch}", "1")
-    with pytest.raises(UserError, match=r"supports vLLM 0\.35\.0, but 0\.36\.0"):
+    with pytest.raises(UserError, match=f"supports vLLM {plugins.SUPPORTED_VLLM}, but 0.1.0"):
         plugin()
 
 
@@ -157,7 +157,7 @@ print(json.dumps([*found, sorted(name for name in sys.modules if name.startswith
     output = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, check=True).stdout
     platform, endpoints, modules = json.loads(output.splitlines()[-1])
     assert platform.startswith("vllm.") and not endpoints
-    assert modules == ["prime_rl.errors", "prime_rl.inference", "prime_rl.inference.plugins"]
+    assert modules == ["prime_rl.errors", "prime_rl.guards", "prime_rl.inference", "prime_rl.inference.plugins"]
 
 
 def test_an_nccl_announcement_is_what_vllms_engine_parses(tmp_path):
@@ -172,3 +172,19 @@ def test_an_nccl_announcement_is_what_vllms_engine_parses(tmp_path):
     group, tensors = Engine.init_info_cls(**broadcast.init_info), Engine.update_info_cls(**broadcast.update_info)
     assert (group.master_port, group.world_size, group.rank_offset, group.packed) == (1234, 5, 1, True)
     assert (tensors.names, tensors.dtype_names, tensors.shapes) == (["w"], ["bfloat16"], [[2, 3]])
+
+
+def test_speculative_decoding_is_refused_only_where_its_draws_or_masks_would_be_wrong():
+    drafts = {"method": "mtp", "num_speculative_tokens": 2}
+    config = InferenceConfig(vllm={"speculative_config": drafts})
+    assert parse_options(vllm_options(config, ModelConfig(), on_cpu=False)).speculative_config == drafts
+    assert config.obstacle_to_routes == "inference.vllm.speculative_config"
+    with pytest.raises(UserError, match="speculative_config needs a GPU"):
+        vllm_options(config, ModelConfig(), on_cpu=True)
+    for keys in (
+        {"rejection_sample_method": "synthetic"},
+        {"rejection_sample_method": "fly"},
+        {"enable_adaptive_verification": True},
+    ):
+        with pytest.raises(ValueError, match="speculative_config: "):
+            InferenceConfig(vllm={"speculative_config": drafts | keys})

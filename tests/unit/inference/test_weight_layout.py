@@ -17,13 +17,11 @@ from prime_rl.adapters import Adapter, AdapterConfig
 from prime_rl.checksums import MODULUS, checksum, weight_checksums
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record, write_record
-from prime_rl.guards import fingerprint
 from prime_rl.inference.nccl_sender import NcclSender
 from prime_rl.inference.weights.base import Base, compare_merged
 from prime_rl.inference.weights.layout import Layout
 from prime_rl.inference.weights.loading import Loading, round_rows
 from prime_rl.inference.weights.served import AdapterUpdate, inspect_update, require_base
-from prime_rl.inference.weights.worker import NCCL_FINGERPRINTS
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, WeightChecksums
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -286,4 +284,3 @@ def test_an_adapter_that_comes_by_nccl_is_checked_from_its_announcement(start, t
     assert update.nccl.update_info["names"] == list(adapter.tensors)
     with pytest.raises(UserError, match="rank is 4"):
         announce("unfit", rank=4)
-    assert {target: fingerprint(target) for target in NCCL_FINGERPRINTS} == NCCL_FINGERPRINTS

@@ -9,7 +9,7 @@ from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.launcher.paired import arm_configs
 from prime_rl.launcher.placement import place, require_memory
-from prime_rl.launcher.plan import cores_each, plan, vllm_options
+from prime_rl.launcher.plan import cores_each, plan
 from prime_rl.launcher.slurm import write_script
 from prime_rl.run.folder import RunFolder
 
@@ -22,16 +22,8 @@ def test_gpus_are_split_or_shared_by_what_there_is():
     assert placed("").on_cpu
     assert placed("01", num_train_gpus=0, num_infer_gpus=0).on_cpu
     one, two = placed("3"), placed("01")
-    assert (one.train_gpus, one.server_gpus, one.vllm_options(1)["gpu_memory_utilization"]) == (["3"], [["3"]], 0.3)
+    assert (one.train_gpus, one.server_gpus, one.shared) == (["3"], [["3"]], True)
     assert (two.train_gpus, two.server_gpus, two.shared) == (["1"], [["0"]], False)
-
-
-def test_a_server_that_shares_its_gpu_has_a_cache_of_a_fixed_size():
-    assert vllm_options(compile_spec(RLConfig()), placed("0"))["kv_cache_memory_bytes"] == 4 * 2**30
-    assert (
-        vllm_options(compile_spec(RLConfig(inference={"kv_cache_bytes": 5})), placed("0"))["kv_cache_memory_bytes"] == 5
-    )
-    assert "kv_cache_memory_bytes" not in vllm_options(compile_spec(RLConfig()), placed("01"))
 
 
 def test_nccl_is_refused_for_a_trainer_on_the_cpu(tmp_path, monkeypatch):

@@ -13,8 +13,6 @@ from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.sources import SourceConfig
 from prime_rl.errors import UserError
-from prime_rl.guards import fingerprint
-from prime_rl.orchestrator import process
 from prime_rl.orchestrator.groups import Source
 from prime_rl.orchestrator.sources import load_tasks
 from prime_rl.orchestrator.task_stream import HeldOut, TaskStream, eval_tasks
@@ -228,7 +226,6 @@ def test_a_file_may_name_its_own_harness_in_its_code(tmp_path):
 
 
 def test_the_internals_that_we_lean_on_are_guarded(monkeypatch):
-    assert fingerprint("pydantic._internal._fields:takes_validated_data_argument") == process.PYDANTIC_FINGERPRINT
     interception.require_supported_verifiers.__wrapped__()
     monkeypatch.setattr(vf.Env, "serving", loaded)
     with pytest.raises(UserError, match=r"supports verifiers.*differs in verifiers.v1.env:Env.serving"):

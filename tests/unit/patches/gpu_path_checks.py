@@ -83,7 +83,7 @@ def sampler(request, monkeypatch):
     monkeypatch.setattr(topk_topp_sampler, "HAS_TRITON", False)
     device = torch.device(DEVICE)
     states = RequestState(len(REQUESTS), 16, 16, 1, VOCAB_SIZE, device)
-    config = SimpleNamespace(reasoning_config=None)
+    config = SimpleNamespace(reasoning_config=None, speculative_config=None)
     sampler = Sampler(
         config, len(REQUESTS), VOCAB_SIZE, device, states, "processed_logprobs", return_sampling_mask=True
     )
@@ -163,6 +163,23 @@ def test_speculative_decoding_in_chunks_gives_a_mask_for_each_accepted_token(ver
     assert masks[0] == [best(logits[0], 8)]
     assert masks[1:4] == [[[]] * len(row) for row in tokens[1:4]]
     assert masks[4] == [best(logits[8], 4), list(range(100, 110))]
+
+
+@pytest.mark.parametrize("sampler", ["sparse"], indirect=True)
+def test_each_accepted_draft_has_its_own_widened_mask_and_logprobs(sampler, verifier):
+    batch, logits = batch_and_logits(2)
+    logits[2::2, 7], batch.input_ids[:] = 50, 7  # a draft that all but the first request accept
+    extra_args = {"min_tokens_to_keep": 12, "mask_logprobs": True}
+    for slot in batch.idx_mapping_np:
+        sampler.add_request(slot, SamplingParams(top_k=2, logprobs=0, extra_args=extra_args))
+    sampler.apply_staged_writes()
+    sampled = verifier(logits.clone(), batch)
+    tokens, masks = through_async_output(batch, sampled)
+    rows = [logits[2 * request + at] for request, own in enumerate(tokens) for at in range(len(own))]
+    assert len(rows) == 9 and [mask for own in masks for mask in own] == [best(row, 12) for row in rows]
+    exact = torch.cat([row[best(row, 12)].double().cpu().log_softmax(0) for row in rows])
+    masks = sampled.sampling_mask_tensors.tolists(sampled.num_sampled.cpu().numpy())
+    assert_float16_of(masks.token_ids.view(SCORED_ID)["logprob"], exact)
 
 
 @pytest.mark.parametrize("sampler", ["sparse"], indirect=True)

@@ -23,15 +23,19 @@ from prime_rl.inference.patches.settings import hold_s
 HOLD_S = {"a": 1e6, "b": 1e6, "c": 1e6, "eager": 0}
 
 
-def output(name, token, *, top=0, scored=False, ids=3, **fields):
-    mask, columns = np.arange(token, token + ids, dtype=np.int32), np.arange(token, token + 1 + top)[None]
-    logprobs = LogprobsLists(columns, -columns.astype(np.float32), np.ones(1, int))
+def output(name, token, *, scored=False, ids=3, **fields):
+    mask = np.arange(token, token + ids, dtype=np.int32)
     masks = SamplingMaskLists(scored_ids(mask, -mask) if scored else mask)
-    return EngineCoreOutput(name, [token], logprobs, new_sampling_mask=masks, **fields)
+    return EngineCoreOutput(name, [token], new_sampling_mask=masks, **fields)
 
 
-def step(*outputs, version="0", timestamp=1.0, **stats):
-    return 0, EngineCoreOutputs(0, list(outputs), SchedulerStats(**stats), timestamp, weight_version=version)
+def step(*outputs, version="0", timestamp=1.0, top=0, **stats):
+    message = EngineCoreOutputs(0, list(outputs), SchedulerStats(**stats), timestamp, weight_version=version)
+    if scored := [(at, at, 1) for at, each in enumerate(outputs) if each.new_token_ids]:
+        columns = np.array([sum(each.new_token_ids) for each in outputs])[:, None] + np.arange(1 + top)
+        logprobs = LogprobsLists(columns, -columns.astype(np.float32), np.ones(len(outputs), int))
+        message.packed_logprobs = logprobs.gather_requests(scored, len(outputs))
+    return 0, message
 
 
 def sent(messages, limits=HOLD_S):
@@ -59,9 +63,9 @@ def random_steps(seed):
     rng, ends, steps, version = np.random.default_rng(seed), {"a": 290, "b": 7, "c": 150, "eager": 40}, [], 0
     for at in range(300):
         version += rng.random() < 0.01
-        shared = {"top": 2 * (rng.random() < 0.03), "scored": rng.random() < 0.03}
+        top, scored = 2 * (rng.random() < 0.03), rng.random() < 0.03
         outputs = [
-            output(name, int(rng.integers(900)), ids=int(rng.integers(1, 9)), **shared)
+            output(name, int(rng.integers(900)), ids=int(rng.integers(1, 9)), scored=scored)
             for name, end in ends.items()
             if at == end or (at < end and rng.random() < 0.95)
         ]
@@ -73,7 +77,7 @@ def random_steps(seed):
                     outputs[outputs.index(each)] = EngineCoreOutput("c", [], finish_reason=FinishReason.ABORT)
         running, preempted = sum(at < end for end in ends.values()), int(rng.random() < 0.02)
         stats = {"num_running_reqs": running, "num_preempted_reqs": preempted, "kv_cache_usage": running and at / 300}
-        steps.append(step(*outputs, version=str(version), timestamp=1.0 + at, **stats))
+        steps.append(step(*outputs, version=str(version), timestamp=1.0 + at, top=top, **stats))
     return steps
 
 
@@ -86,7 +90,9 @@ def as_the_api_process_sees(messages):
         processor.add_request(request, None)
     for _, message in messages:
         message = MsgpackDecoder(EngineCoreOutputs).decode(MsgpackEncoder().encode(message))
-        done = processor.process_outputs(message.outputs, message.timestamp, stats, message.weight_version)
+        done = processor.process_outputs(
+            message.outputs, message.timestamp, stats, message.weight_version, message.packed_logprobs
+        )
         for result in done.request_outputs:
             (own,) = result.outputs
             routes = None if own.routed_experts is None else own.routed_experts.tolist()

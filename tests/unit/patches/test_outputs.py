@@ -89,12 +89,10 @@ class Engine:
             lists = scheduler_lists(np.concatenate(masks), counts, None, logprobs, tails, 0 * counts + self.draws)
             lists = lists.slice_request(0, len(masks))
         column = np.array(tokens)[:, None]
-        logprobs = LogprobsLists(column, -column.astype(np.float32), np.ones(len(tokens), int))
-        output = EngineCoreOutput(
-            self.ids[choice], list(tokens), logprobs, finish_reason=finish, new_sampling_mask=lists
-        )
+        logprobs = LogprobsLists(column, -column.astype(np.float32), np.ones(len(tokens), int), [0])
+        output = EngineCoreOutput(self.ids[choice], list(tokens), finish_reason=finish, new_sampling_mask=lists)
         output = MsgpackDecoder(EngineCoreOutput).decode(MsgpackEncoder().encode(output))  # as between the processes
-        return self.processor.process_outputs([output]).request_outputs
+        return self.processor.process_outputs([output], packed_logprobs=logprobs).request_outputs
 
     def run(self, read_every=1, with_masks=True):
         """What a reader gets who looks after every `read_every` steps. Odd choices get the masks in reverse."""

@@ -1,6 +1,5 @@
 import inspect
 import re
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,6 @@ SHARED = {"packed_masks", "per_request_masks", "streaming", "min_tokens_to_keep"
 def test_importing_patches_nothing():
     assert not hasattr(Sampler.__call__, "__wrapped__")
     assert not hasattr(RequestOutput.add, "__wrapped__")
-    assert version("vllm") == patches.patching.SUPPORTED_VLLM
 
 
 @pytest.mark.parametrize(
@@ -50,7 +48,7 @@ def test_applying_twice_wraps_once():
 @pytest.mark.parametrize("replacement", [lambda self: None, None])
 def test_changed_vllm_code_is_named_and_left_unpatched(monkeypatch, replacement):
     monkeypatch.setattr(SamplingMaskTensors, "tolists", replacement)
-    with pytest.raises(PatchError, match=r"sparse_capture.*vLLM 0\.35\.0.*SamplingMaskTensors\.tolists"):
+    with pytest.raises(PatchError, match=r"sparse_capture.*vllm 0\..*SamplingMaskTensors\.tolists"):
         apply_shared_vllm_patches()
     assert active_patches() == []
     assert not hasattr(Sampler.__call__, "__wrapped__")

@@ -477,3 +477,36 @@ def test_the_triton_kernels_hold_without_a_gpu(check, interpret, tmp_path):
     env = {"TRITON_INTERPRET": interpret, "CUDA_VISIBLE_DEVICES": "", "TRITON_CACHE_DIR": str(tmp_path)}
     code = f"import runpy; runpy.run_path({__file__!r})[{check!r}]()"
     subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_head_follows_a_soft_cap(device):
+    hidden, weight, tokens, masks, temperature = case([1, 2, 40, 513, 4400], device=device)
+    inside = torch.zeros(len(masks), len(weight), dtype=torch.bool, device=device)
+    for row, ids in zip(inside, masks.to_lists(), strict=True):
+        row[ids] = True
+    products = hidden.double() @ weight.double().T
+    full, other = ((cap * (products / cap).tanh() / temperature[:, None]).log_softmax(1) for cap in (1.5, 4.0))
+    kept, other = full.masked_fill(~inside, -torch.inf).log_softmax(1), other.detach()
+    draws = (~inside).float().topk(3).indices
+    log_r = full.masked_fill(inside, -torch.inf).log_softmax(1).gather(1, draws).detach()
+    log_inside = full.masked_fill(~inside, -torch.inf).logsumexp(1)
+    estimate = log_inside - log_inside.logaddexp((full.gather(1, draws) - log_r).logsumexp(1) - np.log(3))
+    head, cap = (hidden, weight), {"soft_cap": 1.5}
+    pairs = [
+        (replay_logprobs(*head, tokens, masks, temperature, **cap), kept.gather(1, tokens[:, None])[:, 0]),
+        (mask_logprobs(*head, masks, temperature, **cap), kept[inside]),
+        (full_scores(*head, tokens, temperature, entropy_grad=True, **cap)[1], -(full.exp() * full).sum(1)),
+        (log_kept_mass(*head, masks, draws, log_r, temperature, **cap), estimate),
+        (log_kept_mass(*head, masks, draws[:, :0], log_r[:, :0], temperature, **cap), log_inside),
+        (
+            full_kl(*head, *head, temperature, temperature, other_soft_cap=4.0, **cap),
+            (full.exp() * (full - other)).sum(1),
+        ),
+    ]
+    for found, expected in pairs:
+        upstream = torch.linspace(-1, 1, len(found), device=device)
+        gradients = (torch.autograd.grad(each, head, upstream, retain_graph=True) for each in (found, expected.float()))
+        torch.testing.assert_close(found, expected.float(), atol=2e-5, rtol=0)
+        torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(mask_mass(*head, masks, temperature, **cap)[0], log_inside.exp().float())

@@ -1,3 +1,9 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -154,3 +160,19 @@ def test_work_grows_linearly_with_the_pack_and_short_answers_share_tiles():
     )
     assert sum(tile.pairs for tile in many) < 10.5 * sum(tile.pairs for tile in few)
     assert len(many) <= 1 + 1000 // 2
+
+
+@pytest.mark.slow
+@pytest.mark.preloaded
+@pytest.mark.parametrize(
+    ("capability", "head_size", "limit"), [(80, 256, 166912), (86, 128, 101376), (89, 256, 101376), (90, 256, 232448)]
+)
+def test_flex_attention_compiles_both_ways_within_a_gpus_shared_memory(capability, head_size, limit):
+    command = [
+        sys.executable,
+        Path(__file__).with_name("flex_compilation.py"),
+        *map(str, (capability, 16, 4, head_size)),
+    ]
+    printed = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, stdout=subprocess.PIPE, check=True)
+    forward, backward = json.loads(printed.stdout.splitlines()[-1])
+    assert 0 < forward <= limit and 0 < backward <= limit

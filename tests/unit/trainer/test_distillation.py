@@ -26,6 +26,7 @@ from prime_rl.trainer.custom_loss import try_loss
 from prime_rl.trainer.heads import Head, SampledTokens
 from prime_rl.trainer.model.frozen import FrozenModel, FrozenModels
 from prime_rl.trainer.model.policy import Logits
+from prime_rl.trainer.model.probe import HeadShape
 from prime_rl.trainer.packing import IDLE
 from prime_rl.trainer.rl import train
 from tests.distillation_cases import (
@@ -268,25 +269,28 @@ def test_a_served_teachers_top_ids_beyond_the_students_head_are_ignored(bench):
     bench.assert_plain(batch, {}, algos, plain_algos=plain_algos)
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [2048, 12, 0])
-def test_the_policy_after_a_hint_teaches_over_the_mask_and_its_tail(bench, tiny_model, micro_batch_tokens):
-    batch = with_hints(without_rewards(bench.drawn))
-    trainer = make_trainer(tiny_model, TrainerConfig(), algos=SELF_TAUGHT)
+@pytest.mark.parametrize(
+    ("reader", "micro_batch_tokens"), [("policy", 2048), ("policy", 12), ("policy", 0), ("reference", 2048)]
+)
+def test_a_model_after_a_hint_teaches_over_the_mask_and_its_tail(bench, tiny_model, reader, micro_batch_tokens):
+    batch, student = with_hints(without_rewards(bench.drawn)), plain_model(tiny_model).double()
+    algos = {name: algo.model_copy(update={"demo_reader": reader}) for name, algo in SELF_TAUGHT.items()}
+    trainer = make_trainer(tiny_model, TrainerConfig(), algos=algos)
     trainer.policy.micro_batch_tokens = micro_batch_tokens
+    for model in (student, trainer.policy.model):  # as if it had been trained since the start
+        model.model.norm.weight.data *= 1.05
     trainer.forward_backward(batch)
-    bench.model.zero_grad()
     for rollout in (each for each in batch.rollouts if len(each.fields.get("hint_ids", ()))):
         ids = np.append(hint := rollout.fields["hint_ids"], rollout.token_ids[1:])
         teacher = all_logits(
-            bench.model, replace(rollout, token_ids=ids, sampled=np.pad(rollout.sampled, (len(hint) - 1, 0)))
+            student if reader == "policy" else bench.model,
+            replace(rollout, token_ids=ids, sampled=np.pad(rollout.sampled, (len(hint) - 1, 0))),
         )
-        rows = zip(
-            all_logits(bench.model, rollout) / 0.8, teacher.detach() / 0.8, rollout.masks.to_lists(), strict=True
-        )
+        rows = zip(all_logits(student, rollout) / 0.8, teacher.detach() / 0.8, rollout.masks.to_lists(), strict=True)
         total = sum(plain_kl_with_draws(*row, rollout, n, 0, ()) for n, row in enumerate(rows))
         (total / sum(len(each.logprobs) for each in batch.rollouts)).backward()
-    assert_same_gradients(gradients(trainer), bench.model, 1e-4)
-    assert not trainer.frozen._loaded
+    assert_same_gradients(gradients(trainer), student, 1e-4)
+    assert len(trainer.frozen._loaded) == (reader == "reference")
 
 
 def test_a_kl_without_weight_is_logged_and_has_no_backward_pass(bench, monkeypatch):
@@ -300,7 +304,7 @@ def test_the_logged_dense_kl_of_bfloat16_models_is_not_drowned_by_rounding():
     states, weight = torch.randn(8, 64) * (1 + 1e-3 * torch.randn(2, 8, 64)), torch.randn(500, 64).bfloat16()
     rollout = Rollout(np.zeros(9, np.int32), np.arange(9) > 0, np.zeros(8, np.float32), None, 1, 0, 0, 0, 0, "a")
     tokens = SampledTokens([rollout], weight.device)
-    own, other = (Head(Logits(hidden.bfloat16(), weight, 1.0), tokens) for hidden in states)
+    own, other = (Head(Logits(hidden.bfloat16(), weight, HeadShape()), tokens) for hidden in states)
     log_p, log_t = ((head.hidden.double() @ weight.double().T).log_softmax(1) for head in (own, other))
     exact = (log_p.exp() * (log_p - log_t)).sum().item()
     assert own.full_kl(other, "reverse", np.arange(8)).sum().item() == pytest.approx(exact, rel=0.02)

@@ -96,11 +96,14 @@ def test_the_default_loss_has_the_kept_mass_term():
     stored = Path(__file__).parents[2] / "stored/v1"
     batch, found = read_batch(stored / "rollouts/step_2.batch"), []
     trainer = make_trainer(stored / "weights", TrainerConfig(), seq_len=128)
-    for loss in (None, {"kept_mass_coef": 50, "kept_mass_power": 16, "kept_mass_per_id": True}, {"kept_mass_coef": 0}):
+    recipe = {"kept_mass_power": 16, "kept_mass_per_id": True}
+    for loss in (None, recipe | {"kept_mass_coef": 50}, {"kept_mass_coef": 0}, recipe | {"kept_mass_coef": 5000}):
         trainer.forward_backward(batch, loss=loss)
         found.append(torch.cat([each.flatten() for each in gradients(trainer).values()]))
         trainer.zero_grad()
-    assert torch.equal(found[0], found[1]) and (found[0] - found[2]).norm() > 0.1 * found[2].norm()
+    term, hundredfold = found[0] - found[2], found[3] - found[2]  # these masks are wide, so the term is small
+    assert torch.equal(found[0], found[1]) and hundredfold.norm() > 0.1 * found[2].norm()
+    assert (100 * term - hundredfold).norm() < 0.01 * hundredfold.norm()
 
 
 @pytest.mark.parametrize("replay", [True, False])

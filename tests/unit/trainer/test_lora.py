@@ -120,7 +120,7 @@ def test_a_base_in_bfloat16_is_probed_as_finely_as_in_float32(tmp_path, monkeypa
     def loaded(kind, settings):
         return load_frozen(ModelConfig(name=str(save(tmp_path / kind, kind, settings)), dtype="bfloat16"))
 
-    assert probe.logit_scale(loaded("granite", {**ATTENTION, "logits_scaling": 3.0})) == 0.333333
+    assert probe.head_shape(loaded("granite", {**ATTENTION, "logits_scaling": 3.0})).scale == 0.333333
     monkeypatch.setattr(probe, "_obstacle_in_config", lambda model: None)
     hybrid = loaded("lfm2", {**ATTENTION, **HYBRID, "initializer_range": 0.2})
     assert probe.switch_to_tree_attention(hybrid, 64) == "packing changes its outputs"

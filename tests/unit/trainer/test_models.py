@@ -1,3 +1,6 @@
+import re
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -5,11 +8,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
+from prime_rl.models.folder import is_multimodal
+from prime_rl.rollouts.batch import Batch, Rollout
 from prime_rl.trainer.model import probe
 from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.restoring import export_checkpoint
-from tests.published_models import HEAD, MODELS, publish
-from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_trainer, plain_model
+from tests.published_models import HEAD, MODELS, TRAINED_ONLY, publish
+from tests.trainer_cases import assert_trains_as_plain, make_batch, make_policy, make_trainer, plain_model, text_weights
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +28,7 @@ PACKED = {
     "learned positions": ("gpt2", {**SMALL, "num_attention_heads": 4}),
     "head bias": ("phi", ATTENTION),
     "logit scale": ("granite", {**ATTENTION, "logits_scaling": 0.25}),
+    "soft-capped logits": ("gemma2", {**ATTENTION, "attn_logit_softcapping": None, "final_logit_softcapping": 0.2}),
     "scaled embedding": ("gemma3_text", {**ATTENTION, "sliding_window": 512}),
     "short window": ("mistral", {**ATTENTION, "sliding_window": 6}),
     "a window in one layer": ("gemma3_text", WINDOWED),
@@ -57,11 +63,13 @@ def test_an_architecture_trains_as_plain_and_is_broadcast_as_stored(case, tmp_pa
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("broadcast", "model")))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *TRAINED_ONLY])
 def test_a_published_models_export_and_broadcast_load_as_the_trained_model(name, tmp_path):
     folder, config = publish(name, tmp_path / "model"), TrainerConfig(optim={"lr": 1e-2})
     trainer = make_trainer(folder, config)
-    trainer.forward_backward(make_batch(plain_model(folder), group_size=2))
+    assert_trains_as_plain(folder, batch := make_batch(plain_model(folder), group_size=2), CONFIG)
+    assert bool(trainer.policy.micro_batch_tokens) or name.startswith(("gemma2", "gemma3n", "llama4"))
+    trainer.forward_backward(batch)
     trainer.optim_step()
     trainer.save_weights(tmp_path / "broadcast")
     trainer.save_model(tmp_path / "export")
@@ -69,10 +77,30 @@ def test_a_published_models_export_and_broadcast_load_as_the_trained_model(name,
     export_checkpoint(tmp_path / "state/checkpoint", trainer.source, tmp_path / "restored")
     policy = trainer.policy
     for saved in ("broadcast", "export", "restored"):
-        torch.testing.assert_close(
-            dict(plain_model(tmp_path / saved).named_parameters()), policy.master_weights, atol=0, rtol=0
-        )
+        torch.testing.assert_close(text_weights(plain_model(tmp_path / saved)), policy.master_weights, atol=0, rtol=0)
         assert AutoConfig.from_pretrained(tmp_path / saved).tie_word_embeddings == (HEAD not in policy.master_weights)
+    original = {name: each for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    towers = {name: each for name, each in original.items() if re.search("vision|visual|multi_modal", name)}
+    assert bool(towers) == is_multimodal(folder)
+    for saved in ("export", "restored") if towers else ():
+        exported = load_file(tmp_path / saved / "model.safetensors")
+        assert all(torch.equal(exported[name], towers[name]) for name in towers)
+        assert exported.keys() == original.keys() - {"mtp.fc.weight"}
+        assert AutoConfig.from_pretrained(tmp_path / saved).model_type == AutoConfig.from_pretrained(folder).model_type
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_hybrids_states_go_from_a_long_prompt_into_each_answer(checkpointing, tmp_path):
+    folder = publish("qwen3-next", tmp_path, max_position_embeddings=512)
+    rng, rollouts = np.random.default_rng(0), []
+    for prompt in (rng.integers(10, 100, size) for size in (150, 2)):
+        for size in (1, 2, 3, 5, 70, 140):  # they begin alike, so they fork at many depths
+            ids = np.int32([*prompt, *rng.integers(10, 12, size)])
+            numbers = {"temperature": 1.0, "advantage": rng.normal(), "reward": 0.0, "group": 0, "policy_version": 0}
+            sampled = np.arange(len(ids)) >= len(prompt)
+            rollouts.append(Rollout(ids, sampled, np.full(size, -5, np.float32), None, source="test", **numbers))
+    config = TrainerConfig(loss={"type": "reinforce"}, activation_checkpointing=checkpointing, micro_batch_tokens=2048)
+    assert_trains_as_plain(folder, Batch(1, rollouts), config, seq_len=512)
 
 
 def test_running_the_model_finds_mixing_that_its_config_does_not_show(tmp_path, monkeypatch):
@@ -95,9 +123,12 @@ def test_a_model_that_keeps_its_own_attention_does_not_get_cudnns(tmp_path):
     assert not trainer.policy.micro_batch_tokens and seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_a_soft_capped_head_is_refused_by_name(tmp_path):
-    with pytest.raises(UserError, match=r"Gemma2ForCausalLM.*soft cap.*final_logit_softcapping"):
-        make_policy(save(tmp_path, "gemma2", ATTENTION), CONFIG)
+def test_a_head_that_does_something_else_is_refused(tmp_path):
+    model = plain_model(save(tmp_path, "gemma2", ATTENTION))
+    assert probe.head_shape(model) == probe.HeadShape(1, 30)
+    model.register_forward_hook(lambda _model, _inputs, output: output.logits.clamp_(min=0) is None or None)
+    with pytest.raises(UserError, match="Gemma2ForCausalLM can't be trained: its head does more"):
+        probe.head_shape(model)
 
 
 def test_a_model_with_missing_or_unreadable_weights_is_refused(tmp_path):

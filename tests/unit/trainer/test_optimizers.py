@@ -139,3 +139,17 @@ def test_a_schedule_rises_from_its_floor_and_falls_as_torchs_own(settings, held,
 def test_a_key_that_would_do_nothing_or_harm_is_refused(settings, message):
     with pytest.raises(ValidationError, match=message):
         OptimizationConfig(**settings)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_state_on_the_host_gives_the_same_steps_and_checkpoints(name, tmp_path):
+    plain, offloaded, resumed = (
+        make_optimizer(SMALL_MODEL, OPTIMIZERS[name], offload_optimizer=at > 0) for at in range(3)
+    )
+    for optimizer in (plain, offloaded):
+        take_step(optimizer, 1)
+    save_checkpoint(offloaded, tmp_path / "step_1")
+    load_checkpoint(resumed, tmp_path / "step_1")
+    for optimizer in (plain, offloaded, resumed):
+        take_step(optimizer, 2)
+        torch.testing.assert_close(tensors_of(optimizer), tensors_of(plain), atol=0, rtol=0)

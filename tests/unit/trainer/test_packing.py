@@ -1,15 +1,13 @@
 import numpy as np
 import pytest
 
-from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.configs.trainer import MICRO_BATCH_STRETCH, MICRO_BATCH_TOKENS
 from prime_rl.trainer.packing import pack_sequences
 from tests.trainer_cases import group_of, random_sequences
 
-DEFAULTS = TrainerConfig()
-
 
 def default_sizes(sequences):
-    packs = pack_sequences(sequences, DEFAULTS.micro_batch_tokens, None, DEFAULTS.micro_batch_stretch)
+    packs = pack_sequences(sequences, MICRO_BATCH_TOKENS, None, MICRO_BATCH_STRETCH)
     return [len(pack.token_ids) for pack in packs]
 
 

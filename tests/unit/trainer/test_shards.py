@@ -3,15 +3,10 @@
 import torch
 
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.guards import fingerprint
-from prime_rl.trainer.model.loading import FINGERPRINTS, ShardedModel, decoder_layers, load_model
-from prime_rl.trainer.model.probe import logit_scale, switch_to_tree_attention
+from prime_rl.trainer.model.loading import ShardedModel, decoder_layers, load_model
+from prime_rl.trainer.model.probe import head_shape, switch_to_tree_attention
 from prime_rl.trainer.ranks import Ranks
 from tests.trainer_cases import SEQ_LEN, plain_model
-
-
-def test_the_installed_transformers_loads_in_shards():
-    assert {target: fingerprint(target) for target in FINGERPRINTS} == FINGERPRINTS
 
 
 def test_another_transformers_loads_the_whole_model_and_says_why(tiny_model, monkeypatch, caplog):
@@ -19,11 +14,11 @@ def test_another_transformers_loads_the_whole_model_and_says_why(tiny_model, mon
     ranks = Ranks(torch.device("cpu"), rank=1, world_size=2)
     sharded_model = ShardedModel(ModelConfig(name=str(tiny_model)), ranks, frozen=False)
     torch.testing.assert_close(sharded_model.model.state_dict(), plain_model(tiny_model).state_dict(), rtol=0, atol=0)
-    assert "Each rank loads the whole model" in caplog.text and "maybe_distribute_model (now" in caplog.text
+    assert "Each rank loads the whole model" in caplog.text and "PreTrainedModel.maybe_distribute_model" in caplog.text
 
 
-def test_the_probes_gather_a_layer_four_times(tiny_model):
+def test_the_probes_gather_a_layer_three_times(tiny_model):
     model, passes = load_model(ModelConfig(name=str(tiny_model))), []
     decoder_layers(model)[0].register_forward_pre_hook(lambda *_: passes.append(1))
-    assert logit_scale(model) == 1 and switch_to_tree_attention(model, SEQ_LEN) is None
-    assert len(passes) == 4
+    assert head_shape(model).scale == 1 and switch_to_tree_attention(model, SEQ_LEN) is None
+    assert len(passes) == 3

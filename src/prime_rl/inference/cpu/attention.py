@@ -62,9 +62,9 @@ def _weighted_sum(weights: Any, first: int, count: int, cache: Any, start: int, 
 
 
 @kernel
-def _attend(start: int, stop: int, query: Any, pages: Any, step: Any, scale: float, window: int, out: Any) -> None:
+def _attend(start: int, stop: int, query: Any, pages: Any, step: Any, settings: Any, out: Any) -> None:
     """Attention for a range of (KV head, token) pairs."""
-    requests, positions, block_table = step
+    (requests, positions, block_table), (scale, window, cap) = step, settings
     tokens, heads, head_size = query.shape
     _, kv_heads, page_size = pages.shape
     cache, group = pages.reshape(-1), heads // kv_heads
@@ -81,6 +81,8 @@ def _attend(start: int, stop: int, query: Any, pages: Any, step: Any, scale: flo
             for block in blocks:
                 keys = (block_table[request, block] * kv_heads + kv_head) * page_size
                 store(scores, (block * BLOCK_SIZE,), _weighted_sum(scaled, 0, head_size, cache, keys, BLOCK_SIZE))
+            for position in range(begin, end if cap else begin):
+                scores[position] = cap * np.tanh(scores[position] / cap)
             for hidden in range(blocks.start * BLOCK_SIZE, begin):
                 scores[hidden] = -np.inf
             for hidden in range(end, blocks.stop * BLOCK_SIZE):
@@ -116,6 +118,7 @@ def paged_attention(
     *,
     scale: float,
     window: int | None = None,
+    soft_cap: float | None = None,
 ) -> None:
     """Add this step's keys and values to `kv_cache` [pages, kv_heads, 16, 2 * head_size], then attend to it.
 
@@ -123,7 +126,8 @@ def paged_attention(
     """
     pages = as_array(kv_cache.view(*kv_cache.shape[:2], -1))
     _write(as_array(key), as_array(value, dense_rows=True), pages, *step)
-    arguments = as_array(query, dense_rows=True), pages, tuple(step), scale, window or 2**31, as_array(output)
+    settings = scale, window or 2**31, float(soft_cap or 0)
+    arguments = as_array(query, dense_rows=True), pages, tuple(step), settings, as_array(output)
     parallel(_attend, key.shape[0] * key.shape[1], *arguments, grain=PAIRS_PER_THREAD)
 
 
@@ -146,7 +150,6 @@ class PagedAttention(AttentionImpl):
             f"a head size of {head_size}, which is not a multiple of {LANES}": head_size % LANES,
             "ALiBi": alibi_slopes is not None,
             f"a KV cache in {kv_cache_dtype}": kv_cache_dtype != "auto",
-            "soft-capped attention scores": logits_soft_cap,
             f"{attn_type} attention": attn_type != AttentionType.DECODER,
             "a KV cache shared between layers": kv_sharing_target_layer_name,
             **{name: setting is not None for name, setting in extras.items()},
@@ -154,7 +157,7 @@ class PagedAttention(AttentionImpl):
         if lacking := [name for name, used in features.items() if used]:
             raise NotImplementedError(f"Attention on the CPU does not support {' or '.join(lacking)}.")
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
-        self.scale, self.window = scale, sliding_window
+        self.options: dict[str, Any] = {"scale": scale, "window": sliding_window, "soft_cap": logits_soft_cap}
 
     def forward(
         self,
@@ -169,7 +172,7 @@ class PagedAttention(AttentionImpl):
     ) -> torch.Tensor:
         if step is None:  # vLLM's profiling run, before there is a cache
             return output.zero_()
-        paged_attention(query, key, value, kv_cache, step, output, scale=self.scale, window=self.window)
+        paged_attention(query, key, value, kv_cache, step, output, **self.options)
         return output
 
 

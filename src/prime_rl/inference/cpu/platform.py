@@ -1,6 +1,7 @@
 """vLLM's CPU platform, without its compiled kernels, Triton or a C++ compiler."""
 
 import os
+import pkgutil
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from vllm.platforms.interface import CpuArchEnum
 from prime_rl.errors import UserError
 
 BLOCK_SIZE = 16
+BACKEND = "prime_rl.inference.cpu.attention.PagedAttentionBackend"
+HYBRIDS = ("qwen3_5", "qwen3_next")
 
 
 class PortableCpuPlatform(CpuPlatform):
@@ -34,7 +37,7 @@ class PortableCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: Any = None) -> str:
         if attn_selector_config.use_mla or attn_selector_config.use_sparse:
             raise NotImplementedError("Attention on the CPU does not support latent (MLA) or sparse attention.")
-        return "prime_rl.inference.cpu.attention.PagedAttentionBackend"
+        return BACKEND
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -50,8 +53,12 @@ class PortableCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         cache, parallel = vllm_config.cache_config, vllm_config.parallel_config
-        if (model := vllm_config.model_config) and (model.is_hybrid or model.quantization):
-            raise UserError("Linear-attention, Mamba and quantised models need a GPU to serve.")
+        if model := vllm_config.model_config:
+            if model.quantization:
+                raise UserError("Quantised models need a GPU to serve.")
+            if (model.is_hybrid or model.is_attention_free) and not model.hf_text_config.model_type.startswith(HYBRIDS):
+                raise UserError("Of recurrent and hybrid models, only Qwen3.5 and Qwen3-Next can be served on a CPU.")
+        cache.mamba_ssm_cache_dtype, os.environ["VLLM_SSM_CONV_STATE_LAYOUT"] = "float32", "SD"
         if vllm_config.compilation_config.mode not in (None, CompilationMode.NONE):
             raise UserError("Nothing is compiled on the CPU: pass --enforce-eager.")
         if cache.user_specified_block_size and cache.block_size != BLOCK_SIZE:
@@ -65,7 +72,10 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """A hybrid's block has as many pages as fill the room of a recurrent state."""
         vllm_config.cache_config.block_size = BLOCK_SIZE
+        if vllm_config.model_config.is_hybrid:
+            cls._align_hybrid_block_size(vllm_config, pkgutil.resolve_name(BACKEND))
 
     @classmethod
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:

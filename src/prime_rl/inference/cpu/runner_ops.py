@@ -41,6 +41,23 @@ def _tokens(idx: ndarray, starts: ndarray) -> tuple[ndarray, ndarray]:
 
 
 @_stand_in
+def prepare_mrope_positions_cpu(
+    positions: ndarray,
+    of_prompts: ndarray,
+    shifts: ndarray,
+    idx: ndarray,
+    starts: ndarray,
+    prompt_lens: ndarray,
+    computed: ndarray,
+) -> None:
+    """A position on each axis: from the table within a prompt, and counting on after it."""
+    rows, offsets = _tokens(idx, starts[: len(idx) + 1])
+    at, axes = computed[rows] + offsets, np.arange(len(positions))[:, None]
+    listed = of_prompts[len(positions) * rows + axes, at]
+    positions[:, : len(at)] = np.where(at < prompt_lens[rows], listed, at + shifts[rows])
+
+
+@_stand_in
 def gather_block_table_cpu(block_table: ndarray, output: ndarray, idx: ndarray, *unused: Any) -> None:
     output[: len(idx)] = block_table[idx]
 

@@ -30,9 +30,9 @@ PATCH = Patch(
     name="mask_logprobs",
     marker="_prime_rl_carries_mask_logprobs",
     wrappers={},
-    fingerprints={
-        "vllm.v1.outputs:SamplingMaskLists.slice_request": "25f0a40d",
-        "vllm.v1.serial_utils:MsgpackEncoder._encode_ndarray": "f0bd8d00",
-        "vllm.v1.serial_utils:MsgpackDecoder._decode_ndarray": "e88ceb6b",
-    },
+    relies_on=[
+        "vllm.v1.outputs:SamplingMaskLists.slice_request",
+        "vllm.v1.serial_utils:MsgpackEncoder._encode_ndarray",
+        "vllm.v1.serial_utils:MsgpackDecoder._decode_ndarray",
+    ],
 )

@@ -46,7 +46,7 @@ def _apply_min_p(
         return original(self, logits, expanded_idx_mapping, idx_mapping_np)
     values, ids = logits.topk(most)
     original(self, logits, expanded_idx_mapping, idx_mapping_np)
-    limits = inspect.unwrap(type(self).get_top_k_top_p)(self, expanded_idx_mapping, idx_mapping_np, logits.shape[1])
+    limits = inspect.unwrap(type(self).get_top_k_top_p)(self, expanded_idx_mapping, idx_mapping_np)
     logits.copy_(apply_top_k_top_p(logits, *limits))  # which mostly works in place, and then nothing is copied
     least = to_device(_kept_by_slot(self), logits.device)[expanded_idx_mapping]
     put_back = torch.arange(most, device=logits.device) < least[:, None]
@@ -54,11 +54,11 @@ def _apply_min_p(
 
 
 def _get_top_k_top_p(
-    original: Callable[..., Any], self: Any, expanded_idx_mapping: Any, idx_mapping_np: np.ndarray, vocab_size: int
+    original: Callable[..., Any], self: Any, expanded_idx_mapping: Any, idx_mapping_np: np.ndarray
 ) -> Any:
     if _kept_by_slot(self)[idx_mapping_np].any():
-        return None, None, False  # they have been applied, and would cut again what was put back
-    return original(self, expanded_idx_mapping, idx_mapping_np, vocab_size)
+        return None, None  # they have been applied, and would cut again what was put back
+    return original(self, expanded_idx_mapping, idx_mapping_np)
 
 
 PATCH = Patch(
@@ -73,18 +73,12 @@ PATCH = Patch(
             ("get_top_k_top_p", _get_top_k_top_p),
         )
     },
-    fingerprints={
-        f"{_GPU_STATES}.add_request": "1b306e74",
-        f"{_GPU_STATES}.apply_min_p": "f73cf4e8",
-        f"{_GPU_STATES}.get_top_k_top_p": "cbf0b9ad",
-        f"{_GPU_STATES}.apply_top_k_top_p": "e4dedda7",
-        f"{_CPU_STATES}.add_request": "2302ab66",
-        f"{_CPU_STATES}.apply_min_p": "9fd242da",
-        f"{_CPU_STATES}.get_top_k_top_p": "e342b73b",
-        f"{_CPU_STATES}.apply_top_k_top_p": "e4dedda7",
-        "vllm.v1.worker.gpu.sample.sampler:Sampler.apply_sampling_params": "59d1e062",
-        "vllm.v1.worker.gpu.sample.sampler:Sampler.sample": "dfccb6bb",
-        "vllm.v1.worker.cpu.sampler:CPUSampler.apply_sampling_params": "3116dba4",
-        "vllm.v1.worker.cpu.sampler:CPUSampler.sample": "db47956b",
-    },
+    relies_on=[
+        f"{_GPU_STATES}.apply_top_k_top_p",
+        f"{_CPU_STATES}.apply_top_k_top_p",
+        "vllm.v1.worker.gpu.sample.sampler:Sampler.apply_sampling_params",
+        "vllm.v1.worker.gpu.sample.sampler:Sampler.sample",
+        "vllm.v1.worker.cpu.sampler:CPUSampler.apply_sampling_params",
+        "vllm.v1.worker.cpu.sampler:CPUSampler.sample",
+    ],
 )

@@ -145,17 +145,13 @@ PATCH = Patch(
         "vllm.v1.engine.output_processor:RequestState._new_completion_output": _new_completion_output,
         f"{_SERVING}.serving:ServingTokens.serve_tokens_full_generator": _full_reply,
     },
-    fingerprints={
-        "vllm.v1.engine.input_processor:InputProcessor.process_inputs": "f0315236",
-        "vllm.v1.engine.output_processor:RequestState.from_new_request": "f0eca2e1",
-        "vllm.v1.engine.output_processor:RequestState._new_completion_output": "dec8c811",
-        "vllm.v1.engine.output_processor:RequestOutputCollector.put": "3390ffb9",
-        "vllm.v1.engine.output_processor:OutputProcessor.process_outputs": "3eb86f0d",
-        "vllm.v1.outputs:SamplingMaskLists.slice_request": "25f0a40d",
-        f"{_SERVING}.serving:ServingTokens.serve_tokens_full_generator": "fc41bba1",
-        f"{_SERVING}.api_router:generate": "3c4c4c2d",
-        f"{_SERVING}.protocol": "72594d07",
-    },
+    relies_on=[
+        "vllm.v1.engine.output_processor:RequestOutputCollector.put",
+        "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
+        "vllm.v1.outputs:SamplingMaskLists.slice_request",
+        f"{_SERVING}.api_router:generate",
+        f"{_SERVING}.protocol",
+    ],
 )
 
 

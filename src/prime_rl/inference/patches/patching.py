@@ -3,15 +3,12 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prime_rl.errors import UserError
-from prime_rl.guards import fingerprint, require_unchanged
-from prime_rl.inference import SUPPORTED_VLLM
-
-__all__ = ["Patch", "PatchError", "active_patches", "fingerprint"]
+from prime_rl.guards import Guard
 
 _active: set[str] = set()
 
@@ -25,27 +22,26 @@ def active_patches() -> list[str]:
     return sorted(_active)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Patch:
     """vLLM's code is named as "module:Class.method" throughout."""
 
     name: str
     wrappers: Mapping[str, Callable[..., Any]]
     """Each is called with the function that it wraps, and then that function's arguments."""
-    fingerprints: Mapping[str, str]
-    """The source that the patch was written against: what it wraps, and what it assumes of the code around that."""
     marker: str
     """An attribute set on each wrapper, so that none is installed twice."""
+    relies_on: Sequence[str] = ()
+    """The code around what it wraps, of which it assumes something."""
+
+    def __post_init__(self) -> None:
+        self._guard = Guard(f"The {self.name} patch", [*self.wrappers, *self.relies_on], PatchError)
 
     def apply(self) -> None:
-        self.check()
+        self._guard.check()
         for target, wrapper in self.wrappers.items():
             self._wrap(target, wrapper)
         _active.add(self.name)
-
-    def check(self) -> None:
-        expected = dict.fromkeys(self.wrappers, "") | dict(self.fingerprints)
-        require_unchanged(f"The {self.name} patch", "vLLM", SUPPORTED_VLLM, expected, PatchError)
 
     def _wrap(self, target: str, wrapper: Callable[..., Any]) -> None:
         path, _, name = target.rpartition(".")

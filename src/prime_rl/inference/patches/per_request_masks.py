@@ -34,7 +34,6 @@ PATCH = Patch(
     name="per_request_masks",
     marker="_prime_rl_masks_per_request",
     wrappers={"vllm.v1.engine.input_processor:InputProcessor._validate_params": _validate_params},
-    fingerprints={"vllm.v1.engine.input_processor:InputProcessor._validate_params": "f14b2a97"},
 )
 
 

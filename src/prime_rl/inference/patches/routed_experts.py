@@ -109,7 +109,13 @@ class RouteCache:
     def request_finished(self, request: Request) -> None:
         """Nothing is held for a request."""
 
-    def reset(self) -> None:
+    def flush_metadata(self) -> None:
+        """A pause leaves the worker nothing to write."""
+
+    def objects_dropped(self, keys: None) -> None:
+        """Routes are never written to an object store."""
+
+    def reset(self, clear_dropped: bool) -> None:
         """Blocks that the prefix cache forgets are written again before they are read."""
 
 
@@ -124,6 +130,8 @@ def _verify_config(original: Callable[..., None], self: VllmConfig) -> None:
             raise UserError("PRIME_RL_ROUTED_EXPERTS needs vLLM's --enable-return-routed-experts.")
         if not self.cache_config.enable_prefix_caching:
             raise UserError("vLLM captures routes only with prefix caching. Set inference.vllm.enable_prefix_caching.")
+        if self.aux_output_config.object_key_prefix is not None or self.aux_output_config.compact_layers:
+            raise UserError("Routes are sent in the reply, for every layer. Leave vLLM's aux_output_config unset.")
         if self.kv_transfer_config is not None or self.speculative_config is not None:
             raise UserError(
                 "Routes can't be returned with speculative decoding, or with KV that is moved or offloaded."
@@ -184,7 +192,7 @@ def _count_rows(original: Callable[..., CompletionOutput], self: RequestState, *
     return output
 
 
-_WORKER = "vllm.distributed.aux_output_connector.worker:AuxOutputWorkerConnector"
+_WORKER = "vllm.distributed.aux_output_connector.worker:InlineAuxOutputWorkerConnector"
 
 PATCH = Patch(
     name="routed_experts",
@@ -200,20 +208,11 @@ PATCH = Patch(
         "vllm.v1.engine.output_processor:OutputProcessor.add_request": _note_request,
         "vllm.v1.engine.output_processor:RequestState._new_completion_output": _count_rows,
     },
-    fingerprints={
-        "vllm.config.vllm:VllmConfig._verify_aux_output_compatibility": "ba2026b4",
-        "vllm.config.vllm:VllmConfig._get_standalone_cpu_model_runner_unsupported_features": "0a92dd35",
-        "vllm.distributed.aux_output_connector.worker": "79e5f002",
-        "vllm.distributed.aux_output_connector.worker:AuxOutputWorkerConnector.initialize_output_storage": "31b369af",
-        "vllm.distributed.aux_output_connector.worker:AuxOutputWorkerConnector.prepare_output": "066b0564",
-        "vllm.distributed.aux_output_connector.worker:AuxOutputWorkerConnector.process_output": "cf508389",
-        "vllm.model_executor.layers.fused_moe.routed_experts_capturer": "ed6e3ac5",
-        "vllm.v1.core.sched.scheduler": "8a16b4f3",
-        "vllm.v1.core.sched.scheduler:Scheduler.__init__": "a52a1c71",
-        "vllm.v1.core.sched.scheduler:Scheduler.update_from_output": "053aa5e2",
-        "vllm.v1.engine.output_processor:OutputProcessor.add_request": "9dcc2c6b",
-        "vllm.v1.engine.output_processor:RequestState._new_completion_output": "dec8c811",
-        "vllm.v1.engine.output_processor:RequestOutputCollector.put": "3390ffb9",
-        "vllm.v1.engine.output_processor:OutputProcessor.process_outputs": "3eb86f0d",
-    },
+    relies_on=[
+        "vllm.distributed.aux_output_connector.worker",
+        "vllm.model_executor.layers.fused_moe.routed_experts_capturer",
+        "vllm.v1.core.sched.scheduler",
+        "vllm.v1.engine.output_processor:RequestOutputCollector.put",
+        "vllm.v1.engine.output_processor:OutputProcessor.process_outputs",
+    ],
 )

@@ -114,7 +114,7 @@ def capture_patch(name: str, marker: str, tensors: Any) -> Patch:
         wrappers[f"{sampler}.__call__"] = _call
         wrappers[f"{stock}.from_logits"] = partial(_from_logits, tensors)
         wrappers[f"{stock}.cat"] = lambda original, cls, chunks: tensors.cat(chunks)
-    return Patch(name, wrappers, _FINGERPRINTS, marker)
+    return Patch(name, wrappers, marker, _RELIES_ON)
 
 
 def refuse_beside(other: str) -> None:
@@ -122,18 +122,9 @@ def refuse_beside(other: str) -> None:
         raise PatchError(f"The {other} patch is already active, and a process captures masks in only one way.")
 
 
-_FINGERPRINTS = {
-    f"{_GPU_SAMPLER}.add_request": "b1c59c95",
-    f"{_GPU_SAMPLER}.__call__": "8b2c419e",
-    f"{_GPU_TENSORS}.from_logits": "ac15b884",
-    f"{_GPU_TENSORS}.cat": "fc90fa8c",
-    f"{_GPU_TENSORS}.tolists": "29bfcbcf",
-    f"{_GPU_VERIFIER}.__call__": "cb7dafb6",
-    f"{_GPU_VERIFIER}._verify_in_chunks": "7bc50c14",
-    f"{_CPU_SAMPLER}.add_request": "91f708ba",
-    f"{_CPU_SAMPLER}.__call__": "7d744103",
-    f"{_CPU_TENSORS}.from_logits": "5e7787bc",
-    f"{_CPU_TENSORS}.cat": "0321a711",
-    "vllm.v1.worker.gpu.async_utils:AsyncOutput.__init__": "d509c2e0",
-    "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output": "5eff2b8a",
-}
+_RELIES_ON = [
+    f"{_GPU_TENSORS}.tolists",
+    f"{_GPU_VERIFIER}._verify_in_chunks",
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.__init__",
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
+]

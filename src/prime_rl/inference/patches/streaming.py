@@ -61,12 +61,10 @@ PATCH = Patch(
     name="streaming",
     marker="_prime_rl_streams_sampling_masks",
     wrappers={"vllm.outputs:RequestOutput.add": _add, _STREAM: _events},
-    fingerprints={
-        "vllm.outputs:RequestOutput.add": "446776cc",
-        "vllm.v1.engine.output_processor:RequestState.make_request_output": "35476d84",
-        "vllm.v1.engine.output_processor:OutputProcessor._trim_surplus_tokens": "5b4f3c2b",
-        _STREAM: "eb65bd89",
-    },
+    relies_on=[
+        "vllm.v1.engine.output_processor:RequestState.make_request_output",
+        "vllm.v1.engine.output_processor:OutputProcessor._trim_surplus_tokens",
+    ],
 )
 
 

@@ -46,9 +46,5 @@ PATCH = Patch(
     name="tail_draws",
     marker="_prime_rl_draws_from_tails",
     wrappers={f"{_SAMPLER}.apply_sampling_params": _apply_sampling_params, f"{_STATES}.apply_min_p": _apply_min_p},
-    fingerprints={
-        f"{_SAMPLER}.apply_sampling_params": "59d1e062",
-        f"{_STATES}.apply_min_p": "f73cf4e8",
-        "vllm.v1.outputs:SamplingMaskLists.slice_request": "25f0a40d",
-    },
+    relies_on=["vllm.v1.outputs:SamplingMaskLists.slice_request"],
 )

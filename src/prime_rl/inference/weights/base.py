@@ -9,9 +9,9 @@ from torch import Tensor
 
 from prime_rl.adapters import Adapter
 from prime_rl.checksums import MODULUS, checksum
-from prime_rl.inference.weights.layout import Held, Layout, name_matcher
+from prime_rl.inference.weights.layout import Held, Layout
 from prime_rl.inference.weights.loading import Weights
-from prime_rl.transport.weights import AdapterChecksums, TensorChecksum
+from prime_rl.transport.weights import AdapterChecksums, TensorChecksum, name_matcher
 
 Dtypes = Mapping[str, str]
 """By tensor, the dtype in which the trainer holds the base. It may be narrower than that of the files."""

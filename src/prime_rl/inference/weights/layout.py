@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from prime_rl.checksums import MODULUS
 from prime_rl.errors import UserError
-from prime_rl.transport.weights import TensorChecksum
+from prime_rl.transport.weights import TensorChecksum, name_matcher
 
 HEAD = "lm_head.weight"
 _WIDEST = "torch.float32"  # holds the values of any other dtype exactly
@@ -33,18 +33,6 @@ class Held(msgspec.Struct, frozen=True):
     checksums: dict[str, int]  # by parameter
     stale_copies: list[str]  # layers that multiply by a copy which differs from their parameter
     rounding: dict[str, int] = {}  # by tensor: what `weight_bits` added to its checksum, as it was last read
-
-
-def name_matcher(known: Iterable[str]) -> Callable[[str], str]:
-    """Finds a tensor's name among `known`, where either may lack the model's prefix, such as `transformer.`."""
-    names = set(known)
-    prefixed = {name.partition(".")[2]: name for name in names}
-
-    def match(name: str) -> str:
-        bare = name.partition(".")[2]
-        return name if name in names else bare if bare in names else prefixed.get(name, name)
-
-    return match
 
 
 class Layout:

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from prime_rl.checksums import MODULUS, checksum
 from prime_rl.configs.inference import MAX_WEIGHT_BITS, MIN_WEIGHT_BITS
 from prime_rl.errors import UserError
-from prime_rl.inference.weights.layout import HEAD, Held, Shapes, WorkerLayout, name_matcher
-from prime_rl.transport.weights import TensorChecksum
+from prime_rl.inference.weights.layout import HEAD, Held, Shapes, WorkerLayout
+from prime_rl.transport.weights import TensorChecksum, name_matcher
 
 logger = logging.getLogger(f"vllm.{__name__}")
 
@@ -114,9 +114,11 @@ class Loading:
                 self._starting[name] = TensorChecksum(str(real[0].dtype), checksum(tensor.to(real[0])))
 
     def _report_left_out(self) -> None:
+        empty = [name for name, _ in self._model.named_parameters() if name not in self._sources]
+        if any(name.endswith(HEAD) for name in empty) and not any(name.endswith(HEAD) for name in self._engine_names):
+            raise UserError("The checkpoint has no LM head, and vLLM doesn't tie this model's to its embedding.")
         if not (left_out := [name for name, taken_as in self._engine_names.items() if taken_as is None]):
             return
-        empty = [name for name, _ in self._model.named_parameters() if name not in self._sources]
         if empty and not getattr(self._model, "quant_config", None):  # a quantised model makes some of its own
             raise UserError(f"The checkpoint has nothing for {empty[0]}, and the model no place for {left_out[0]}.")
         logger.warning("The model doesn't use %d of the checkpoint's tensors, such as %s.", len(left_out), left_out[0])

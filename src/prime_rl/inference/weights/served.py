@@ -87,6 +87,23 @@ class ServedPolicy:
         self._loaded: object = _STARTING
         self._nccl_group: dict[str, Any] | None = None
         self._one_at_a_time = asyncio.Lock()
+        self.is_asleep = False
+
+    async def sleep(self) -> None:
+        """Move the weights to the host and give up the KV cache. Requests in flight are aborted."""
+        async with self._one_at_a_time:
+            if not self.is_asleep:
+                self.is_asleep = True
+                await self._engine.sleep(level=1)
+
+    async def wake(self) -> None:
+        async with self._one_at_a_time:
+            await self._wake()
+
+    async def _wake(self) -> None:
+        if self.is_asleep:
+            await self._engine.wake_up()
+            self.is_asleep = False
 
     async def update(self, update: WeightUpdate) -> None:
         """Check, load and verify new weights. A repeat does nothing, and a UserError leaves the old ones serving."""
@@ -95,6 +112,7 @@ class ServedPolicy:
         if update.version and update.path is None:
             raise UserError(f"Policy version {update.version} needs a path. Only version 0, {_STARTING}, has none.")
         async with self._one_at_a_time:
+            await self._wake()
             if self._layout is None:
                 self._layout = Layout(await worker_layouts(self._engine), await held_by_workers(self._engine))
             try:
@@ -162,7 +180,7 @@ class ServedPolicy:
 
     async def _load(self, layout: Layout, update: FullUpdate) -> str | None:
         if update.nccl is None:
-            await self._engine.collective_rpc("reload_weights", kwargs={"weights_path": str(update.folder)})
+            await self._engine.collective_rpc("prime_rl_load", args=(str(update.folder),))
         else:
             await self._listen(update.folder, update.nccl)
             await self._engine.start_weight_update()

@@ -1,52 +1,66 @@
 """The workers' side of a weight update, and the calls by which the server reaches them.
 
-Replaces: `DefaultModelLoader.load_weights` and `get_all_weights`, with the same under the eye of a `Loading`.
+Replaces: `DefaultModelLoader.load_weights`, with the same under the eye of a `Loading`.
 Why: vLLM stops at a tensor that it doesn't know, and keeps no record of which parameter took which tensor.
 Delete when: vLLM loads what transformers loads, and can checksum its weights under the checkpoint's names.
 """
 
-import copy
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.v1.worker.worker_base import WorkerBase
 
 from prime_rl.adapters import Adapter, read_adapter_config
 from prime_rl.errors import UserError
-from prime_rl.guards import require_unchanged
-from prime_rl.inference import SUPPORTED_VLLM
+from prime_rl.guards import Guard
 from prime_rl.inference.weights.base import Base, BaseReport, Dtypes, Merged
 from prime_rl.inference.weights.layout import Held, WorkerLayout
 from prime_rl.inference.weights.loading import Loading, Weights, weight_bits
 from prime_rl.transport.weights import ADAPTER_FILE, NcclBroadcast
 
-FINGERPRINTS = {
-    "vllm.model_executor.model_loader.base_loader:BaseModelLoader.reload_model": "296e8618",
-    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights": "5972c05b",
-    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights": "6a476f30",
-    "vllm.model_executor.model_loader.weight_tying:maybe_retie_word_embeddings": "01a33e57",
-    "vllm.model_executor.models.utils:AutoWeightsLoader._load_module": "ad86b40f",
-    "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async": "477aad87",
-    "vllm.v1.engine.core_client:AsyncMPClient.collective_rpc_async": "f33ca55b",
-}
-NCCL_FINGERPRINTS = {
-    "vllm.distributed.weight_transfer.base:WeightTransferEngine.update_weights": "5b33ce5d",
-    "vllm.distributed.weight_transfer.nccl_engine:NCCLWeightTransferEngine.receive_weights": "9251cfc1",
-}
+GUARD = Guard(
+    "The weight loader",
+    [
+        "vllm.model_executor.model_loader.base_loader:BaseModelLoader.reload_model",
+        "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
+        "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights",
+        "vllm.model_executor.model_loader.weight_tying:maybe_retie_word_embeddings",
+        "vllm.model_executor.models.utils:AutoWeightsLoader._load_module",
+        "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async",
+        "vllm.v1.engine.core_client:AsyncMPClient.collective_rpc_async",
+    ],
+)
+NCCL_GUARD = Guard(
+    "Receiving an adapter",
+    [
+        "vllm.distributed.weight_transfer.base:WeightTransferEngine.update_weights",
+        "vllm.distributed.weight_transfer.nccl_engine:NCCLWeightTransferEngine.receive_weights",
+    ],
+)
 
 
-_load_weights, _get_all_weights = DefaultModelLoader.load_weights, DefaultModelLoader.get_all_weights
+_load_weights = DefaultModelLoader.load_weights
 
 
 @wraps(_load_weights)
 def _load_and_watch(loader: DefaultModelLoader, model: Any, model_config: Any) -> None:
     if (bits := weight_bits()) and model_config.quantization:
         raise UserError(f"inference.weight_bits can't round a model that {model_config.quantization} quantises.")
+    heads = (module for module in model.modules() if isinstance(module, LogitsProcessor))
+    if model_config.head_dtype == torch.float32 and any(
+        (head.head_dtype or model_config.dtype) != torch.float32 for head in heads
+    ):
+        raise UserError(
+            "vLLM would round this model's logits. To serve it so, set inference.enable_fp32_lm_head = false."
+        )
     loading = Loading(model, bits)
     model.load_weights = partial(loading.run, model.load_weights)
     try:
@@ -54,19 +68,18 @@ def _load_and_watch(loader: DefaultModelLoader, model: Any, model_config: Any) -
     finally:
         del model.load_weights
     model.prime_rl_loading = loading
-    # A copy of the config, since vLLM points its own at the folder of each full update.
-    read = partial(_get_all_weights, loader, copy.copy(model_config), model)
-    model.prime_rl_base = Base(Path(model_config.model), read)
-
-
-@wraps(_get_all_weights)
-def _get_renamed(loader: DefaultModelLoader, model_config: Any, model: Any) -> Weights:
-    weights = _get_all_weights(loader, model_config, model)
-    return model.prime_rl_loading.renamed(weights) if hasattr(model, "prime_rl_loading") else weights
+    model.prime_rl_base = Base(Path(model_config.model), partial(loader.get_all_weights, model_config, model))
 
 
 def _reload(worker: Any, weights: Weights) -> None:
     worker.reload_weights(worker.get_model().prime_rl_loading.renamed(weights))
+
+
+def _read(folder: str) -> Weights:
+    """vLLM's own way to reload a folder would also look there for a draft model's weights."""
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
 
 
 def _merge(worker: Any, folder: str, nccl_info: dict[str, Any] | None, dtypes: Dtypes) -> bytes:
@@ -78,7 +91,7 @@ def _merge(worker: Any, folder: str, nccl_info: dict[str, Any] | None, dtypes: D
 
 def _receive(worker: Any, nccl_info: dict[str, Any]) -> dict[str, Tensor]:
     """vLLM hands what it receives to the model's `load_weights`. An adapter is kept on the host instead."""
-    require_unchanged("Receiving an adapter", "vLLM", SUPPORTED_VLLM, NCCL_FINGERPRINTS)
+    NCCL_GUARD.check()
     engine = worker.weight_transfer_engine
     tensors: dict[str, Tensor] = {}
     engine.model.load_weights = lambda received: tensors.update((name, each.cpu()) for name, each in received)
@@ -91,14 +104,15 @@ def _receive(worker: Any, nccl_info: dict[str, Any]) -> dict[str, Tensor]:
 
 def install() -> None:
     """Call it in each worker before the model is loaded. Twice does no harm."""
-    require_unchanged("The weight loader", "vLLM", SUPPORTED_VLLM, FINGERPRINTS)
-    DefaultModelLoader.load_weights, DefaultModelLoader.get_all_weights = _load_and_watch, _get_renamed
+    GUARD.check()
+    DefaultModelLoader.load_weights = _load_and_watch
     WorkerBase.prime_rl_layout = lambda worker: msgspec.json.encode(worker.get_model().prime_rl_loading.layout())
     WorkerBase.prime_rl_held = lambda worker: msgspec.json.encode(worker.get_model().prime_rl_loading.held())
     WorkerBase.prime_rl_base = lambda worker, dtypes: msgspec.json.encode(
         worker.get_model().prime_rl_base.report(dtypes)
     )
     WorkerBase.prime_rl_restore = lambda worker: _reload(worker, worker.get_model().prime_rl_base.read())
+    WorkerBase.prime_rl_load = lambda worker, folder: _reload(worker, _read(folder))
     WorkerBase.prime_rl_merge = _merge
 
 

@@ -155,6 +155,14 @@ class InferenceClient:
         await self._roster.on_each(self._load)
         await self._servers_up()
 
+    async def sleep(self) -> None:
+        """Have every server sleep until the next update. It waits for any that is starting again."""
+        while True:
+            await self._wait(lambda: len(self._roster.up) == len(self._urls), "every server, to put it to sleep")
+            await self._roster.on_each(Server.sleep)
+            if len(self._roster.up) == len(self._urls):
+                return
+
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         """Sample a completion. The request is sent again, with its seed, if its server is lost or breaks it off."""
         failures: Counter[str] = Counter()

@@ -36,6 +36,7 @@ from prime_rl.transport.wire import (
     MIN_VERSION_HEADER,
     REPLICA_HEADER,
     RESTARTED,
+    SLEEP_ROUTE,
     STATUS_ROUTE,
     TOKEN_VARIABLE,
     WEIGHTS_ROUTE,
@@ -177,6 +178,17 @@ class Server:
         if unproven and unproven != self.unproven:
             logger.warning("The server at %s has no proof that it holds the trained weights: %s.", self.url, unproven)
         self.policy_version, self.unproven = version, unproven
+
+    async def sleep(self) -> None:
+        """Have the server give up its memory until the next update."""
+        self.updating = True
+        try:
+            code, content = await self._call("POST", SLEEP_ROUTE, b"", self._as_holder())
+        finally:
+            self.updating = False
+        if code != 200:
+            await self.check_health()
+            raise UserError(f"The server at {self.url} can't sleep: {error_message(content)}")
 
     async def generate(self, request: Request, run_id: str, replica: int) -> Completion:
         version, stream = self.policy_version, self._config.stream

@@ -15,18 +15,20 @@ from verifiers.v1.clients import Client
 from verifiers.v1.interception import Interception, Slot
 from verifiers.v1.session import RolloutSession
 
-from prime_rl.guards import require_unchanged
+from prime_rl.guards import Guard
 
-SUPPORTED_VERIFIERS = "0.4.1.dev86"
-FINGERPRINTS = {
-    "verifiers.v1.env:Env.serving": "9b21ec4e",
-    "verifiers.v1.env:Env._episode_agents": "175c6510",
-    "verifiers.v1.interception.server:InterceptionServer.register": "840e7346",
-    "verifiers.v1.interception.server:InterceptionServer.handle_request": "d2ee136c",
-    # What `variables.py` and `tasks/environments.py` lean on.
-    "verifiers.v1.runtimes.backends.subprocess": "7427dace",
-    "verifiers.v1.utils.loaders:plugged_fn": "fd9dd004",
-}
+GUARD = Guard(
+    "The orchestrator",
+    [
+        "verifiers.v1.env:Env.serving",
+        "verifiers.v1.env:Env._episode_agents",
+        "verifiers.v1.interception.server:InterceptionServer.register",
+        "verifiers.v1.interception.server:InterceptionServer.handle_request",
+        # What `variables.py` and `tasks/environments.py` lean on.
+        "verifiers.v1.runtimes.backends.subprocess",
+        "verifiers.v1.utils.loaders:plugged_fn",
+    ],
+)
 # Stands for the policy in an agent's settings. Nothing is sent to its address: `_PolicyInterception` steps in.
 POLICY_CLIENT = vf.TrainClientConfig(base_url="http://127.0.0.1/v1", api_key_var="PRIME_RL_UNUSED")
 current_client: ContextVar[Client | None] = ContextVar("client", default=None)  # of the episode whose code is running
@@ -34,7 +36,7 @@ current_client: ContextVar[Client | None] = ContextVar("client", default=None)  
 
 @functools.cache
 def require_supported_verifiers() -> None:
-    require_unchanged("The orchestrator", "verifiers", SUPPORTED_VERIFIERS, FINGERPRINTS)
+    GUARD.check()
 
 
 class _PolicyInterception(Interception):

@@ -1,7 +1,7 @@
 """From the rows that the ranks hold to the tensors of a model's own files, with no rank holding them all."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -42,6 +42,7 @@ class Assembly:
             self._dealt[rank].append(part)
             sizes[rank] += _size(part)
         self.own_parts = self._dealt[ranks.rank]
+        self.rename: Callable[[str], str] = str  # for what transformers does not name back
 
     def metadata(self, parts: Sequence[Tensors]) -> Tensors:
         """What these parts will come to, as tensors with no values."""
@@ -84,7 +85,7 @@ class Assembly:
 
     def _stored(self, part: Tensors) -> Tensors:
         typed = {name: each.to(self.dtype) if name in self._weights else each for name, each in part.items()}
-        return revert_weight_conversion(self.model, typed)
+        return {self.rename(name): each for name, each in revert_weight_conversion(self.model, typed).items()}
 
 
 def checksums_of(part: Tensors) -> list[tuple[str, str, int]]:

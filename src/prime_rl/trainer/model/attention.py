@@ -5,7 +5,7 @@ A long prefix is read in place, and the backward pass keeps only what it keeps f
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from prime_rl.trainer.model.recurrence import Branches
 from prime_rl.trainer.packing import Indices, MicroBatch
 
 
@@ -215,6 +216,10 @@ def _options(tile: Tile, dtype: torch.dtype) -> dict[str, Any]:
 BLOCK_NODES = 128
 MIN_BLOCKS = 2  # the compiler would make a kernel of its own for a size of 1
 MIN_WIDTH = 16  # of a product in Triton
+SMALL_TILES = {
+    **{"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 1, "bwd_num_stages": 1},
+    **{f"bwd_BLOCK_{side}": 16 for side in ("M1", "N1", "M2", "N2")},
+}
 MAX_KERNELS = 64  # each model's head sizes need one with gradients and one without. The compiler's own limit is 8
 
 
@@ -255,8 +260,17 @@ def flex_attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scal
             block_mask=mask,
             scale=scale,
             enable_gqa=True,
+            kernel_options=SMALL_TILES if _is_short_of_shared_memory(query) else None,
         )
     return output.transpose(1, 2)[:, : query.shape[2], :, : value.shape[-1]]
+
+
+def _is_short_of_shared_memory(query: Tensor) -> bool:
+    """torch's own tiles for wide heads need up to 150 KB, and GPUs such as the RTX 4090 and the L40 have 99."""
+    if query.is_cpu or query.shape[-1] * query.element_size() <= 256:
+        return False
+    properties: Any = torch.cuda.get_device_properties(query.device)
+    return properties.shared_memory_per_block_optin < 2**17
 
 
 def _filled(states: Tensor, nodes: int) -> Tensor:
@@ -284,6 +298,10 @@ class TreeAttention:
 
     micro_batch: MicroBatch
     plans: dict[int | None, Any] = field(default_factory=dict)
+
+    @cached_property
+    def branches(self) -> Branches:
+        return Branches.of(self.micro_batch)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None = None) -> Tensor:
         """Takes [1, heads, nodes, width] and gives [1, nodes, heads, width]."""

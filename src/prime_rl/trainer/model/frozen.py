@@ -1,6 +1,6 @@
 """The models that the trainer holds and does not train: teachers, and the starting model as the reference."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from prime_rl.models.teacher import check_teacher
 from prime_rl.trainer.model.loading import ShardedModel, decoder_layers
 from prime_rl.trainer.model.norms import fuse_norms
 from prime_rl.trainer.model.policy import Logits, Policy, enable_packing, hidden_at
-from prime_rl.trainer.model.probe import logit_scale
+from prime_rl.trainer.model.probe import head_shape
 from prime_rl.trainer.packing import Indices, MicroBatch
 from prime_rl.trainer.ranks import Ranks
 
@@ -26,7 +26,7 @@ class FrozenModel(nn.Module):
         self.ranks, self.dtype = ranks, getattr(torch, source.dtype)
         sharded_model = ShardedModel(source, ranks, frozen=True)
         self.model = sharded_model.model
-        self.logit_scale = logit_scale(self.model)
+        self.head_shape = head_shape(self.model)
         self.can_pack = enable_packing(self.model, seq_len)
         fuse_norms(self.model)
         self._fit_vocabulary(vocab_size)
@@ -38,7 +38,7 @@ class FrozenModel(nn.Module):
     @torch.no_grad()
     def forward(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
         hidden = hidden_at(self.model, micro_batch, nodes, self.dtype, self.ranks.device)
-        return Logits.of(self.model, hidden, self.logit_scale)
+        return Logits.of(self.model, hidden, self.head_shape)
 
     @torch.no_grad()
     def _fit_vocabulary(self, size: int) -> None:
@@ -74,19 +74,19 @@ class FrozenBase:
             return self.policy.logits(micro_batch, nodes)
 
 
-class HintedPolicy:
-    """The teacher of self-distillation: the policy as it is now, with no gradient. The step gives it the hints."""
+class Hinted:
+    """The teacher of self-distillation: the policy as it is now, or the starting model. The step gives it the hints."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self.can_pack = policy, bool(policy.micro_batch_tokens)
+    def __init__(self, logits: Callable[[MicroBatch, Indices], Logits], can_pack: bool) -> None:
+        self.logits, self.can_pack = logits, can_pack
 
     @torch.no_grad()
     def __call__(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
-        logits = self.policy.logits(micro_batch, nodes)
+        logits = self.logits(micro_batch, nodes)
         return replace(logits, weight=logits.weight.detach())
 
 
-Frozen = FrozenModel | FrozenBase | HintedPolicy
+Frozen = FrozenModel | FrozenBase | Hinted
 
 
 class FrozenModels:
@@ -102,9 +102,11 @@ class FrozenModels:
         # By source: the end tokens that count as one, and the teachers that no server holds.
         self.end_tokens = {source: check_teacher(name, start, seq_len) for source, name in names.items()}
         self.teachers = {source: self.load(name) for source, name in names.items()}
-        self.teachers |= dict.fromkeys(
-            (name for name, algo in algos.items() if algo.type == "opsd"), HintedPolicy(policy)
-        )
+        readers = {source: algo.demo_reader for source, algo in algos.items() if algo.type == "opsd"}
+        hinted = {"policy": Hinted(policy.logits, bool(policy.micro_batch_tokens))}
+        if "reference" in readers.values():
+            hinted["reference"] = Hinted(reference := self.load_reference(), reference.can_pack)
+        self.teachers |= {source: hinted[reader or "policy"] for source, reader in readers.items()}
 
     def load_reference(self) -> Frozen:
         """The starting model, which is read when a loss first needs it."""

@@ -13,14 +13,25 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, GradientCheckpointingLayer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GradientCheckpointingLayer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
-from prime_rl.guards import require_unchanged
+from prime_rl.guards import Guard
 from prime_rl.models.adapter_info import is_adapter
 from prime_rl.trainer.ranks import Ranks, is_sharded
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
@@ -35,14 +46,21 @@ def load_model(
 ) -> PreTrainedModel:
     with without_progress_bar(), _without_adapter(source.name) as name, _preparing(prepare) as options:
         try:
-            model, found = AutoModelForCausalLM.from_pretrained(
-                name, dtype=dtype, trust_remote_code=source.trust_remote_code, output_loading_info=True, **options
+            config = _config(name, source)
+            model, found = _auto_class(config).from_pretrained(
+                name,
+                config=config,
+                dtype=dtype,
+                trust_remote_code=source.trust_remote_code,
+                output_loading_info=True,
+                **options,
             )
         except Exception as error:  # each file format and architecture raises its own kind
             cause = str(error).replace(name, source.name)
             raise UserError(f"Can't load {source.name} as a causal language model: {cause}") from error
     model.name_or_path = model.config.name_or_path = source.name
-    if missing := sorted(found["missing_keys"]):
+    towers = _drop_towers(model)
+    if missing := sorted(name for name in found["missing_keys"] if not name.startswith(towers)):
         raise UserError(f"{source.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model
 
@@ -50,11 +68,57 @@ def load_model(
 def meta_model(source: ModelConfig) -> PreTrainedModel:
     """Build the model's modules with no weights."""
     try:
-        config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        config = _config(source.name, source)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+            model = _auto_class(config).from_config(config, trust_remote_code=source.trust_remote_code)
     except Exception as error:  # each architecture raises its own kind
         raise UserError(f"Can't build {source.name} as a causal language model: {error}") from error
+    _drop_towers(model)
+    return model
+
+
+def _config(name: str, source: ModelConfig) -> PreTrainedConfig:
+    config = AutoConfig.from_pretrained(name, trust_remote_code=source.trust_remote_code)
+    return config.text_config if config.model_type == "gemma3n" else config  # whose tower can't be built without timm
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    ):
+        return AutoModelForCausalLM
+    if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return AutoModelForImageTextToText
+    raise ValueError(f"transformers has none of the type {config.model_type!r}.")
+
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """What turns text into the hidden states that the head reads."""
+    if has_towers(model):
+        inner = model.get_decoder()
+        return getattr(inner, "model", inner)  # Llama 4's has a head of its own
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
+
+
+def has_towers(model: PreTrainedModel) -> bool:
+    return "text_config" in model.config.sub_configs
+
+
+def _drop_towers(model: PreTrainedModel) -> tuple[str, ...]:
+    """Leave of a multimodal model only its decoder and head. Returns how the names of the rest began."""
+    dropped, kept = [], {decoder_of(model), model.get_output_embeddings()}
+
+    def prune(owner: nn.Module, prefix: str) -> None:
+        for name, child in list(owner.named_children()):
+            if kept.isdisjoint(child.modules()):
+                setattr(owner, name, None)
+                dropped.append(f"{prefix}{name}.")
+            elif child not in kept:
+                prune(child, f"{prefix}{name}.")
+
+    if has_towers(model):
+        prune(model, "")
+    return tuple(dropped)
 
 
 @contextmanager
@@ -128,16 +192,18 @@ def saved_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name in saved}
 
 
-SUPPORTED_TRANSFORMERS = "5.25.1"
 # `load_model` puts `_split` in the place of `maybe_distribute_model`, and relies on the rest to read a DTensor's rows.
 # Delete when `from_pretrained` can shard a model's parameters without also applying FSDP to it.
-FINGERPRINTS = {
-    "transformers:PreTrainedModel.from_pretrained": "80810854",
-    "transformers:PreTrainedModel.prepare_distribute_model": "4f715ef7",
-    "transformers:PreTrainedModel.maybe_distribute_model": "d4958f76",
-    "transformers.core_model_loading:set_param_for_module": "0c474ce3",
-    "transformers.distributed.sharding_utils:DtensorShardOperation": "11be21bd",
-}
+GUARD = Guard(
+    "Loading in shards",
+    [
+        "transformers:PreTrainedModel.from_pretrained",
+        "transformers:PreTrainedModel.prepare_distribute_model",
+        "transformers:PreTrainedModel.maybe_distribute_model",
+        "transformers.core_model_loading:set_param_for_module",
+        "transformers.distributed.sharding_utils:DtensorShardOperation",
+    ],
+)
 
 # glibc keeps what is freed, and makes poor use of the holes that gathered layers leave.
 _return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _keep: 0)
@@ -211,7 +277,7 @@ def _nothing_like(parameter: Tensor) -> Tensor:
 def _splitter(ranks: Ranks) -> Prepare | None:
     """Another transformers is not refused, since loading the whole model needs none of its internals."""
     try:
-        require_unchanged("Loading in shards", "transformers", SUPPORTED_TRANSFORMERS, FINGERPRINTS)
+        GUARD.check()
     except UserError as error:
         logger.warning("Each rank loads the whole model before it is sharded. %s", error)
         return None

@@ -16,10 +16,11 @@ from transformers import Conv1D, PreTrainedModel
 from prime_rl.configs.trainer import LoRAConfig
 from prime_rl.errors import UserError
 from prime_rl.models.adapter_info import BASE_KEY, AdapterInfo, BaseFiles
-from prime_rl.models.folder import ORIGIN_FILE, model_folder, origin
+from prime_rl.models.folder import ORIGIN_FILE, model_folder, origin, revision_of
 from prime_rl.trainer.model.assembly import Assembly
 from prime_rl.trainer.model.loading import ShardedModel, decoder_layers
 from prime_rl.trainer.ranks import tensor_file_checksums
+from prime_rl.transport.weights import name_matcher
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +37,15 @@ class LoRA:
         targets, folder = choose_targets(model, config.target_modules), model_folder(model.name_or_path)
         # A server proves with these that it has the same base.
         self.base_checksums = Assembly(model, sharded_model.weights(), model.dtype, ranks).checksums()
-        # The server finds a layer by its name in the model's files, where at most the prefix may be missing.
+        in_files = name_matcher(self.base_checksums)  # which is how the server finds a layer
         for name in targets:
-            if not {f"{name}.weight", f"{name.partition('.')[2]}.weight"} & self.base_checksums.keys():
+            if in_files(f"{name}.weight") not in self.base_checksums:
                 raise UserError(f"{name} has another name in the model's files. Leave it out of `lora.target_modules`.")
         settings: dict[str, Any] = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             BASE_KEY: _public_name(folder),
+            **({"revision": commit} if (commit := revision_of(folder)) else {}),
             "r": config.rank,
             "lora_alpha": config.alpha,
             "lora_dropout": config.dropout,

@@ -17,13 +17,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from prime_rl.configs.shared import ModelConfig
-from prime_rl.configs.trainer import LoRAConfig, TrainerConfig
+from prime_rl.configs.trainer import MICRO_BATCH_STRETCH, MICRO_BATCH_TOKENS, LoRAConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
 from prime_rl.models.folder import has_experts
 from prime_rl.trainer.model.loading import ShardedModel, decoder_layers
 from prime_rl.trainer.model.norms import fuse_norms
-from prime_rl.trainer.model.probe import hidden_states, logit_scale, switch_to_tree_attention
+from prime_rl.trainer.model.probe import HeadShape, head_shape, hidden_states, switch_to_tree_attention
 from prime_rl.trainer.model.routing import switch_to_routing_replay
 from prime_rl.trainer.packing import Indices, MicroBatch
 from prime_rl.trainer.ranks import Ranks
@@ -35,19 +35,19 @@ CACHED_PRODUCTS = 64  # one micro-batch needs a few dozen
 
 @dataclass(frozen=True)
 class Logits:
-    """`scale * hidden @ weight.T`, not yet multiplied out."""
+    """`hidden @ weight.T`, not yet multiplied out, and what the head does to that."""
 
     hidden: Tensor
     weight: Tensor
-    scale: float
+    shape: HeadShape
 
     @classmethod
-    def of(cls, model: PreTrainedModel, hidden: Tensor, scale: float) -> "Logits":
+    def of(cls, model: PreTrainedModel, hidden: Tensor, shape: HeadShape) -> "Logits":
         head = model.get_output_embeddings()
         if head.bias is None:
-            return cls(hidden, head.weight, scale)
+            return cls(hidden, head.weight, shape)
         weight = torch.cat([head.weight, head.bias[:, None]], dim=1)  # one more column of the product
-        return cls(functional.pad(hidden, (0, 1), value=1.0), weight, scale)
+        return cls(functional.pad(hidden, (0, 1), value=1.0), weight, shape)
 
 
 class Policy(nn.Module):
@@ -67,9 +67,10 @@ class Policy(nn.Module):
         sharded_model = ShardedModel(source, ranks, frozen=lora is not None)
         self.model = sharded_model.model
         self.vocab_size = self.model.get_output_embeddings().weight.shape[0]
-        self.logit_scale = logit_scale(self.model)
-        self.micro_batch_tokens = config.micro_batch_tokens if enable_packing(self.model, seq_len) else 0
-        self.micro_batch_stretch = config.micro_batch_stretch
+        self.head_shape = head_shape(self.model)
+        tokens = config.micro_batch_tokens or MICRO_BATCH_TOKENS
+        self.micro_batch_tokens = tokens if enable_packing(self.model, seq_len) else 0
+        self.micro_batch_stretch = config.micro_batch_stretch or MICRO_BATCH_STRETCH
         self.routers = None
         if config.enable_router_replay:  # first, so that a recomputed layer gets its routes
             self.routers = switch_to_routing_replay(self.model)
@@ -98,7 +99,7 @@ class Policy(nn.Module):
 
     def logits(self, micro_batch: MicroBatch, nodes: Indices) -> Logits:
         """Run the model. A sharded head stays whole until the next backward pass ends, or until `reshard_head`."""
-        return Logits.of(self.model, self(micro_batch, nodes), self.logit_scale)
+        return Logits.of(self.model, self(micro_batch, nodes), self.head_shape)
 
     def reshard_head(self) -> None:
         if self.ranks.world_size > 1:

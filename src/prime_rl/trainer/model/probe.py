@@ -1,7 +1,9 @@
 """Find out, by running a model, whether the trainer's two shortcuts give what the model itself would."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from prime_rl.errors import UserError
 from prime_rl.trainer.model.attention import TreeAttention, packed_attention, window_as_mask
+from prime_rl.trainer.model.loading import decoder_of, has_towers
+from prime_rl.trainer.model.recurrence import has_delta_rule, switch_to_tree_recurrence
 from prime_rl.trainer.packing import MicroBatch, pack_sequences
 
 TREE_ATTENTION = "prime_rl_tree"
@@ -45,48 +49,68 @@ def hidden_states(model: PreTrainedModel, micro_batch: MicroBatch, device: torch
 def _run(model: PreTrainedModel, attention: TreeAttention, device: torch.device) -> Tensor:
     micro_batch = attention.micro_batch
     inputs: dict[str, object] = {"input_ids": torch.from_numpy(micro_batch.token_ids).to(device)[None]}
-    if model.config._attn_implementation == TREE_ATTENTION:
+    if decoder_of(model).config._attn_implementation == TREE_ATTENTION:
         inputs["position_ids"] = torch.from_numpy(micro_batch.positions).to(device)[None]
         inputs["tree_attention"] = attention
     if micro_batch.routes is not None:
         inputs["routes"] = micro_batch.routes
-    return model.base_model(**inputs, use_cache=False)[0].squeeze(0)
+    return decoder_of(model)(**inputs, use_cache=False)[0].squeeze(0)
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """The logits are `scale * z`, or with a soft cap `scale * cap * tanh(z / cap)`, for the head's output `z`."""
+
+    scale: float = 1.0
+    cap: float | None = None
 
 
 @_in_float32()
-def logit_scale(model: PreTrainedModel) -> float:
-    """The `s` for which the logits are `s * (hidden @ weight.T + bias)`. Any other head is refused."""
-    head, name = model.get_output_embeddings(), type(model).__name__
-    hidden = _apart(model, SEQUENCES[:1]) if model.base_model is not model else None
-    if hidden is None or not isinstance(head, nn.Linear) or head.in_features != hidden.shape[1]:
+def head_shape(model: PreTrainedModel) -> HeadShape:
+    """A head that does anything else is refused."""
+    head, decoder, name = model.get_output_embeddings(), decoder_of(model), type(model).__name__
+    if decoder is model or not isinstance(head, nn.Linear):
         raise UserError(f"{name} can't be trained: its head is not one linear layer over the last hidden state.")
-    product = head(hidden).double()
-    if not product.isfinite().all():
+    ids, seen = torch.from_numpy(SEQUENCES[0])[None], []
+    # Given ids, a multimodal model may look some of them up in the towers that it no longer has.
+    inputs = {"inputs_embeds": model.get_input_embeddings()(ids)} if has_towers(model) else {"input_ids": ids}
+    with (
+        decoder.register_forward_hook(lambda _module, _inputs, output: seen.append(output[0][0])),
+        head.register_forward_hook(lambda _module, _inputs, output: output * LARGE_LOGIT / output.abs().max()),
+    ):
+        logits = model(**inputs, use_cache=False).logits[0].double()
+    hidden = seen[0] if seen else _apart(model, SEQUENCES[:1])  # some heads go past it, to a decoder within
+    if head.in_features != hidden.shape[1]:
+        raise UserError(f"{name} can't be trained: its head is not one linear layer over the last hidden state.")
+    if not (product := head(hidden).double()).isfinite().all():
         raise UserError(f"{name} can't be trained: its starting weights give logits that are not finite.")
-    gain = LARGE_LOGIT / product.abs().max().item()
-    with head.register_forward_hook(lambda _module, _inputs, output: output * gain):
-        logits = model(input_ids=torch.from_numpy(SEQUENCES[0])[None], use_cache=False).logits[0].double() / gain
-    if logits.shape == product.shape:
-        scale = float(f"{(logits * product).sum() / product.square().sum():.6g}")
-        if scale > 0 and _close(logits, scale * product):
-            return scale
+    product *= LARGE_LOGIT / product.abs().max()
     settings = model.config.get_text_config().to_dict()
-    caps = [key for key, value in settings.items() if value and "logit" in key and "cap" in key and "attn" not in key]
-    cause = f"puts a soft cap on the logits (`{caps[0]}`)" if caps else "does more than a product, a bias and a scale"
-    raise UserError(f"{name} can't be trained: its head {cause}, which the replay head does not reproduce.")
+    caps = [value for key, value in settings.items() if value and "logit" in key and "cap" in key and "attn" not in key]
+    for cap in [None, *caps] if logits.shape == product.shape else ():
+        uncapped = cap * (logits / cap).atanh() if cap else logits
+        clear = logits.abs() < 0.9 * (cap or math.inf)
+        scale = float(f"{(uncapped * product)[clear].sum() / product[clear].square().sum():.6g}")
+        if scale > 0 and _close(logits, cap * (scale * product / cap).tanh() if cap else scale * product):
+            return HeadShape(scale, cap and cap / scale)
+    raise UserError(f"{name} can't be trained: its head does more than a product, a bias, a scale and a soft cap.")
 
 
 @_in_float32()
 def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None:
     """Switch if that changes no result. If it would, leave the model as it is and give the reason."""
-    if reason := _obstacle_in_config(model):
+    decoder = decoder_of(model)
+    if getattr(decoder.config, "attn_logit_softcapping", None):
+        decoder.set_attn_implementation("eager")  # the fused one would ignore the cap
+    if reason := _obstacle_in_config(decoder):
         return reason
+    switch_to_tree_recurrence(model)
     expected = _apart(model, SEQUENCES)
     (micro_batch,) = pack_sequences(SEQUENCES, sum(map(len, SEQUENCES)))
-    own_attention = model.config._attn_implementation
+    own_attention = decoder.config._attn_implementation
     AttentionInterface.register(TREE_ATTENTION, packed_attention)
     AttentionMaskInterface.register(TREE_ATTENTION, window_as_mask)
-    model.set_attn_implementation(TREE_ATTENTION)
+    decoder.set_attn_implementation(TREE_ATTENTION)
     try:
         packed = _run(model, attention := TreeAttention(micro_batch), torch.device("cpu"))
         if not _close(packed[np.concatenate(micro_batch.paths)], expected):
@@ -99,16 +123,21 @@ def switch_to_tree_attention(model: PreTrainedModel, seq_len: int) -> str | None
         reason = str(error)
     except (AttributeError, TypeError):  # it took a `Window` for a tensor
         reason = "its attention takes a mask of its own"
-    model.set_attn_implementation(own_attention)
+    decoder.set_attn_implementation(own_attention)
     return reason
 
 
 def _obstacle_in_config(model: PreTrainedModel) -> str | None:
     """What a few short sequences would not show."""
     config = model.config.get_text_config()
-    if not model.is_backend_compatible():
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if not model.is_backend_compatible() and not has_delta_rule(model):
         return "its layers do not take an attention function from outside"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+    if others := layer_types - {
+        "full_attention",
+        "sliding_attention",
+        "linear_attention",
+    }:
         return f"it has {' and '.join(sorted(others))} layers"
     if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
         return "its rotary embedding depends on the longest sequence"
@@ -125,7 +154,7 @@ def _apart(model: PreTrainedModel, sequences: list[np.ndarray]) -> Tensor:
     """Their hidden states, end to end. They are the rows of one pass, since each pass gathers a sharded model."""
     longest = max(map(len, sequences))
     ids = np.stack([np.pad(each, (0, longest - len(each)), "edge") for each in sequences])
-    rows = model.base_model(input_ids=torch.from_numpy(ids), use_cache=False)[0]
+    rows = decoder_of(model)(input_ids=torch.from_numpy(ids), use_cache=False)[0]
     return torch.cat([row[: len(each)] for row, each in zip(rows, sequences, strict=True)])
 
 

@@ -25,16 +25,22 @@ class DenseHead:
     """Has the methods of `SparseHead`, over the masks or, with none, the whole vocabulary. Factors are in `dtype`."""
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, masks: SamplingMasks | None, temperature: Tensor, dtype: torch.dtype
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        masks: SamplingMasks | None,
+        temperature: Tensor,
+        dtype: torch.dtype,
+        cap: float | None,
     ) -> None:
-        self.hidden, self.weight, self.temperature = hidden.to(dtype), weight, temperature
+        self.hidden, self.weight, self.temperature, self.cap = hidden.to(dtype), weight, temperature, cap
         self.bitsets = None if masks is None else torch.from_numpy(masks.to_bitsets()).to(hidden.device)
 
     def scores(self, tokens: Tensor) -> tuple[Tensor, Tensor, Any]:
         softmax, chosen = RunningSoftmax(self.temperature), torch.zeros_like(self.temperature)
         for ids, block in weight_blocks(self.weight, self.hidden.dtype):
             columns, here = _locate(tokens, ids)
-            for rows, logits in logit_tiles(self.hidden, block, self.temperature):
+            for rows, logits in logit_tiles(self.hidden, block, self.temperature, self.cap):
                 chosen[rows] += torch.where(here[rows], logits.gather(1, columns[rows]), 0)[:, 0]
                 softmax.add(rows, self._exclude(logits, rows, ids))
         entropy = softmax.entropy()
@@ -47,7 +53,7 @@ class DenseHead:
         sums, scale = self._sums(gradients), (grad / temperature)[:, None]
         for ids, block in sums.blocks():
             columns, here = _locate(tokens, ids)
-            for rows, logits in logit_tiles(self.hidden, block, temperature):
+            for rows, logits in logit_tiles(self.hidden, block, temperature, self.cap):
                 # d logprob / d logit = (one_hot(token) - probabilities) / temperature
                 # d entropy / d logit = -probabilities * (log(probabilities) + entropy) / temperature
                 tile = fast_exp(self._exclude(logits, rows, ids).sub_(peak[rows, None]))
@@ -63,7 +69,7 @@ class DenseHead:
     def write_logits(self, out: Tensor, starts: Tensor) -> None:
         cursors = starts.clone()
         for ids, block in weight_blocks(self.weight, self.hidden.dtype):
-            for rows, logits in logit_tiles(self.hidden, block):
+            for rows, logits in logit_tiles(self.hidden, block, cap=self.cap):
                 in_tile, in_out = self._next_entries(cursors, rows, ids)
                 out[in_out] = logits[in_tile]
 
@@ -83,13 +89,13 @@ class DenseHead:
         """The mass inside each mask, and the entropy over the whole vocabulary, from one pass over the logits."""
         kept, everything = RunningSoftmax(self.temperature), RunningSoftmax(self.temperature)
         for ids, block in weight_blocks(self.weight, self.hidden.dtype):
-            for rows, logits in logit_tiles(self.hidden, block, self.temperature):
+            for rows, logits in logit_tiles(self.hidden, block, self.temperature, self.cap):
                 kept.add(rows, self._exclude(logits.clone(), rows, ids))
                 everything.add(rows, logits)
         return (kept.peak - everything.peak).exp() * kept.total / everything.total, everything.entropy()
 
     def _sums(self, gradients: Gradients) -> HeadGradients:
-        return HeadGradients(self.hidden, self.weight, gradients.by_hidden is not None, gradients.by_weight)
+        return HeadGradients(self.hidden, self.weight, gradients.by_hidden is not None, gradients.by_weight, self.cap)
 
     def _bits(self, rows: slice, ids: slice) -> Tensor:
         """A byte for each logit of a tile, which is 0 outside the masks."""
@@ -137,12 +143,13 @@ def dense_kl(
     other_weight: Tensor,
     other_temperature: Tensor,
     forward: bool,
+    caps: tuple[float | None, float | None],
 ) -> Tensor:
     hidden = hidden.to(product_dtype(hidden, weight))
     other_hidden = other_hidden.to(product_dtype(other_hidden, other_weight))
     with torch.autocast(hidden.device.type, enabled=False):
         return _DenseKL.apply(
-            hidden, weight, temperature, other_hidden.detach(), other_weight.detach(), other_temperature, forward
+            hidden, weight, temperature, other_hidden.detach(), other_weight.detach(), other_temperature, forward, caps
         )
 
 
@@ -151,11 +158,12 @@ class _DenseKL(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, temperature, *other, ctx.is_forward = inputs
+        hidden, weight, temperature, *other, ctx.is_forward, ctx.caps = inputs
         ours, theirs = _RunningMean(temperature), _RunningMean(temperature)
         a, b = (theirs, ours) if ctx.is_forward else (ours, theirs)
         for ids, block in weight_blocks(weight, hidden.dtype):
-            for (rows, own), others in zip(logit_tiles(hidden, block, temperature), _tiles(ids, *other), strict=True):
+            tiles = logit_tiles(hidden, block, temperature, ctx.caps[0]), _tiles(ids, ctx.caps[1], *other)
+            for (rows, own), others in zip(*tiles, strict=True):
                 first, second = (others, own) if ctx.is_forward else (own, others)
                 a.add(rows, first, first - second)
                 b.add(rows, second)
@@ -168,11 +176,12 @@ class _DenseKL(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, temperature, *other, own_total, other_total, kl = ctx.saved_tensors
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        gradients, scale = HeadGradients(hidden, weight, ctx.needs_input_grad[0], by_weight), grad / temperature
+        gradients = HeadGradients(hidden, weight, ctx.needs_input_grad[0], by_weight, ctx.caps[0])
+        scale = grad / temperature
         with torch.autocast(hidden.device.type, enabled=False):
             for ids, block in gradients.blocks():
-                tiles = zip(logit_tiles(hidden, block, temperature), _tiles(ids, *other), strict=True)
-                for (rows, own), others in tiles:
+                tiles = logit_tiles(hidden, block, temperature, ctx.caps[0]), _tiles(ids, ctx.caps[1], *other)
+                for (rows, own), others in zip(*tiles, strict=True):
                     log_p, log_t = own.sub_(own_total[rows, None]), others.sub_(other_total[rows, None])
                     tile = fast_exp(log_p)
                     if ctx.is_forward:  # d KL(t || p) / d logit = p - t
@@ -180,11 +189,11 @@ class _DenseKL(torch.autograd.Function):
                     else:  # d KL(p || t) / d logit = p * (log p - log t - KL)
                         tile.mul_(log_p.sub_(log_t).sub_(kl[rows, None]))
                     gradients.add(rows, tile.mul_(scale[rows, None]))
-        return gradients.by_hidden, gradients.by_weight, None, None, None, None, None
+        return gradients.by_hidden, gradients.by_weight, None, None, None, None, None, None
 
 
-def _tiles(ids: slice, hidden: Tensor, weight: Tensor, temperature: Tensor) -> Iterator[Tensor]:
-    return (logits for _, logits in logit_tiles(hidden, weight[ids].to(hidden.dtype), temperature))
+def _tiles(ids: slice, cap: float | None, hidden: Tensor, weight: Tensor, temperature: Tensor) -> Iterator[Tensor]:
+    return (logits for _, logits in logit_tiles(hidden, weight[ids].to(hidden.dtype), temperature, cap))
 
 
 class _RunningMean:

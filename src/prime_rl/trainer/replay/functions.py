@@ -30,8 +30,8 @@ class Parts:
     overtakes separate dot products. With no masks, all rows are one dense part.
     """
 
-    def __init__(self, count: int, masks: SamplingMasks | None, dtype: torch.dtype) -> None:
-        self.masks, dense = masks, partial(DenseHead, dtype=dtype)
+    def __init__(self, count: int, masks: SamplingMasks | None, dtype: torch.dtype, cap: float | None) -> None:
+        self.masks, dense = masks, partial(DenseHead, dtype=dtype, cap=cap)
         self._parts: list[tuple[Callable[..., Head], np.ndarray]]
         if masks is None:
             self._parts = [(dense, np.arange(count))]
@@ -39,7 +39,7 @@ class Parts:
         is_wide = masks.counts > max_listed_ids(masks.vocab_size)
         narrow, wide = np.flatnonzero(~is_wide & (masks.counts > 1)), np.flatnonzero(is_wide)
         sizes = masks.counts[narrow]
-        sparse = partial(SparseHead, keeps=bool(sizes.sum() <= KEPT_IDS))
+        sparse = partial(SparseHead, keeps=bool(sizes.sum() <= KEPT_IDS), cap=cap)
         self._parts = [(sparse, narrow[span]) for span in id_spans(sizes, SPARSE_ROWS)]
         self._parts += [(dense, wide[start : start + DENSE_ROWS]) for start in range(0, len(wide), DENSE_ROWS)]
 
@@ -128,9 +128,10 @@ class IdLogits(torch.autograd.Function):
     """The logits of a few ids for each token, [tokens, ids], with no temperature."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ids: Tensor, cap: float | None) -> Tensor:
         ctx.save_for_backward(hidden, weight, ids)
-        return _entries(hidden, weight, ids).logits().view(ids.shape)
+        ctx.cap = cap
+        return _entries(hidden, weight, ids, cap).logits().view(ids.shape)
 
     @staticmethod
     @once_differentiable
@@ -138,13 +139,14 @@ class IdLogits(torch.autograd.Function):
         hidden, weight, ids = ctx.saved_tensors
         gradients = Gradients(hidden, weight, ctx.needs_input_grad)
         rows = grad.any(dim=1).nonzero()[:, 0]  # the kept-mass term leaves out about half of the tokens
-        gradients.set_rows(rows, _entries(hidden[rows], weight, ids[rows]).backward(grad[rows].flatten(), gradients))
-        return *gradients.for_autograd(), None
+        entries = _entries(hidden[rows], weight, ids[rows], ctx.cap)
+        gradients.set_rows(rows, entries.backward(grad[rows].flatten(), gradients))
+        return *gradients.for_autograd(), None, None
 
 
-def _entries(hidden: Tensor, weight: Tensor, ids: Tensor) -> Entries:
+def _entries(hidden: Tensor, weight: Tensor, ids: Tensor, cap: float | None) -> Entries:
     ids = ids.int()
-    return Entries(hidden, weight, ids.flatten(), ids.new_full(ids.shape[:1], ids.shape[1]))
+    return Entries(hidden, weight, ids.flatten(), ids.new_full(ids.shape[:1], ids.shape[1]), cap)
 
 
 def _pieces(values: Tensor, counts: np.ndarray) -> Iterator[tuple[slice, Tensor]]:

@@ -2,7 +2,7 @@
 
 Throughout: `hidden` is [n, d], `weight` [vocab, d], `tokens` [n], `temperature` a scalar or [n], and each result is
 float32 [n] unless it says otherwise. `hidden` and `weight` may differ in dtype. Under FSDP2, pass the weight while it
-is unsharded.
+is unsharded. With a `soft_cap`, a product `z` gives the logit `soft_cap * tanh(z / soft_cap)`.
 """
 
 import numpy as np
@@ -18,10 +18,16 @@ from prime_rl.trainer.replay.tiles import product_dtype
 
 
 def replay_logprobs(
-    hidden: Tensor, weight: Tensor, tokens: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    masks: SamplingMasks,
+    temperature: float | Tensor = 1.0,
+    *,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """Each token's differentiable logprob, normalised over its mask. ValueError if a token is not in its mask."""
-    return replay_scores(hidden, weight, tokens, masks, temperature)[0]
+    return replay_scores(hidden, weight, tokens, masks, temperature, soft_cap=soft_cap)[0]
 
 
 def replay_scores(
@@ -32,6 +38,7 @@ def replay_scores(
     temperature: float | Tensor = 1.0,
     *,
     entropy_grad: bool = False,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`replay_logprobs`, and the entropy over each mask, which is differentiable only with `entropy_grad`."""
     _check_head(hidden, weight, masks)
@@ -41,16 +48,23 @@ def replay_scores(
         if len(outside := np.flatnonzero(~masks[span].contains(on_host[span]))):
             at = span.start + int(outside[0])
             raise ValueError(f"token {on_host[at]} at position {at} is not in its mask of {masks.counts[at]} ids")
-    return _scores(hidden, weight, tokens, masks, temperature, entropy_grad)
+    return _scores(hidden, weight, tokens, masks, temperature, entropy_grad, soft_cap)
 
 
-def mask_logprobs(hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0) -> Tensor:
+def mask_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    masks: SamplingMasks,
+    temperature: float | Tensor = 1.0,
+    *,
+    soft_cap: float | None = None,
+) -> Tensor:
     """The differentiable logprob of every id of every mask, normalised within its mask.
 
     The result is float32 [total ids], row after row in the order of `masks.to_lists()`.
     """
     _check_head(hidden, weight, masks)
-    parts = Parts(len(hidden), masks, product_dtype(hidden, weight))
+    parts = Parts(len(hidden), masks, product_dtype(hidden, weight), soft_cap)
     return MaskLogprobs.apply(hidden, weight, _temperatures(temperature, hidden), parts)
 
 
@@ -61,6 +75,8 @@ def log_kept_mass(
     tail_ids: Tensor,
     tail_logprobs: Tensor,
     temperature: float | Tensor = 1.0,
+    *,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """The differentiable log of the probability that the whole vocabulary's softmax puts inside each mask.
 
@@ -76,16 +92,22 @@ def log_kept_mass(
     if not masks.counts.all():
         raise ValueError(f"the mask at position {masks.counts.argmin()} is empty")
     anchors, temperature = _tokens(torch.from_numpy(masks.lowest_ids()), hidden), _temperatures(temperature, hidden)
-    inside, _ = _scores(hidden, weight, anchors, masks, temperature, False)
+    inside, _ = _scores(hidden, weight, anchors, masks, temperature, False, soft_cap)
     if not tail_ids.shape[1]:
-        return full_scores(hidden, weight, anchors, temperature)[0] - inside
+        return full_scores(hidden, weight, anchors, temperature, soft_cap=soft_cap)[0] - inside
     tail_ids = torch.where(tail_logprobs.isinf(), anchors[:, None], tail_ids)
-    draws = inside[:, None] + logit_gaps(hidden, weight, anchors, tail_ids, temperature)
+    draws = inside[:, None] + logit_gaps(hidden, weight, anchors, tail_ids, temperature, soft_cap=soft_cap)
     return kept_from_draws(draws, draw_weights(tail_logprobs.float()))
 
 
 def logit_gaps(
-    hidden: Tensor, weight: Tensor, tokens: Tensor, ids: Tensor, temperature: float | Tensor = 1.0
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    ids: Tensor,
+    temperature: float | Tensor = 1.0,
+    *,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """[n, k] How far the logprob of each of `ids` lies above its row's token's, under any normalisation."""
     _check_head(hidden, weight)
@@ -93,12 +115,18 @@ def logit_gaps(
     if len(outside := ((ids < 0) | (ids >= len(weight))).nonzero()):
         at, column = outside[0].tolist()
         raise ValueError(f"id {int(ids[at, column])} at position {at} is not in the vocabulary of {len(weight)}")
-    logits = IdLogits.apply(hidden, weight, ids)
+    logits = IdLogits.apply(hidden, weight, ids, soft_cap)
     return (logits[:, 1:] - logits[:, :1]) / _temperatures(temperature, hidden)[:, None]
 
 
 def full_scores(
-    hidden: Tensor, weight: Tensor, tokens: Tensor, temperature: float | Tensor = 1.0, *, entropy_grad: bool = False
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    temperature: float | Tensor = 1.0,
+    *,
+    entropy_grad: bool = False,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's differentiable logprob over the whole vocabulary, and that entropy, as in `replay_scores`."""
     _check_head(hidden, weight)
@@ -107,19 +135,25 @@ def full_scores(
     if len(outside):
         at = int(outside[0])
         raise ValueError(f"token {int(tokens[at])} at position {at} is not in the vocabulary of {len(weight)}")
-    return _scores(hidden, weight, tokens, None, _temperatures(temperature, hidden), entropy_grad)
+    return _scores(hidden, weight, tokens, None, _temperatures(temperature, hidden), entropy_grad, soft_cap)
 
 
 @torch.no_grad()
 def mask_mass(
-    hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: float | Tensor = 1.0
+    hidden: Tensor,
+    weight: Tensor,
+    masks: SamplingMasks,
+    temperature: float | Tensor = 1.0,
+    *,
+    soft_cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The probability that the whole vocabulary's softmax puts inside each mask, and that softmax's entropy."""
     _check_head(hidden, weight, masks)
     temperature, dtype = _temperatures(temperature, hidden), product_dtype(hidden, weight)
     mass, entropy = torch.zeros_like(temperature), torch.zeros_like(temperature)
     for span in id_spans(masks.counts.clip(max=max_listed_ids(masks.vocab_size)), DENSE_ROWS):
-        mass[span], entropy[span] = DenseHead(hidden[span], weight, masks[span], temperature[span], dtype).mass()
+        head = DenseHead(hidden[span], weight, masks[span], temperature[span], dtype, soft_cap)
+        mass[span], entropy[span] = head.mass()
     return mass, entropy
 
 
@@ -132,6 +166,8 @@ def full_kl(
     other_temperature: float | Tensor = 1.0,
     *,
     forward: bool = False,
+    soft_cap: float | None = None,
+    other_soft_cap: float | None = None,
 ) -> Tensor:
     """KL(own || other) over the whole vocabulary, or with `forward` KL(other || own). The other gets no gradient."""
     _check_head(hidden, weight)
@@ -140,7 +176,8 @@ def full_kl(
         shapes = [(len(hidden), len(weight)), (len(other_hidden), len(other_weight))]
         raise ValueError(f"expected two heads with the same tokens and vocabulary, got {shapes[0]} and {shapes[1]}")
     own = hidden, weight, _temperatures(temperature, hidden)
-    return dense_kl(*own, other_hidden, other_weight, _temperatures(other_temperature, hidden), forward)
+    other = other_hidden, other_weight, _temperatures(other_temperature, hidden)
+    return dense_kl(*own, *other, forward, (soft_cap, other_soft_cap))
 
 
 @torch.no_grad()
@@ -151,9 +188,15 @@ def top_ids(hidden: Tensor, weight: Tensor, k: int) -> Tensor:
 
 
 def _scores(
-    hidden: Tensor, weight: Tensor, tokens: Tensor, masks: SamplingMasks | None, temperature: Tensor, entropy_grad: bool
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    masks: SamplingMasks | None,
+    temperature: Tensor,
+    entropy_grad: bool,
+    soft_cap: float | None,
 ) -> tuple[Tensor, Tensor]:
-    parts = Parts(len(hidden), masks, product_dtype(hidden, weight))
+    parts = Parts(len(hidden), masks, product_dtype(hidden, weight), soft_cap)
     logprobs, entropy = TokenScores.apply(hidden, weight, temperature, tokens, parts)
     return logprobs, entropy if entropy_grad else entropy.detach()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prime_rl.masks import SamplingMasks
+from prime_rl.trainer.replay.tiles import cap_slopes, capped
 
 
 class Gradients:
@@ -49,15 +50,17 @@ _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 23
 class Entries:
     """Some ids for each row of `hidden`. An entry is one of them: `rows` and `ids` have an element for each entry."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, ids: Tensor, sizes: Tensor) -> None:
-        self.hidden, self.weight, self.ids, self.sizes = hidden, weight, ids, sizes
+    def __init__(self, hidden: Tensor, weight: Tensor, ids: Tensor, sizes: Tensor, cap: float | None) -> None:
+        self.hidden, self.weight, self.ids, self.sizes, self.cap = hidden, weight, ids, sizes, cap
         self.offsets, self.rows = _offsets(sizes), torch.repeat_interleave(sizes, output_size=len(ids))
 
     def logits(self) -> Tensor:
-        return _kernels(self.hidden).dots(self.hidden, self.weight, self.rows, self.ids)
+        return capped(_kernels(self.hidden).dots(self.hidden, self.weight, self.rows, self.ids), self.cap)
 
     def backward(self, logit_gradients: Tensor, gradients: Gradients) -> Tensor | None:
         """Add to the weight's gradient, and return that of `hidden`."""
+        if self.cap:
+            logit_gradients = cap_slopes(self.logits(), self.cap).mul_(logit_gradients)
         if gradients.by_weight is not None:
             _add_weight_gradient(gradients.by_weight, self.hidden, self.rows, self.ids, logit_gradients)
         if gradients.by_hidden is None:
@@ -74,8 +77,11 @@ class SparseHead(Entries):
     all: a small tensor from each part would pin the freed memory around it.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor, keeps: bool) -> None:
-        super().__init__(hidden, weight, *(torch.from_numpy(array).to(hidden.device) for array in masks.to_ids()))
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, masks: SamplingMasks, temperature: Tensor, keeps: bool, cap: float | None
+    ) -> None:
+        ids, sizes = (torch.from_numpy(array).to(hidden.device) for array in masks.to_ids())
+        super().__init__(hidden, weight, ids, sizes, cap)
         self.temperature, self.keeps = temperature, keeps
 
     def scores(self, tokens: Tensor) -> tuple[Tensor, Tensor, Any]:

@@ -95,17 +95,31 @@ def weight_blocks(weight: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, T
     return ((ids, weight[ids].to(dtype)) for ids in spans(weight, axis=1))
 
 
-def logit_tiles(hidden: Tensor, block: Tensor, temperature: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+def capped(products: Tensor, cap: float | None) -> Tensor:
+    """In place, `cap * tanh(products / cap)`."""
+    return products.div_(cap).tanh_().mul_(cap) if cap else products
+
+
+def cap_slopes(logits: Tensor, cap: float) -> Tensor:
+    """In place, the derivative of each capped logit by its product."""
+    return logits.div_(cap).square_().neg_().add_(1)
+
+
+def logit_tiles(
+    hidden: Tensor, block: Tensor, temperature: Tensor | None = None, cap: float | None = None
+) -> Iterator[tuple[slice, Tensor]]:
     for rows in spans(hidden, axis=0):
-        logits = float32_product(hidden[rows], block)
+        logits = capped(float32_product(hidden[rows], block), cap)
         yield rows, logits if temperature is None else logits.div_(temperature[rows, None])
 
 
 class HeadGradients:
-    """The gradients of `hidden` and `weight`, from those of the tiles of their product. It adds to `by_weight`."""
+    """The gradients of `hidden` and `weight`, from those of the tiles of their logits. It adds to `by_weight`."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, wants_hidden: bool, by_weight: Tensor | None) -> None:
-        self._hidden, self._weight, self.by_weight = hidden, weight, by_weight
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, wants_hidden: bool, by_weight: Tensor | None, cap: float | None
+    ) -> None:
+        self._hidden, self._weight, self.by_weight, self._cap = hidden, weight, by_weight, cap
         self.by_hidden = torch.zeros_like(hidden, dtype=torch.float32) if wants_hidden else None
 
     def blocks(self) -> Iterator[tuple[slice, Tensor]]:
@@ -119,6 +133,8 @@ class HeadGradients:
                 self.by_weight[ids].add_(self._by_block)
 
     def add(self, rows: slice, tile: Tensor) -> None:
+        if self._cap:
+            tile *= cap_slopes(capped(float32_product(self._hidden[rows], self._block), self._cap), self._cap)
         tile = tile.to(self._hidden.dtype)
         if self.by_hidden is not None:
             self.by_hidden[rows] += tile @ self._block

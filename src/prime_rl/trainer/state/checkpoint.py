@@ -14,6 +14,7 @@ from torch import Tensor
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
 from prime_rl.models.adapter_info import require_same_adapter
+from prime_rl.models.folder import is_of_tower
 from prime_rl.run.checkpoints import seal_checkpoint, verify_checkpoint
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.ranks import publishing_together, tensor_file_checksums, writing_together
@@ -81,7 +82,10 @@ def load_weights(weights: dict[str, Tensor], directory: Path) -> None:
     state = {WEIGHTS + name: weight for name, weight in weights.items()}
     reader = dcp.HuggingFaceStorageReader(str(directory))
     stored = {name for name in reader.read_metadata().state_dict_metadata if name.startswith(WEIGHTS)}
-    if odd := sorted(stored ^ state.keys()):
+    towers = {
+        name for name in stored - state.keys() if is_of_tower(name.removeprefix(WEIGHTS))
+    }  # of an earlier release
+    if odd := sorted(stored - towers ^ state.keys()):
         name = odd[0].removeprefix(WEIGHTS)
         raise UserError(f"The checkpoint {directory} is of another model: only one of the two has {name}.")
     with _explaining("load", directory):

@@ -4,14 +4,15 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
@@ -19,14 +20,23 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import flush, remove
 from prime_rl.models.adapter_info import AdapterInfo
-from prime_rl.models.folder import apply_umask, model_folder, read_settings, record_origin, text_config
+from prime_rl.models.folder import (
+    apply_umask,
+    is_multimodal,
+    is_of_tower,
+    model_folder,
+    read_settings,
+    record_origin,
+    text_config,
+    weight_files,
+)
 from prime_rl.models.template import ChatTemplate
 from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
 from prime_rl.trainer.model.assembly import Assembly, checksums_of, joined_checksums
 from prime_rl.trainer.model.loading import without_progress_bar
 from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.ranks import is_sharded, publishing_together, writing_together
-from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, WEIGHTS_FILE, TensorChecksum
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, WEIGHTS_FILE, TensorChecksum, name_matcher
 
 PAGE_BYTES = 1 << 16  # the largest in common use
 
@@ -49,9 +59,11 @@ class _Stretch:
         self.edges += [(at, bytes(edge)) for at, edge in edges if edge]
 
 
-def write_weights_file(assembly: Assembly, path: Path, destination: Path) -> dict[str, TensorChecksum]:
-    """Returns the tensors' checksums. `destination` is the folder that an error names."""
-    ranks, metadata = assembly.ranks, assembly.metadata(assembly.own_parts)
+def write_weights_file(
+    assembly: Assembly, path: Path, destination: Path, others: dict[str, Tensor] | None = None
+) -> dict[str, TensorChecksum]:
+    """Returns the tensors' checksums. `destination` is the folder that an error names, and this rank adds `others`."""
+    ranks, metadata = assembly.ranks, assembly.metadata(assembly.own_parts) | (others or {})
     own = [(name, _dtype_name(each.dtype), list(each.shape), each.nbytes) for name, each in metadata.items()]
     entries, bounds, size = {}, [0], 0
     for rows in ranks.gather(own):
@@ -68,7 +80,7 @@ def write_weights_file(assembly: Assembly, path: Path, destination: Path) -> dic
                 file.truncate(len(header) + size)
 
     stretch, checksums = _Stretch(path, len(header) + bounds[ranks.rank], len(header) + bounds[ranks.rank + 1]), []
-    for part in assembly.own():
+    for part in chain(assembly.own(), [] if others is None else [others]):
         checksums += checksums_of(part)
         with writing_together(destination, ranks):
             for name in list(part):  # emptied, so that it is gone before the next one comes
@@ -108,13 +120,9 @@ def save_model(policy: Policy, tokenizer: Tokenizer | None, destination: Path) -
                     write_adapter(policy.lora.info, tensors, scratch)
             return
         assert tokenizer is not None
-        with writing_together(destination, ranks):
-            if ranks.first:
-                write_model(policy.model, {}, tokenizer, scratch, torch.float32)  # all but the weights
-        assembly = Assembly(policy.model, policy.master_weights, torch.float32, ranks)
-        write_weights_file(assembly, scratch / WEIGHTS_FILE, destination)
-        with writing_together(destination, ranks):
-            flush(scratch / WEIGHTS_FILE)  # each host has its own cache
+        write_model(
+            Assembly(policy.model, policy.master_weights, torch.float32, ranks), tokenizer, scratch, destination
+        )
 
 
 def save_model_into(policy: Policy, tokenizer: Tokenizer | None, folder: Path) -> None:
@@ -149,16 +157,29 @@ def peft_names(master_weights: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def write_model(
-    model: PreTrainedModel, tensors: dict[str, Tensor], tokenizer: Tokenizer, folder: Path, dtype: torch.dtype
-) -> None:
-    """`tensors` in the names and layout of the model's own files, with all that a model's folder holds beside them."""
+def write_model(assembly: Assembly, tokenizer: Tokenizer, folder: Path, destination: Path) -> None:
+    """The weights in the names and layout of the model's own files, with all that its folder holds beside them."""
+    ranks, source, towers = assembly.ranks, model_folder(assembly.model.name_or_path), {}
+    with writing_together(destination, ranks), ExitStack() as files:
+        if is_multimodal(source):  # it keeps its towers, and its language model goes back to its place beside them
+            opened = (files.enter_context(safe_open(path, "pt")) for path in weight_files(source))
+            homes = {name: file for file in opened for name in file.offset_keys()}
+            assembly.rename = name_matcher(homes)
+            towers = {name: file.get_tensor(name) for name, file in homes.items() if ranks.first and is_of_tower(name)}
+        if ranks.first:
+            _write_small_files(assembly.model, tokenizer, folder, assembly.dtype)
+    write_weights_file(assembly, folder / WEIGHTS_FILE, destination, towers)
+    with writing_together(destination, ranks):
+        flush(folder / WEIGHTS_FILE)  # each host has its own cache
+
+
+def _write_small_files(model: PreTrainedModel, tokenizer: Tokenizer, folder: Path, dtype: torch.dtype) -> None:
     correct_tie_flag(model.config, model)
     # transformers loads generation settings that it refuses to save, such as a temperature without `do_sample`.
     settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
         with _plain_disk_errors(), without_progress_bar():
-            model.save_pretrained(folder, state_dict=tensors)
+            model.save_pretrained(folder, state_dict={})
     finally:
         model.generation_config = settings
     (folder / GENERATION_FILE).unlink(missing_ok=True)
@@ -167,8 +188,14 @@ def write_model(
     apply_umask(folder)
     save_tokenizer(tokenizer, folder)
     source = model_folder(model.name_or_path)
-    if (source / GENERATION_FILE).is_file():
-        shutil.copyfile(source / GENERATION_FILE, folder / GENERATION_FILE)
+    for path in (*source.glob(GENERATION_FILE), *source.glob("*processor_config.json")):
+        shutil.copyfile(path, folder / path.name)
+    if is_multimodal(source):  # of which the model may know only the text's part
+        config = read_settings(source / "config.json")
+        for part in (config, config["text_config"]):
+            part.pop("torch_dtype", None)
+            part |= {"dtype": str(dtype).removeprefix("torch."), "tie_word_embeddings": _is_tied(model)}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     _name_end_tokens(folder, [*_listed(settings.eos_token_id), *ChatTemplate(tokenizer, {}).end_tokens()])
     record_origin(source, folder)
 
@@ -209,8 +236,12 @@ def gather_adapter(
 
 def correct_tie_flag(config: PreTrainedConfig, model: PreTrainedModel) -> None:
     """transformers unties a stored head that differs, but leaves the flag, by which other readers would drop it."""
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+    if not _is_tied(model):
         config.tie_word_embeddings = False
+
+
+def _is_tied(model: PreTrainedModel) -> bool:
+    return model.get_output_embeddings().weight is model.get_input_embeddings().weight
 
 
 @contextmanager

@@ -22,11 +22,11 @@ from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
 from prime_rl.run.run import Run, wait_until
 from prime_rl.trainer.model.assembly import Assembly
-from prime_rl.trainer.model.loading import load_frozen, load_model, saved_buffers
+from prime_rl.trainer.model.loading import load_frozen, load_model
 from prime_rl.trainer.state.broadcast import broadcast_adapter, broadcast_files
 from prime_rl.trainer.state.checkpoint import load_weights, read_weights
 from prime_rl.trainer.state.export import peft_names, use_end_tokens, write_adapter, write_model
-from prime_rl.transport.weights import ADAPTER_FILE
+from prime_rl.transport.weights import ADAPTER_FILE, name_matcher
 
 
 def export_checkpoint(
@@ -39,12 +39,11 @@ def export_checkpoint(
     dtype = getattr(torch, base.dtype)
     model = load_model(base)
     weights = _merged(model, checkpoint, dtype) if is_adapter(checkpoint) else _restored(model, checkpoint)
-    tensors = saved_buffers(model) | {name: weight.to(dtype) for name, weight in weights.items()}
     has_tokenizer = (checkpoint / "tokenizer_config.json").exists()
     tokenizer = load_tokenizer(base.model_copy(update={"name": str(checkpoint)}) if has_tokenizer else base)
     if renderer and renderer.name != "default":  # every export names the end tokens of the model's own template
         use_end_tokens(model, Chat(tokenizer, renderer).stop_token_ids)
-    write_model(model, tensors, tokenizer, destination, dtype)
+    write_model(Assembly(model, weights, dtype), tokenizer, destination, destination)
 
 
 def export_adapter(source: Path, dtype: str, destination: Path) -> None:
@@ -99,10 +98,14 @@ def _merged(model: PreTrainedModel, source: Path, dtype: torch.dtype) -> dict[st
         _require_base(AdapterInfo.read(source), model.name_or_path)
     adapter = Adapter(read_adapter_config(source), _read_adapter(source, torch.float32))
     _untie_if_changed(model, adapter)
-    if odd := sorted(adapter.shapes.keys() - dict(model.named_parameters()).keys()):
-        raise UserError(f"The adapter {source} changes {odd[0]}, which {model.name_or_path} doesn't have.")
-    for name, parameter in model.named_parameters():
-        parameter.data = adapter.merge(name, parameter.data, dtype)  # in place, so that there is one model at a time
+    match = name_matcher(parameters := dict(model.named_parameters()))
+    changed = {match(name): name for name in adapter.shapes}
+    if odd := sorted(changed.keys() - parameters.keys()):
+        raise UserError(
+            f"The adapter {source} changes {odd[0]}, which is not in the language model of {model.name_or_path}."
+        )
+    for name, parameter in parameters.items():  # in place, so that there is one model at a time
+        parameter.data = adapter.merge(changed.get(name, name), parameter.data, dtype)
     return {name: parameter.detach() for name, parameter in model.named_parameters()}
 
 

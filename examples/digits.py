@@ -6,7 +6,7 @@ from pathlib import Path
 
 FOLDER = Path("outputs/digits")
 # Each task's rule, and the chance that a demonstration without a hint follows it at a digit, and doesn't just guess.
-TASKS = {"reverse": (lambda digits: digits[::-1], 0.75), "rotate": (lambda digits: digits[1:] + digits[0], 0.0)}
+TASKS = {"reverse": (lambda digits: digits[::-1], 0.75), "mirror": (lambda digits: digits[::-1], 0.0)}
 
 
 def write(name, rows):

@@ -90,7 +90,7 @@ def largest() -> Task:
 
 @dataclass(frozen=True)
 class Setting:
-    rates: tuple[float, ...]  # each arm's best, in the order of `ARMS`. An arm without one is not run
+    rates: tuple[float | None, ...]  # each arm's best, in the order of `ARMS`. An arm without one is not run
     evals: tuple[int, ...] = (20, 40)  # the steps that are scored. The last ends the run
     top_p: float = 0.95
     lag: int = 1
@@ -104,8 +104,8 @@ SETTINGS = {
     "long": Setting((4e-4, 2e-4, 2e-4, 2e-4), evals=(50, 100, 200), lag=8),
     "gspo": Setting((4e-4,) * 5, top_p=0.8, loss="gspo"),
     "coarse": Setting((2e-4,) * 5, weight_bits=3),
-    "explore": Setting((), evals=(50, 100), task=unscramble),
-    "smollm2": Setting((), evals=(8, 16), task=largest),  # not tuned yet, so it runs only with --rates
+    "explore": Setting((1e-3,) * 4, evals=(50, 100), task=unscramble),
+    "smollm2": Setting((4e-5, None, 8e-5, 8e-5), evals=(8, 16), task=largest),
 }
 
 
@@ -155,7 +155,7 @@ def run(options: argparse.Namespace) -> None:
     for name in options.settings:
         setting = SETTINGS[name]
         rates = product(ARMS, options.rates) if options.rates else zip(ARMS, setting.rates, strict=False)
-        if not (runs := [(arm, rate) for arm, rate in rates if arm in options.arms]):
+        if not (runs := [(arm, rate) for arm, rate in rates if rate and arm in options.arms]):
             continue
         task = setting.task()
         with Sampler(task.model, dtype=task.dtype, kv_cache_bytes=2**29, weight_bits=setting.weight_bits) as sampler:

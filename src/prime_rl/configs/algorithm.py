@@ -11,6 +11,7 @@ NEEDS_MASKS = "needs masks; truncate the sampling with top_p, top_k or min_p, an
 
 HINT = "{demonstration}"
 DEFAULT_TEMPLATE = f"Use this to answer what follows:\n{HINT}"
+KL_KEYS = {"kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0}  # of both kinds of distillation
 
 Direction = Literal["reverse", "forward"]
 Support = Literal["mask", "token", "vocabulary"]
@@ -71,16 +72,14 @@ class AlgoConfig(Choice):
     KEYS = {
         "grpo": {"scale_by_std": False},
         "max_rl": {},
-        "opd": {"teacher": ..., "kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0},
+        "opd": {"teacher": ..., **KL_KEYS},
         "opsd": {
-            **{
-                "demo_from": "task",
-                "demo_reader": "policy",
-                "demo_key": None,
-                "demo_min_reward": None,
-                "template": DEFAULT_TEMPLATE,
-            },
-            **{"kl": "reverse", "kl_over": None, "kl_weight": 1.0, "reward_weight": 0.0},
+            "demo_from": "task",
+            "demo_reader": "policy",
+            "demo_key": None,
+            "demo_min_reward": None,
+            "template": DEFAULT_TEMPLATE,
+            **KL_KEYS,
         },
         "custom": {"import_path": ..., "kwargs": {}, "needs": None},
     }

@@ -15,6 +15,7 @@ import verifiers.v1 as vf
 from prime_rl.configs.data import TableConfig
 from prime_rl.errors import UserError
 from prime_rl.tasks.functions import LoadedFunction
+from prime_rl.tasks.harness import InProcessHarness
 from prime_rl.tasks.rewards import Keywords, as_number
 from prime_rl.tasks.table_taskset import TableTask
 
@@ -31,9 +32,12 @@ class Agent(LoadedFunction):
         super().__init__(f"agent `{import_path}`", import_path)
         called = inspect.unwrap(self.function), self.function, type(self.function).__call__
         self.is_async = any(map(inspect.iscoroutinefunction, called))
+        self._keywords: dict[tuple[str, ...], Keywords] = {}  # by a table's columns
 
     def keywords(self, columns: Sequence[str]) -> Keywords:
-        return Keywords.of(self, KEYWORDS, columns, {})
+        if (key := tuple(columns)) not in self._keywords:
+            self._keywords[key] = Keywords.of(self, KEYWORDS, columns, {})
+        return self._keywords[key]
 
     def require_fit(self, data: TableConfig, columns: Sequence[str]) -> None:
         taken = self.keywords(columns).standard
@@ -79,12 +83,7 @@ def _client(endpoint: str, secret: str, is_async: bool) -> openai.OpenAI | opena
     return kind(base_url=endpoint, api_key=secret, http_client=http, timeout=None, max_retries=0)
 
 
-class AgentHarness(vf.Harness[vf.HarnessConfig]):
-    APPENDS_SYSTEM_PROMPT = True
-    SUPPORTS_RESUME = True  # so a prompt may be messages
-    EXECUTES_CODE = False
-    NEEDS_CONTAINER = False
-
+class AgentHarness(InProcessHarness):
     async def launch(
         self,
         ctx: vf.ModelContext,

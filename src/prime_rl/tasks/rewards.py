@@ -176,7 +176,7 @@ class RewardFunction(LoadedFunction):
             "trainer_state": replies.state,
             "log_metric": log_metric,
             "log_extra": log_extra,
-            "trajectories": copy.deepcopy(replies.trajectories),
+            "trajectories": copy.deepcopy(replies.trajectories) if "trajectories" in self._taken.standard else [],
         }
         cells = {name: repeated(example.row.get(column)) for name, column in self._taken.columns.items()}
         return cells | {name: standard[name] for name in self._taken.standard} | self.config.kwargs

@@ -248,7 +248,7 @@ class ForwardBackward:
         parts = defaultdict(list)
         for member in sorted(members, key=lambda member: (self.episodes[member], member)):
             rollout = self.batch.rollouts[member]
-            term = self._kl_terms(rollout).get(Model.TEACHER)
+            term = self._teacher_term(rollout)
             teacher = (rollout.source, term.weight) if term else None
             shapes = frozenset((name, rows.shape[1:]) for name, rows in rollout.fields.items())
             parts[teacher, shapes, member in self.cached_gradients].append(member)
@@ -276,12 +276,15 @@ class ForwardBackward:
             predicts[member] = np.pad(predicts[member], (len(sequences[member]) - len(ids), 0))
         return next(iter(pack_sequences(sequences, sum(map(len, sequences)))), IDLE), predicts
 
-    def _kl_terms(self, rollout: Rollout) -> dict[Model, KLTerm]:
+    def _teacher_term(self, rollout: Rollout) -> KLTerm | None:
         algo = self.frozen.algos.get(rollout.source)
-        teacher = algo.teacher_term(self.replay) if algo else None
-        if algo and teacher and algo.type == "opsd" and not len(rollout.fields["hint_ids"]):
-            teacher = replace(teacher, weight=0.0)
-        terms = {Model.TEACHER: teacher, Model.REFERENCE: self.loss.reference_term(self.replay)}
+        if not algo or not (term := algo.teacher_term(self.replay)):
+            return None
+        lacks_hint = algo.type == "opsd" and not len(rollout.fields["hint_ids"])
+        return replace(term, weight=0.0) if lacks_hint else term
+
+    def _kl_terms(self, rollout: Rollout) -> dict[Model, KLTerm]:
+        terms = {Model.TEACHER: self._teacher_term(rollout), Model.REFERENCE: self.loss.reference_term(self.replay)}
         return {model: term for model, term in terms.items() if term}
 
     def _tokens(self, members: Members) -> SampledTokens:

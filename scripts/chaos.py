@@ -21,8 +21,8 @@ from prime_rl.configs.orchestrator import OrchestratorConfig
 from prime_rl.run.folder import RunFolder, steps_in
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.integration.audit import AUDITABLE, audit
-from tests.integration.runs import SHORT, Command, run, running, survivors
+from tests.integration.audit import AUDITABLE, DELTAS, audit
+from tests.integration.runs import SHORT, Command, read_metrics, run, running, survivors
 
 # Checkpoints come by the clock, so a kill finds weights that are newer than the last one, and evals that are older.
 FLAGS = """--resume --orchestrator.batch-size 32 --orchestrator.max-off-policy-steps 2 --trainer.optim.lr 2e-5
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--spare-groups", type=int, default=0)
     parser.add_argument("--mode", choices=["repeatable", "continuous"], default="repeatable")
     options = parser.parse_args()
-    arguments = [*SHORT, *AUDITABLE, *FLAGS, "--orchestrator.async-level", options.async_level]
+    arguments = [*SHORT, *AUDITABLE, *DELTAS, *FLAGS, "--orchestrator.async-level", options.async_level]
     arguments += ["--orchestrator.concurrency.spare-groups", options.spare_groups]
     arguments += ["--orchestrator.concurrency.mode", options.mode]
     rng, output = random.Random(options.seed), Path(tempfile.mkdtemp(prefix="chaos-"))
@@ -98,6 +98,9 @@ def main() -> None:
     error, miss = audit(folder)
     print(f"Killed: {dict(sorted(kills.items()))}")
     print(f"{last} steps and their evals, each once; no orphans; no prompt twice; no rollout too stale.")
+    sizes = [line["weight_broadcast/bytes"] for line in read_metrics(folder.path)]
+    assert not steps_in(folder.broadcasts) and not folder.no_deltas.exists()
+    print(f"{sum(size < sizes[0] for size in sizes)} of the updates were deltas, and no broadcast is left.")
     print("The final weights are those of an unbroken pass over the batches, bit for bit.")
     print(f"Logprobs are within {error:.1e} of their version's, and the next version's miss by {miss:.1e} or more.")
 

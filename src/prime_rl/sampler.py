@@ -40,7 +40,9 @@ from prime_rl.orchestrator.client.client import Affinity, InferenceClient, Requi
 from prime_rl.orchestrator.client.generation import Request, RequestFailed
 from prime_rl.orchestrator.client.thread import ClientThread
 from prime_rl.rollouts.batch import Rollout
+from prime_rl.run.folder import prune_steps
 from prime_rl.tasks.conversations import Conversation, as_messages
+from prime_rl.transport.weights import chain_start
 
 if TYPE_CHECKING:
     from prime_rl.trainer.ranks import Ranks
@@ -59,7 +61,7 @@ class SavesWeights(Protocol):
     @property
     def step(self) -> int: ...
 
-    def save_weights(self, folder: Path, /) -> object: ...
+    def save_weights(self, folder: Path, /, *, delta: bool) -> object: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +131,7 @@ class Sampler:
         self._seed, self._calls, self._groups, self._updates = _whole("seed", seed, 0), 0, 0, 0
         self._ranks = ranks = _joined_ranks()
         self._session: _Session | None = None
+        self._takes_deltas = True
         resources = ExitStack()
         self._finalizer = weakref.finalize(self, _release, resources, os.getpid())
         try:
@@ -167,9 +170,9 @@ class Sampler:
         """Sample from the trainer's current weights from now on. The server verifies them by their checksums."""
         self._require_open()
         self._updates += 1
-        folder = self._folder / f"weights_{self._updates}"
-        trainer.save_weights(folder)
-        self._call(_Session.load, self._updates, folder, trainer.step, returns=None)
+        folder = self._folder / f"step_{self._updates}"
+        trainer.save_weights(folder, delta=self._takes_deltas)
+        self._takes_deltas = self._call(_Session.load, self._updates, folder, trainer.step, returns=bool)
 
     def close(self) -> None:
         """Stop the server, or free those at `base_url`. That also happens when the script ends."""
@@ -229,14 +232,15 @@ class _Session:
         await client.update_weights(Weights(0, None, self._base))
         return str(self._folder)
 
-    async def load(self, version: int, folder: Path, step: int, client: InferenceClient) -> None:
+    async def load(self, version: int, folder: Path, step: int, client: InferenceClient) -> bool:
+        """Return whether the servers take deltas."""
         self._steps[version] = step
         try:
             await client.update_weights(Weights(version, folder, self._base))
-        finally:
-            # A server that isn't ours may start again, and then needs the newest.
-            for old in range(version - 1, version + bool(self._server)):
-                await asyncio.to_thread(shutil.rmtree, folder.with_name(f"weights_{old}"), ignore_errors=True)
+        finally:  # the newest's chain stays, for the next delta and for a server that starts again
+            needed = int(chain_start(folder).name.removeprefix("step_"))
+            await asyncio.to_thread(prune_steps, self._folder, needed - 1)
+        return not client.no_deltas
 
     async def sample(
         self,

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.loading import load_config
+from prime_rl.configs.shared import WeightBroadcastConfig
 from prime_rl.launcher.folder import load_spec
 from prime_rl.rollouts.batch import read_batch
 from prime_rl.run.folder import RunFolder
@@ -26,6 +28,8 @@ AUDITABLE = [
     "--deployment.cpu-threads",
     "1",
 ]
+# Every value changes in float32, where by default no update would be a delta.
+DELTAS = ["--weight-broadcast.max-delta-share", "1"]
 TOLERANCE = 1e-4  # of a logprob
 
 
@@ -64,6 +68,7 @@ def train_again(config, folder, scratch):
     """The folder of each version's weights, from one unbroken pass over the run's batches."""
     again, model = RunFolder(Path(scratch)), load_spec(folder).model
     run = Run(again, model, config.max_steps, config.seq_len, config.seed, keep_broadcasts=config.max_steps)
+    run = replace(run, broadcast=WeightBroadcastConfig(max_delta_share=0))
     threads = torch.get_num_threads()
     torch.set_num_threads(config.deployment.cpu_threads)
     try:

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from prime_rl.deltas import read_weights
 from prime_rl.run.folder import RunFolder, steps_in
 from prime_rl.run.metrics import write_metrics
 from prime_rl.transport.wire import usable_port
-from tests.integration.audit import AUDITABLE, audit
+from tests.integration.audit import AUDITABLE, DELTAS, audit
 from tests.integration.runs import BIN, SHORT, run, running, survivors
 
 ENDLESS = [*SHORT, "--max-steps", "10000", "--no-orchestrator.eval", "--trainer.optim.lr", "1e-4"]
@@ -42,6 +43,7 @@ def freeze_during_a_checkpoint(launch):
 def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
     port, folder, token = usable_port("127.0.0.1", None), RunFolder(tmp_path / "run"), "a-secret-of-this-test"
     arguments = [*SHORT, *AUDITABLE, *EVALS, "--max-steps", 10000, "--trainer.optim.lr", 1e-4, "--inference.port", port]
+    arguments += DELTAS
 
     with running("rl", arguments, tmp_path, env={"PRIME_RL_TOKEN": token}) as first:
         first.wait_for_step(2)
@@ -74,8 +76,10 @@ def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
     last = steps_in(folder.checkpoints)[-1] + 2
     run("rl", [*arguments, "--resume", "--max-steps", last], tmp_path)
     audit(folder)
-    assert len(steps_in(folder.broadcasts)) == 3
-    assert list(folder.broadcasts.glob(f"set_aside_*/{partial.name.split('.')[1]}/model.safetensors"))
+    assert not steps_in(folder.broadcasts)
+    assert dict(read_weights(next(folder.broadcasts.glob(f"set_aside_*/{partial.name.split('.')[1]}"))))
+    sizes = [line["weight_broadcast/bytes"] for line in first.metrics]
+    assert max(sizes[1:3]) < 0.9 * sizes[0] and not (folder.no_deltas.exists() or "whole chain" in first.output)
     run_id = json.loads(folder.marker.read_text())["prime_rl_run_id"]
     assert {path.name for path in folder.path.glob("wandb/*/*.wandb")} == {f"run-{run_id}.wandb"}
 

@@ -10,6 +10,7 @@ from prime_rl import Sampler, Trainer
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.masks import SamplingMasks
 from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.transport.weights import is_delta
 from prime_rl.transport.wire import TOKEN_VARIABLE, WEIGHTS_ROUTE
 from tests.integration.reference import served_logprobs
 from tests.integration.servers import start_server
@@ -43,12 +44,12 @@ def train_two_steps(server, trainer):
     for version in (1, 2):
         trainer.optim_step()
         assert mismatch_kl(batch) > 1000 * MAX_KL, "stale weights would pass"
-        trainer.save_weights(
-            destination := server.weights_dir / f"{'lora' if trainer.policy.lora else 'full'}_{version}"
-        )
+        destination = server.weights_dir / f"{'lora' if trainer.policy.lora else 'full'}_{version}"
+        trainer.broadcaster.publish(destination, max_share=1)
+        assert is_delta(destination) == (version == 2 and not trainer.policy.lora)
         response = server.update_weights(version, destination)
         assert response.is_success, response.text
-        assert response.json()["unproven"] is None
+        assert (response.json()["unproven"], response.json()["no_deltas"]) == (None, None)
         batch = sample(server, version)
         assert mismatch_kl(batch) < MAX_KL
 

@@ -13,10 +13,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from prime_rl.deltas import read_weights
 from prime_rl.rollouts.batch import read_batch, write_batch
 from prime_rl.rollouts.transcripts import read_transcripts
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import RunFolder, steps_in
+from prime_rl.trainer.state import checkpoint
 from tests.integration import servers
 from tests.integration.runs import BIN, SHORT, read_metrics, run, running
 from tests.wandb_log import history, log_file
@@ -25,6 +27,7 @@ REWARD, RATIO, KL = "train/agg/all/agent/reward/mean", "replay/ratio/mean", "mis
 ALWAYS = {
     *(REWARD, RATIO, KL, "entropy/all/mean", "is_masked/mean", "loss/mean", "optim/lr", "optim/grad_norm"),
     *("time/step", "time/wait_for_batch", "time/forward_backward", "time/broadcast_weights", "time/model_call"),
+    "weight_broadcast/bytes",
     *("perf/throughput", "perf/peak_memory", "replay/ratio/max", "replay/abs_log_ratio/p99"),
     *("inference/request_time", "inference/decode_time_per_token"),
 }
@@ -135,14 +138,17 @@ def test_resuming_a_pair_leaves_its_finished_arms_alone(pair):
     assert (pair / "on/logs/orchestrator.log").read_text().count("Step 1:") == 1
 
 
-def test_the_last_broadcast_is_the_final_model_and_differs_from_the_start(pair):
+def test_the_final_model_differs_from_the_start_and_no_broadcast_is_kept(pair):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     folder = RunFolder(pair / "on")
     start = Path(json.loads((folder.path / "configs/launch.json").read_text())["model_dir"])
     final = AutoModelForCausalLM.from_pretrained(folder.weights).state_dict()
-    before, served = (load_file(path / "model.safetensors") for path in (start, folder.broadcast(3)))
-    assert all(torch.equal(final[name], served[name]) and not torch.equal(final[name], before[name]) for name in before)
+    before, trained = load_file(start / "model.safetensors"), checkpoint.read_weights(folder.checkpoint(3))
+    assert all(
+        torch.equal(final[name], trained[name]) and not torch.equal(final[name], before[name]) for name in before
+    )
+    assert not steps_in(folder.broadcasts)
     assert AutoTokenizer.from_pretrained(folder.weights).chat_template
     assert steps_in(folder.checkpoints) == [3]
 
@@ -175,11 +181,10 @@ def test_a_nan_a_damaged_batch_and_a_full_disk_each_leave_the_checkpoint_whole(p
     stopped = run("trainer", arguments, tmp_path, succeeds=False)
     assert "step_3.batch: it is damaged" in stopped.output and "A step was skipped" in stopped.output
     assert [line["optim/skipped_steps"] for line in stopped.metrics] == [0, 1]
-    broadcasts = [folder.broadcast(step) / "model.safetensors" for step in (1, 2)]
-    torch.testing.assert_close(*map(load_file, broadcasts), rtol=0, atol=0)
+    torch.testing.assert_close(*(dict(read_weights(folder.broadcast(step))) for step in (1, 2)), rtol=0, atol=0)
 
     write_batch(origin.batch(3), third)
-    room = 2 * broadcasts[0].stat().st_size  # for a broadcast, and not for a checkpoint
+    room = 2 * (folder.broadcast(1) / "model.safetensors").stat().st_size  # for a broadcast, and not for a checkpoint
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
     (folder.logs / "trainer.log").unlink()
     (folder.logs / "trainer.log").symlink_to("/dev/full")

@@ -178,7 +178,7 @@ def test_an_update_is_verified_and_only_the_newest_folder_is_kept(sampler, tiny_
 def test_damaged_weights_are_refused_and_a_good_update_follows(sampler, tiny_model, monkeypatch):
     trainer = Trainer(tiny_model, dtype="float32")
 
-    def save_damaged(folder):
+    def save_damaged(folder, delta):
         Trainer.save_weights(trainer, folder)
         tensors = load_file(folder / "model.safetensors")
         save_file(tensors | {"model.norm.weight": 2 * tensors["model.norm.weight"]}, folder / "model.safetensors")

@@ -61,7 +61,7 @@ def test_a_lora_run_resumes_and_the_server_samples_from_each_adapter(tmp_path):
     lines = run("rl", arguments, tmp_path, cwd=ROOT).metrics
     assert [line["step"] for line in lines] == [1, 2, 3, 4]
     assert all(line["mismatch_kl/all/mean"] < 1e-6 and not line["inference/unproven_servers"] for line in lines[2:])
-    assert [file.name for file in folder.broadcast(3).glob("*.safetensors")] == [ADAPTER_FILE]
+    assert lines[2]["weight_broadcast/bytes"] < 2 * (folder.weights / ADAPTER_FILE).stat().st_size
     reference = Reference(tmp_path / "merged")
     for rollout in read_batch(folder.batch(3)).rollouts:
         reference.assert_replays(rollout)

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.trainer import MICRO_BATCH_STRETCH, TrainerConfig
+from prime_rl.deltas import read_weights
 from prime_rl.files.records import read_record
 from prime_rl.models.adapter_info import AdapterInfo, BaseFiles
 from prime_rl.rollouts.batch import read_batch, read_shards, write_batch
@@ -22,7 +23,7 @@ from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.rl import train
 from prime_rl.trainer.state.checkpoint import load_checkpoint
 from prime_rl.trainer.state.restoring import export_checkpoint
-from prime_rl.transport.weights import CHECKSUMS_FILE, AdapterChecksums, WeightChecksums
+from prime_rl.transport.weights import CHECKSUMS_FILE, AdapterChecksums, Chain, WeightChecksums
 from tests.distillation_cases import (
     SELF_TAUGHT,
     TEACHERS,
@@ -199,6 +200,12 @@ def test_what_two_ranks_load_and_publish_is_the_models_own_file_with_its_checksu
     own, published = (load_file(folder / each / "model.safetensors") for each in (name, f"{name}.broadcast"))
     torch.testing.assert_close(published, own, rtol=0, atol=0)
     assert read_record(folder / f"{name}.broadcast" / CHECKSUMS_FILE, WeightChecksums) == weight_checksums(own.items())
+
+
+def test_the_deltas_of_two_ranks_add_up_to_their_whole_weights(folder):
+    assert len(Chain.of(last := folder / "deltas/step_3").deltas) == 2
+    whole = load_file(folder / "deltas/whole_3/model.safetensors")
+    torch.testing.assert_close(dict(read_weights(last)), whole, rtol=0, atol=0)
 
 
 def test_a_sender_gets_the_whole_model_from_two_ranks(folder):

@@ -25,6 +25,7 @@ from prime_rl.trainer.state import export
 from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.checkpoint import save_checkpoint
 from prime_rl.trainer.trainer import Trainer
+from tests.delta_cases import publish_steps
 from tests.distillation_cases import SELF_TAUGHT, SERVER, opd, use_frozen, with_hints
 from tests.lora_cases import lora_trainer
 from tests.optimizer_cases import OPTIMIZERS, stepped_optimizer
@@ -153,6 +154,7 @@ def file_cases(model, folder, ranks):
         layer = ShardedModel(source, ranks, frozen=True).model.model.layers[0]
         assert all(weight.untyped_storage().nbytes() == 4 for weight in layer.parameters()) == splits
         broadcast(policy := Policy(source, CONFIG, SEQ_LEN, ranks), folder / f"{name}.broadcast")
+    publish_steps(Trainer(folder / "experts", dtype="bfloat16"), folder / "deltas", [1, 2, 3])
 
     def send(destination, tensors):
         next(iter(tensors))  # a sender may stop early, and may start again

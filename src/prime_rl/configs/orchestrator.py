@@ -136,6 +136,9 @@ class ConcurrencyConfig(Section):
         description="`repeatable`: a step runs its own groups and waits for them all. `continuous`: a rollout starts "
         "whenever one ends, and a step takes the groups that have finished, so timing decides what a batch holds.",
     )
+    keep_kv_cache: bool = Field(
+        True, description="In the continuous mode, requests in flight keep their KV cache across a weight update."
+    )
     max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
     spare_groups: int = Field(
         0,
@@ -148,6 +151,10 @@ class ConcurrencyConfig(Section):
     @property
     def is_continuous(self) -> bool:
         return self.mode == "continuous"
+
+    @property
+    def keeps_kv_cache(self) -> bool:
+        return self.is_continuous and self.keep_kv_cache
 
 
 class OrchestratorConfig(Section):

@@ -91,11 +91,20 @@ class CheckpointConfig(Section):
     skip_dataloader: bool = Field(False, description="Only in `sft`: a resume reads the data from its start.")
 
 
+MAX_DELTA_SHARE = 0.04  # past it, whole weights are quicker even on a local disk
+
+
 class WeightBroadcastConfig(Section):
     """How new weights reach the servers."""
 
     type: Literal["filesystem", "nccl"] = Field(
         "filesystem", description="`nccl` needs GPUs of their own for each side."
+    )
+    max_delta_share: float = Field(
+        MAX_DELTA_SHARE,
+        ge=0,
+        le=1,
+        description="An update is a delta if at most this share of the values changed. 0: always whole weights.",
     )
     host: str | None = Field(
         None, description="With `nccl`: the trainer's address. Unset: loopback, or its host name if it runs elsewhere."

@@ -93,6 +93,7 @@ async def status(request: Request) -> Response:
         logprobs=model.logprobs_mode.removesuffix("_logprobs"),
         claimed_by=request.app.state.claims.run,
         unproven=request.app.state.policy.unproven,
+        no_deltas=request.app.state.policy.no_deltas,
         weight_bits=weight_bits(),
         replicas=parallel.data_parallel_size_local if parallel.local_engines_only else parallel.data_parallel_size,
         max_model_len=model.max_model_len,

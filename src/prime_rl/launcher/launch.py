@@ -182,8 +182,6 @@ def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> No
         arm=spec.arm,
     )
     _watch(spec, folder, processes_of(spec, planned), monitor)
-    if spec.sft:
-        prune_steps(folder.broadcasts, spec.max_steps)  # they were only for the evals
 
 
 def _with_routes_if_possible(spec: Spec, findings: Findings) -> Spec:
@@ -236,5 +234,6 @@ def _finish(spec: Spec, folder: RunFolder, info: RunInfo) -> None:
     step = next((step for step in range(1, spec.max_steps) if folder.early_finish(step).exists()), spec.max_steps)
     reason = folder.early_finish(step).read_text() if step < spec.max_steps else None
     write_record(folder.marker, replace(info, finished_step=step, early_finish=reason))
+    prune_steps(folder.broadcasts, spec.max_steps)  # every eval is done, and a resume starts from a checkpoint
     if reason:
         log(f"The run ends at step {step} of {spec.max_steps}, since {reason}.")

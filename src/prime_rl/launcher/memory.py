@@ -15,6 +15,7 @@ from prime_rl.launcher.placement import DTYPE_BYTES, GIB, Placement
 from prime_rl.models.gpus import Device, fullest
 from prime_rl.models.local import resolve_dtype
 from prime_rl.models.sizes import ModelSizes
+from prime_rl.transport.weights import MAX_CHAIN_SIZE
 
 USABLE = 0.95  # of a GPU. The rest is for fragmentation, and for what the plan misses
 GPU_RUNTIME, CPU_RUNTIME = 3 * GIB // 2, 3 * GIB // 4  # of a process: its context, kernels, and the head's tiles
@@ -39,6 +40,9 @@ class Job:
     take_turns: bool | None = None  # None where the command has no turns
     training: OptimizationConfig | None = None
     ranks: int = 1
+    nodes: int = 1  # that the ranks are on
+    saves_checkpoints: bool = False
+    sends_deltas: bool = False
     lora_rank: int = 0
     frozen: Sequence[ModelSizes] = ()  # teachers and the reference
     tensor_parallel: int = 0  # 0 if nothing is served
@@ -53,6 +57,7 @@ class Job:
         on_cpu, own = placement.on_cpu, spec.orchestrator
         trains = spec.runs_here("trainer") and (on_cpu or placement.train_gpus)
         serves = spec.num_servers and (on_cpu or any(placement.server_gpus))
+        nodes, sent = spec.slurm.num_train_nodes if spec.slurm else 1, spec.weight_broadcast
         return cls(
             sizes,
             DTYPE_BYTES[resolve_dtype(spec.model, on_cpu=on_cpu)],
@@ -62,7 +67,10 @@ class Job:
             is_shared=placement.shared or on_cpu,
             take_turns=spec.takes_turns if spec.command == "rl" else None,
             training=(spec.sft or spec.trainer) if trains else None,
-            ranks=max(1, len(placement.train_gpus)) * (spec.slurm.num_train_nodes if spec.slurm else 1),
+            ranks=max(1, len(placement.train_gpus)) * nodes,
+            nodes=nodes,
+            saves_checkpoints=spec.ckpt is not None,
+            sends_deltas=bool(spec.trainer and not spec.lora and sent.max_delta_share and sent.type == "filesystem"),
             lora_rank=spec.lora.rank if spec.lora else 0,
             frozen=frozen,
             tensor_parallel=placement.tensor_parallel(spec) if serves else 0,
@@ -112,6 +120,19 @@ def trainer_parts(job: Job) -> Parts:
         "activations": tokens * (waiting + max(kept)),  # the backward pass works on one layer at a time
         "runtime": job.runtime,
     }
+
+
+def host_parts(job: Job) -> Parts:
+    """What the trainer holds on each of its hosts, besides `trainer_parts`."""
+    if not (config := job.training):
+        return {}
+    is_offloaded, share = config.offload_optimizer and job.ranks == 1 and not job.on_cpu, job.trained // job.nodes
+    parts = {
+        "optimiser": is_offloaded * 4 * config.optim.moments * share,
+        "last broadcast": job.sends_deltas * job.dtype_bytes * share,
+        "checkpoint being written": job.saves_checkpoints * 4 * (1 + config.optim.moments) * share,
+    }
+    return {name: size for name, size in parts.items() if size}
 
 
 def server_parts(job: Job, cache_bytes: int) -> Parts:
@@ -199,8 +220,9 @@ class MemoryPlan:
             return {name: round(size / GIB, 2) for name, size in parts.items()}
 
         totals = {"trainer_gib": sum(self.trainer.values()), "server_gib": sum(self.server.values())}
+        totals |= {"host_gib": sum((host := host_parts(self.job)).values())}
         totals |= {"peak_gib": self.peak_bytes, "capacity_gib": self.job.capacity, "disk_gib": disk_bytes}
-        parts = {"trainer": in_gib(self.trainer), "server": in_gib(self.server)}
+        parts = {"trainer": in_gib(self.trainer), "server": in_gib(self.server), "host": in_gib(host)}
         figures = {"fits": self.fits, **in_gib(totals), **parts, "sequences": self.sequences, "settings": self.settings}
         return json.dumps({"format_version": 1, **figures}, indent=2).encode()
 
@@ -216,9 +238,9 @@ class MemoryPlan:
             ("Server", self.server, self.serving_bytes),
         ):
             if parts:
-                listed = " + ".join(f"{part} {size / GIB:.1f}" for part, size in parts.items())
-                own, headroom = sum(parts.values()) / GIB, (job.capacity - total) / GIB
-                lines.append(f"  {name}: {listed} = {own:.1f}. Headroom: {headroom:.1f}")
+                lines.append(f"  {name}: {_summed(parts)}. Headroom: {(job.capacity - total) / GIB:.1f}")
+        if host := host_parts(job):
+            lines.append(f"  In the memory of the trainer's host, besides: {_summed(host)}")
         if self.server:
             lines.append(
                 f"  The cache holds {self.sequences} sequences of {job.seq_len} tokens, and more of shorter ones."
@@ -229,6 +251,12 @@ class MemoryPlan:
         sharing = ", which they take turns with" if job.take_turns else ", which they share"
         sharing *= bool(job.is_shared and self.trainer and self.server)
         return "\n".join([f"Memory in GiB, out of {job.capacity / GIB:.1f} {place}{sharing}:", *lines])
+
+
+def _summed(parts: Parts) -> str:
+    return (
+        " + ".join(f"{part} {size / GIB:.1f}" for part, size in parts.items()) + f" = {sum(parts.values()) / GIB:.1f}"
+    )
 
 
 def _from_fastest(job: Job) -> Iterator[Job]:
@@ -295,6 +323,7 @@ def disk_bytes(spec: Spec, job: Job) -> int:
         forever = spec.max_steps // ckpt.keep_interval if ckpt.keep_interval else 0
         checkpoints = min(by_steps + 2, ckpt.keep_last + 1 + forever) if ckpt.keep_last else by_steps + 2
     broadcasts = (spec.keep_broadcasts + 1) * bool(spec.orchestrator and spec.weight_broadcast.type != "nccl")
+    broadcasts += MAX_CHAIN_SIZE * job.sends_deltas
     return job.trained * (checkpoints * 4 * (1 + job.training.optim.moments) + broadcasts * job.dtype_bytes + 4)
 
 

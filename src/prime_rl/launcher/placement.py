@@ -1,32 +1,16 @@
 """What this machine has, whether it is enough, and which devices each process gets."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from prime_rl.configs.shared import DeploymentConfig
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
+from prime_rl.host import available_memory
 
 GIB = 2**30
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def available_memory() -> int:
-    """Bytes, within the container's limit if there is one."""
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
 
 
 def require_memory(

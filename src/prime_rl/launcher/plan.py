@@ -15,8 +15,9 @@ from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import exists_now
+from prime_rl.host import available_memory, core_count
 from prime_rl.launcher.memory import Job, MemoryPlan
-from prime_rl.launcher.placement import DTYPE_BYTES, Placement, available_memory, core_count, place, require_memory
+from prime_rl.launcher.placement import DTYPE_BYTES, Placement, place, require_memory
 from prime_rl.launcher.processes import (
     ServerAddress,
     environment,

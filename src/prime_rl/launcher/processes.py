@@ -74,7 +74,8 @@ def remote_process(role: str, folder: RunFolder, grace_s: float) -> Process:
 
 
 def trainer_grace_s(stop_timeout_s: float | None, parameters: int) -> float:
-    return stop_timeout_s or GRACE_S + parameters * CHECKPOINT_BYTES_PER_PARAMETER / SLOW_DISK_BYTES_PER_S
+    """A checkpoint may be under way when the stop asks for another."""
+    return stop_timeout_s or GRACE_S + 2 * parameters * CHECKPOINT_BYTES_PER_PARAMETER / SLOW_DISK_BYTES_PER_S
 
 
 def trainer_process(

@@ -1,6 +1,7 @@
 """Bringing a run folder back to a checkpoint."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
 from prime_rl.run.reports import overdue_evals
 from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
+from prime_rl.transport.weights import Chain
 
 # The stored weights would not fit, or would be another model's.
 FIXED_KEYS = ("model.name", "model.random", "model.lora", "trainer.model.lora")
@@ -171,16 +173,29 @@ def rewind(folder: RunFolder, step: int) -> list[Path]:
 
     Earlier broadcasts stay, for the evals that they still owe.
     """
-    asides = [set_aside(_later(directory, step)) for directory in (folder.checkpoints, folder.broadcasts)]
+    asides = [set_aside(_later(folder.checkpoints, step)), _set_broadcasts_aside(folder, step)]
     for directory in (folder.batches, folder.reports, folder.transcripts):
         for path in _later(directory, step or -1):  # a run that starts again repeats the eval of step 0 too
             remove(path)
     remove(folder.broadcast(step))  # the trainer writes it anew from the checkpoint, maybe in another dtype
     signs = [sign(role) for role in ("orchestrator", "trainer") for sign in (folder.joined, folder.done)]
     partials = [*folder.path.glob(f".*{PARTIAL_SUFFIX}"), *folder.path.glob(f"*/.*{PARTIAL_SUFFIX}")]
-    for path in (folder.stop_request, folder.notices, folder.early_finish(step), *signs, *partials):
+    for path in (folder.stop_request, folder.no_deltas, folder.notices, folder.early_finish(step), *signs, *partials):
         remove(path)
     return [aside for aside in asides if aside]
+
+
+def _set_broadcasts_aside(folder: RunFolder, step: int) -> Path | None:
+    """Those after `step`, with a copy of the earlier ones that they are deltas from."""
+    first = min((each for each in steps_in(folder.broadcasts) if each > step), default=step)
+    needed: list[Path | None] = []
+    with suppress(UserError):  # a chain that is broken already is no reason not to resume
+        chain = Chain.of(folder.broadcast(first))
+        needed = [chain.whole, *chain.deltas][:-1]
+    if aside := set_aside(_later(folder.broadcasts, step)):
+        for path in filter(None, needed):
+            shutil.copytree(path, aside / path.name)
+    return aside
 
 
 def _later(directory: Path, step: int) -> list[Path]:

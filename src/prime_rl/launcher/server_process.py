@@ -13,9 +13,9 @@ from typing import Any
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
+from prime_rl.host import core_count
 from prime_rl.inference.server import serve
 from prime_rl.launcher.memory import sharing_with_a_trainer
-from prime_rl.launcher.placement import core_count
 from prime_rl.launcher.processes import ServerAddress, environment
 from prime_rl.launcher.supervisor import OUR_ERROR, Child, Process
 from prime_rl.models.folder import has_experts

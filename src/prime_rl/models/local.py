@@ -23,7 +23,7 @@ from prime_rl.models.folder import SMALL_FILES, fetch, read_settings, weight_fil
 from prime_rl.models.gpus import visible_gpus
 from prime_rl.run.checkpoints import INFO_FILE
 from prime_rl.run.folder import RunFolder
-from prime_rl.transport.weights import ADAPTER_CONFIG_FILE
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, Chain, is_delta
 
 HUB_FILES = [*SMALL_FILES, "*.safetensors"]
 
@@ -37,13 +37,15 @@ def cache_entry(kind: str, settings: Any) -> Path:
 
 
 def local_model(config: ModelConfig, seed: int) -> Path:
-    """The folder of the whole model. An adapter is merged into its base, once."""
+    """The folder of the whole model. An adapter is merged into its base, and a delta made whole, once."""
     if config.random is not None:
         return _random_model(config.random, seed)
     if names_adapter(config):
         return _merged_model(config)
+    if is_delta(folder := Path(config.name).expanduser()):
+        return _whole_model(folder.resolve())
     if not is_hub_id(config.name):
-        return _checked(Path(config.name).expanduser())
+        return _checked(folder)
     return _checked(_download(config.name, config.revision, *HUB_FILES, *["*.py"] * config.trust_remote_code))
 
 
@@ -164,11 +166,21 @@ def _merged_model(config: ModelConfig) -> Path:
     """It is rounded to the run's precision as a server would round it, which keeps an adapter's small changes."""
     adapter, dtype = Path(config.name).expanduser().resolve(), resolve_dtype(config, on_cpu=not visible_gpus())
     base = local_model(base_of(adapter, config), seed=0)
-    files = [(str(path), path.stat().st_mtime_ns) for folder in (adapter, base) for path in sorted(folder.iterdir())]
-    directory = cache_entry("merged", [files, dtype])
+    directory = cache_entry("merged", [_stamps(adapter) + _stamps(base), dtype])
     arguments = ["prime_rl.entrypoints.export_model", str(adapter), "--output-dir", str(directory), "--dtype", dtype]
     trust = ["--trust-remote-code"] * config.trust_remote_code
     return _made(directory, [*arguments, *trust], f"Can't merge the adapter {adapter}")
+
+
+def _whole_model(delta: Path) -> Path:
+    directory = cache_entry("whole", _stamps(delta))
+    if not is_whole(directory):
+        Chain.of(delta)  # it names what is missing
+    return _made(directory, ["prime_rl.deltas", str(delta), str(directory)], f"Can't make the weights of {delta} whole")
+
+
+def _stamps(folder: Path) -> list[tuple[str, int]]:
+    return [(str(path), path.stat().st_mtime_ns) for path in sorted(folder.iterdir())]
 
 
 def _made(directory: Path, arguments: list[str], failure: str) -> Path:

@@ -6,6 +6,7 @@ import math
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -120,7 +121,11 @@ class Orchestrator:
     async def update_weights(self, version: int) -> None:
         """Have every server load this policy version, once the trainer has published it."""
         if version != self.client.version:
-            await self.client.update_weights(await published_weights(self.run, version))
+            weights = await published_weights(self.run, version)
+            await self.client.update_weights(replace(weights, keep_cache=self.config.concurrency.keeps_kv_cache))
+        if self.trains and (reason := self.client.no_deltas) and not self.run.folder.no_deltas.exists():
+            logger.info("Asking the trainer for whole weights, since a server takes no deltas: %s.", reason)
+            write_atomically(self.run.folder.no_deltas, reason.encode())
 
     async def evaluate(self, version: int) -> None:
         """Move the servers to this policy version, and score it if an eval is due."""

@@ -11,6 +11,7 @@ from typing import Any
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import remove, write_atomically
 from prime_rl.files.text import read_text
+from prime_rl.transport.weights import chain_start
 
 _ROLLOUTS_FILE = re.compile(r"^step_(0|[1-9]\d*)\.(?:jsonl|orchestrator\.json|(eval)\.jsonl?)$", re.MULTILINE)
 
@@ -118,6 +119,11 @@ class RunFolder:
         return self.logs / "finishing"
 
     @property
+    def no_deltas(self) -> Path:
+        """Asks the trainer for whole weights, and says why a server needs them."""
+        return self.logs / "no_deltas"
+
+    @property
     def notices(self) -> Path:
         """Lines that the processes have for the console."""
         return self.logs / "notices"
@@ -177,6 +183,15 @@ def steps_with_rollouts(*directories: Path) -> list[tuple[int, bool]]:
 
 def stored_transcripts(folder: RunFolder) -> list[tuple[int, bool]]:
     return steps_with_rollouts(folder.transcripts)
+
+
+def prune_broadcasts(folder: RunFolder, last_step: int) -> None:
+    """Delete those up to `last_step`, except what the later ones are deltas from."""
+    steps = steps_in(folder.broadcasts)
+    start = chain_start(folder.broadcast(min(step for step in steps if step > last_step)))
+    prune_steps(
+        folder.broadcasts, min(step for step in steps if step > last_step or folder.broadcast(step) == start) - 1
+    )
 
 
 def stored_broadcasts(folder: RunFolder) -> list[int]:

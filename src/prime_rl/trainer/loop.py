@@ -5,7 +5,8 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from prime_rl.run.provenance import prompts_of_run, record_for_model
 from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run, wait_until
 from prime_rl.trainer.ranks import Ranks, join_ranks, writing_together
-from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
+from prime_rl.trainer.state.checkpoint import Stamp, begin_checkpoint, has_room_for_copy, load_checkpoint
 from prime_rl.trainer.state.export import save_model
 from prime_rl.trainer.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+_SAVER = ThreadPoolExecutor(1)
 
 
 class Stopped(SystemExit):
@@ -76,16 +79,20 @@ class RunLoop:
         self.trainer, self.run, self.stop, self.ranks = trainer, run, stop, trainer.ranks
         self.data_position = run.data_position
         self._checkpointed, self._checkpointed_at = run.start_step, time.monotonic()
+        self._thread_ranks = self.ranks.for_thread() if run.ckpt else None
+        self._saving: Future[None] | None = None
 
     def steps(self) -> Iterator[int]:
         """The steps that are left, with a checkpoint after each that is due one."""
         run, ckpt = self.run, self.run.ckpt
         for step in range(run.start_step + 1, run.max_steps + 1):
             yield step
+            if self._saving and self.ranks.max(int(self._saving.done())):  # so that a failure shows at once
+                self.await_save()
             if ckpt and (step == run.max_steps or (ckpt.interval and step % ckpt.interval == 0)):
-                self._save(timed=False)
+                self._save(timed=False, goes_on=step < run.max_steps)
             elif ckpt and self.ranks.max(int(time.monotonic() - self._checkpointed_at >= ckpt.interval_s)):
-                self._save(timed=True)  # by any rank's clock
+                self._save(timed=True, goes_on=True)  # by any rank's clock
             if self.ranks.max(int(exists_now(run.folder.early_finish(step)))):
                 return
 
@@ -110,25 +117,48 @@ class RunLoop:
 
     def checkpoint(self) -> None:
         """See to it that the last whole step has a checkpoint, and not one that timed ones will replace."""
-        if self.run.ckpt and self._checkpointed < self.trainer.step and self.trainer.optimizer.is_mid_step:
-            logger.error("Step %d can't be saved, since the next has changed the weights.", self.trainer.step)
-        elif self.run.ckpt and self._checkpointed < self.trainer.step:
-            self._save(timed=False)
-        elif self.run.ckpt and self.ranks.first:
-            keep_checkpoint(self.run.folder.checkpoint(self.trainer.step))
+        try:
+            self.await_save()
+        finally:
+            if self.run.ckpt and self._checkpointed < self.trainer.step and self.trainer.optimizer.is_mid_step:
+                logger.error("Step %d can't be saved, since the next has changed the weights.", self.trainer.step)
+            elif self.run.ckpt and self._checkpointed < self.trainer.step:
+                self._save(timed=False, goes_on=False)
+            elif self.run.ckpt and self.ranks.first:
+                keep_checkpoint(self.run.folder.checkpoint(self.trainer.step))
 
-    def _save(self, *, timed: bool) -> None:
-        run, step = self.run, self.trainer.step
+    def await_save(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one, and raise if that failed."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _save(self, *, timed: bool, goes_on: bool) -> None:
+        """If training `goes_on`, it waits only for a copy of the state, which a thread then writes."""
+        self.await_save()
+        run, step, optimizer = self.run, self.trainer.step, self.trainer.optimizer
         self._checkpointed = step  # a save that fails is not tried again on the way out
+        thread_ranks = self._thread_ranks if goes_on and has_room_for_copy(optimizer) else None
+        if goes_on and not thread_ranks:
+            logger.warning("Training waits for the checkpoint of step %d: the host has no room for a copy.", step)
         with writing_together(run.folder.checkpoint(step), self.ranks):
             if self.ranks.first:
                 flush_reports(run.folder, step)
-        save_checkpoint(self.trainer.optimizer, run.folder.checkpoint(step), run.id, self.data_position, timed=timed)
-        with self.ranks.together():
-            if self.ranks.first and run.ckpt:
-                prune_checkpoints(run.folder, run.ckpt)
+        stamp = Stamp(run.id, self.data_position, timed)
+        finish = begin_checkpoint(optimizer, run.folder.checkpoint(step), stamp, thread_ranks)
+
+        def finish_and_prune() -> None:
+            finish()
+            with (thread_ranks or self.ranks).together():
+                if self.ranks.first and run.ckpt:
+                    prune_checkpoints(run.folder, run.ckpt)
+            logger.info("Saved the checkpoint of step %d.", step)
+
+        if thread_ranks:
+            self._saving = _SAVER.submit(finish_and_prune)
+        else:
+            finish_and_prune()
         self._checkpointed_at = time.monotonic()
-        logger.info("Saved the checkpoint of step %d.", step)
 
 
 @contextmanager
@@ -150,6 +180,10 @@ def run_loop(trainer: Trainer, run: Run) -> Iterator[RunLoop]:
                 loop.checkpoint()
             except UserError as error:  # it must not hide why the run stopped
                 logger.error("%s", error)
+            raise
+        except BaseException:
+            with suppress(Exception):  # whatever went wrong, the copy that is being written is of a whole step
+                loop.await_save()
             raise
         loop.checkpoint()
         if trainer.ranks.first:

@@ -26,6 +26,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     world_size: int = 1
+    group: Any = None  # of their collectives, if it is not torch's default
 
     @property
     def first(self) -> bool:
@@ -33,15 +34,22 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.world_size > 1:
-            distributed.all_reduce(tensor)
+            distributed.all_reduce(tensor, group=self.group)
         return tensor
 
     def max(self, value: int) -> int:
         if self.world_size == 1:
             return value
         tensor = torch.tensor(value, device=self.device)
-        distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
+        distributed.all_reduce(tensor, distributed.ReduceOp.MAX, self.group)
         return int(tensor)
+
+    def for_thread(self) -> "Ranks":
+        """The same ranks on the host, with collectives of their own that can't get mixed up with these."""
+        if self.world_size == 1:
+            return ALONE
+        group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S))
+        return Ranks(ALONE.device, self.rank, self.world_size, group)
 
     def mesh(self) -> Any:
         from torch.distributed.device_mesh import init_device_mesh  # a slow import that one rank can do without

@@ -9,12 +9,12 @@ import torch
 from prime_rl.configs.algorithm import AlgoConfig
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import exists_now
 from prime_rl.rollouts.batch import Shard, read_shards
-from prime_rl.run.folder import RunFolder, prune_steps, steps_in
+from prime_rl.run.folder import RunFolder, prune_broadcasts, prune_steps, steps_in
 from prime_rl.run.run import Run
 from prime_rl.trainer.loop import RunLoop, open_trainer, run_loop
 from prime_rl.trainer.metrics import over_updates, performance
-from prime_rl.trainer.state.broadcast import broadcast
 from prime_rl.trainer.state.export import use_end_tokens
 from prime_rl.trainer.trainer import RUN_KEYS, Trainer
 from prime_rl.transport.weights import WeightSender
@@ -48,7 +48,7 @@ def train(
             metrics = _learn(trainer, mini_batches, config.epochs)
             loop.data_position, updated = mini_batches[0].data_position, time.perf_counter()
             try:
-                _publish(loop, send_weights)
+                metrics["weight_broadcast/bytes"] = _publish(loop, send_weights)
             finally:  # the step will be checkpointed even if that failed, so it needs its report
                 finished = time.perf_counter()
                 tokens = config.epochs * sum(rollout.tokens for each in mini_batches for rollout in each.whole)
@@ -90,19 +90,20 @@ def _receive(loop: RunLoop, step: int, saved: RunFolder | None, mini_batches: in
     return shards
 
 
-def _publish(loop: RunLoop, sender: WeightSender | None) -> None:
-    """Write the step's broadcast. With NCCL it only announces the tensors, which go through `sender`."""
+def _publish(loop: RunLoop, sender: WeightSender | None) -> int:
+    """Write the step's broadcast, and return its size. With NCCL the tensors go through `sender`."""
     run, step, send = loop.run, loop.trainer.step, None
     if sender and run.broadcast.type == "nccl":
         send = partial(sender, wait=partial(loop.wait_for, what=f"the server to take the weights of step {step}"))
     if run.takes_turns:  # the servers wake as soon as the weights appear
         torch.cuda.empty_cache()
-    broadcast(loop.trainer.policy, run.folder.broadcast(step), send)
+    max_share = 0 if exists_now(run.folder.no_deltas) else run.broadcast.max_delta_share
+    return loop.trainer.broadcaster.publish(run.folder.broadcast(step), send, max_share)
 
 
 def _prune(run: Run, step: int, keep_batches: int | None) -> None:
     """Drop the weights that are too old to be served again, and the old batches if they are this run's to delete."""
     if run.folder.broadcast(step).exists():  # a sender that was stopped leaves none, and the old ones are all there is
-        prune_steps(run.folder.broadcasts, step - run.keep_broadcasts)
+        prune_broadcasts(run.folder, step - run.keep_broadcasts)
     if keep_batches is not None:
         prune_steps(run.folder.batches, step - keep_batches)

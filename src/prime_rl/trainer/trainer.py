@@ -20,7 +20,7 @@ from prime_rl.configs.loading import validated
 from prime_rl.configs.loss import CrossEntropyConfig, LossConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sft import LossMaskConfig
-from prime_rl.configs.shared import ModelConfig
+from prime_rl.configs.shared import MAX_DELTA_SHARE, ModelConfig
 from prime_rl.configs.trainer import LoRAConfig, TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.models.folder import max_positions, require_positions, require_unquantised
@@ -36,7 +36,7 @@ from prime_rl.trainer.model.frozen import FrozenModels
 from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.ranks import join_ranks
-from prime_rl.trainer.state.broadcast import broadcast
+from prime_rl.trainer.state.broadcaster import Broadcaster
 from prime_rl.trainer.state.checkpoint import load_checkpoint, save_checkpoint
 from prime_rl.trainer.state.export import save_model_into, use_end_tokens
 from prime_rl.trainer.step import ForwardBackward
@@ -109,6 +109,7 @@ class Trainer:
             if self._loss[0].needs_reference:
                 self.frozen.load_reference()
         self.optimizer = Optimizer(self.policy, self.config, max_steps or sys.maxsize)
+        self.broadcaster = Broadcaster(self.policy)
         self.after_micro_batch: Callable[[], None] = lambda: None  # where a run's loop may stop a long step
         self._accumulated = _Accumulated()
 
@@ -211,11 +212,14 @@ class Trainer:
         """Write the model as transformers saves it, in float32, or with LoRA the adapter as PEFT saves it."""
         save_model_into(self.policy, None if self.policy.lora else self.tokenizer, _path(folder))
 
-    def save_weights(self, folder: str | Path) -> None:
-        """Write a weight update for a server: the weights in `dtype`, or the adapter, with their checksums."""
+    def save_weights(self, folder: str | Path, *, delta: bool = False) -> None:
+        """Write a weight update for a server: the weights in `dtype`, or the adapter, with their checksums.
+
+        With `delta` it may hold only what has changed since the last such call, whose folder must stay beside it.
+        """
         folder = _path(folder)
         self._require_ours(folder, CHECKSUMS_FILE)
-        broadcast(self.policy, folder)
+        self.broadcaster.publish(folder, max_share=MAX_DELTA_SHARE if delta else 0)
 
     def save_state(self, folder: str | Path) -> None:
         """Write all that the next step depends on: the weights, the optimiser's state and the step's number."""

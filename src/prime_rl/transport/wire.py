@@ -54,6 +54,7 @@ class ServerStatus(msgspec.Struct, frozen=True):
     logprobs: str  # "processed" or "raw"
     claimed_by: str | None = None  # a run's id
     unproven: str | None = None  # why the last update could not be checked against the trainer's checksums
+    no_deltas: str | None = None  # why whole weights are quicker for it than a delta, whose chain it would read
     weight_bits: int | None = None  # to which it rounds its matrices
     replicas: int = 1  # data-parallel engines that a request can choose from. Each has its own prefix cache
     max_model_len: int | None = None  # tokens in a prompt and its completion together
@@ -68,6 +69,9 @@ class Claim(msgspec.Struct, frozen=True):
 class WeightUpdate(msgspec.Struct, frozen=True):
     version: int
     path: str | None = None  # a broadcast folder, as the server sees it. Without one, version 0 is the starting weights
+    keep_cache: bool = (
+        False  # requests in flight keep their KV. Later ones need a new `cache_salt`, to compute their own
+    )
 
 
 LOOPBACK = "127.0.0.1"

@@ -3,20 +3,25 @@
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+from zstandard import ZstdCompressor
 
 from prime_rl import checksums
 from prime_rl.adapters import Adapter, AdapterConfig
 from prime_rl.checksums import MODULUS, checksum, weight_checksums
+from prime_rl.deltas import Changes
 from prime_rl.errors import UserError
 from prime_rl.files.records import read_record, write_record
+from prime_rl.inference.cpu.packed import PackedLinear
 from prime_rl.inference.nccl_sender import NcclSender
 from prime_rl.inference.weights.base import Base, compare_merged
 from prime_rl.inference.weights.layout import Layout
@@ -119,6 +124,52 @@ def test_one_stale_worker_is_found_under_tensor_and_data_parallelism(start, size
     assert compare(layout, models, trained) == (["qkv.weight"], [])
     models[0].load_weights(trained.items())
     assert compare(layout, models, trained) == ([], [])
+
+
+def write_delta(folder, old, new):
+    folder.mkdir()
+    changes = {name: Changes.catch_up(old[name].clone(), new[name])[0].encode(ZstdCompressor()) for name in old}
+    save_file(changes, folder / DELTA_FILE)
+    write_record(folder / CHECKSUMS_FILE, weight_checksums(new.items()))
+    return folder
+
+
+def sparsely_changed(tensors, seed):
+    return {name: tensors[name].where(other < 1, other) for name, other in weights(seed).items()}
+
+
+@pytest.mark.parametrize(("size", "replicas"), [(1, 1), (2, 2), (4, 1)])
+def test_deltas_leave_each_parallel_worker_as_whole_weights_would(start, size, replicas, tmp_path):
+    models, second = start(size, replicas), sparsely_changed(weights(0), 1)
+    layout, third = layout_of(models), sparsely_changed(second, 2)
+    deltas = [write_delta(tmp_path / "a", weights(0), second), write_delta(tmp_path / "b", second, third)]
+    assert layout.no_deltas is None
+    trained = weight_checksums(third.items()).tensors
+    assert layout.compare(trained, [model.loading.stage(deltas[1:]).held for model in models])[0], "on another base"
+    staged = [model.loading.stage(deltas) for model in models]
+    assert layout.compare(trained, [each.held for each in staged]) == ([], [])
+    assert not any(each.write() for each in staged)
+    for model, expected in zip(models, start(size, replicas, third), strict=True):
+        torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert [each.held.checksums for each in staged] == [model.loading.held().checksums for model in models]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda each: each.copy_(each.flip(0)), lambda each: setattr(each, "data", each.t())]
+)
+def test_a_worker_that_reorders_a_parameter_takes_no_deltas(start, change):
+    change((models := start(2))[1].qkv.weight)
+    assert layout_of(models).no_deltas == "it reorders, pads or transforms q.weight"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1), (70, 33), (5000, 64), (48, 4100)])
+def test_each_value_is_found_in_the_packed_copy(shape, dtype):
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this CPU packs no bfloat16")
+    linear = PackedLinear(weight := torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(dtype))
+    memory, places = linear.locate(np.arange(weight.numel()))
+    assert torch.equal(memory[places], weight.flatten())
 
 
 def test_what_the_engine_quantises_is_named_as_unchecked_and_the_rest_is_still_checked(start):

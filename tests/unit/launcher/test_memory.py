@@ -6,12 +6,13 @@ import re
 
 import pytest
 
-from prime_rl import Trainer
+from prime_rl import Trainer, host
 from prime_rl.configs.commands import RLConfig
 from prime_rl.configs.inference import InferenceConfig
 from prime_rl.configs.loading import load_config
 from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import write_atomically
 from prime_rl.launcher import commands, launch, plan
 from prime_rl.launcher.placement import GIB
 from prime_rl.launcher.preflight import Findings
@@ -115,6 +116,34 @@ def test_a_dry_run_plans_from_a_config_alone(tmp_path, capsys, monkeypatch):
     with pytest.raises(UserError, match=r"(?s)It would fit with:.*LoRA"):
         launch.launch(spec_of(f"{flags} 8B"))
     assert not json.loads(path.read_text())["fits"] and "is valid" not in capsys.readouterr().out
+
+
+def test_the_plan_has_what_the_trainer_holds_on_its_host(tmp_path):
+    flags = f"--model.name 8B --dry-run --deployment.gpu-memory-gib 80 --deployment.num-train-gpus 4 {TASK}"
+    config = load_config(RLConfig, [*flags.split(), "--output-dir", str(tmp_path)])
+    commands.run_training(config)
+    held = json.loads((config.run_dir / "configs/memory.json").read_text())["host"]
+    expected = {"last broadcast": 2 * 8.19e9 / GIB, "checkpoint being written": 12 * 8.19e9 / GIB}
+    assert held == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        (
+            "0::/job/step",
+            {"job/memory.max": "9000", "job/memory.stat": "anon 2000\nfile 5", "job/step/memory.max": "max"},
+        ),
+        ("0::/", {"memory.max": "9000", "memory.stat": "anon 2000"}),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "9000", "memory/job/memory.stat": "total_rss 2000"}),
+    ],
+)
+def test_free_memory_is_within_the_limit_of_any_enclosing_cgroup(tmp_path, monkeypatch, line, files):
+    for name, content in (files | {"own": f"3:cpu:/\n{line}\n"}).items():
+        write_atomically(tmp_path / name, content.encode())
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    assert host.available_memory() == 7000
 
 
 def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_fetched(machine):

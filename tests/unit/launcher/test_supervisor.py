@@ -120,7 +120,7 @@ def test_a_trainer_that_is_finishing_its_step_outlasts_its_grace(folder):
 
 
 def test_the_grace_fits_the_model_unless_it_is_set_and_torchrun_keeps_to_it(folder, tiny_model):
-    assert trainer_grace_s(None, parameters=600_000_000) == 370
+    assert trainer_grace_s(None, parameters=600_000_000) == 730
     deployment = {"num_cpu_ranks": 2, "num_train_gpus": 0}
     config = RLConfig(model={"name": str(tiny_model)}, seq_len=256, stop_timeout_s=99, deployment=deployment)
     (trainer,) = processes_of(spec := compile_spec(config, "trainer"), plan(spec))

@@ -2,6 +2,7 @@ import os
 import resource
 import signal
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
@@ -9,18 +10,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from prime_rl.configs.shared import CheckpointConfig, WeightBroadcastConfig
 from prime_rl.configs.trainer import TrainerConfig
+from prime_rl.deltas import read_weights
 from prime_rl.errors import UserError
+from prime_rl.files.atomic import write_atomically
 from prime_rl.rollouts.batch import Batch, write_batch
 from prime_rl.run.checkpoints import verify_checkpoint
 from prime_rl.run.folder import steps_in
 from prime_rl.trainer import heads
 from prime_rl.trainer.optimizer import Optimizer
 from prime_rl.trainer.rl import train
+from prime_rl.trainer.state import checkpoint
 from prime_rl.trainer.state.restoring import broadcast_checkpoints
 from tests.trainer_cases import make_batch, make_run, metrics_of, plain_loss, plain_model
 
@@ -43,7 +46,7 @@ def unbroken(tiny_model, batches, tmp_path_factory):
 
 
 def weights_in(folder):
-    return load_file(folder / "model.safetensors")
+    return dict(read_weights(folder))
 
 
 def assert_identical(first, second):
@@ -282,6 +285,64 @@ def test_a_full_disk_is_named_and_leaves_the_previous_checkpoint(limit, failing,
         train(CONFIG, replace(run, start_step=1))
     assert [path.name for path in run.folder.checkpoints.iterdir()] == ["step_1"]
     assert verify_checkpoint(run.folder.checkpoint(1)).step == 1
+
+
+@contextmanager
+def first_seal_waiting_for(path, fault=None):
+    """The first checkpoint is finished only once this file exists, which gives a failure if nothing else goes on."""
+    seal, calls = checkpoint.seal_checkpoint, count()
+
+    def late(*arguments, **options):
+        if not next(calls):
+            deadline = time.monotonic() + 30
+            while not path.exists():
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            if fault:
+                raise fault
+        seal(*arguments, **options)
+
+    with patch.object(checkpoint, "seal_checkpoint", late):
+        yield
+
+
+def test_training_goes_on_during_a_save_which_is_still_of_its_own_step(unbroken, tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", ckpt=CheckpointConfig(interval=2))
+    with first_seal_waiting_for(run.folder.broadcast(4)):
+        train(CONFIG, run)
+    assert verify_checkpoint(run.folder.checkpoint(2)).data_position == {"test": 20}
+    train(CONFIG, replace(run, start_step=2))
+    assert_identical(run.folder.weights, unbroken.folder.weights)
+
+
+def test_a_save_that_fails_in_the_background_stops_the_run_with_a_newer_one(tiny_model, batches, tmp_path):
+    run = make_run(tmp_path, tiny_model, batches, ckpt=CheckpointConfig(interval=1))
+    with (
+        first_seal_waiting_for(run.folder.broadcast(2), OSError(28, "No space left")),
+        pytest.raises(UserError, match=r"Can't write .*step_1: No space"),
+    ):
+        train(CONFIG, run)
+    assert [path.name for path in run.folder.checkpoints.iterdir()] == ["step_2"]
+
+
+def test_a_host_with_no_room_for_a_copy_saves_in_the_foreground(tiny_model, batches, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(checkpoint, "available_memory", lambda: 2**20)
+    monkeypatch.setattr(checkpoint.dcp, "async_save", None)
+    train(CONFIG, run := make_run(tmp_path, tiny_model, batches[:2], ckpt=CheckpointConfig(interval=1)))
+    assert steps_in(run.folder.checkpoints) == [1, 2] and caplog.text.count("no room for a copy") == 1
+
+
+@pytest.mark.parametrize("why_whole", [None, "the setting", "a server"])
+def test_small_steps_are_published_as_deltas_unless_whole_weights_are_wanted(tiny_model, batches, tmp_path, why_whole):
+    settings = {"broadcast": WeightBroadcastConfig(max_delta_share=0)} if why_whole == "the setting" else {}
+    run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", **settings)
+    if why_whole == "a server":
+        write_atomically(run.folder.no_deltas, b"it rounds its weights")
+    train(TrainerConfig(optim={"lr": 3e-7}), run)
+    first, *later = (metrics_of(run, step)["weight_broadcast/bytes"] for step in range(1, 5))
+    assert all(size == first if why_whole else size < first / 20 for size in later)
+    final = {name: each.bfloat16() for name, each in weights_in(run.folder.weights).items()}
+    torch.testing.assert_close(weights_in(run.folder.broadcast(4)), final, rtol=0, atol=0)
 
 
 def test_a_damaged_checkpoint_is_refused(tiny_model, batches, tmp_path):

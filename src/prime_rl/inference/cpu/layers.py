@@ -17,6 +17,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from prime_rl.errors import UserError
+from prime_rl.inference.cpu.packed import pack_linear
 from prime_rl.inference.cpu.vectors import LANES, exp, load, splat, store, total
 from prime_rl.jit import as_array, kernel
 
@@ -117,21 +118,6 @@ def rotate(
         _rotate(rows, at, cos_sin)
         rotated.append(_tensor(rows.reshape(states.shape), states.dtype))
     return tuple(rotated)
-
-
-def pack_linear(layer: Any, remove_weight: bool) -> None:
-    """Lay the weight out for oneDNN once. vLLM calls this after every load, so an update repacks."""
-    weight, onednn = layer.weight, torch.ops.mkldnn
-    if (
-        weight.is_meta
-        or weight.ndim != 2
-        or (weight.dtype == torch.bfloat16 and not onednn._is_mkldnn_bf16_supported())
-    ):
-        layer.cpu_linear = torch.nn.functional.linear
-        return
-    packed, multiply = onednn._reorder_linear_weight(weight.data, 64), onednn._linear_pointwise.default
-    layer.cpu_linear = lambda x, weight, bias: multiply(x, packed, bias, "none", [], "")
-    layer.cpu_linear.packed = packed  # this is what is served, so the proof of an update reads it
 
 
 @contextmanager

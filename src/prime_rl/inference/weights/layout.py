@@ -25,6 +25,7 @@ class WorkerLayout(msgspec.Struct, frozen=True):
     starting: dict[str, TensorChecksum]  # of those that it took, in the dtype that it holds them in
     sources: dict[str, dict[str, int]]  # parameter -> tensor -> the number of values copied
     tied_embedding: str | None  # the tensor that is also the head
+    no_deltas: str | None = None  # why it can't change single values in place
 
 
 class Held(msgspec.Struct, frozen=True):
@@ -41,6 +42,7 @@ class Layout:
     def __init__(self, workers: Sequence[WorkerLayout], held: Sequence[Held]) -> None:
         self.shapes = {name: shape for worker in workers for name, shape in worker.shapes.items()}
         self.tied_embedding = next((worker.tied_embedding for worker in workers if worker.tied_embedding), None)
+        self.no_deltas = next((worker.no_deltas for worker in workers if worker.no_deltas), None)
         self._unused = {name for worker in workers for name in worker.unused} - self.shapes.keys()
         self.match = name_matcher([*self.shapes, *self._unused])
         self._starting = {name: start for worker in workers for name, start in worker.starting.items()}

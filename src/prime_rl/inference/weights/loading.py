@@ -7,8 +7,9 @@ it did, for any model, with no table of architectures.
 import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from prime_rl.checksums import MODULUS, checksum
 from prime_rl.configs.inference import MAX_WEIGHT_BITS, MIN_WEIGHT_BITS
 from prime_rl.errors import UserError
+from prime_rl.inference.weights.deltas import Placement, StagedDelta, packed_layers
 from prime_rl.inference.weights.layout import HEAD, Held, Shapes, WorkerLayout
 from prime_rl.transport.weights import TensorChecksum, name_matcher
 
@@ -54,15 +56,15 @@ Weights = Iterable[tuple[str, Tensor]]
 
 
 class _Copies(TorchDispatchMode):
-    """Collects the destination of each `copy_`."""
+    """Collects the destination and the source of each `copy_`."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.destinations: list[Tensor] = []
+        self.made: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.copy_.default and args[0].numel():
-            self.destinations.append(args[0])
+            self.made.append(args[:2])
         return func(*args, **(kwargs or {}))
 
 
@@ -77,6 +79,9 @@ class Loading:
         self._starting: dict[str, TensorChecksum] = {}
         self._sources: dict[str, Counter[str]] = {}
         self._by_address: dict[int, Counter[str]] = defaultdict(Counter)
+        self._placed_at: dict[int, list[tuple[str, Placement | None]]] = defaultdict(list)  # by address too
+        self._placements: dict[str, list[tuple[str, Placement | None]]] = defaultdict(list)  # tensor -> parameter
+        self._checksums: dict[str, int] = {}  # by parameter, as last taken or updated by a delta
         self._current: tuple[str, Tensor]
 
     def run(self, load: Callable[[Weights], Any], weights: Weights) -> set[str] | None:
@@ -98,20 +103,24 @@ class Loading:
         for parameter, tensor in _tensors(self._model).items():
             if not tensor.is_meta and (counts := self._by_address.pop(tensor.untyped_storage().data_ptr(), None)):
                 self._sources[parameter] = counts
+                for name, placement in self._placed_at.pop(tensor.untyped_storage().data_ptr()):
+                    self._placements[name].append((parameter, placement and placement.within(tensor)))
         self._report_left_out()
         return {*loaded, *self._sources} if interrupted and loaded is not None else loaded
 
     def _watch(self, weights: Weights, copies: _Copies) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
             self._current = name, tensor
-            copies.destinations.clear()
+            copies.made.clear()
             yield self._engine_names.setdefault(name, name) or name, tensor
-            if copies.destinations:
+            if copies.made:
                 self._shapes[name] = tuple(tensor.shape)
-            if real := [destination for destination in copies.destinations if not destination.is_meta]:
-                for destination in real:
-                    self._by_address[destination.untyped_storage().data_ptr()][name] += destination.numel()
-                self._starting[name] = TensorChecksum(str(real[0].dtype), checksum(tensor.to(real[0])))
+            if real := [copy for copy in copies.made if not copy[0].is_meta]:
+                for destination, source in real:
+                    address = destination.untyped_storage().data_ptr()
+                    self._by_address[address][name] += destination.numel()
+                    self._placed_at[address].append((name, Placement.of(tensor, source, destination)))
+                self._starting[name] = TensorChecksum(str(real[0][0].dtype), checksum(tensor.to(real[0][0])))
 
     def _report_left_out(self) -> None:
         empty = [name for name, _ in self._model.named_parameters() if name not in self._sources]
@@ -145,7 +154,23 @@ class Loading:
         sources = {
             parameter: dict(names) for parameter, names in self._sources.items() if names.keys() <= shapes.keys()
         }
-        return WorkerLayout(shapes, self._engine_names.keys() - shapes.keys(), self._starting, sources, embedding)
+        unused = self._engine_names.keys() - shapes.keys()
+        return WorkerLayout(shapes, unused, self._starting, sources, embedding, self._obstacle_to_deltas(shapes))
+
+    def _obstacle_to_deltas(self, taken: Shapes) -> str | None:
+        """It must be asked while the model has its starting weights."""
+        tensors = _tensors(self._model)
+        for name in taken:
+            for parameter, placement in self._placements.get(name) or [("", None)]:
+                held = tensors.get(parameter)
+                # vLLM zeroes a padded parameter as an update begins.
+                if (
+                    held is None
+                    or getattr(held, "fill_on_reload", False)
+                    or not (placement and placement.holds_in(held))
+                ):
+                    return f"it reorders, pads or transforms {name}"
+        return None
 
     def _tied_embedding(self) -> str | None:
         tensors = _tensors(self._model)
@@ -156,14 +181,24 @@ class Loading:
 
     def held(self) -> Held:
         tensors = _tensors(self._model)
-        checksums = {name: checksum(tensors[name]) for name in self._sources if name in tensors}
-        stale = []
-        for name, layer in self._model.named_modules():
-            if (packed := getattr(getattr(layer, "cpu_linear", None), "packed", None)) is not None:
-                own = checksums.get(f"{name}.weight") or checksum(layer.weight)
-                if checksum(packed.to_dense()) != own:
-                    stale.append(name)
-        return Held(checksums, stale, self._rounding)
+        self._checksums = {name: checksum(tensors[name]) for name in self._sources if name in tensors}
+        stale = [
+            name
+            for name, layer in packed_layers(self._model)
+            if checksum(layer.cpu_linear.packed.to_dense())
+            != (self._checksums.get(f"{name}.weight") or checksum(layer.weight))
+        ]
+        return Held(dict(self._checksums), stale, self._rounding)
+
+    def stage(self, deltas: Sequence[Path]) -> StagedDelta:
+        """Work out what these consecutive deltas will write. It only reads the model, which may be sampling."""
+        match, is_tied = name_matcher(self._engine_names), self._tied_embedding() is not None
+        staged = StagedDelta(self._model, _tensors(self._model), self._checksums)
+        for name, dtype, changes in StagedDelta.read(deltas):
+            for parameter, placement in [] if is_tied and name.endswith(HEAD) else self._placements[match(name)]:
+                assert placement is not None
+                staged.add(parameter, placement.locate(changes), dtype)
+        return staged
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

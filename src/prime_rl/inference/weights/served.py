@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +20,15 @@ from prime_rl.errors import UserError
 from prime_rl.files.records import read_record
 from prime_rl.inference.weights.base import BaseReport, Dtypes, compare_merged
 from prime_rl.inference.weights.layout import Layout, Shapes
+from prime_rl.inference.weights.loading import weight_bits
 from prime_rl.inference.weights.worker import (
     base_reports,
     held_by_workers,
     merge_in_workers,
     restore_workers,
+    stage_in_workers,
     worker_layouts,
+    write_in_workers,
 )
 from prime_rl.transport.weights import (
     ADAPTER_CONFIG_FILE,
@@ -33,9 +37,11 @@ from prime_rl.transport.weights import (
     LISTENING_FILE,
     NCCL_FILE,
     AdapterChecksums,
+    Chain,
     NcclBroadcast,
     TensorChecksum,
     WeightChecksums,
+    weights_digest,
 )
 from prime_rl.transport.wire import WeightUpdate
 
@@ -65,6 +71,14 @@ class FullUpdate:
 
 
 @dataclass(frozen=True)
+class DeltaUpdate:
+    """One that goes on from the weights that the engine holds."""
+
+    deltas: list[Path]
+    checksums: Checksums
+
+
+@dataclass(frozen=True)
 class AdapterUpdate:
     folder: Path
     nccl: NcclBroadcast | None
@@ -82,6 +96,9 @@ class ServedPolicy:
         self.version = 0
         self.unproven: str | None = None
         """Why the last update could not be checked in full against the trainer's checksums."""
+        self.no_deltas = "it rounds its weights" if weight_bits() else None
+        """Why the engine can't apply a delta in place. It then reads the delta's whole chain."""
+        self._digest: str | None = None  # of the broadcast that it is proven to hold
         self._engine, self._weights_dir = engine, weights_dir.resolve()
         self._layout: Layout | None = None
         self._loaded: object = _STARTING
@@ -115,14 +132,15 @@ class ServedPolicy:
             await self._wake()
             if self._layout is None:
                 self._layout = Layout(await worker_layouts(self._engine), await held_by_workers(self._engine))
+                self.no_deltas = self.no_deltas or self._layout.no_deltas
             try:
                 if (identity := self._identity(update)) == self._loaded:
                     return
                 load = await self._check(self._layout, update.path)
             except (OSError, ValueError, RuntimeError, SafetensorError) as error:
                 raise UserError(f"Can't read the weights in {update.path!r}: {error}") from error
-            self._loaded = None
-            await self._swap(update.version, load)
+            self._loaded = self._digest = None
+            await self._swap(update, load)
             self._loaded = identity
 
     def _identity(self, update: WeightUpdate) -> object:
@@ -141,7 +159,12 @@ class ServedPolicy:
         if path is None:
             require_base(layout, await base_reports(self._engine, {}), None)
             return partial(self._restore, layout)
-        update = await asyncio.to_thread(inspect_update, layout, self._confined(Path(path)), self._confined)
+        folder, held = self._confined(Path(path)), None if self.no_deltas else self._digest
+        update = await asyncio.to_thread(inspect_update, layout, folder, self._confined, held)
+        if isinstance(update, DeltaUpdate):
+            if await self._stage(layout, update):
+                return partial(self._write_staged, weights_digest(folder))
+            return await self._check(layout, path)
         if update.nccl:
             self._require_own_group(update.nccl)
         if isinstance(update, FullUpdate):
@@ -158,10 +181,11 @@ class ServedPolicy:
         if (receivers := broadcast.init_info["world_size"] - 1) != workers:
             raise UserError(f"The trainer sends by NCCL to {receivers} GPUs, but this server has {workers}.")
 
-    async def _swap(self, version: int, load: Load) -> None:
-        engine = self._engine
-        # Requests in flight keep their tokens, but like the prefix cache they lose their KV, and compute it anew.
-        await engine.pause_generation(mode="keep", clear_cache=True)
+    async def _swap(self, update: WeightUpdate, load: Load) -> None:
+        engine, version, started = self._engine, update.version, time.perf_counter()
+        # Requests in flight keep their tokens. If they lose their KV with the prefix cache, they compute it anew.
+        # The engine's own `pause_generation` makes this call, and then sleeps for as long as a delta takes.
+        await engine.engine_core.pause_generation_async(mode="keep", clear_cache=not update.keep_cache)
         try:
             self.unproven = await load()
             await engine.update_weight_version(str(version))
@@ -175,8 +199,9 @@ class ServedPolicy:
         if self.unproven:
             logger.warning("Serving policy version %d without proof: %s", version, self.unproven)
         else:
-            whose = "the trainer's" if version else "the expected"
-            logger.info("Serving policy version %d, which matches %s checksums", version, whose)
+            whose, pause_ms = "the trainer's" if version else "the expected", 1e3 * (time.perf_counter() - started)
+            served = f"Serving policy version {version}, which matches {whose} checksums"
+            logger.info("%s, after a pause of %.0f ms", served, pause_ms)
 
     async def _load(self, layout: Layout, update: FullUpdate) -> str | None:
         if update.nccl is None:
@@ -188,7 +213,23 @@ class ServedPolicy:
             await self._engine.finish_weight_update()
         if update.checksums is None:
             return _NO_CHECKSUMS
-        return _verdict(*layout.compare(update.checksums, await held_by_workers(self._engine)))
+        if unproven := _verdict(*layout.compare(update.checksums, await held_by_workers(self._engine))):
+            self.no_deltas = self.no_deltas or unproven
+        else:
+            self._digest = weights_digest(update.folder)
+        return unproven
+
+    async def _stage(self, layout: Layout, update: DeltaUpdate) -> bool:
+        """Whether the deltas will give the trained weights. That is known before any is changed."""
+        differing, unchecked = layout.compare(update.checksums, await stage_in_workers(self._engine, update.deltas))
+        if wrong := differing + unchecked:
+            self.no_deltas = f"a delta would have left {_first_few(wrong)} unlike the trainer's"
+            logger.warning("Loading %s from its whole chain, since %s.", update.deltas[-1], self.no_deltas)
+        return not wrong
+
+    async def _write_staged(self, digest: str) -> None:
+        _verdict(await write_in_workers(self._engine), [])
+        self._digest = digest
 
     async def _merge(self, layout: Layout, update: AdapterUpdate, dtypes: Dtypes) -> str | None:
         if update.nccl:
@@ -216,15 +257,23 @@ def _verdict(differing: list[str], unchecked: list[str]) -> str | None:
     return f"the engine rounds, quantises, transforms or skips {_first_few(unchecked)}" if unchecked else None
 
 
-def inspect_update(layout: Layout, folder: Path, confined: Confine) -> FullUpdate | AdapterUpdate:
-    nccl, files = None, sorted(folder.glob("*.safetensors"))
+def inspect_update(
+    layout: Layout, folder: Path, confined: Confine, held: str | None = None
+) -> FullUpdate | DeltaUpdate | AdapterUpdate:
+    """`held` is the digest of the engine's weights, if a delta may go on from them."""
+    chain = Chain.of(folder, held, confined)
+    if chain.whole is None:
+        sent = read_record(folder / CHECKSUMS_FILE, WeightChecksums).tensors
+        _require_still_tied(layout, sent, [], sent)
+        return DeltaUpdate(chain.deltas, sent)
+    nccl, files = None, sorted(chain.whole.glob("*.safetensors"))
     if (folder / NCCL_FILE).exists():
         nccl, files = read_record(confined(folder / NCCL_FILE), NcclBroadcast), []
         shapes: Shapes = dict(zip(nccl.update_info["names"], map(tuple, nccl.update_info["shapes"]), strict=True))
     elif files:
         shapes = _read_shapes(map(confined, files))
     else:
-        raise UserError(f"{folder} holds no safetensors files.")
+        raise UserError(f"{chain.whole} holds no safetensors files.")
     if (folder / (ADAPTER_CONFIG_FILE if nccl else ADAPTER_FILE)).exists():
         if len(files) > 1:
             raise UserError(f"{folder} holds both an adapter and other weights.")

@@ -5,20 +5,24 @@ Why: vLLM stops at a tensor that it doesn't know, and keeps no record of which p
 Delete when: vLLM loads what transformers loads, and can checksum its weights under the checkpoint's names.
 """
 
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.v1.worker.worker_base import WorkerBase
 
 from prime_rl.adapters import Adapter, read_adapter_config
+from prime_rl.deltas import read_weights
 from prime_rl.errors import UserError
 from prime_rl.guards import Guard
 from prime_rl.inference.weights.base import Base, BaseReport, Dtypes, Merged
@@ -32,8 +36,12 @@ GUARD = Guard(
         "vllm.model_executor.model_loader.base_loader:BaseModelLoader.reload_model",
         "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.get_all_weights",
         "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights",
+        "vllm.model_executor.model_loader.reload.direct:begin_direct_reload",
+        "vllm.model_executor.model_loader.reload.direct:finish_direct_reload",
+        "vllm.model_executor.model_loader.reload.inplace:reload_weights_from_iterator",
         "vllm.model_executor.model_loader.weight_tying:maybe_retie_word_embeddings",
         "vllm.model_executor.models.utils:AutoWeightsLoader._load_module",
+        "vllm.v1.engine.async_llm:AsyncLLM.pause_generation",
         "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async",
         "vllm.v1.engine.core_client:AsyncMPClient.collective_rpc_async",
     ],
@@ -46,7 +54,9 @@ NCCL_GUARD = Guard(
     ],
 )
 
+POLL_S = 0.004
 
+_STAGING = ThreadPoolExecutor(1)
 _load_weights = DefaultModelLoader.load_weights
 
 
@@ -75,11 +85,38 @@ def _reload(worker: Any, weights: Weights) -> None:
     worker.reload_weights(worker.get_model().prime_rl_loading.renamed(weights))
 
 
-def _read(folder: str) -> Weights:
-    """vLLM's own way to reload a folder would also look there for a draft model's weights."""
-    for path in sorted(Path(folder).glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+def _layout(worker: Any) -> bytes:
+    layout = (model := worker.get_model()).prime_rl_loading.layout()
+    if not reloads_directly(model):
+        layout = msgspec.structs.replace(layout, no_deltas="vLLM reloads it layer by layer")
+    return msgspec.json.encode(layout)
+
+
+def _stage(worker: Any, folders: list[str]) -> None:
+    """On a thread, since the engine samples nothing during a call."""
+    model = worker.get_model()
+    model.prime_rl_staged = _STAGING.submit(model.prime_rl_loading.stage, list(map(Path, folders)))
+
+
+def _staged(worker: Any) -> bytes:
+    staged = worker.get_model().prime_rl_staged
+    return msgspec.json.encode(staged.result().held if staged.done() else None)
+
+
+def _write_staged(worker: Any) -> bytes:
+    """In the place of a reload's `load_weights`, so that vLLM then refreshes whatever it derives from the weights."""
+    model, differing = worker.get_model(), list[str]()
+    staged = vars(model).pop("prime_rl_staged").result()
+    load_weights, model.load_weights = model.load_weights, lambda _: differing.extend(staged.write())
+    for _, layer in staged.packed_layers:
+        vars(layer)["updated_linear"] = layer.cpu_linear
+    try:
+        worker.reload_weights(iter(()))
+    finally:
+        model.load_weights = load_weights
+        for _, layer in staged.packed_layers:
+            del vars(layer)["updated_linear"]
+    return msgspec.json.encode(differing)
 
 
 def _merge(worker: Any, folder: str, nccl_info: dict[str, Any] | None, dtypes: Dtypes) -> bytes:
@@ -106,13 +143,16 @@ def install() -> None:
     """Call it in each worker before the model is loaded. Twice does no harm."""
     GUARD.check()
     DefaultModelLoader.load_weights = _load_and_watch
-    WorkerBase.prime_rl_layout = lambda worker: msgspec.json.encode(worker.get_model().prime_rl_loading.layout())
+    WorkerBase.prime_rl_layout = _layout
     WorkerBase.prime_rl_held = lambda worker: msgspec.json.encode(worker.get_model().prime_rl_loading.held())
     WorkerBase.prime_rl_base = lambda worker, dtypes: msgspec.json.encode(
         worker.get_model().prime_rl_base.report(dtypes)
     )
     WorkerBase.prime_rl_restore = lambda worker: _reload(worker, worker.get_model().prime_rl_base.read())
-    WorkerBase.prime_rl_load = lambda worker, folder: _reload(worker, _read(folder))
+    # vLLM's own way to reload a folder would also look there for a draft model's weights.
+    WorkerBase.prime_rl_load = lambda worker, folder: _reload(worker, read_weights(Path(folder)))
+    WorkerBase.prime_rl_stage, WorkerBase.prime_rl_staged = _stage, _staged
+    WorkerBase.prime_rl_write_staged = _write_staged
     WorkerBase.prime_rl_merge = _merge
 
 
@@ -129,6 +169,23 @@ async def worker_layouts(engine: Any) -> list[WorkerLayout]:
 
 async def held_by_workers(engine: Any) -> list[Held]:
     return [msgspec.json.decode(reply, type=Held) for reply in await _ask_all(engine, "prime_rl_held")]
+
+
+async def stage_in_workers(engine: Any, deltas: list[Path]) -> list[Held]:
+    """What each will hold once it has written them."""
+    started = time.monotonic()
+    try:
+        await _ask_all(engine, "prime_rl_stage", list(map(str, deltas)))
+        while b"null" in (replies := await _ask_all(engine, "prime_rl_staged")):
+            await asyncio.sleep(max(POLL_S, (time.monotonic() - started) / 20))
+    except Exception as error:
+        raise UserError(f"The engine can't read the delta {deltas[-1]}: {error}") from error
+    return [msgspec.json.decode(reply, type=Held) for reply in replies]
+
+
+async def write_in_workers(engine: Any) -> list[str]:
+    replies = await _ask_all(engine, "prime_rl_write_staged")
+    return sorted({name for reply in replies for name in msgspec.json.decode(reply, type=list[str])})
 
 
 async def base_reports(engine: Any, dtypes: Dtypes) -> list[BaseReport]:

@@ -15,7 +15,7 @@ from prime_rl.orchestrator.client.roster import Roster
 from prime_rl.orchestrator.client.server import Reading, Server, ServerLost, ServerStuck, summarise
 from prime_rl.orchestrator.client.timeouts import idle_timeout
 from prime_rl.rollouts.episodes import Completion
-from prime_rl.transport.weights import ADAPTER_FILE
+from prime_rl.transport.weights import ADAPTER_FILE, MAX_CHAIN_SIZE, is_delta
 from prime_rl.transport.wire import TOKEN_VARIABLE, ServerStatus, secret_in
 
 logger = logging.getLogger(__name__)
@@ -92,6 +92,7 @@ class Weights:
     folder: Path | None  # a broadcast, or None for version 0, the starting weights
     base: Path  # the folder of the starting weights
     timeout_s: float | None = None
+    keep_cache: bool = False  # for the requests in flight
 
     def time_limit_s(self, least_s: float) -> float:
         """How long a server may take to load them: `timeout_s`, or else `least_s` and the time to read them."""
@@ -101,6 +102,8 @@ class Weights:
         # The starting weights give the size of what comes by NCCL, and are read again for an adapter.
         if not size or (self.folder and (self.folder / ADAPTER_FILE).exists()):
             size += _weight_bytes(self.base)
+        elif self.folder and is_delta(self.folder):  # a server that has started again reads its whole chain
+            size += (1 + MAX_CHAIN_SIZE) * _weight_bytes(self.base)
         return least_s + size // SLOW_READ_BYTES_PER_S
 
 
@@ -140,6 +143,11 @@ class InferenceClient:
     @property
     def version(self) -> int | None:
         return self._weights.version if self._weights else None
+
+    @property
+    def no_deltas(self) -> str | None:
+        """Why a server that is up is better off with whole weights."""
+        return next((server.status.no_deltas for server in self._roster.up if server.status.no_deltas), None)
 
     async def keep_watch(self) -> None:
         """Admit, watch and readmit the servers until cancelled. Raises if no server can go on."""
@@ -233,7 +241,10 @@ class InferenceClient:
             limit_s = weights.time_limit_s(self._config.timeout_s)
             try:
                 async with idle_timeout(limit_s, excused=lambda: False):
-                    await (server.load_weights(weights.version, weights.folder) if weights.folder else _restore(server))
+                    if weights.folder:
+                        await server.load_weights(weights.version, weights.folder, weights.keep_cache)
+                    else:
+                        await _restore(server)
             except TimeoutError:
                 task = f"to load policy version {weights.version}"
                 raise ServerStuck(task, limit_s, "weight_broadcast.timeout") from None

@@ -161,12 +161,13 @@ class Server:
         code, content = await self._call("GET", "/metrics")
         return _parse_metrics(content.decode()) if code == 200 else {}
 
-    async def load_weights(self, version: int, path: Path | None) -> None:
+    async def load_weights(self, version: int, path: Path | None, keep_cache: bool = False) -> None:
         """Have the server load and verify a broadcast folder, or with no path its starting weights."""
         self.updating = True
+        keep_cache &= bool(self._loads)  # what was cached before we came may have any salt
         self._loads.append(version)
         try:
-            update = msgspec.json.encode(WeightUpdate(version, str(path.absolute()) if path else None))
+            update = msgspec.json.encode(WeightUpdate(version, str(path.absolute()) if path else None, keep_cache))
             code, content = await self._call("POST", WEIGHTS_ROUTE, update, self._as_holder())
         finally:
             self.updating = False

@@ -1,8 +1,11 @@
 """Save and load all that the next step depends on. The files are safetensors, and fit any number of ranks."""
 
+import os
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,11 +16,12 @@ from torch import Tensor
 
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
+from prime_rl.host import available_memory
 from prime_rl.models.adapter_info import require_same_adapter
 from prime_rl.models.folder import is_of_tower
 from prime_rl.run.checkpoints import seal_checkpoint, verify_checkpoint
 from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.ranks import publishing_together, tensor_file_checksums, writing_together
+from prime_rl.trainer.ranks import Ranks, own_shard, publishing_together, tensor_file_checksums, writing_together
 
 FILE_BYTES = 1 << 27  # the writer builds each file in memory
 WEIGHTS = "model."  # the start of their names among the checkpoint's tensors
@@ -25,27 +29,55 @@ MOMENTS = "optimizer."
 SCHEDULE_START = "schedule_start"
 
 
-def save_checkpoint(
-    optimizer: Optimizer,
-    directory: Path,
-    run_id: str = "",
-    data_position: dict[str, int] | None = None,
-    *,
-    timed: bool = False,
-) -> None:
-    ranks, state = optimizer.policy.ranks, _state(optimizer)
+@dataclass(frozen=True)
+class Stamp:
+    """What a checkpoint says of its run."""
+
+    run_id: str = ""
+    data_position: dict[str, int] = field(default_factory=dict)
+    timed: bool = False
+
+
+def save_checkpoint(optimizer: Optimizer, directory: Path) -> None:
+    begin_checkpoint(optimizer, directory, Stamp())()
+
+
+def begin_checkpoint(
+    optimizer: Optimizer, directory: Path, stamp: Stamp, thread_ranks: Ranks | None = None
+) -> Callable[[], None]:
+    """Return what finishes the save.
+
+    With `thread_ranks`, the state has been copied to the host by then, so a thread may finish while training goes on.
+    """
+    ranks, state, step = thread_ranks or optimizer.policy.ranks, _state(optimizer), optimizer.steps
     sizes = accumulate(tensor.numel() * tensor.element_size() // ranks.world_size for tensor in state.values())
     files = {name: size // FILE_BYTES + 1 for name, size in zip(state, sizes, strict=True)}
-    with publishing_together(directory, ranks, durable=True) as scratch:
-        with _explaining("write", directory):
-            writer = dcp.HuggingFaceStorageWriter(str(scratch), files, save_distributed=True)
-            dcp.save(state, storage_writer=writer, no_dist=ranks.world_size == 1)
-        known = tensor_file_checksums(scratch, ranks)
-        with writing_together(directory, ranks):
-            if ranks.first:
-                if lora := optimizer.policy.lora:
-                    lora.info.write(scratch)
-                seal_checkpoint(scratch, optimizer.steps, run_id, data_position or {}, timed=timed, known=known)
+    with ExitStack() as begun, _explaining("write", directory):
+        scratch = begun.enter_context(publishing_together(directory, ranks, durable=True))
+        writer = dcp.HuggingFaceStorageWriter(str(scratch), files, save_distributed=True)
+        save = dcp.async_save if thread_ranks else dcp.save
+        written = save(state, storage_writer=writer, process_group=ranks.group, no_dist=ranks.world_size == 1)
+        publication = begun.pop_all()
+
+    def finish() -> None:
+        with publication, _explaining("write", directory):
+            if isinstance(written, Future):
+                written.result()
+            known = tensor_file_checksums(scratch, ranks)
+            with writing_together(directory, ranks):
+                if ranks.first:
+                    if lora := optimizer.policy.lora:
+                        lora.info.write(scratch)
+                    seal_checkpoint(scratch, step, stamp.run_id, stamp.data_position, timed=stamp.timed, known=known)
+
+    return finish
+
+
+def has_room_for_copy(optimizer: Optimizer) -> bool:
+    """Whether a copy of the state would leave every host half of its free memory."""
+    needed = sum(own_shard(each).nbytes for each in _state(optimizer).values())
+    needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return not optimizer.policy.ranks.max(int(2 * needed > available_memory()))
 
 
 def load_checkpoint(optimizer: Optimizer, directory: Path, config: CheckpointConfig | None = None) -> dict[str, int]:
@@ -119,10 +151,9 @@ def _kinds_of_moment(names: Iterable[str]) -> set[str]:
 
 @contextmanager
 def _explaining(verb: str, directory: Path) -> Iterator[None]:
+    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # for good: a thread may warn
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
+        yield
     except dcp.CheckpointException as error:  # raised on all ranks
         cause, _ = next(iter(error.failures.values()))
         raise UserError(f"Can't {verb} the checkpoint {directory}: {cause}") from error

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -35,7 +35,7 @@ from prime_rl.models.tokenizer import Tokenizer, save_tokenizer
 from prime_rl.trainer.model.assembly import Assembly, checksums_of, joined_checksums
 from prime_rl.trainer.model.loading import without_progress_bar
 from prime_rl.trainer.model.policy import Policy
-from prime_rl.trainer.ranks import is_sharded, publishing_together, writing_together
+from prime_rl.trainer.ranks import Ranks, is_sharded, publishing_together, writing_together
 from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, ADAPTER_FILE, WEIGHTS_FILE, TensorChecksum, name_matcher
 
 PAGE_BYTES = 1 << 16  # the largest in common use
@@ -63,7 +63,21 @@ def write_weights_file(
     assembly: Assembly, path: Path, destination: Path, others: dict[str, Tensor] | None = None
 ) -> dict[str, TensorChecksum]:
     """Returns the tensors' checksums. `destination` is the folder that an error names, and this rank adds `others`."""
-    ranks, metadata = assembly.ranks, assembly.metadata(assembly.own_parts) | (others or {})
+    metadata, checksums = assembly.metadata(assembly.own_parts) | (others or {}), []
+
+    def parts() -> Iterator[dict[str, Tensor]]:
+        for part in chain(assembly.own(), [] if others is None else [others]):
+            checksums.extend(checksums_of(part))
+            yield part
+
+    write_tensors(path, metadata, parts(), assembly.ranks, destination)
+    return joined_checksums(checksums, assembly.ranks)
+
+
+def write_tensors(
+    path: Path, metadata: dict[str, Tensor], parts: Iterable[dict[str, Tensor]], ranks: Ranks, destination: Path
+) -> None:
+    """One safetensors file of all ranks' tensors. `metadata` outlines this rank's, and each has as many `parts`."""
     own = [(name, _dtype_name(each.dtype), list(each.shape), each.nbytes) for name, each in metadata.items()]
     entries, bounds, size = {}, [0], 0
     for rows in ranks.gather(own):
@@ -79,9 +93,8 @@ def write_weights_file(
                 file.write(header)
                 file.truncate(len(header) + size)
 
-    stretch, checksums = _Stretch(path, len(header) + bounds[ranks.rank], len(header) + bounds[ranks.rank + 1]), []
-    for part in chain(assembly.own(), [] if others is None else [others]):
-        checksums += checksums_of(part)
+    stretch = _Stretch(path, len(header) + bounds[ranks.rank], len(header) + bounds[ranks.rank + 1])
+    for part in parts:
         with writing_together(destination, ranks):
             for name in list(part):  # emptied, so that it is gone before the next one comes
                 stretch.write(len(header) + entries[name]["data_offsets"][0], part.pop(name))
@@ -89,7 +102,6 @@ def write_weights_file(
     with writing_together(destination, ranks):
         for offset, content in edges if ranks.first else ():
             _write_at(path, offset, content)
-    return joined_checksums(checksums, ranks)
 
 
 def _write_at(path: Path, offset: int, content: bytes | memoryview) -> None:

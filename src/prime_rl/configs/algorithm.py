@@ -18,13 +18,13 @@ Support = Literal["mask", "token", "vocabulary"]
 
 
 class TeacherConfig(Section):
-    """With `type = "opd"`: the model to distil from. It needs the student's tokenizer."""
+    """The model that `opd` distils from. It needs the student's tokenizer."""
 
     name: str = Field(min_length=1, description="A hub id or a local folder.")
     base_url: str | None = Field(
         None, pattern=r"^https?://", description="A server that holds it. Unset: the trainer holds a frozen copy."
     )
-    api_key_var: str | None = Field(None, description="With `base_url`: the environment variable that has its API key.")
+    api_key_var: str | None = Field(None, description="The environment variable with that server's API key.")
     top_k: int = Field(0, ge=0, description="Add this many of its likeliest ids to each mask, for the KL alone.")
 
     @property
@@ -58,16 +58,19 @@ def default_support(replay: bool) -> Support:
 
 
 class LengthPenaltyConfig(Section):
-    """Lower each reward by weight x the group's mean reward x count / the group's largest count, for three counts."""
+    """Lower the rewards of a group's longer rollouts.
 
-    type: Literal["linear"] = Field("linear", description="Shape of the penalty.")
-    num_output_tokens_weight: float = Field(0.25, ge=0, description="For the tokens that the model sampled.")
-    num_input_tokens_weight: float = Field(0.1, ge=0, description="For the tokens of prompts and tool results.")
+    Each falls by weight x the group's mean reward x count / the group's largest count, for three counts.
+    """
+
+    type: Literal["linear"] = Field("linear", description="Only `linear`.")
+    num_output_tokens_weight: float = Field(0.25, ge=0, description="For sampled tokens.")
+    num_input_tokens_weight: float = Field(0.1, ge=0, description="For tokens of prompts and tool results.")
     num_turns_weight: float = Field(0.1, ge=0, description="For the model's turns.")
 
 
 class AlgoConfig(Choice):
-    """What a source learns from: its rewards, as advantages within each group, or a teacher."""
+    """What a source learns from: its rewards or a teacher."""
 
     KEYS = {
         "grpo": {"scale_by_std": False},
@@ -86,35 +89,36 @@ class AlgoConfig(Choice):
 
     type: Literal["grpo", "max_rl", "opd", "opsd", "custom"] = Field(
         "grpo",
-        description="`grpo` is the reward less the group's mean, `max_rl` divides that by the mean, "
-        "`opd` is on-policy distillation from `teacher`, and `opsd` is from the policy itself, reading a hint.",
+        description="`grpo`, `max_rl` or a `custom` advantage, or distillation from `teacher` (`opd`) or from the "
+        "policy reading a hint (`opsd`).",
     )
     scale_by_std: bool | None = Field(None, description="`grpo`: divide by the group's standard deviation (false).")
     import_path: str | None = Field(None, description="`custom`: `file.py:function`, or `module.function`.")
-    kwargs: OpenTable | None = Field(None, description="`custom`: keyword arguments for the function.")
+    kwargs: OpenTable | None = Field(None, description="`custom`: its keyword arguments.")
     needs: list[Literal["mask_logprobs"]] | None = Field(
-        None, description="`custom`: `mask_logprobs` gives it the sampler's logprob of each id of each mask."
+        None, description="`custom`: `mask_logprobs` gives it the sampler's logprobs over each mask."
     )
     demo_from: Literal["task", "group", "feedback"] | None = Field(
         None,
-        description="`opsd` (task): the hint is a field of the task, another rollout of the group that succeeded, or "
-        "what a reward or the environment logged about this one.",
+        description="`opsd` (task): the hint is a field of the `task`, a success in the `group`, or logged `feedback`.",
     )
     demo_key: str | None = Field(
-        None, description="`opsd`: the name of that field (demonstration), or of what was logged (feedback)."
+        None, description="`opsd`: the name of that field (demonstration) or log entry (feedback)."
     )
     demo_min_reward: float | None = Field(None, description="`opsd` from the group (1): the least reward of a success.")
     demo_reader: Literal["policy", "reference"] | None = Field(
-        None, description="`opsd` (policy): who reads the hint. `reference` is the starting model, which can't drift."
+        None, description="`opsd` (policy): who reads the hint, the `policy` or the frozen `reference`."
     )
     template: str | None = Field(
         None, description="`opsd`: the teacher's leading system message, with `{demonstration}` for the hint."
     )
-    kl: Direction | None = Field(None, description="`opd`, `opsd` (reverse): the direction of the KL to the teacher.")
+    kl: Direction | None = Field(None, description="`opd`, `opsd` (reverse): the `reverse` or the `forward` KL.")
     kl_over: Support | None = Field(
-        None, description="`opd`, `opsd`: what the KL is summed over. Unset: `mask` with replay, and otherwise `token`."
+        None,
+        description="`opd`, `opsd`: sum it over the `mask`, `token` or `vocabulary`. Unset: `mask` with replay, or "
+        "else `token`.",
     )
-    kl_weight: float | None = Field(None, ge=0, description="`opd`, `opsd` (1): weight of the KL to the teacher.")
+    kl_weight: float | None = Field(None, ge=0, description="`opd`, `opsd` (1): the KL's weight.")
     reward_weight: float | None = Field(
         None, ge=0, description="`opd`, `opsd` (0): weight of `grpo`'s advantage beside it."
     )
@@ -220,10 +224,11 @@ class TaskSamplerConfig(Choice):
     }
 
     type: Literal["standard", "difficulty_pool", "custom"] = Field(
-        "standard", description="`difficulty_pool` weights each task by the mean reward of its last group."
+        "standard",
+        description="`standard`, `custom`, or `difficulty_pool`, which weights each task by its last mean reward.",
     )
     import_path: str | None = Field(None, description="`custom`: `file.py:Class`, or `module.Class`.")
-    kwargs: OpenTable | None = Field(None, description="`custom`: keyword arguments for the class.")
+    kwargs: OpenTable | None = Field(None, description="`custom`: its keyword arguments.")
     pools: dict[str, PoolConfig] | None = Field(
         None,
         min_length=1,
@@ -256,7 +261,7 @@ class GateConfig(Section):
 
 
 class CurriculumConfig(Section):
-    """Which of a source's tasks are sampled, and which of its groups are trained on."""
+    """Which tasks are sampled, and which groups are trained on."""
 
     sampler: TaskSamplerConfig = TaskSamplerConfig()
     gates: dict[str, GateConfig] = Field(

@@ -31,24 +31,26 @@ from prime_rl.configs.trainer import TrainerConfig
 class RunConfig(Section):
     """The run's identity."""
 
-    name: FolderName = Field("run", description="Its folder under `output_dir`. Unset: the last config file's name.")
+    name: FolderName = Field(
+        "run", description="The run's folder under `output_dir`. Unset: the last config file's name."
+    )
 
 
 class ResumeConfig(Section):
     """Go on from a checkpoint."""
 
-    step: int | None = Field(None, ge=1, description="Unset: the newest.")
+    step: int | None = Field(None, ge=1, description="The checkpoint that `--resume` goes on from. Unset: the newest.")
 
 
 class WarmStartConfig(FineTuneConfig):
-    """Fine-tune the model before RL, by default with the orchestrator's renderer. The result is cached.
+    """Fine-tune all the weights before RL, by default with the orchestrator's renderer.
 
-    It trains all the weights even if the run uses LoRA, whose base it then is.
+    The result is cached. If the run uses LoRA, it is the adapter's base.
     """
 
     seed: Seed | None = Field(None, description="It also seeds a random model. Unset: the run's seed.")
     dtype: Literal["bfloat16", "float32"] | None = Field(
-        None, description="Its precision, so that runs in several can start from the same weights. Unset: the model's."
+        None, description="`bfloat16` or `float32`. Unset: the model's."
     )
     renderer: RendererConfig | None = None  # type: ignore[assignment]
 
@@ -57,23 +59,19 @@ class CommandConfig(Settings):
     seq_len: int = Field(2048, ge=2, description="Most tokens in a sequence, prompt included.")
     seed: Seed = Field(0, description="Seeds the order of prompts and the sampling.")
     output_dir: Path = Field(Path("outputs"), description="Where run folders go.")
-    wait_timeout_s: float = Field(
-        3600, gt=0, description="How long a process may wait for another. The launcher waits twice that for a step."
-    )
+    wait_timeout_s: float = Field(3600, gt=0, description="How long a process may wait for another.")
     stop_timeout_s: float | None = Field(
         None,
         gt=0,
-        description="How long the trainer may take to save and stop before it is killed. "
-        "Unset: 10 s, and the time to write a checkpoint at 20 MB/s.",
+        description="How long the trainer may take to save and stop. Unset: 10 s, plus a checkpoint's writing at 20 "
+        "MB/s.",
     )
-    dry_run: bool = Field(
-        False, description="Make every check that needs no server or download, save the config, and stop."
-    )
+    dry_run: bool = Field(False, description="Check and save the config, and stop.")
     clean: bool = Field(False, description="Delete the run's folder first.")
     defaults: Literal["own", "prime-rl"] | None = Field(
         None,
-        description="Whose defaults fill in the keys that are left out. "
-        "Unset: our own, with a notice of those that differ if a file looks like one of prime-rl's.",
+        description="Whose defaults apply: `own` or `prime-rl`. Unset: ours, with a notice if a file looks like "
+        "prime-rl's.",
     )
     env_vars: EnvVars = Field(
         {}, description="Environment variables for the trainer, the orchestrator and the servers."
@@ -101,7 +99,7 @@ class CommandConfig(Settings):
 class RLConfig(CommandConfig):
     """RL with sampling replay."""
 
-    max_steps: int = Field(20, ge=1, description="Steps, each on a batch of its own.")
+    max_steps: int = Field(20, ge=1, description="Steps, each on one batch.")
     resume: ResumeConfig | None = None
     warm_start: WarmStartConfig | None = None
     orchestrator: OrchestratorConfig = OrchestratorConfig()

@@ -18,7 +18,7 @@ class OriginConfig(Section):
 
     ORIGINS: ClassVar[tuple[str, ...]] = ("path", "dataset")
 
-    path: Path | None = Field(None, description="A file: text with a prompt a line, JSON, CSV, TSV or parquet.")
+    path: Path | None = Field(None, description="A text, JSON, CSV, TSV or parquet file.")
     dataset: str | None = Field(None, description="A hub dataset, or a folder that `datasets` can load.")
     dataset_split: str = Field("train", description="The dataset's split.")
 
@@ -34,20 +34,17 @@ class PromptSourceConfig(OriginConfig):
     """A file or a dataset of prompts."""
 
     column: str = Field("prompt", description="The column that holds the text.")
-    eval_fraction: float = Field(
-        0.05, ge=0, lt=1, description="Share of prompts held out, by a hash of their text, from RL and SFT alike."
-    )
+    eval_fraction: float = Field(0.05, ge=0, lt=1, description="Share of prompts held out from RL and SFT alike.")
 
 
 class RowsConfig(OriginConfig):
     """A file or a dataset whose rows each have a prompt."""
 
-    dataset_subset: str | None = Field(None, description="For a dataset that has several, such as `main`.")
-    prompt_column: str = Field("prompt", min_length=1, description="The column that holds text or a list of messages.")
-    system_prompt: str | None = Field(None, description="The system message of each row that has none of its own.")
+    dataset_subset: str | None = Field(None, description="Its subset, such as `main`.")
+    prompt_column: str = Field("prompt", min_length=1, description="The column with text or a list of messages.")
+    system_prompt: str | None = Field(None, description="The system message of rows that have none.")
     ignore_columns: list[str] = Field(
-        [],
-        description="Columns to keep out of the prompt, such as a `system`, `tools` or `input` with another meaning.",
+        [], description="Columns to keep out of the prompt, such as `system`, `tools` or `input`."
     )
 
     @property
@@ -62,20 +59,18 @@ class RowsConfig(OriginConfig):
 
 
 class TableConfig(RowsConfig):
-    """A table of tasks, one a row, in place of `env`. Its other columns go to the source's `rewards`."""
+    """A table with a task in each row. Its other columns go to the source's `rewards`."""
 
-    json_columns: list[str] = Field(
-        [], description="Columns whose text is read as JSON, for numbers and lists in a CSV. Other cells stay text."
-    )
+    json_columns: list[str] = Field([], description="Columns whose text is read as JSON.")
     conversational: bool = Field(
-        False, description="Give the rewards a text prompt and its replies as lists of messages, as many expect."
+        False, description="Give the rewards a text prompt and its replies as lists of messages."
     )
     eval_fraction: float | None = Field(
         None,
         ge=0,
         le=1,
-        description="Share of the prompts that evals use and training never sees, chosen by a hash of their text. "
-        "Unset: 0.1, but where evals have a table of their own, all of that one and none of this.",
+        description="Share of the prompts held out for evals. Unset: 0.1, but if evals have their own table, all of "
+        "that one and none of this.",
     )
 
     @model_validator(mode="after")
@@ -93,7 +88,7 @@ REVERSE_TEXT_INSTRUCTION = "Reverse the text character by character. Answer insi
 
 
 class GeneratorConfig(Section):
-    """Make prompts from a built-in list of common English words."""
+    """Make prompts from common English words."""
 
     count: int = Field(20_000, ge=2, description="Prompts to draw. Repeats are removed.")
     min_words: int = Field(2, ge=1, description="Fewest words in a prompt.")
@@ -115,7 +110,7 @@ class PromptsConfig(PromptSourceConfig):
 
 
 class FlawsConfig(Section):
-    """Shares of demonstrations to spoil, so that RL has something to put right."""
+    """Shares of demonstrations to spoil."""
 
     unreversed: float = Field(0.0, ge=0, le=1, description="The text is copied, not reversed.")
     cut_short: float = Field(0.0, ge=0, le=1, description="The answer stops early.")
@@ -143,11 +138,10 @@ class ReverseTextDemonstrationsConfig(Section):
 
 
 class RewardConfig(Section):
-    """A reward function. In the list `rewards`, a string stands for a table with only `function`."""
+    """A reward function. A string in the list stands for its `function`."""
 
     function: str = Field(
-        min_length=1,
-        description="`file.py:name`, `module.name`, or built in: `exact_match`, `last_number`, `math_answer`, `regex`.",
+        min_length=1, description="`file.py:name`, `module.name`, or a built-in reward such as `exact_match`."
     )
     weight: float = Field(1.0, description="Its weight in the sum. With 0 it is only logged.")
     name: str | None = Field(None, pattern=r"^[\w.-]+$", description="Its name in metrics. Unset: the function's.")

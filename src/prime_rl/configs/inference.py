@@ -40,29 +40,28 @@ class InferenceConfig(Section):
     host: str = Field("127.0.0.1", description="Any address but loopback makes every route demand the token.")
     port: int | None = Field(None, ge=1, le=65535, description="Unset: `rl` picks a free port, and `inference` 8000.")
     mask_path: Literal["sparse", "stock", "bitset"] = Field(
-        "sparse", description="How masks leave the sampler: our way, vLLM's untouched, or vLLM 0.28's."
+        "sparse",
+        description="How masks leave the sampler: `sparse`, or for comparison vLLM's `stock` or vLLM 0.28's `bitset`.",
     )
     logprobs: Literal["processed", "raw"] = Field(
-        "processed", description="Report the logprob that a token was drawn from, or the model's own."
+        "processed", description="Report the `processed` logprob that a token was drawn from, or the model's `raw` one."
     )
-    routed_experts: bool = Field(
-        False, description="Capture a mixture of experts' routes. Routing replay also turns it on."
-    )
+    routed_experts: bool = Field(False, description="Capture each token's experts. Routing replay turns it on.")
     max_mask_bytes: int = Field(
-        DEFAULT_MAX_MASK_BYTES, ge=1, description="A request whose packed masks, with their logprobs, pass this fails."
+        DEFAULT_MAX_MASK_BYTES, ge=1, description="Limit on a request's masks and their logprobs."
     )
-    max_request_bytes: int = Field(32 * 2**20, ge=1024, description="A larger request body is refused.")
+    max_request_bytes: int = Field(32 * 2**20, ge=1024, description="Limit on a request's body.")
     kv_cache_bytes: int | None = Field(
         None, ge=1, description="Unset: 1 GiB on a CPU, by the memory plan on a shared GPU, else all that is free."
     )
     enable_fp32_lm_head: bool = Field(
-        True, description="Keep the logits in float32, as the trainer does. Turn it off for a quantised output layer."
+        True, description="Keep the logits in float32. Turn it off for a quantised output layer."
     )
     weight_bits: int | None = Field(
         None,
         ge=MIN_WEIGHT_BITS,
         le=MAX_WEIGHT_BITS,
-        description="Round the served matrices to this many bits, from 2 to 8, to study mismatch. It saves no memory.",
+        description="Round the served matrices to 2 to 8 bits, to study mismatch. It saves no memory.",
     )
     env_vars: EnvVars = Field({}, description="Environment variables for the servers alone.")
     # None asks for vLLM's own default. TOML can't store it, so it is left out where unset keys are.

@@ -19,7 +19,7 @@ PLAIN_KEPT_MASS = {"kept_mass_coef": 0.0, "kept_mass_power": 0.0, "kept_mass_per
 
 
 class LossConfig(Choice):
-    """The policy loss. A key marked with types is an error with any other, and has its defaults in brackets."""
+    """The policy loss."""
 
     KEYS = {
         "ipo": {"max_prob_gap": 0.3, "max_ratio": 8.0, "adv_tau": 1.0, "kl_tau": 0.0},
@@ -34,16 +34,13 @@ class LossConfig(Choice):
     SYNONYMS = {"eps": "max_prob_gap", "ipo_threshold": "max_prob_gap", "max_importance_ratio": "max_ratio"}
 
     type: Literal["ipo", "reinforce", "ppo", "cispo", "icepop", "gspo", "custom"] = Field(
-        "ipo", description="The formulas are in docs/algorithms.md."
+        "ipo", description="The formula."
     )
     max_prob_gap: float | None = Field(
         None, gt=0, le=1, description="`ipo` (0.3): drop tokens whose two probabilities differ by more. Also `eps`."
     )
     max_ratio: float | None = Field(
-        None,
-        gt=1,
-        description="`ipo` (8): cap on the importance ratio that weights a token's gradient. "
-        "Also `max_importance_ratio`.",
+        None, gt=1, description="`ipo` (8): cap on a token's importance weight. Also `max_importance_ratio`."
     )
     adv_tau: float | None = Field(None, ge=0, description="`ipo` (1): scales the advantage.")
     kl_tau: float | None = Field(None, ge=0, description="`ipo` (0): weight of the squared log-ratio, a KL penalty.")
@@ -54,52 +51,40 @@ class LossConfig(Choice):
         None, ge=1, description="`ppo` (1.2), `cispo` (5), `icepop` (5), `gspo` (1.03): the highest ratio."
     )
     count_single_ids: bool | None = Field(
-        None, description="`gspo` (true): the mean log-ratio also counts tokens whose mask is a single id."
+        None, description="`gspo` (true): the mean log-ratio counts tokens whose mask is a single id."
     )
     import_path: str | None = Field(None, description="`custom`: `file.py:function`, or `module.function`.")
-    kwargs: OpenTable | None = Field(None, description="`custom`: keyword arguments for the function.")
-    keep_all_groups: bool | None = Field(
-        None, description="`custom` (false): also train on groups whose advantages are all zero."
-    )
-    needs: list[Need] | None = Field(
-        None, description="`custom`: further fields of `LossInputs` to fill in, such as `trainer_mask_logprobs`."
-    )
+    kwargs: OpenTable | None = Field(None, description="`custom`: its keyword arguments.")
+    keep_all_groups: bool | None = Field(None, description="`custom` (false): also train on groups with no signal.")
+    needs: list[Need] | None = Field(None, description="`custom`: further fields of `LossInputs` to fill in.")
     average: Literal["token", "sequence"] | None = Field(
-        None, description="What weighs the same in the mean. Unset: `sequence` for `gspo`, and otherwise `token`."
+        None, description="Whether each `token` or each `sequence` weighs the same. Unset: `token`, except for `gspo`."
     )
     kept_mass_coef: float | None = Field(
-        None,
-        ge=0,
-        description="Weight of the kept-mass term, which moves probability into the masks of good rollouts. "
-        "Unset: 50 for a built-in loss with replay, and otherwise 0.",
+        None, ge=0, description="Weight of the kept-mass term. Unset: 50 for a built-in loss with replay, or else 0."
     )
     kept_mass_power: float | None = Field(
         None,
         ge=0,
-        description="Weight that term by the kept mass to this power, so that it leaves a mask alone once the trainer "
-        "disagrees with it. Unset: 16 if `kept_mass_coef` is unset too, and otherwise 0.",
+        description="Weight that term by the kept mass to this power. Unset: 16, or 0 if `kept_mass_coef` is set.",
     )
     kept_mass_per_id: bool | None = Field(
-        None,
-        description="Divide that term by the number of ids in the mask, so that a broad policy goes on exploring. "
-        "Unset: on if `kept_mass_coef` is unset too.",
+        None, description="Divide that term by the mask's size. Unset: on, unless `kept_mass_coef` is set."
     )
     entropy_coef: float = Field(0.0, description="Weight of the entropy bonus. Below 0 it is a penalty.")
     sequence_ratio_low: float | None = Field(
-        None, gt=0, le=1, description="Drop an episode if the product of its tokens' ratios is lower."
+        None, gt=0, le=1, description="Drop a rollout if the product of its ratios is lower."
     )
-    sequence_ratio_high: float | None = Field(
-        None, ge=1, description="Drop an episode if the product of its tokens' ratios is higher."
-    )
+    sequence_ratio_high: float | None = Field(None, ge=1, description="Drop a rollout if that product is higher.")
     score_centering: bool = Field(
         False, description="Subtract each token's expected policy gradient under the sampler. It needs masks."
     )
     reference_kl: float = Field(0.0, ge=0, description="Weight of the reverse KL to the starting model.")
     reference_kl_over: Support | None = Field(
-        None, description="What that KL is summed over. Unset: `mask` with replay, and otherwise `token`."
+        None, description="Sum it over the `mask`, `token` or `vocabulary`. Unset: `mask` with replay, or else `token`."
     )
     reference_top_k: int = Field(
-        0, ge=0, description="Add this many of the starting model's likeliest ids to each mask, for that KL alone."
+        0, ge=0, description="Add this many of that model's likeliest ids to each mask, for the KL alone."
     )
 
     @property

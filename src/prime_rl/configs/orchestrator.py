@@ -17,19 +17,17 @@ SamplingName = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 
 
 class EvalConfig(Section):
-    """Score held-out prompts before the first step, after the last, and every `interval` steps."""
+    """Score held-out prompts before the first step and after the last."""
 
-    interval: int | None = Field(None, ge=1, description="Steps between evals.")
+    interval: int | None = Field(None, ge=1, description="Steps between further evals.")
     skip_first_step: bool = Field(False, description="Don't score the starting weights.")
     num_examples: Annotated[int, SomeOrAll] = Field(128, description="Prompts from each source. -1: all.")
-    group_size: int = Field(1, ge=1, description="Rollouts of each prompt: the k of avg@k, and the largest of pass@k.")
-    pass_threshold: float = Field(1.0, description="For pass@k, a rollout passes if its reward is at least this.")
-    include_trained: bool = Field(False, description="Also score prompts that the model has been trained on.")
+    group_size: int = Field(1, ge=1, description="Rollouts of each prompt: the k of avg@k and pass@k.")
+    pass_threshold: float = Field(1.0, description="The least reward that passes, for pass@k.")
+    include_trained: bool = Field(False, description="Also score prompts that the model was trained on.")
     sampling: SamplingConfig = SamplingConfig()
     samplings: dict[SamplingName, OpenTable] = Field(
-        {},
-        description="Further samplings by name, each with the keys in which it differs from `sampling`: "
-        "`samplings.greedy.temperature = 0`.",
+        {}, description="Further samplings by name, with the keys that differ: `samplings.greedy.temperature = 0`."
     )
     source: Sources = Field([], description="Unset: the held-out part of each training source.")
 
@@ -74,9 +72,7 @@ class TranscriptsConfig(Section):
     """Every rollout as text, in `transcripts/`."""
 
     max_bytes: int = Field(
-        2**30,
-        ge=0,
-        description="The oldest steps' files are deleted to keep a new one within this, and evals last. 0 writes none.",
+        2**30, ge=0, description="Past this size, the oldest transcripts are deleted, evals last. 0 writes none."
     )
 
 
@@ -114,9 +110,7 @@ class ClientConfig(Section):
     base_url: list[str] = Field([], description="Servers started elsewhere, such as `http://10.0.0.2:8000`.")
     stream: bool = Field(False, description="Take rollouts from the token stream.")
     timeout_s: float = Field(300, gt=0, description="How long a server may make no progress.")
-    stall_timeout_s: float = Field(
-        60, gt=0, description="With `stream`: a request that pauses this long between tokens is sent again."
-    )
+    stall_timeout_s: float = Field(60, gt=0, description="With `stream`: resend a request that pauses this long.")
 
     @field_validator("base_url", mode="before")
     @classmethod
@@ -133,17 +127,14 @@ class ConcurrencyConfig(Section):
 
     mode: Literal["repeatable", "continuous"] = Field(
         "repeatable",
-        description="`repeatable`: a step runs its own groups and waits for them all. `continuous`: a rollout starts "
-        "whenever one ends, and a step takes the groups that have finished, so timing decides what a batch holds.",
+        description="A `repeatable` step waits for its own groups, and a `continuous` one takes those that have "
+        "finished.",
     )
     max_inflight: int = Field(256, ge=1, description="Most rollouts under way at once.")
     spare_groups: int = Field(
-        0,
-        ge=0,
-        description="Extra groups to keep under way, so that a step needn't wait for its slowest. "
-        "Those go into later steps, so timing then decides what a batch holds.",
+        0, ge=0, description="Extra groups to keep under way, so that a step needn't wait for its slowest."
     )
-    env_workers: int = Field(1, ge=1, description="Processes that run the environments and the rewards.")
+    env_workers: int = Field(1, ge=1, description="Processes that run environments and rewards.")
 
     @property
     def is_continuous(self) -> bool:
@@ -154,32 +145,25 @@ class OrchestratorConfig(Section):
     """Rollouts, advantages and batches."""
 
     batch_size: int = Field(128, ge=2, description="Rollouts a step.")
-    group_size: int = Field(8, ge=1, description="Rollouts of one prompt. 1 only where no rewards are compared.")
-    async_level: int = Field(1, ge=0, description="Steps that rollouts may run ahead of training. 0: no overlap.")
+    group_size: int = Field(8, ge=1, description="Rollouts of one prompt.")
+    async_level: int = Field(1, ge=0, description="Steps that rollouts may run ahead of training.")
     max_off_policy_steps: int = Field(8, ge=0, description="Rollouts older than this many steps are dropped.")
-    refill: bool = Field(
-        False, description="Sample further groups until `batch_size` rollouts have signal, as DAPO does."
-    )
-    max_top_ups: int = Field(
-        9,
-        ge=0,
-        description="Further `batch_size` rollouts that a step may sample for want of signal. If none has any, the run "
-        "finishes early if its reward has risen since step 1, and fails otherwise.",
-    )
+    refill: bool = Field(False, description="Sample until `batch_size` rollouts have signal, as DAPO does.")
+    max_top_ups: int = Field(9, ge=0, description="Further batches that a step may sample for want of signal.")
     env_timeout_s: float = Field(
-        600, gt=0, description="A rollout is dropped if its environment takes this long before or after a model call."
+        600, gt=0, description="How long an environment may take before or after a model call."
     )
     max_failed_fraction: float = Field(
         0.5,
         ge=0,
         le=1,
-        description="The run stops if over this share of a step's rollouts fail or time out, and doesn't start if "
-        "over this share of a source's prompts are too long for `seq_len`.",
+        description="The largest share of a step's rollouts that may fail, and of a source's prompts that may be too "
+        "long.",
     )
     env_vars: EnvVars = Field(
         {},
-        description="Environment variables for the orchestrator, its environments, and the tools and harnesses that "
-        "they start, which don't get the shell's.",
+        description="Environment variables for the orchestrator, and for tools and harnesses, which don't get the "
+        "shell's.",
     )
     algo: AlgoConfig = AlgoConfig()
     train: TrainConfig = TrainConfig()

@@ -145,24 +145,20 @@ class PlannedArm:
 
 
 class PairedConfig(Section):
-    """Run several arms one after the other, then compare them. Arms x grid points x seeds may be 1,000 at most."""
+    """Run several arms one after the other, then compare them. There may be 1,000 runs at most."""
 
     arms: dict[FolderName, dict[str, Any]] = Field(
         {},
-        description="A table for each arm, with the keys in which it differs. These win over flags and the grid. "
-        "`false` in place of the table drops the arm.",
+        description="A table for each arm, with the keys in which it differs. They win over flags and the grid. "
+        "`false` drops an arm.",
     )
     grid: Grid = Field(
-        {},
-        description="Dotted keys, each with a list of values. Every arm runs with every combination of them. "
-        "`false` in place of the list drops the key.",
+        {}, description="Dotted keys with lists of values. Every arm runs with every combination. `false` drops a key."
     )
     seeds: list[Seed] = Field([], description="Run each arm with each. Unset: the run's seed.")
-    baseline: str | None = Field(None, description="The arm that the others are compared with. Unset: the first.")
-    warm_up: bool = Field(True, description="First run one step that is not kept, so that no arm meets cold caches.")
-    plain_names: bool = Field(
-        False, description="Name arms by their values even where those are secrets, and not as `url=value2`."
-    )
+    baseline: str | None = Field(None, description="The arm to compare the others with. Unset: the first.")
+    warm_up: bool = Field(True, description="First run and discard one step, to warm the caches.")
+    plain_names: bool = Field(False, description="Name arms by their values, even secret ones.")
 
     def planned_arms(self) -> list[PlannedArm]:
         """Point by point. An arm that sets a key of the grid itself is not repeated for that key's values."""

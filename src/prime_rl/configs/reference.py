@@ -2,6 +2,8 @@
 
 import inspect
 import textwrap
+from collections import defaultdict
+from dataclasses import dataclass
 from typing import Literal, get_args, get_origin
 
 import tomli_w
@@ -18,6 +20,7 @@ usage: {command} [@ FILE.toml ...] [--dotted.key VALUE ...]
 
 Later files win over earlier ones, and flags over files. A shipped config needs only its name: @ reverse_text/tiny.
 Booleans and optional tables are --x and --no-x.
+A key that is marked with types applies only to those, and has its defaults in brackets.
 """
 
 
@@ -31,13 +34,14 @@ def _default(field: FieldInfo) -> str:
 
 
 def _meaning(field: FieldInfo) -> str:
-    kind = plain_type(field.annotation)
-    choices = f" One of {', '.join(f'`{choice}`' for choice in get_args(kind))}." if get_origin(kind) is Literal else ""
-    return (field.description or "") + choices
+    """Its description, and its choices unless that names them all."""
+    kind, text = plain_type(field.annotation), field.description or ""
+    choices = [f"`{choice}`" for choice in get_args(kind)] if get_origin(kind) is Literal else []
+    return text if all(choice in text for choice in choices) else f"{text} One of {', '.join(choices)}."
 
 
-def _summary(table: type[BaseModel]) -> str:
-    return " ".join((inspect.getdoc(table) or "").split())
+def _summary(table: type[BaseModel], paragraphs: int | None = None) -> str:
+    return " ".join(" ".join((inspect.getdoc(table) or "").split("\n\n")[:paragraphs]).split())
 
 
 def help_text(command: str, summary: str, model: type[BaseModel]) -> str:
@@ -51,15 +55,54 @@ def help_text(command: str, summary: str, model: type[BaseModel]) -> str:
     return "\n".join(lines)
 
 
+def _title(prefix: str) -> str:
+    return f"`[[{prefix[:-3]}]]`" if prefix.endswith(".N.") else f"`[{prefix[:-1]}]`" if prefix else "Top level"
+
+
+def _declarer(table: type[BaseModel], name: str) -> type:
+    return next(base for base in table.__mro__ if name in inspect.get_annotations(base))
+
+
+@dataclass
+class _Section:
+    notes: list[str]
+    rows: list[str]
+    shared: defaultdict[str, list[str]]  # its keys that are listed elsewhere, by the prefix of that section
+
+    def lines(self) -> list[str]:
+        lines = list(self.notes)
+        for prefix, names in self.shared.items():
+            listed = " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+            lines.append(f"It has {listed} as in {_title(prefix)}.")
+        return [*lines, "", "| Key | Default | Meaning |", "|---|---|---|", *self.rows, ""]
+
+
 def markdown(model: type[BaseModel]) -> str:
-    """A table that appears under several names is listed once."""
-    lines: list[str] = []
-    seen: dict[type[BaseModel], str] = {}
-    for prefix, table, keys in tables(model):
-        title = f"`[[{prefix[:-3]}]]`" if prefix.endswith(".N.") else f"`[{prefix[:-1]}]`" if prefix else "Top level"
-        lines += [f"### {title}", "", f"The keys of {seen[table]}." if table in seen else _summary(table), ""]
-        if keys and table not in seen:
-            lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-            lines += [f"| `{name}` | `{_default(field)}` | {_meaning(field)} |" for name, field in keys.items()] + [""]
-        seen.setdefault(table, title)
-    return "\n".join(lines)
+    """Each table and each inherited key is listed once, and a table of one key is a row of the table above it.
+
+    A table is introduced by the first paragraph of its docstring, where `--help` has them all.
+    """
+    sections: dict[str, _Section] = {}
+    homes: dict[object, str] = {}  # the prefix of the section that lists a table or a key
+    repeats: tuple[str, ...] = ()
+    # The warm start borrows from the other tables, and readers look for those keys there.
+    for prefix, table, keys in sorted(tables(model), key=lambda each: each[0].startswith("warm_start.")):
+        if not keys or prefix.startswith(repeats):
+            continue
+        above = max(filter(prefix.startswith, sections), key=len, default="")
+        if table in homes:
+            name = prefix.removeprefix(above).removesuffix("N.")[:-1]
+            sections[above].notes.append(f"Its `{name}` has the keys of {_title(homes[table])}.")
+            repeats += (prefix,)
+            continue
+        homes[table] = prefix
+        is_row = len(keys) == 1 and table.model_config.get("extra") != "allow"
+        home = above if is_row else prefix
+        section = sections.setdefault(home, _Section([_summary(table, paragraphs=1)], [], defaultdict(list)))
+        for name, field in keys.items():
+            shown = f"`{prefix.removeprefix(home)}{name}`"
+            if (first := homes.setdefault((_declarer(table, name), name), home)) == home:
+                section.rows.append(f"| {shown} | `{_default(field)}` | {_meaning(field)} |")
+            else:
+                section.shared[first].append(shown)
+    return "\n".join(line for prefix, each in sections.items() for line in (f"### {_title(prefix)}", "", *each.lines()))

@@ -30,19 +30,18 @@ def renderer_classes() -> dict[str, Any]:
 
 
 class RendererConfig(Section):
-    """How messages become tokens.
+    """How messages become tokens. Its other keys are options of the renderer, such as `enable_thinking`.
 
-    Its other keys are options of the renderer, such as `enable_thinking` and `thinking_retention`, or for `default`,
-    `tool_parser` and `reasoning_parser`.
+    `thinking_retention` is another, and `default` takes `tool_parser` and `reasoning_parser`. It has no tools without
+    the first.
     """
 
     model_config = ConfigDict(extra="allow")
 
     name: str = Field(
         "default",
-        description="`default` is the model's chat template, and has no tools without a `tool_parser`. Or name a "
-        "renderer of the `renderers` package, such as `qwen3`. `auto` takes the original model's, or else `default`. "
-        "`raw` sends each prompt's text as it is.",
+        description="`default` is the model's chat template, `raw` sends text as it is, and `auto` picks a renderer "
+        "of the `renderers` package. Or name one, such as `qwen3`.",
     )
 
     @property

@@ -35,9 +35,9 @@ Constraints = dict[str, Any]  # those of vLLM's sampling parameters that only ru
 
 
 class SamplingConfig(Section):
-    """How tokens are drawn. The model's own `generation_config.json` has no say."""
+    """How tokens are drawn."""
 
-    temperature: float = Field(1.0, ge=0, le=MAX_TEMPERATURE, description="At most 2. 0 is greedy, for evals only.")
+    temperature: float = Field(1.0, ge=0, le=MAX_TEMPERATURE, description="At most 2. 0 is greedy.")
     top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens that hold this much mass.")
     top_k: int | None = Field(
         None, ge=-1, description="Keep at most this many tokens. Unset under truncation: 512. 0 or -1: no bound."
@@ -47,18 +47,18 @@ class SamplingConfig(Section):
         None,
         ge=1,
         le=MAX_TOKENS_TO_KEEP,
-        description="Keep at least this many tokens, whatever top_p and min_p say, so that a mask has alternatives.",
+        description="Keep at least this many tokens, whatever `top_p` and `min_p` say.",
     )
     max_completion_tokens: int | None = Field(
         None,
         ge=1,
         description="Most tokens in one reply. Unset: what `seq_len` leaves, or in an eval training's limit.",
     )
-    stop: Texts | None = Field(None, description="A reply ends with the token that completes one of these strings.")
-    json_schema: dict[str, Any] | None = Field(None, description="Each reply is JSON that follows this schema.")
-    regex: str | None = Field(None, description="Each reply matches this regular expression as a whole.")
-    min_tokens: int | None = Field(None, ge=0, description="A reply can't end before it has this many tokens.")
-    bad_words: Texts | None = Field(None, description="A reply can't hold these words, as the tokenizer spells them.")
+    stop: Texts | None = Field(None, description="Strings that end a reply.")
+    json_schema: dict[str, Any] | None = Field(None, description="A schema that each reply follows.")
+    regex: str | None = Field(None, description="A pattern that each whole reply matches.")
+    min_tokens: int | None = Field(None, ge=0, description="Fewest tokens in a reply.")
+    bad_words: Texts | None = Field(None, description="Banned words, as the tokenizer spells them.")
     allowed_token_ids: list[NonNegativeInt] | None = Field(None, description="A reply holds only these ids.")
 
     @property
@@ -119,30 +119,23 @@ class SamplingConfig(Section):
 
 
 class TrainSamplingConfig(SamplingConfig):
-    """How training rollouts are drawn. The model's own `generation_config.json` has no say."""
+    """How training rollouts are drawn. The model's `generation_config.json` has no say."""
 
-    temperature: float = Field(
-        1.0,
-        ge=MIN_TEMPERATURE,
-        le=MAX_TEMPERATURE,
-        description="From 0.01 to 2. Divides the logits, in the sampler and the trainer alike.",
-    )
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE, description="From 0.01 to 2.")
     replay: bool | None = Field(
-        None, description="Normalise over each token's mask in the trainer. Unset: on exactly when sampling truncates."
+        None, description="Normalise over each token's mask in the trainer. Unset: on if sampling truncates."
     )
     mask_logprobs: bool | None = Field(
-        None, description="Send the sampler's logprob of each id of each mask. Unset: only if the loss needs them."
+        None, description="Send the sampler's logprobs over each mask. Unset: if the loss needs them."
     )
     tail_samples: int | None = Field(
         None,
         ge=0,
         le=MAX_TAIL_SAMPLES,
         description="Ids to draw from outside each mask, for the kept-mass term and the reverse KL. Unset: 4 if the "
-        "loss uses them. With 0, the term takes the dense head, and the KL stays inside the mask.",
+        "loss uses them.",
     )
-    routed_experts: bool | None = Field(
-        None, description="Send the experts that each token took. Unset: only under routing replay."
-    )
+    routed_experts: bool | None = Field(None, description="Send each token's experts. Unset: under routing replay.")
 
     @property
     def truncates(self) -> bool:

@@ -22,11 +22,14 @@ FOR_A_DATASET = {"dataset_subset", "dataset_split", "subsets", "splits", "probab
 
 
 class LossMaskConfig(Section):
-    """Whose messages the model learns to write. Of any but the assistant's, it learns the text without the markers."""
+    """Whose messages the model learns to write.
+
+    Of any but the assistant's, it learns the text without the markers.
+    """
 
     system: bool = Field(False, description="System and developer messages.")
     user: bool = Field(False, description="The user's messages.")
-    assistant: bool = Field(True, description="The answers, each up to its end token.")
+    assistant: bool = Field(True, description="The answers.")
     tool: bool = Field(False, description="What tools return.")
 
     def learns(self, role: str) -> bool:
@@ -40,15 +43,15 @@ class LossMaskConfig(Section):
 
 
 class DemonstrationsConfig(ReverseTextDemonstrationsConfig, RowsConfig):
-    """What to fine-tune on: a `path` or a `dataset` whose rows each have `messages`, or a prompt and its completion.
+    """Demonstrations from a `path` or a `dataset`, or else the built-in task's answers to `prompts`.
 
-    With neither, the built-in task's answers to `prompts`. A prompt that a table in `held_out_by` keeps for evals is
+    Each row has `messages`, or a prompt and its completion. A prompt that a table in `held_out_by` keeps for evals is
     left out, and a run adds its own tables there.
     """
 
     ORIGINS: ClassVar[tuple[str, ...]] = (*RowsConfig.ORIGINS, "conversations", "name")
 
-    type: Literal["sft", "fake"] = Field("sft", description="`fake` is made-up tokens, to measure speed and memory.")
+    type: Literal["sft", "fake"] = Field("sft", description="`sft`, or `fake` for made-up tokens.")
     conversations: Path | None = Field(None, description="Another name for `path`.")
     name: str | None = Field(None, min_length=1, description="Another name for `dataset`.")
     completion_column: str = Field("completion", min_length=1, description="The column that holds the answer.")
@@ -60,23 +63,25 @@ class DemonstrationsConfig(ReverseTextDemonstrationsConfig, RowsConfig):
         None, description="The weight of each subset or split in the mix. Unset: they take turns."
     )
     stopping_strategy: Literal["all_exhausted", "first_exhausted"] = Field(
-        "all_exhausted", description="An epoch ends when all parts of the mix have run out, or when the first has."
+        "all_exhausted",
+        description="An epoch ends when every part of the mix has run out (`all_exhausted`), or one has "
+        "(`first_exhausted`).",
     )
-    shuffle: bool = Field(True, description="Shuffle the conversations for each epoch.")
+    shuffle: bool = Field(True, description="Shuffle for each epoch.")
     seed: Seed | None = Field(None, description="Seeds their order. Unset: the run's seed.")
     seq_len: int | None = Field(None, ge=2, description="Unset: the run's `seq_len`.")
     batch_size: int | None = Field(
         None,
         ge=1,
-        description="Packing: a step takes as many conversations as fill this many rows of `seq_len` tokens. "
-        "One that is too long is then cut, where otherwise it is left out.",
+        description="Pack conversations into this many rows of `seq_len` tokens a step. Longer ones are then cut, not "
+        "left out.",
     )
-    micro_batch_size: int = Field(1, ge=1, description="With `batch_size`: rows that are joined and filled as one.")
+    micro_batch_size: int = Field(1, ge=1, description="With `batch_size`: rows that are filled as one.")
     length: Literal["fixed", "variable"] = Field(
-        "fixed", description="`fake`: a sequence has `seq_len` tokens, or a random number up to that."
+        "fixed", description="`fake`: `fixed` at `seq_len` tokens, or `variable` up to that."
     )
     input_ids: Literal["increasing", "random"] = Field(
-        "increasing", description="`fake`: sequence N repeats the id N, or has random ids."
+        "increasing", description="`fake`: `random`, or `increasing`, where sequence N repeats the id N."
     )
     loss_mask: LossMaskConfig = LossMaskConfig()
     held_out_by: list[TableConfig] = []

@@ -32,20 +32,18 @@ class LogConfig(Section):
     """The files in the run's `logs/`."""
 
     level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="The least level that the trainer and the orchestrator log."
+        "info", description="Of the trainer's and the orchestrator's logs."
     )
 
 
 class RandomModelConfig(Section):
-    """Make a Qwen3-architecture model with random weights and character tokens, in place of a download."""
+    """Make a Qwen3 with random weights and character tokens, in place of a download."""
 
     num_layers: int = Field(3, ge=1, description="Decoder layers.")
     hidden_size: int = Field(128, ge=64, multiple_of=64, description="Width of the model.")
     head_dim: Literal[32, 64, 128] = Field(32, description="Width of an attention head.")
-    vocab_size: int = Field(128, ge=128, description="Rows of the output head. Ids past the characters are unused.")
-    num_experts: int | None = Field(
-        None, ge=2, description="Make it a Qwen3-MoE with this many experts a layer. A token takes two, or one of two."
-    )
+    vocab_size: int = Field(128, ge=128, description="Rows of the LM head.")
+    num_experts: int | None = Field(None, ge=2, description="Make it a Qwen3-MoE with this many experts a layer.")
 
     @model_validator(mode="after")
     def _heads_fit(self) -> Self:
@@ -63,30 +61,28 @@ class ModelConfig(Section):
     )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto",
-        description="Precision of serving and of the trainer's arithmetic; master weights are always float32. "
-        "`auto` is bfloat16, except on a CPU with no instructions for it.",
+        description="Precision of the arithmetic: `float32`, `bfloat16`, or `auto` for bfloat16 unless the CPU lacks "
+        "it. Master weights are always float32.",
     )
-    trust_remote_code: bool = Field(False, description="Let the model's repository run its own Python code.")
+    trust_remote_code: bool = Field(False, description="Run the model repository's own code.")
     random: RandomModelConfig | None = Field(None, description="If set, `name` is only a label.")
 
 
 class CheckpointConfig(Section):
-    """Checkpoints come by time, by steps, at the last step and on Ctrl-C or SIGTERM. `ckpt = false` turns them off."""
+    """Checkpoints, which are also saved at the last step and on Ctrl-C or SIGTERM."""
 
     interval: int | None = Field(None, ge=1, description="Steps between checkpoints.")
-    interval_s: float = Field(600, gt=0, description="A step that ends this long after the last checkpoint is saved.")
+    interval_s: float = Field(600, gt=0, description="Seconds between timed checkpoints.")
     keep_last: int | None = Field(
         None,
         ge=1,
-        description="Keep this many of the newest, dropping timed ones first. "
-        "Unset: keep all but the timed ones that two newer checkpoints have followed.",
+        description="How many to keep, dropping timed ones first. Unset: drop only timed ones that two newer "
+        "checkpoints have followed.",
     )
-    keep_interval: int | None = Field(None, ge=1, description="Never prune steps that are a multiple of this.")
-    skip_optimizer: bool = Field(
-        False, description="A resume starts the optimiser afresh, and may change its type. A requeue by SLURM does not."
-    )
+    keep_interval: int | None = Field(None, ge=1, description="Never delete multiples of this step.")
+    skip_optimizer: bool = Field(False, description="A resume starts the optimiser afresh, and may change its type.")
     skip_scheduler: bool = Field(
-        False, description="A resume starts the learning rate's schedule afresh, over the steps that are left."
+        False, description="A resume starts the schedule afresh, over the steps that are left."
     )
     skip_dataloader: bool = Field(False, description="Only in `sft`: a resume reads the data from its start.")
 
@@ -95,14 +91,14 @@ class WeightBroadcastConfig(Section):
     """How new weights reach the servers."""
 
     type: Literal["filesystem", "nccl"] = Field(
-        "filesystem", description="`nccl` needs GPUs of their own for each side."
+        "filesystem", description="`filesystem`, or `nccl`, which needs separate GPUs for each side."
     )
     host: str | None = Field(
         None, description="With `nccl`: the trainer's address. Unset: loopback, or its host name if it runs elsewhere."
     )
     port: int = Field(29501, ge=1, le=65535, description="With `nccl`: the trainer's port.")
     timeout: float | None = Field(
-        None, gt=0, description="Seconds that a server may take over one weight update. Unset: fits the model's size."
+        None, gt=0, description="Seconds allowed for a weight update. Unset: by the model's size."
     )
 
 
@@ -119,27 +115,24 @@ class DeploymentConfig(Section):
         None, description="Server and trainer use the same GPUs. Unset: on if there is one GPU and no count is set."
     )
     take_turns: bool = Field(
-        False,
-        description="The servers sleep while the trainer works, to share memory. It sets `async_level` to 0.",
+        False, description="The servers sleep while the trainer works. It sets `async_level` to 0."
     )
     gpu_memory_gib: float | None = Field(
-        None, gt=0, description="Plan for GPUs of this size. A dry run then needs none. Unset: what they have free."
+        None, gt=0, description="Plan for GPUs of this size. Unset: what they have free."
     )
-    tensor_parallel: int = Field(
-        1, ge=1, description="GPUs for each copy of the served model; the rest is data parallel."
-    )
+    tensor_parallel: int = Field(1, ge=1, description="GPUs for each copy of the served model.")
     num_servers: int | None = Field(
         None, ge=0, description="Servers to start. Unset: 1, or 0 if `orchestrator.client.base_url` is set."
     )
-    max_server_restarts: int = Field(3, ge=0, description="Times that servers may die and be restarted in one run.")
-    num_cpu_ranks: int = Field(1, ge=1, description="Trainer processes on a CPU, to try sharding without GPUs.")
+    max_server_restarts: int = Field(3, ge=0, description="Restarts of dead servers in one run.")
+    num_cpu_ranks: int = Field(1, ge=1, description="Trainer processes on a CPU, to try sharding.")
     cpu_threads: int | None = Field(
         None,
         ge=1,
         description="Threads for each process. Unset: all cores, or half each if a CPU serves and trains at once.",
     )
     remote: list[Literal["trainer", "orchestrator"]] = Field(
-        [], description="Processes that you start yourself on another host, as in `trainer --join RUN_FOLDER`."
+        [], description="Processes that you start elsewhere, as in `trainer --join RUN_FOLDER`."
     )
 
     @property
@@ -158,7 +151,7 @@ class DeploymentConfig(Section):
 
 
 class SlurmConfig(Section):
-    """Submit the run as a SLURM job. The nodes must share the file system."""
+    """Submit the run as a SLURM job."""
 
     num_train_nodes: int = Field(1, ge=1, description="Nodes for the trainer. The first also runs the orchestrator.")
     num_infer_nodes: int = Field(0, ge=0, description="Nodes for the servers. 0: they share the one trainer node.")
@@ -167,7 +160,7 @@ class SlurmConfig(Section):
     account: SlurmWord | None = Field(None, description="The account.")
     time: SlurmWord | None = Field(None, description="The time limit, such as `1-12:00:00`.")
     pre_run_command: str | None = Field(
-        None, description="Shell code that the job runs first, on its first node. If it fails, so does the job."
+        None, description="Shell code to run first, on the first node. If it fails, so does the job."
     )
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")], SlurmWord | int] = Field(
         {}, description='Further `sbatch` options, such as `{ qos = "high" }`.'
@@ -180,19 +173,19 @@ MODES = {"online": "auto", "run": "auto", "shared": "auto", "": "auto", "disable
 
 
 class WandbConfig(Section):
-    """One W&B run for all processes. It gets prompts and replies only if the config has this table."""
+    """Weights & Biases. It gets prompts and replies only if the config has this table."""
 
     project: str | None = Field(None, description=f"Unset: `WANDB_PROJECT`, or else `{DEFAULT_PROJECT}`.")
     name: str | None = Field(None, description="Unset: `WANDB_NAME`, or else the run's name.")
     entity: str | None = Field(None, description="Unset: `WANDB_ENTITY`, or else your default entity.")
-    group: str | None = Field(None, description="Unset: `WANDB_RUN_GROUP`, or else in a paired run one for its arms.")
+    group: str | None = Field(None, description="Unset: `WANDB_RUN_GROUP`, or else one for a paired run.")
     mode: Literal["auto", "offline", "disabled"] = Field(
-        "auto", description="`auto` obeys `WANDB_MODE`, and else is online if you are logged in and W&B answers."
+        "auto",
+        description="`offline`, `disabled`, or `auto`, which obeys `WANDB_MODE` and else is online if you are logged "
+        "in.",
     )
-    samples: int = Field(
-        8, ge=0, description="Transcripts of a step or an eval that go to a table. 0, or no such table, sends no text."
-    )
-    sample_interval: int = Field(10, ge=1, description="Steps between such samples. Step 1 and each eval have one.")
+    samples: int = Field(8, ge=0, description="Transcripts to send from a step or an eval. 0 sends no text.")
+    sample_interval: int = Field(10, ge=1, description="Steps between such samples.")
 
     def with_environment(self) -> Self:
         """The same settings, with W&B's own variables in place of those that are unset."""

@@ -27,25 +27,20 @@ SomeOrAll = AfterValidator(_some_or_all)
 
 
 class SourceConfig(Section):
-    """Tasks to draw rollouts from: a table with `data` and `rewards`, or a verifiers environment with `env`."""
+    """A table of tasks with `data` and `rewards`, or a verifiers environment with `env`."""
 
     name: str = Field("", description="Its name in metrics. Unset: that of its file, dataset or taskset.")
     ratio: float = Field(1.0, gt=0, description="Its weight among the sources.")
     env: dict[str, Any] = Field({}, description="verifiers' settings: `taskset.id`, `agent.harness.id` and so on.")
     data: TableConfig | None = None
     agent: str | None = Field(
-        None,
-        description="With `data`: `file.py:function`, which gets an OpenAI client and a row, and may return a reward.",
+        None, description="With `data`: a `file.py:function` that gets an OpenAI client and a row."
     )
     rewards: Rewards = []
-    group_size: int | None = Field(
-        None, ge=1, description="Rollouts of each of its prompts. Unset: `orchestrator.group_size`, or the eval's."
-    )
-    num_examples: Annotated[int, SomeOrAll] | None = Field(
-        None, description="In an eval: its prompts, or -1 for all. Unset: the eval's."
-    )
-    interval: int | None = Field(None, ge=1, description="In an eval: steps between its evals. Unset: the eval's.")
-    sampling: OpenTable = Field({}, description="The sampling keys in which it differs from the other sources.")
+    group_size: int | None = Field(None, ge=1, description="Unset: the orchestrator's, or the eval's.")
+    num_examples: Annotated[int, SomeOrAll] | None = Field(None, description="Only in an eval. Unset: the eval's.")
+    interval: int | None = Field(None, ge=1, description="Only in an eval. Unset: the eval's.")
+    sampling: OpenTable = Field({}, description="The sampling keys in which it differs.")
     algo: AlgoConfig | None = None
     curriculum: CurriculumConfig | None = None
 

@@ -14,18 +14,18 @@ MICRO_BATCH_TOKENS, MICRO_BATCH_STRETCH = 2048, 2.5  # where no memory plan sets
 
 
 class LoRAConfig(Section):
-    """Train a low-rank adapter on a frozen base, in place of all the weights."""
+    """Train a low-rank adapter on a frozen base."""
 
     rank: int = Field(16, ge=1, description="Rank of each layer's update.")
     alpha: float = Field(32.0, gt=0, description="The update is scaled by `alpha / rank`.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapter's input. Only `sft` takes it.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="On the adapter's input, in `sft` only.")
     target_modules: list[str] | None = Field(
         None,
         min_length=1,
-        description="The linear layers to adapt: names such as `q_proj` or `mlp`, or regular expressions. "
-        "Unset: all in the decoder layers, but for routers and experts.",
+        description="Names such as `q_proj` or `mlp`, or regular expressions. Unset: the decoder's linear layers, "
+        "except routers and experts.",
     )
-    modules_to_save: list[str] = Field([], description="It must stay empty: no module is trained whole.")
+    modules_to_save: list[str] = Field([], description="It must stay empty.")
 
     @field_validator("target_modules")
     @classmethod
@@ -53,14 +53,12 @@ class LoRAConfig(Section):
 Compile = Annotated[
     bool,
     BeforeValidator(lambda value: True if value == {} else value),  # prime-rl's configs have an empty table
-    Field(
-        description="Pass the decoder layers through `torch.compile`. It needs a C++ compiler and a slow first step."
-    ),
+    Field(description="Pass the decoder layers through `torch.compile`. It needs a C++ compiler."),
 ]
 
 
 class OptimConfig(Choice):
-    """The optimiser. A key marked with types is an error with any other, and has its defaults in brackets.
+    """The optimiser.
 
     `adamw` and `sgd` are torch's. `sign_sgd` moves each weight by the learning rate against its gradient's sign, and
     keeps no state. `muon` gives each matrix, an expert's or an adapter's too, torch's Muon without Nesterov momentum,
@@ -76,23 +74,21 @@ class OptimConfig(Choice):
     }
     SHARED = frozenset({"betas1", "betas2"})
 
-    type: Literal["adamw", "muon", "sgd", "sign_sgd"] = Field(
-        "adamw", description="To resume with another, set `ckpt.skip_optimizer`."
-    )
-    lr: float = Field(1e-6, ge=0, description="Peak learning rate. With 0 the weights stay as they are.")
+    type: Literal["adamw", "muon", "sgd", "sign_sgd"] = Field("adamw", description="The algorithm.")
+    lr: float = Field(1e-6, ge=0, description="Peak learning rate.")
     weight_decay: float = Field(0.01, ge=0, description="Decoupled, except that `sgd` adds it to the gradient.")
     betas1: float | None = Field(None, ge=0, lt=1, description="`adamw`, `muon` (0.9): decay of AdamW's first moment.")
     betas2: float | None = Field(
         None, ge=0, lt=1, description="`adamw` (0.999), `muon` (0.95): decay of AdamW's second moment."
     )
     mu: float | None = Field(None, ge=0, lt=1, description="`muon` (0.95): the matrices' momentum.")
-    momentum: float | None = Field(None, ge=0, lt=1, description="`sgd` (0.9): the momentum. With 0 it keeps no state.")
+    momentum: float | None = Field(None, ge=0, lt=1, description="`sgd` (0.9): the momentum.")
     nesterov: bool | None = Field(None, description="`sgd` (true): the momentum is Nesterov's.")
     max_norm: Annotated[float, BeforeValidator(lambda value: 0 if value is None else value)] = Field(
-        1.0, ge=0, description="The gradient's norm is clipped to this. 0 or `None`: no clipping."
+        1.0, ge=0, description="Clip the gradient's norm to this. 0 or `None`: no clipping."
     )
     max_skipped_steps: int = Field(
-        3, ge=0, description="A step whose loss or gradient is not finite is skipped. More in a row stop the run."
+        3, ge=0, description="Steps in a row that may be skipped for a non-finite loss or gradient."
     )
 
     @property
@@ -102,9 +98,10 @@ class OptimConfig(Choice):
 
 
 class SchedulerConfig(Choice):
-    """The learning rate over time. It reaches `optim.lr` at the warm-up's last step, and a decay starts from there.
+    """The learning rate over time.
 
-    A decay would reach `min_lr` one step after the last. With `decay_steps`, it does so at the last step.
+    It reaches `optim.lr` at the warm-up's last step, and a decay starts from there. A decay would reach `min_lr` one
+    step after the last. With `decay_steps`, it does so at the last step.
     """
 
     KEYS = {"constant": {}, "linear": {"min_lr": 0.0, "decay_steps": None}, "cosine": {"min_lr": 0.0}}
@@ -116,9 +113,7 @@ class SchedulerConfig(Choice):
         None, ge=0, description="`linear`, `cosine` (0): where the warm-up starts and the decay ends."
     )
     decay_steps: int | None = Field(
-        None,
-        ge=0,
-        description="`linear`: hold the peak, and decay only over this many last steps. Unset: all after the warm-up.",
+        None, ge=0, description="`linear`: decay only over this many last steps. Unset: all after the warm-up."
     )
 
 
@@ -137,16 +132,13 @@ class OptimizationConfig(Section):
         None,
         ge=1,
         le=1e6,
-        description="To compute a long shared prefix once, a pass may exceed `micro_batch_tokens`, up to this many "
-        "times its longest sequence. 1 saves memory, and computes such a prefix again for each answer. "
+        description="To compute a long shared prefix once, a pass may grow to this many times its longest sequence. "
         f"Unset: {MICRO_BATCH_STRETCH}, or 1 if the memory plan needs it.",
     )
     activation_checkpointing: bool | None = Field(
-        None, description="Recompute each layer's activations to save memory. Unset: if the memory plan needs it."
+        None, description="Recompute each layer's activations. Unset: if the memory plan needs it."
     )
-    offload_optimizer: bool = Field(
-        False, description="On one GPU, keep the optimiser's state on the host. Several ranks shard it instead."
-    )
+    offload_optimizer: bool = Field(False, description="On one GPU, keep the optimiser's state on the host.")
 
     @model_validator(mode="after")
     def _floor_is_below_the_peak(self) -> Self:
@@ -156,7 +148,7 @@ class OptimizationConfig(Section):
 
 
 class TrainerModelConfig(Section):
-    """How the trainer holds the model that `[model]` names."""
+    """How the trainer holds the model."""
 
     compile: Compile = False
     lora: LoRAConfig | None = None
@@ -175,18 +167,13 @@ class TrainerConfig(OptimizationConfig):
     model: TrainerModelConfig = TrainerModelConfig()
     loss: LossConfig = LossConfig()
     epochs: int = Field(1, ge=1, description="Passes over each batch.")
-    mini_batches: int = Field(
-        1,
-        ge=1,
-        description="Optimiser steps in each pass. A step of the run is still one batch and one policy version.",
-    )
+    mini_batches: int = Field(1, ge=1, description="Optimiser steps in each pass.")
     enable_router_replay: bool | None = Field(
         None,
-        description="Routing replay: in a mixture of experts, each token takes the experts that the server chose. "
-        "Unset: wherever that can be done.",
+        description="Routing replay: each token takes the experts that the server chose. Unset: wherever possible.",
     )
     full_vocab_tokens: int = Field(
-        128, ge=0, description="With replay: tokens a step that take the dense head, for the metrics that need it."
+        128, ge=0, description="With replay: tokens a step that take the dense head, for metrics."
     )
     env_vars: EnvVars = Field({}, description="Environment variables for the trainer alone.")
     keep_batches: int = Field(100, ge=1, description="Trained batches to keep in `rollouts/`.")

@@ -100,7 +100,7 @@ def main() -> None:
     print(f"{last} steps and their evals, each once; no orphans; no prompt twice; no rollout too stale.")
     sizes = [line["weight_broadcast/bytes"] for line in read_metrics(folder.path)]
     assert not steps_in(folder.broadcasts) and not folder.no_deltas.exists()
-    print(f"{sum(size < sizes[0] for size in sizes)} of the updates were deltas, and no broadcast is left.")
+    print(f"{sum(size < 0.9 * sizes[0] for size in sizes)} of the updates were deltas, and no broadcast is left.")
     print("The final weights are those of an unbroken pass over the batches, bit for bit.")
     print(f"Logprobs are within {error:.1e} of their version's, and the next version's miss by {miss:.1e} or more.")
 

@@ -178,9 +178,11 @@ CONTINUOUS = {"mode": "continuous", "max_inflight": 12}
 
 
 def test_the_continuous_mode_plays_through_updates_and_evals_and_resumes_with_no_group_lost(servers, folder):
-    evaluated = {}
+    evaluated, keeps_cache = {}, []
 
     def tamper(route, request, reply):
+        if route == WEIGHTS_ROUTE:
+            keeps_cache.append(request["keep_cache"])
         if route == GENERATE_ROUTE and request["request_id"].startswith("probe-eval"):
             (span,) = json.loads(reply)["choices"][0]["weight_versions"]
             evaluated[request["cache_salt"][-1]] = span["version"]
@@ -202,12 +204,24 @@ def test_the_continuous_mode_plays_through_updates_and_evals_and_resumes_with_no
         resume(servers[0], folder, config, after=3, max_steps=5, solo=False, servers=[between.url])
     assert sorted(taken(folder, (2, 3, 4, 5))) == list(range(8))
     assert evaluated == {version: version for version in "012345"}
+    assert keeps_cache[-4:] == [False, True, True, True]  # a launch's first update empties the cache
     batches = [read_batch(folder.batch(step)) for step in (2, 3, 4, 5)]
     assert {batch.staleness(rollout) for batch in batches for rollout in batch.rollouts} <= {0, 1}
     assert len({prompt_of(rollout) for batch in batches for rollout in batch.rollouts}) == 8
     for batch in batches:
         written = [each.group for each in read_transcripts(folder.transcript(batch.step))]
         assert written == [rollout.group for rollout in batch.rollouts] and len(written) == 8
+
+
+def test_a_server_that_takes_no_deltas_has_the_trainer_asked_for_whole_weights(servers, folder):
+    def tamper(route, request, reply):
+        return reply.replace(b'"no_deltas":null', b'"no_deltas":"it rounds its weights"')
+
+    play(servers[0], folder.path, settings(), max_steps=1)
+    assert not folder.no_deltas.exists()
+    with proxy(servers[0], tamper) as between:
+        play(servers[0], folder.path, settings(), max_steps=1, servers=[between.url])
+    assert folder.no_deltas.read_text() == "it rounds its weights"
 
 
 def test_an_eval_that_the_checkpoint_has_overtaken_is_redone_on_its_own_weights(servers, folder):

@@ -356,6 +356,7 @@ def test_a_server_with_raw_logprobs_and_rounded_weights_gives_the_rounded_models
     shutil.copy(policies[0] / "model.safetensors", stale)
     with start_server(policies[0], dtype="float32", logprobs="raw", weight_bits=3, weights_dir=tmp_path) as server:
         assert (server.status().logprobs, server.status().weight_bits) == ("raw", 3)
+        assert server.status().no_deltas == "it rounds its weights"
         assert server.post(PROMPT, top_k=2, extra_args={"mask_logprobs": True}).status_code == 400
         choices = [server.generate(PROMPT, top_k=2, temperature=0.5, **SAMPLING)]
         assert "not the trained ones" in server.update_weights(1, stale).text

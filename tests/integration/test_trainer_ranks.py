@@ -203,7 +203,8 @@ def test_what_two_ranks_load_and_publish_is_the_models_own_file_with_its_checksu
 
 
 def test_the_deltas_of_two_ranks_add_up_to_their_whole_weights(folder):
-    assert len(Chain.of(last := folder / "deltas/step_3").deltas) == 2
+    last = folder / "deltas/step_3"
+    assert len(Chain.of(last).deltas) == 2
     whole = load_file(folder / "deltas/whole_3/model.safetensors")
     torch.testing.assert_close(dict(read_weights(last)), whole, rtol=0, atol=0)
 

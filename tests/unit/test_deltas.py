@@ -1,6 +1,7 @@
 """Deltas, from the values that changed to the chain of broadcasts in a run's folder."""
 
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ def test_changes_are_those_of_a_plain_comparison_and_restore_any_bits(dtype, sha
             chosen = torch.from_numpy(rng.random(size) < share)
             versions.append(bits_of(other.view(dtype)[1:]).where(chosen, bits_of(versions[-1])).view(dtype))
         held, decoded = versions[0].clone(), []
-        for old, new in zip(versions, versions[1:], strict=False):
+        for old, new in pairwise(versions):
             changes, before, after = Changes.catch_up(held, new)
             differs = bits_of(old) != bits_of(new)
             assert changes.positions.tolist() == differs.nonzero().flatten().tolist()

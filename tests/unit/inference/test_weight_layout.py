@@ -27,7 +27,7 @@ from prime_rl.inference.weights.base import Base, compare_merged
 from prime_rl.inference.weights.layout import Layout
 from prime_rl.inference.weights.loading import Loading, round_rows
 from prime_rl.inference.weights.served import AdapterUpdate, inspect_update, require_base
-from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, WeightChecksums
+from prime_rl.transport.weights import ADAPTER_CONFIG_FILE, CHECKSUMS_FILE, DELTA_FILE, WeightChecksums
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 

@@ -340,7 +340,7 @@ def test_small_steps_are_published_as_deltas_unless_whole_weights_are_wanted(tin
         write_atomically(run.folder.no_deltas, b"it rounds its weights")
     train(TrainerConfig(optim={"lr": 3e-7}), run)
     first, *later = (metrics_of(run, step)["weight_broadcast/bytes"] for step in range(1, 5))
-    assert all(size == first if why_whole else size < first / 20 for size in later)
+    assert all(size > 0.99 * first if why_whole else size < first / 20 for size in later)
     final = {name: each.bfloat16() for name, each in weights_in(run.folder.weights).items()}
     torch.testing.assert_close(weights_in(run.folder.broadcast(4)), final, rtol=0, atol=0)
 

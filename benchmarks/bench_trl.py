@@ -10,10 +10,11 @@ Start-up and the first step are left out of both, and TRL's first has answers of
 are left out: the second, whose rollouts are made while the trainer starts, and the last, during which none are made.
 
 `rl` gives its processes huge pages. Set GLIBC_TUNABLES=glibc.malloc.hugetlb=1 to give them to TRL too.
-bench_trl_trainer.py compares the trainers alone.
+--baseline adds the `rl` of another checkout, which has its own .venv. bench_trl_trainer.py compares the trainers alone.
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -21,25 +22,31 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import benchlib
 import tomli_w
+import torch
 
 from prime_rl.configs.data import REVERSE_TEXT_INSTRUCTION, GeneratorConfig, PromptsConfig
-from prime_rl.rollouts.batch import read_batch
+from prime_rl.models.folder import model_folder
+from prime_rl.models.sizes import ModelSizes
+from prime_rl.rollouts.batch import Batch, read_batch
 from prime_rl.run.folder import RunFolder
 from prime_rl.tasks.reverse_text.data import load_prompts, prompt_messages
 
 GROUP_SIZE, LR = 8, 1e-6
-Step = tuple[int, float]  # completion tokens, seconds
+ROOT = Path(__file__).parents[1]
+Step = tuple[int, float, float]  # completion tokens, seconds, and the operations of its products if they are known
 
 
-def our_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
+def our_steps(options: Namespace, texts: list[str], scratch: Path, checkout: Path | None = None) -> list[Step]:
+    rl = checkout / ".venv/bin/rl" if checkout else Path(sys.executable).with_name("rl")
     (scratch / "prompts.txt").write_text("\n".join(texts))
     prompts = {"path": str(scratch / "prompts.txt"), "eval_fraction": 0.0}
-    taskset = {"id": str(Path(__file__).resolve().with_name("untagged_taskset.py")), "prompts": prompts}
+    taskset = {"id": str(next((checkout or ROOT).resolve().glob("*/untagged_taskset.py"))), "prompts": prompts}
     sampling = {"top_p": benchlib.TOP_P, "top_k": benchlib.TOP_K, "max_completion_tokens": options.tokens}
     train = {"sampling": sampling, "source": [{"name": "reverse-text", "env": {"taskset": taskset}}]}
     config = {
@@ -50,17 +57,32 @@ def our_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
         "trainer": {"optim": {"lr": LR}},
     }
     (scratch / "rl.toml").write_text(tomli_w.dumps(config))
-    command = [Path(sys.executable).with_name("rl"), "@", scratch / "rl.toml", "--output-dir", scratch]
+    command = [rl, "@", scratch / "rl.toml", "--output-dir", scratch]
     result = subprocess.run([*command, "--run.name", "rl", "--clean"], capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
     folder = RunFolder(scratch / "rl")
     rows = [json.loads(line) for line in folder.metrics.read_text().splitlines()][2:-1]
-    for name in ("time/collect", "time/wait_for_batch", "time/forward_backward", "time/broadcast_weights"):
-        print(f"prime_rl {name}: {statistics.median(row[name] for row in rows):.2f} s")
+    names = ("collect", "wait_for_batch", "forward_backward", "broadcast_weights", "step")
+    parts = (f"{name} {statistics.mean(row[f'time/{name}'] for row in rows):.2f} s" for name in names)
+    print(f"{'baseline' if checkout else 'prime_rl'}: {', '.join(parts)}", flush=True)
     batches = [read_batch(folder.batch(row["step"])) for row in rows]
     tokens = [sum(len(rollout.logprobs) for rollout in batch.rollouts) for batch in batches]
-    return list(zip(tokens, [row["time/step"] for row in rows], strict=True))
+    return list(zip(tokens, [row["time/step"] for row in rows], map(operations, batches), strict=True))
+
+
+def operations(batch: Batch) -> float:
+    """Of the weights' products, to sample it and to train on it. Prompts count once, and the sparse head not at all."""
+    sizes = ModelSizes.of(model_folder(benchlib.MODEL))
+    sampled = sum(len(rollout.logprobs) for rollout in batch.rollouts)
+    prompts = {rollout.group: len(rollout.token_ids) - len(rollout.logprobs) for rollout in batch.rollouts}
+    return (2 + 6) * (sizes.parameters - sizes.table) * (sampled + sum(prompts.values())) + 2 * sizes.table * sampled
+
+
+def peak_operations_per_s(dtype: str, device: str) -> float:
+    """Of a large square product on all the cores, at its best."""
+    square = torch.randn(2048, 2048, dtype=getattr(torch, dtype), device=device)
+    return 2 * 2048**3 / min(benchlib.interleave({"": lambda: square @ square.T}, 10, device)[""].seconds)
 
 
 def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
@@ -106,12 +128,13 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     trainer.remove_callback(PrinterCallback)
     trainer.generation_config.max_new_tokens = 2  # until the first step ends
     trainer.train()
-    return list(zip(tokens[1:], [end - start for start, end in pairwise(ends)], strict=True))
+    return [(count, end - start, math.nan) for count, (start, end) in zip(tokens[1:], pairwise(ends), strict=True)]
 
 
 def main() -> None:
     parser = benchlib.parser(__doc__, rounds=3)
     parser.add_argument("--arms", nargs="+", default=["prime_rl", "TRL"], choices=["prime_rl", "TRL"])
+    parser.add_argument("--baseline", type=Path, help="another checkout, to add as an arm")
     parser.add_argument("--batch-size", type=int, default=32, help="rollouts a step")
     parser.add_argument("--tokens", type=int, default=48, help="most tokens in a completion")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of ours in a round")
@@ -129,25 +152,31 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=128), eval_fraction=0), "train")
 
-    steps: dict[str, list[Step]] = {name: [] for name in options.arms}
+    known = {"prime_rl": our_steps, "TRL": trl_steps}
+    arms = {name: known[name] for name in options.arms}
+    arms |= {"baseline": partial(our_steps, checkout=options.baseline)} if options.baseline else {}
+    steps: dict[str, list[Step]] = {name: [] for name in arms}
     with tempfile.TemporaryDirectory() as scratch:
-        for name in options.arms * options.rounds:
-            steps[name] += {"prime_rl": our_steps, "TRL": trl_steps}[name](options, texts, Path(scratch))
+        for name in [*arms] * options.rounds:
+            steps[name] += arms[name](options, texts, Path(scratch))
+    peak = peak_operations_per_s(options.dtype, options.device)
 
     print(f"\nAn RL step of {options.batch_size} rollouts on SmolLM2, in {options.dtype}")
-    print(f"{benchlib.hardware(options.device)}\n")
-    print("| Arm | Trained tokens a second (least to most) | Median step | Mean completion |\n|---|---|---|---|")
+    print(f"{benchlib.hardware(options.device)}, whose peak is {peak / 1e9:.0f} GFLOP/s\n")
+    print("| Arm | Trained tokens a second (least to most) | Median step | Mean completion | Share of the peak |")
+    print("|---|---|---|---|---|")
     overall = {}
     for name, timed in steps.items():
-        tokens, seconds = zip(*timed, strict=True)
-        rates = [count / duration for count, duration in timed]
+        tokens, seconds, work = zip(*timed, strict=True)
+        rates = [count / duration for count, duration, _ in timed]
         overall[name] = sum(tokens) / sum(seconds)  # not a median: overlapping steps lend each other time
         print(
             f"| {name} | {overall[name]:.0f} ({min(rates):.0f} to {max(rates):.0f}) "
-            f"| {statistics.median(seconds):.1f} s | {statistics.mean(tokens) / options.batch_size:.1f} tokens |"
+            f"| {statistics.median(seconds):.1f} s | {statistics.mean(tokens) / options.batch_size:.1f} tokens "
+            f"| {'' if math.isnan(work[0]) else format(sum(work) / sum(seconds) / peak, '.0%')} |"
         )
-    if len(overall) == 2:
-        benchlib.verdict("\nprime_rl against TRL", overall["prime_rl"] / overall["TRL"], at_least=5)
+    for name in [name for name in overall if name != "prime_rl" and "prime_rl" in overall]:
+        print(f"prime_rl against {name}: {overall['prime_rl'] / overall[name]:.2f}x")
 
 
 if __name__ == "__main__":

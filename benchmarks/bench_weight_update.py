@@ -9,6 +9,7 @@ import re
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,8 +27,8 @@ ARMS = {"default": MAX_DELTA_SHARE, "whole": 0}
 TEXTS = itertools.cycle((Path(__file__).parents[1] / "LICENSE").read_text().split("\n\n"))
 
 
-def step(trainer: Trainer, lr: float) -> None:
-    answers = [" ".join(text.split()[:60]) for text in itertools.islice(TEXTS, 4)]
+def step(trainer: Trainer, lr: float, texts: Iterable[str] = TEXTS) -> None:
+    answers = [" ".join(text.split()[:60]) for text in itertools.islice(texts, 4)]
     chats = [[{"role": "user", "content": "Go on."}, {"role": "assistant", "content": each}] for each in answers]
     trainer.forward_backward(chats, loss="cross_entropy")
     trainer.optim_step(lr)

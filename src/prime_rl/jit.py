@@ -28,6 +28,11 @@ _run_on_torch_threads.argtypes = [_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.
 _run_on_torch_threads.restype = None
 
 
+def on_threads(work: Callable[[], None], threads: int) -> None:
+    """Call it once on each of that many OpenMP threads, of which the caller is one."""
+    _run_on_torch_threads(_Task(lambda _: work()), None, threads, 0)
+
+
 def parallel(work: Callable[..., Result], items: int, *args: Any, grain: int = 1) -> list[Result]:
     """Call `work(start, stop, *args)` over chunks of `range(items)` on torch's threads; return the results in order.
 
@@ -41,14 +46,14 @@ def parallel(work: Callable[..., Result], items: int, *args: Any, grain: int = 1
     results: list[Any] = [None] * chunks
     errors: list[BaseException] = []
 
-    def drain(_: object) -> None:
+    def drain() -> None:
         try:
             for chunk in pending:
                 results[chunk] = work(items * chunk // chunks, items * (chunk + 1) // chunks, *args)
         except BaseException as error:  # ctypes would print it and go on
             errors.append(error)
 
-    _run_on_torch_threads(_Task(drain), None, threads, 0)
+    on_threads(drain, threads)
     if errors:
         raise errors[0]
     return results

@@ -130,7 +130,7 @@ def host_parts(job: Job) -> Parts:
     parts = {
         "optimiser": is_offloaded * 4 * config.optim.moments * share,
         "last broadcast": job.sends_deltas * job.dtype_bytes * share,
-        "checkpoint being written": job.saves_checkpoints * 4 * (1 + config.optim.moments) * share,
+        "checkpoint's copy": job.saves_checkpoints * 4 * (1 + config.optim.moments) * share,
     }
     return {name: size for name, size in parts.items() if size}
 

@@ -20,7 +20,7 @@ from prime_rl.run.provenance import prompts_of_run, record_for_model
 from prime_rl.run.reports import write_report
 from prime_rl.run.run import Run, wait_until
 from prime_rl.trainer.ranks import Ranks, join_ranks, writing_together
-from prime_rl.trainer.state.checkpoint import Stamp, begin_checkpoint, has_room_for_copy, load_checkpoint
+from prime_rl.trainer.state.checkpoint import Background, Stamp, begin_checkpoint, load_checkpoint
 from prime_rl.trainer.state.export import save_model
 from prime_rl.trainer.trainer import Trainer
 
@@ -79,7 +79,7 @@ class RunLoop:
         self.trainer, self.run, self.stop, self.ranks = trainer, run, stop, trainer.ranks
         self.data_position = run.data_position
         self._checkpointed, self._checkpointed_at = run.start_step, time.monotonic()
-        self._thread_ranks = self.ranks.for_thread() if run.ckpt else None
+        self._background = Background(trainer.optimizer) if run.ckpt else None
         self._saving: Future[None] | None = None
 
     def steps(self) -> Iterator[int]:
@@ -138,23 +138,21 @@ class RunLoop:
         self.await_save()
         run, step, optimizer = self.run, self.trainer.step, self.trainer.optimizer
         self._checkpointed = step  # a save that fails is not tried again on the way out
-        thread_ranks = self._thread_ranks if goes_on and has_room_for_copy(optimizer) else None
-        if goes_on and not thread_ranks:
-            logger.warning("Training waits for the checkpoint of step %d: the host has no room for a copy.", step)
+        background = self._background if goes_on and self._background and self._background.has_room else None
         with writing_together(run.folder.checkpoint(step), self.ranks):
             if self.ranks.first:
                 flush_reports(run.folder, step)
         stamp = Stamp(run.id, self.data_position, timed)
-        finish = begin_checkpoint(optimizer, run.folder.checkpoint(step), stamp, thread_ranks)
+        finish = begin_checkpoint(optimizer, run.folder.checkpoint(step), stamp, background)
 
         def finish_and_prune() -> None:
             finish()
-            with (thread_ranks or self.ranks).together():
+            with (background or self).ranks.together():
                 if self.ranks.first and run.ckpt:
                     prune_checkpoints(run.folder, run.ckpt)
             logger.info("Saved the checkpoint of step %d.", step)
 
-        if thread_ranks:
+        if background:
             self._saving = _SAVER.submit(finish_and_prune)
         else:
             finish_and_prune()

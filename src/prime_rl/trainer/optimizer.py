@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from prime_rl.configs.trainer import OptimConfig, OptimizationConfig
 from prime_rl.errors import UserError
@@ -14,6 +14,8 @@ from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.ranks import is_sharded, own_shard
 
 logger = logging.getLogger(__name__)
+
+CLIP_MARGIN = 1e-3  # more than torch adds to the norm before it divides
 
 Zeros = Callable[[Tensor], Tensor]  # makes a piece of state in the shape of a weight
 
@@ -36,7 +38,10 @@ class Optimizer:
         step = self.steps + 1
         if lr is None:
             lr = learning_rate(self.config, step - self.schedule_start, self.max_steps - self.schedule_start)
-        norm = clip_grad_norm_(self.policy.master_weights.values(), self.config.optim.max_norm or math.inf).item()
+        weights, max_norm = self.policy.master_weights.values(), self.config.optim.max_norm or math.inf
+        total = get_total_norm([each.grad for each in weights if each.grad is not None])
+        if (norm := total.item()) + CLIP_MARGIN > max_norm:  # or else it would multiply every gradient by 1
+            clip_grads_with_norm_(weights, max_norm, total)
         if math.isfinite(loss) and math.isfinite(norm):
             for rule in self.rules.values():
                 rule.param_groups[0]["lr"] = lr

@@ -81,7 +81,8 @@ class ForwardBackward:
         if self.loss.needs_whole_sequences:
             self._cache_gradients_of_split_episodes(micro_batches, after_micro_batch)
         for micro_batch in micro_batches:
-            self._surrogate(micro_batch, weight).backward()
+            with self.policy.weight_gradients.on_spare_cores():
+                self._surrogate(micro_batch, weight).backward()
             after_micro_batch()
         for name, values in self.custom.metrics.items() if self.custom else ():
             self.metrics.add(f"loss/{name}", torch.cat(values))

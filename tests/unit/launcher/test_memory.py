@@ -123,7 +123,7 @@ def test_the_plan_has_what_the_trainer_holds_on_its_host(tmp_path):
     config = load_config(RLConfig, [*flags.split(), "--output-dir", str(tmp_path)])
     commands.run_training(config)
     held = json.loads((config.run_dir / "configs/memory.json").read_text())["host"]
-    expected = {"last broadcast": 2 * 8.19e9 / GIB, "checkpoint being written": 12 * 8.19e9 / GIB}
+    expected = {"last broadcast": 2 * 8.19e9 / GIB, "checkpoint's copy": 12 * 8.19e9 / GIB}
     assert held == pytest.approx(expected, rel=0.01)
 
 

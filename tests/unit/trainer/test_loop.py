@@ -307,12 +307,13 @@ def first_seal_waiting_for(path, fault=None):
 
 
 def test_training_goes_on_during_a_save_which_is_still_of_its_own_step(unbroken, tiny_model, batches, tmp_path):
-    run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", ckpt=CheckpointConfig(interval=2))
-    with first_seal_waiting_for(run.folder.broadcast(4)):
+    run = make_run(tmp_path, tiny_model, batches, dtype="bfloat16", ckpt=CheckpointConfig(interval=1))
+    with first_seal_waiting_for(run.folder.broadcast(2)):
         train(CONFIG, run)
-    assert verify_checkpoint(run.folder.checkpoint(2)).data_position == {"test": 20}
-    train(CONFIG, replace(run, start_step=2))
-    assert_identical(run.folder.weights, unbroken.folder.weights)
+    for step in (1, 2):  # the second went through the memory of the first's copy
+        assert verify_checkpoint(run.folder.checkpoint(step)).data_position == {"test": 10 * step}
+        train(CONFIG, replace(run, start_step=step, ckpt=None))
+        assert_identical(run.folder.weights, unbroken.folder.weights)
 
 
 def test_a_save_that_fails_in_the_background_stops_the_run_with_a_newer_one(tiny_model, batches, tmp_path):

@@ -22,6 +22,7 @@ from prime_rl.inference.cpu.sampler import SparseSampler
 from prime_rl.inference.patches.patching import active_patches
 from prime_rl.inference.patches.settings import active_mask_path
 from prime_rl.jit import limit_product_caches
+from prime_rl.spinning import yield_busy_cores
 
 GUARD = Guard(
     "The CPU platform",
@@ -93,6 +94,7 @@ class PortableCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         GUARD.check()
         limit_product_caches(CACHED_PRODUCTS)
+        yield_busy_cores()
         torch.compiler.set_stance("force_eager")
         torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
         runner_ops.install()

@@ -56,7 +56,6 @@ NCCL_GUARD = Guard(
 
 POLL_S = 0.004
 
-_STAGING = ThreadPoolExecutor(1)
 _load_weights = DefaultModelLoader.load_weights
 
 
@@ -94,8 +93,9 @@ def _layout(worker: Any) -> bytes:
 
 def _stage(worker: Any, folders: list[str]) -> None:
     """On a thread, since the engine samples nothing during a call."""
-    model = worker.get_model()
-    model.prime_rl_staged = _STAGING.submit(model.prime_rl_loading.stage, list(map(Path, folders)))
+    model, thread = worker.get_model(), ThreadPoolExecutor(1)
+    model.prime_rl_staged = thread.submit(model.prime_rl_loading.stage, list(map(Path, folders)))
+    thread.shutdown(wait=False)  # its OpenMP threads end with it. Left idle, they would slow the engine's own
 
 
 def _staged(worker: Any) -> bytes:

@@ -21,6 +21,8 @@ from prime_rl.configs.trainer import MICRO_BATCH_STRETCH, MICRO_BATCH_TOKENS, Lo
 from prime_rl.errors import UserError
 from prime_rl.jit import limit_product_caches
 from prime_rl.models.folder import has_experts
+from prime_rl.spinning import yield_busy_cores
+from prime_rl.trainer.model.linears import WeightGradients
 from prime_rl.trainer.model.loading import ShardedModel, decoder_layers
 from prime_rl.trainer.model.norms import fuse_norms
 from prime_rl.trainer.model.probe import HeadShape, head_shape, hidden_states, switch_to_tree_attention
@@ -61,6 +63,8 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         limit_product_caches(CACHED_PRODUCTS)
+        if ranks.device.type == "cpu":
+            yield_busy_cores()
         self.ranks = ranks
         self.dtype: torch.dtype = getattr(torch, source.dtype)
         # No dropout: the trainer must score what the server sampled.
@@ -93,6 +97,8 @@ class Policy(nn.Module):
             for layer in layers:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.master_weights = self._shard(sharded_model) if ranks.world_size > 1 else self._keep_whole()
+        is_plain = not (lora or config.model.compile or config.activation_checkpointing or ranks.world_size > 1)
+        self.weight_gradients = WeightGradients(layers if is_plain and ranks.device.type == "cpu" else ())
 
     def forward(self, micro_batch: MicroBatch, nodes: Indices) -> Tensor:
         return hidden_at(self.model, micro_batch, nodes, self.dtype, self.ranks.device)

@@ -1,11 +1,13 @@
 """Save and load all that the next step depends on. The files are safetensors, and fit any number of ranks."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from prime_rl.configs.shared import CheckpointConfig
 from prime_rl.errors import UserError
@@ -21,7 +24,9 @@ from prime_rl.models.adapter_info import require_same_adapter
 from prime_rl.models.folder import is_of_tower
 from prime_rl.run.checkpoints import seal_checkpoint, verify_checkpoint
 from prime_rl.trainer.optimizer import Optimizer
-from prime_rl.trainer.ranks import Ranks, own_shard, publishing_together, tensor_file_checksums, writing_together
+from prime_rl.trainer.ranks import own_shard, publishing_together, tensor_file_checksums, writing_together
+
+logger = logging.getLogger(__name__)
 
 FILE_BYTES = 1 << 27  # the writer builds each file in memory
 WEIGHTS = "model."  # the start of their names among the checkpoint's tensors
@@ -38,24 +43,45 @@ class Stamp:
     timed: bool = False
 
 
+class Background:
+    """What a save needs to go on beside training: collectives of its own, and a copy of the state on the host.
+
+    The copy's memory is kept from one save to the next, since getting it takes longer than filling it.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self.ranks = optimizer, optimizer.policy.ranks.for_thread()
+        plain = ("use_pinned_memory", "use_shared_memory", "use_async_staging", "use_non_blocking_copy")
+        self.stager = DefaultStager(StagingOptions(**dict.fromkeys(plain, False)))
+
+    @cached_property
+    def has_room(self) -> bool:
+        """Whether the copy would leave every host half of its free memory."""
+        needed = sum(own_shard(each).nbytes for each in _state(self._optimizer).values())
+        needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if lacks_room := self.ranks.max(int(2 * needed > available_memory())):
+            logger.warning("Training waits for each checkpoint, since the host has no room for a copy of the state.")
+        return not lacks_room
+
+
 def save_checkpoint(optimizer: Optimizer, directory: Path) -> None:
     begin_checkpoint(optimizer, directory, Stamp())()
 
 
 def begin_checkpoint(
-    optimizer: Optimizer, directory: Path, stamp: Stamp, thread_ranks: Ranks | None = None
+    optimizer: Optimizer, directory: Path, stamp: Stamp, background: Background | None = None
 ) -> Callable[[], None]:
     """Return what finishes the save.
 
-    With `thread_ranks`, the state has been copied to the host by then, so a thread may finish while training goes on.
+    With a `background`, the state has been copied by then, so a thread may finish while training goes on.
     """
-    ranks, state, step = thread_ranks or optimizer.policy.ranks, _state(optimizer), optimizer.steps
+    ranks, state, step = (background or optimizer.policy).ranks, _state(optimizer), optimizer.steps
     sizes = accumulate(tensor.numel() * tensor.element_size() // ranks.world_size for tensor in state.values())
     files = {name: size // FILE_BYTES + 1 for name, size in zip(state, sizes, strict=True)}
     with ExitStack() as begun, _explaining("write", directory):
         scratch = begun.enter_context(publishing_together(directory, ranks, durable=True))
         writer = dcp.HuggingFaceStorageWriter(str(scratch), files, save_distributed=True)
-        save = dcp.async_save if thread_ranks else dcp.save
+        save: Any = partial(dcp.async_save, async_stager=background.stager) if background else dcp.save
         written = save(state, storage_writer=writer, process_group=ranks.group, no_dist=ranks.world_size == 1)
         publication = begun.pop_all()
 
@@ -71,13 +97,6 @@ def begin_checkpoint(
                     seal_checkpoint(scratch, step, stamp.run_id, stamp.data_position, timed=stamp.timed, known=known)
 
     return finish
-
-
-def has_room_for_copy(optimizer: Optimizer) -> bool:
-    """Whether a copy of the state would leave every host half of its free memory."""
-    needed = sum(own_shard(each).nbytes for each in _state(optimizer).values())
-    needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return not optimizer.policy.ranks.max(int(2 * needed > available_memory()))
 
 
 def load_checkpoint(optimizer: Optimizer, directory: Path, config: CheckpointConfig | None = None) -> dict[str, int]:

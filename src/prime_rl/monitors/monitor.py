@@ -1,6 +1,7 @@
 """Follows a run's reports, or those of evals alone, and sends them to the console, `metrics.jsonl` and W&B."""
 
 import re
+import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
@@ -31,6 +32,7 @@ from prime_rl.run.metrics import (
 from prime_rl.run.reports import Report, ReportKind, Sample, metric_prefix, read_report
 from prime_rl.run.settings import summarize_settings
 
+WANDB_DELAY_S = 20  # or until the first step. Its start would take a core from that of the server
 SAMPLES_SHOWN = 3
 
 Reports = dict[tuple[int, ReportKind], Report]
@@ -70,14 +72,18 @@ class Monitor:
 
     def __enter__(self) -> Self:
         self._rewind()
+        self._wandb_from = self._step
         self._health.recall(row for step, row in self._logged.items() if step <= self._start_step)
+        self._wandb_due_at: float | None = time.monotonic() + WANDB_DELAY_S
+        self._display.start()
+        return self
+
+    def _start_wandb(self) -> None:
         name = self._config.wandb.with_environment().name or self._folder.path.absolute().name
         if self._arm and self._arm not in name:
             name = f"{name}-{self._arm}"
-        config = self._settings | ({"arm": self._arm} if self._arm else {})
-        self._wandb.start(self._config.wandb, self._folder.path, self._run_id, name, config, self._step)
-        self._display.start()
-        return self
+        config, self._wandb_due_at = self._settings | ({"arm": self._arm} if self._arm else {}), None
+        self._wandb.start(self._config.wandb, self._folder.path, self._run_id, name, config, self._wandb_from)
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         try:
@@ -95,6 +101,8 @@ class Monitor:
                 if self._samples and self._folder.transcripts.exists():
                     self._display.log(f"To read every rollout: {rollouts_command(self._folder)}")
             finally:
+                if self._wandb_due_at:
+                    self._start_wandb()
                 self._wandb.finish(success=kind is None)
 
     def poll(self) -> int:
@@ -109,6 +117,8 @@ class Monitor:
             self._display.step(row)
             for warning in self._health.warnings(row):
                 self._display.warn(warning)
+        if self._wandb_due_at and (self._step > self._wandb_from or time.monotonic() > self._wandb_due_at):
+            self._start_wandb()
         self._wandb.poll()
         return self._step
 

@@ -58,9 +58,7 @@ def main() -> None:
                 seconds.append(seconds_to_first_rollout(command, Path(output)))
     for command, seconds in times.items():
         print(f"{command}: {statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
-    print(
-        f"Ratio: {statistics.median(times['rl']) / statistics.median(times['inference']):.2f}x (target at most 1.2x)"
-    )
+    print(f"Ratio: {statistics.median(times['rl']) / statistics.median(times['inference']):.2f}x (target at most 1.2x)")
 
 
 if __name__ == "__main__":

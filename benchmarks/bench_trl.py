@@ -3,11 +3,12 @@
 Both get the same cores, model, prompts, reward, sampling, batch and length limit. They compute in bfloat16, or in
 float32 on a CPU that lacks it.
 
-Ours generates with vLLM while it trains, replays the masks, and keeps float32 masters. TRL generates with transformers
-and then trains, with no replay (which needs vLLM there), reference model, dropout or activation checkpointing.
+Ours generates with vLLM while it trains, replays the masks, and keeps float32 masters. TRL generates and then trains,
+with no replay, reference model, dropout or activation checkpointing. It generates with transformers, or with vLLM in
+its own process. On a CPU that vLLM needs our platform, and so has our kernels and our sampler.
 
-Start-up and the first step are left out of both, and TRL's first has answers of only two tokens. Two more of our steps
-are left out: the second, whose rollouts are made while the trainer starts, and the last, during which none are made.
+Start-up and the first step are left out of all arms. Two more of our steps are left out: the second, whose rollouts are
+made while the trainer starts, and the last, during which none are made.
 
 `rl` gives its processes huge pages. Set GLIBC_TUNABLES=glibc.malloc.hugetlb=1 to give them to TRL too.
 --baseline adds the `rl` of another checkout, which has its own .venv. bench_trl_trainer.py compares the trainers alone.
@@ -22,9 +23,12 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import pairwise
+from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import benchlib
 import tomli_w
@@ -85,7 +89,7 @@ def peak_operations_per_s(dtype: str, device: str) -> float:
     return 2 * 2048**3 / min(benchlib.interleave({"": lambda: square @ square.T}, 10, device)[""].seconds)
 
 
-def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
+def trl_steps(options: Namespace, texts: list[str], scratch: Path, **vllm: object) -> list[Step]:
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -100,7 +104,8 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
     class Clock(TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
             ends.append(time.perf_counter())
-            trainer.generation_config.max_new_tokens = options.tokens
+            if not vllm:
+                trainer.generation_config.max_new_tokens = options.tokens
 
     config = GRPOConfig(
         output_dir=str(scratch / "trl"),
@@ -122,22 +127,57 @@ def trl_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]
         report_to="none",
         save_strategy="no",
         disable_tqdm=True,
+        **vllm,
     )
     rows = [{"prompt": prompt_messages(text, REVERSE_TEXT_INSTRUCTION), "text": text} for text in texts]
     trainer = GRPOTrainer(benchlib.MODEL, reward, config, train_dataset=Dataset.from_list(rows), callbacks=[Clock()])
     trainer.remove_callback(PrinterCallback)
-    trainer.generation_config.max_new_tokens = 2  # until the first step ends
+    if not vllm:
+        trainer.generation_config.max_new_tokens = 2  # until the first step ends
     trainer.train()
     return [(count, end - start, math.nan) for count, (start, end) in zip(tokens[1:], pairwise(ends), strict=True)]
 
 
+def trl_vllm_steps(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
+    """In a process of its own, since vLLM reads the environment as it is imported."""
+    variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= dict.fromkeys(("VLLM_HOST_IP", "MASTER_ADDR"), "127.0.0.1")
+    if options.device == "cpu":
+        variables |= {"PRIME_RL_CPU": "1", "PRIME_RL_PATCHES": "1", "TORCHDYNAMO_DISABLE": "1"}
+        variables |= {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    with mock.patch.dict(os.environ, variables), ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_colocated, options, texts, scratch).result()
+
+
+def _colocated(options: Namespace, texts: list[str], scratch: Path) -> list[Step]:
+    from trl.generation import vllm_generation as generation
+
+    from prime_rl.inference.cpu.packed import pack_linear
+    from prime_rl.inference.weights.deltas import packed_layers
+
+    sync_weights = generation.VLLMGeneration.sync_weights
+
+    def sync_and_pack(self: generation.VLLMGeneration) -> None:
+        """TRL writes the weights behind vLLM's back, which on a CPU would go on multiplying by its old copies."""
+        sync_weights(self)
+        for _, layer in packed_layers(self.llm.llm_engine.model_executor.driver_worker.model_runner.model):
+            pack_linear(layer, remove_weight=False)
+
+    generation.VLLMGeneration.sync_weights = sync_and_pack
+    own = {"kv_cache_memory_bytes": 2**30, "enforce_eager": options.device == "cpu", "dtype": options.dtype}
+    generation.LLM = partial(generation.LLM, **own)
+    settings = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 96 + options.tokens}
+    return trl_steps(options, texts, scratch, **settings)
+
+
 def main() -> None:
     parser = benchlib.parser(__doc__, rounds=3)
-    parser.add_argument("--arms", nargs="+", default=["prime_rl", "TRL"], choices=["prime_rl", "TRL"])
+    known = {"prime_rl": our_steps, "TRL": trl_steps, "TRL-vLLM": trl_vllm_steps}
+    parser.add_argument("--arms", nargs="+", default=list(known), choices=known)
     parser.add_argument("--baseline", type=Path, help="another checkout, to add as an arm")
     parser.add_argument("--batch-size", type=int, default=32, help="rollouts a step")
     parser.add_argument("--tokens", type=int, default=48, help="most tokens in a completion")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of ours in a round")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps of ours in a round")
     parser.add_argument("--trl-steps", type=int, default=1, help="timed steps of TRL in a round")
     parser.add_argument("--trl-micro-batch", type=int, default=16, help="rollouts in one of TRL's passes")
     parser.add_argument(
@@ -152,7 +192,6 @@ def main() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     texts = load_prompts(PromptsConfig(generate=GeneratorConfig(count=128), eval_fraction=0), "train")
 
-    known = {"prime_rl": our_steps, "TRL": trl_steps}
     arms = {name: known[name] for name in options.arms}
     arms |= {"baseline": partial(our_steps, checkout=options.baseline)} if options.baseline else {}
     steps: dict[str, list[Step]] = {name: [] for name in arms}

@@ -99,7 +99,8 @@ def main() -> None:
     print(f"Killed: {dict(sorted(kills.items()))}")
     print(f"{last} steps and their evals, each once; no orphans; no prompt twice; no rollout too stale.")
     sizes = [line["weight_broadcast/bytes"] for line in read_metrics(folder.path)]
-    assert not steps_in(folder.broadcasts) and not folder.no_deltas.exists()
+    assert not steps_in(folder.broadcasts)
+    assert "whole chain" not in (folder.logs / "inference.log").read_text(), "a delta failed in place"
     print(f"{sum(size < 0.9 * sizes[0] for size in sizes)} of the updates were deltas, and no broadcast is left.")
     print("The final weights are those of an unbroken pass over the batches, bit for bit.")
     print(f"Logprobs are within {error:.1e} of their version's, and the next version's miss by {miss:.1e} or more.")

@@ -2,8 +2,10 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,9 @@ from gpu_checks.kernels import TEMPERATURE, inside, plain_logprobs
 from prime_rl.checksums import weight_checksums
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import LoRAConfig
+from prime_rl.deltas import read_weights
 from prime_rl.rollouts.batch import Batch, Rollout
+from prime_rl.trainer.state.checkpoint import Background, Stamp, begin_checkpoint
 from prime_rl.trainer.trainer import Trainer
 
 CHECKED_LAYERS, EXPERTS, TOP_K = 2, 8, 2
@@ -195,6 +199,27 @@ def update_and_files(bench: Bench) -> Result:
     return Result(errors, *once.measure(save), f"{sum(map(torch.numel, master_weights.values())):,} parameters")
 
 
+def in_the_background(bench: Bench) -> Result:
+    """A checkpoint by a thread, during a step and its delta."""
+    trainee = Trainee(bench, Step({"optim": {"lr": 1e-6}}), bench.sizes.short, CHECKED_LAYERS)
+    trainer, master_weights, errors = trainee.trainer, trainee.policy.master_weights, {}
+    background, saved = Background(trainer.optimizer), {name: each.clone() for name, each in master_weights.items()}
+    trainer.broadcaster.publish(bench.folder / "chain/1")
+    with ThreadPoolExecutor(1) as thread:
+        saving = thread.submit(begin_checkpoint(trainer.optimizer, bench.folder / "background", Stamp(), background))
+        trainee.backward()
+        trainer.optim_step()
+        if find_spec("zstandard"):
+            trainer.broadcaster.publish(delta := bench.folder / "chain/2", max_share=1)
+            trained = trainee.policy.trained()
+            errors["delta"] = max(largest_gap(each, trained[name].cpu()) for name, each in read_weights(delta)), 0
+        saving.result()
+    trainer.load_state(bench.folder / "background")
+    errors["checkpoint"] = max(largest_gap(master_weights[name], saved[name]) for name in saved), 0
+    work = f"copying the state of {sum(map(torch.numel, saved.values())):,} parameters to the host"
+    return Result(errors, *bench.measure(lambda: background.stager.stage(saved)), work)
+
+
 def two_ranks(bench: Bench) -> Result:
     if bench.device == "cuda" and torch.cuda.device_count() < 2:
         raise Unavailable("it needs two GPUs")
@@ -239,6 +264,7 @@ STEPS = {
 }
 CHECKS = {name: partial(check_step, step) for name, step in STEPS.items()} | {
     "update_and_files": update_and_files,
+    "in_the_background": in_the_background,
     "two_ranks": two_ranks,
     "compile": partial(check_step, Step({"compile": True})),  # the slowest, and so the last
 }

@@ -1,7 +1,8 @@
 """The values of a tensor that an update changed, and the whole weights that a chain of such deltas stands for.
 
 A tensor's changes are two lists: the gaps between their positions, and the differences of their bits as integers. Most
-differences are 1 or -1, the next value up or down. Each list is stored as variable-length integers under zstd.
+differences are 1 or -1, the next value up or down. Each list is stored as variable-length integers in a zstd
+frame, the differences in zigzag form. Before the two frames comes the size of the first, as a little-endian u64.
 """
 
 import shutil
@@ -10,14 +11,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from zstandard import ZstdCompressor, ZstdDecompressor
 
 from prime_rl.checksums import checksum
 from prime_rl.errors import UserError
@@ -25,6 +25,9 @@ from prime_rl.files.atomic import publishing
 from prime_rl.files.records import read_record
 from prime_rl.jit import as_array, kernel, parallel
 from prime_rl.transport.weights import CHECKSUMS_FILE, DELTA_FILE, DELTA_INFO_FILE, WEIGHTS_FILE, Chain, WeightChecksums
+
+if TYPE_CHECKING:
+    from zstandard import ZstdCompressor, ZstdDecompressor
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BLOCK, _BLOCKS_PER_THREAD = 2**13, 2**5  # a block of values stays in the cache while it is compared
@@ -53,12 +56,12 @@ class Changes:
         np.add.at(steps := np.zeros_like(positions), places, np.concatenate([each.steps for each in several]))
         return cls(positions, steps)
 
-    def encode(self, zstd: ZstdCompressor) -> Tensor:
+    def encode(self, zstd: "ZstdCompressor") -> Tensor:
         gaps, steps = (zstd.compress(_pack(each)) for each in (np.diff(self.positions, prepend=0), self._zigzag))
         return torch.frombuffer(bytearray(len(gaps).to_bytes(8, "little") + gaps + steps), dtype=torch.uint8)
 
     @classmethod
-    def decode(cls, content: memoryview, zstd: ZstdDecompressor) -> Self:
+    def decode(cls, content: memoryview, zstd: "ZstdDecompressor") -> Self:
         middle = 8 + int.from_bytes(content[:8], "little")
         gaps, zigzag = (
             _unpack(np.frombuffer(zstd.decompress(frame), np.uint8)) for frame in (content[8:middle], content[middle:])
@@ -128,6 +131,8 @@ class DeltaFiles:
     """The files of consecutive deltas, open."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
+        from zstandard import ZstdDecompressor
+
         self._zstd = ZstdDecompressor()
         self._holding: dict[str, list[Any]] = defaultdict(list)
         for file in (safe_open(folder / DELTA_FILE, "numpy") for folder in folders):

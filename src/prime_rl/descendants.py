@@ -8,10 +8,12 @@ import itertools
 import multiprocessing.util
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +28,16 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextmanager
+def removing(folder: Path) -> Iterator[None]:
+    """Delete the folder after the body, even if this process is killed. Its death closes a pipe that a shell reads."""
+    command = ["sh", "-c", 'read -r _; rm -rf -- "$0"', str(folder)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
+        assert shell.stdin is not None
+        os.register_at_fork(after_in_child=shell.stdin.close)
+        yield
 
 
 def kill_all_below(ancestor: psutil.Process) -> bool:

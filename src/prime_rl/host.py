@@ -1,6 +1,7 @@
-"""The cores and the memory that this process may use."""
+"""The cores, the memory and the network that this process may use."""
 
 import os
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,3 +27,13 @@ def available_memory() -> int:
                 figures = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
                 available = min(available, int((group / limit).read_text()) - int(figures[used]))
     return available
+
+
+def interface_to(host: str) -> str | None:
+    """The network interface by which this machine reaches another. None if that is this one, or is unknown."""
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # which sends nothing
+        own = probe.getsockname()[0]
+        names = (name for name, addresses in psutil.net_if_addrs().items() for each in addresses if each.address == own)
+        return None if own.startswith("127.") else next(names, None)
+    return None

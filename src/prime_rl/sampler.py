@@ -5,7 +5,6 @@ import io
 import math
 import os
 import secrets
-import shutil
 import sys
 import tempfile
 import time
@@ -29,6 +28,7 @@ from prime_rl.configs.orchestrator import ClientConfig, ConcurrencyConfig
 from prime_rl.configs.renderer import RendererConfig
 from prime_rl.configs.sampling import DEFAULT_TAIL_SAMPLES, SamplingConfig, TrainSamplingConfig
 from prime_rl.configs.shared import ModelConfig
+from prime_rl.descendants import removing
 from prime_rl.errors import UserError
 from prime_rl.files.text import require_whole_characters
 from prime_rl.launcher.server_process import LocalServer
@@ -213,7 +213,7 @@ class _Session:
         resources: ExitStack,
     ) -> None:
         self._folder, self._server = _new_folder(output_dir, is_shared=bool(config.base_url)), None
-        resources.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        resources.enter_context(removing(self._folder))
         urls, token, limit_s = config.base_url, None, config.timeout_s
         if not urls or names_adapter(model):
             model = model.model_copy(update={"name": str(local_model(model, seed=0))})

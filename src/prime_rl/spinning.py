@@ -8,9 +8,10 @@ round differently. But GNU OpenMP hardly spins while it has more threads than co
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import groupby
 
 import psutil
 import torch
@@ -32,17 +33,22 @@ def _start_watch(_pid: int) -> None:
 
 
 def _watch() -> None:
-    holder, crowded_ticks = None, 0
-    for ours, others in _cores_in_use():
-        threads, cores = torch.get_num_threads(), core_count()
-        if ours > BUSY_CORES:  # while it waits, what others do says nothing about its own turn
-            crowded_ticks = (crowded_ticks + 1) * (threads > 1 and others > cores - threads + BUSY_CORES)
-        if crowded_ticks > 1 and holder is None:
-            holder = ThreadPoolExecutor(1)  # a thread keeps its team until it ends
-            holder.submit(on_threads, lambda: None, max(2, cores - threads + 2))
-        elif not crowded_ticks and holder:
-            holder.shutdown()
-            holder = None
+    for is_crowded, ticks in groupby(crowded(_cores_in_use())):
+        with ThreadPoolExecutor(1) as holder:  # a thread keeps its team until it ends
+            if is_crowded:
+                holder.submit(on_threads, lambda: None, max(2, core_count() - torch.get_num_threads() + 2))
+            for _ in ticks:
+                pass
+
+
+def crowded(uses: Iterable[tuple[float, float]]) -> Iterator[bool]:
+    """Whether others took cores that its threads need, in each of the last two ticks in which it worked."""
+    in_a_row = 0
+    for ours, others in uses:
+        if ours > BUSY_CORES:
+            threads = torch.get_num_threads()
+            in_a_row = (in_a_row + 1) * (threads > 1 and others > core_count() - threads + BUSY_CORES)
+        yield in_a_row > 1
 
 
 def _cores_in_use() -> Iterator[tuple[float, float]]:

@@ -79,7 +79,8 @@ def test_a_run_survives_a_dead_server_a_sigterm_and_a_killed_launcher(tmp_path):
     assert not steps_in(folder.broadcasts)
     assert dict(read_weights(next(folder.broadcasts.glob(f"set_aside_*/{partial.name.split('.')[1]}"))))
     sizes = [line["weight_broadcast/bytes"] for line in first.metrics]
-    assert max(sizes[1:3]) < 0.9 * sizes[0] and not (folder.no_deltas.exists() or "whole chain" in first.output)
+    assert max(sizes[1:3]) < 0.9 * sizes[0]
+    assert "whole chain" not in (folder.logs / "inference.log").read_text()
     run_id = json.loads(folder.marker.read_text())["prime_rl_run_id"]
     assert {path.name for path in folder.path.glob("wandb/*/*.wandb")} == {f"run-{run_id}.wandb"}
 

@@ -247,10 +247,10 @@ def test_ranks_share_one_server_which_ends_when_the_script_is_killed(tmp_path):
         below = [{each.pid: each for each in psutil.Process(rank["pid"]).children(True)} for rank in (first, second)]
         server = [each for pid, each in below[0].items() if pid != first["fork"]]
         assert len(server) >= 3 and below[1].keys() == {second["fork"]}
-        assert not list(tmp_path.glob("updates/*/weights*"))
+        assert len(list(tmp_path.glob("updates/*/step_*"))) == 1
         launched.suspend()  # or it would end the rest
         os.kill(first["pid"], signal.SIGKILL)
-        assert not survivors(server, 15)
+        assert not survivors(server, 15) and not list(tmp_path.glob("updates/*"))
     finally:
         for process in [*(started or launched.children(recursive=True)), launched]:
             with suppress(psutil.NoSuchProcess):

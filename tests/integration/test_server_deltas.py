@@ -100,7 +100,6 @@ def test_a_sampler_sends_deltas_and_keeps_only_their_chain(server, tiny_model):
 
 
 def test_a_delta_with_wrong_changes_is_never_served(server, chain):
-    """Last, since the server then takes no more in place."""
     load(server, chain / "step_1")
     shutil.copy(chain / "step_3" / DELTA_FILE, chain / "step_2")
     info = json.loads((chain / "step_2" / DELTA_INFO_FILE).read_text())
@@ -109,4 +108,5 @@ def test_a_delta_with_wrong_changes_is_never_served(server, chain):
     failed = server.update_weights(2, chain / "step_2")
     assert failed.status_code == 500 and "don't add up to the trained" in failed.text
     assert server.post(PROMPT, max_tokens=1).status_code == 409
-    assert "a delta would have left" in server.update_weights(2, chain / "whole_2").json()["no_deltas"]
+    assert "a delta would have left" in server.status().no_deltas
+    load(server, chain / "whole_2")

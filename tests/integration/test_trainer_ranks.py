@@ -202,10 +202,11 @@ def test_what_two_ranks_load_and_publish_is_the_models_own_file_with_its_checksu
     assert read_record(folder / f"{name}.broadcast" / CHECKSUMS_FILE, WeightChecksums) == weight_checksums(own.items())
 
 
-def test_the_deltas_of_two_ranks_add_up_to_their_whole_weights(folder):
-    last = folder / "deltas/step_3"
+@pytest.mark.parametrize("name", ["deltas", "deltas_of_one_part"])
+def test_the_deltas_of_two_ranks_add_up_to_their_whole_weights(folder, name):
+    last = folder / name / "step_3"
     assert len(Chain.of(last).deltas) == 2
-    whole = load_file(folder / "deltas/whole_3/model.safetensors")
+    whole = load_file(folder / name / "whole_3/model.safetensors")
     torch.testing.assert_close(dict(read_weights(last)), whole, rtol=0, atol=0)
 
 

@@ -17,6 +17,7 @@ from prime_rl.configs.shared import CheckpointConfig, ModelConfig, WeightBroadca
 from prime_rl.configs.trainer import TrainerConfig
 from prime_rl.errors import UserError
 from prime_rl.rollouts.batch import read_batch
+from prime_rl.trainer.model import assembly
 from prime_rl.trainer.model.loading import ShardedModel
 from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.ranks import join_ranks, tensor_file_checksums
@@ -155,6 +156,8 @@ def file_cases(model, folder, ranks):
         assert all(weight.untyped_storage().nbytes() == 4 for weight in layer.parameters()) == splits
         broadcast(policy := Policy(source, CONFIG, SEQ_LEN, ranks), folder / f"{name}.broadcast")
     publish_steps(Trainer(folder / "experts", dtype="bfloat16"), folder / "deltas", [1, 2, 3])
+    with patch.object(assembly, "decoder_layers", return_value=[]):  # one part, so the second rank has none
+        publish_steps(Trainer(folder / "tied", dtype="bfloat16"), folder / "deltas_of_one_part", [1, 2, 3])
 
     def send(destination, tensors):
         next(iter(tensors))  # a sender may stop early, and may start again

@@ -95,9 +95,9 @@ def test_a_chain_ends_at_its_limit_and_is_pruned_once_no_kept_step_needs_it(
 
 @pytest.mark.parametrize("gone", ["step_1", "step_2", "elsewhere"])
 def test_a_broadcast_is_whole_if_its_chain_is_not_beside_it(trainer, tmp_path, gone):
-    publish_steps(trainer, tmp_path, [1, 2])
+    publish_steps(trainer, tmp_path, [1, 2, 3])
     shutil.rmtree(tmp_path / gone, ignore_errors=True)
-    assert not is_delta(publish_steps(trainer, tmp_path / gone if gone == "elsewhere" else tmp_path, [3]))
+    assert not is_delta(publish_steps(trainer, tmp_path / gone if gone == "elsewhere" else tmp_path, [4]))
 
 
 def test_save_weights_is_whole_unless_a_delta_is_asked_for(trainer, tmp_path):

@@ -63,8 +63,8 @@ class CommandConfig(Settings):
     stop_timeout_s: float | None = Field(
         None,
         gt=0,
-        description="How long the trainer may take to save and stop. Unset: 10 s, plus a checkpoint's writing at 20 "
-        "MB/s.",
+        description="How long the trainer may take to save and stop. Unset: 10 s, plus the time to write two "
+        "checkpoints at 20 MB/s.",
     )
     dry_run: bool = Field(False, description="Check and save the config, and stop.")
     clean: bool = Field(False, description="Delete the run's folder first.")

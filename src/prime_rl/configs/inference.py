@@ -10,6 +10,10 @@ from prime_rl.configs.shared import EnvVars
 DEFAULT_PORT = 8000
 DEFAULT_MAX_MASK_BYTES = 256 * 2**20
 MIN_WEIGHT_BITS, MAX_WEIGHT_BITS = 2, 8
+# By default vLLM's cache takes all but about 1 GiB, and an update borrows from it. One that keeps the cache can't,
+# and one by NCCL also needs a communicator, its buffers and whole copies of tensors, none of which vLLM counts.
+UPDATING_GPU_FRACTION = 0.9
+CACHE_SIZES = {"kv_cache_memory_bytes", "gpu_memory_utilization", "device_memory_utilization"}  # vLLM's keys for it
 CPU_KV_CACHE_BYTES = 2**30
 
 _UNREPLAYABLE = "the trainer could not replay what it samples"

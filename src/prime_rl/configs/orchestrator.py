@@ -211,20 +211,22 @@ class OrchestratorConfig(Section):
 
     def with_tail_draws(self, names: Container[str]) -> Self:
         """Have those of these sources that leave `tail_samples` unset ask for the usual number."""
-        sources = [
-            each.model_copy(update={"sampling": each.sampling | {"tail_samples": DEFAULT_TAIL_SAMPLES}})
-            if each.name in names and each.own_sampling(self.train.sampling).tail_samples is None
-            else each
-            for each in self.train.source
-        ]
-        return self.model_copy(update={"train": self.train.model_copy(update={"source": sources})})
+        unset = [each for each in self.train.source if each.own_sampling(self.train.sampling).tail_samples is None]
+        return self._asking_for(
+            "tail_samples", DEFAULT_TAIL_SAMPLES, {each.name for each in unset if each.name in names}
+        )
 
     def with_routes(self) -> Self:
         return self._asking_for("routed_experts")
 
-    def _asking_for(self, field: str) -> Self:
-        """Each source asks for itself, since the shared sampling alone may have no masks."""
-        sources = [each.model_copy(update={"sampling": each.sampling | {field: True}}) for each in self.train.source]
+    def _asking_for(self, key: str, value: object = True, names: Container[str] | None = None) -> Self:
+        """Each source, or each that is named, asks for itself, since the shared sampling alone may have no masks."""
+        sources = [
+            each.model_copy(update={"sampling": each.sampling | {key: value}})
+            if names is None or each.name in names
+            else each
+            for each in self.train.source
+        ]
         return self.model_copy(update={"train": self.train.model_copy(update={"source": sources})})
 
     def samplings(self) -> dict[str, SamplingConfig]:

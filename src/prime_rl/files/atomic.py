@@ -80,6 +80,19 @@ def publishing(path: Path, *, durable: bool = False) -> Iterator[Path]:
             remove(scratch)
 
 
+def link_folder(source: Path, destination: Path) -> None:
+    """Publish a copy of a folder whose files never change, by hard links where there can be any."""
+    with publishing(destination, durable=True) as scratch:
+        shutil.copytree(source, scratch, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # they are on two file systems, or on one without hard links
+        shutil.copy(source, destination)
+
+
 def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
     """Write a file that appears whole. Only its owner can read a `private` one, from the moment that it is made."""
     with publishing(path) as scratch:

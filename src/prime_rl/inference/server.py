@@ -14,7 +14,13 @@ from typing import Any, NoReturn
 
 import uvloop
 
-from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT, InferenceConfig
+from prime_rl.configs.inference import (
+    CACHE_SIZES,
+    CPU_KV_CACHE_BYTES,
+    DEFAULT_PORT,
+    UPDATING_GPU_FRACTION,
+    InferenceConfig,
+)
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.errors import UserError
 from prime_rl.inference.access import is_loopback, require_token_for
@@ -24,10 +30,6 @@ from prime_rl.models.gpus import require_usable_gpus
 from prime_rl.transport.wire import usable_port
 
 PLUGINS = ("prime_rl_cpu", "prime_rl_patches", "prime_rl_routes")
-# By default vLLM's cache takes all but about 1 GiB. An update by NCCL needs a communicator, its buffers, and a whole
-# copy of each tensor that spans two of them. vLLM counts none of these when it decides to lend an update the cache.
-NCCL_GPU_FRACTION = 0.9
-_CACHE_SIZES = {"kv_cache_memory_bytes", "gpu_memory_utilization", "device_memory_utilization"}
 
 
 def serve(config: InferenceConfig, model: ModelConfig, weights_dir: Path, *, port_is_held: bool = False) -> None:
@@ -157,8 +159,8 @@ def vllm_options(config: InferenceConfig, model: ModelConfig, *, on_cpu: bool) -
         options.pop("enable_sleep_mode", None)
     if config.enable_fp32_lm_head:
         options["hf_overrides"] = _with_float32_head(options.get("hf_overrides") or {}, is_nested)
-    if "weight_transfer_config" in options and not any(map(options.get, _CACHE_SIZES)):
-        options["gpu_memory_utilization"] = NCCL_GPU_FRACTION
+    if "weight_transfer_config" in options and not any(map(options.get, CACHE_SIZES)):
+        options["gpu_memory_utilization"] = UPDATING_GPU_FRACTION
     return options
 
 

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prime_rl.configs.inference import CPU_KV_CACHE_BYTES, DEFAULT_PORT
+from prime_rl.configs.inference import CACHE_SIZES, CPU_KV_CACHE_BYTES, DEFAULT_PORT, UPDATING_GPU_FRACTION
+from prime_rl.configs.orchestrator import ConcurrencyConfig
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
@@ -210,6 +211,10 @@ def vllm_options(spec: Spec, placement: Placement) -> dict[str, Any]:
         options["return_sampling_mask"] = False
     if spec.takes_turns:
         options["enable_sleep_mode"] = True
+    concurrency = ConcurrencyConfig(**spec.settings.get("orchestrator", {}).get("concurrency", {}))
+    is_sized = spec.inference.kv_cache_bytes or CACHE_SIZES & spec.inference.vllm.keys()
+    if concurrency.keeps_kv_cache and any(placement.server_gpus) and not is_sized:
+        options["gpu_memory_utilization"] = UPDATING_GPU_FRACTION
     if spec.weight_broadcast.type == "nccl":
         options["weight_transfer_config"] = {"backend": "nccl"}
     return options | placement.vllm_options(placement.tensor_parallel(spec)) | spec.inference.vllm

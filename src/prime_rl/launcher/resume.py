@@ -1,7 +1,6 @@
 """Bringing a run folder back to a checkpoint."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from prime_rl.configs.secrets import hide_secrets
 from prime_rl.configs.shared import ACTIONS
 from prime_rl.configs.spec import Spec
 from prime_rl.errors import UserError
-from prime_rl.files.atomic import PARTIAL_SUFFIX, remove, set_aside
+from prime_rl.files.atomic import PARTIAL_SUFFIX, link_folder, remove, set_aside
 from prime_rl.files.records import read_record
 from prime_rl.launcher.folder import is_used
 from prime_rl.launcher.saved_run import is_sft, upgraded_settings, with_stored_defaults
@@ -23,7 +22,7 @@ from prime_rl.run.checkpoints import CheckpointInfo, verify_checkpoint
 from prime_rl.run.folder import RunFolder, step_entries, steps_in, stored_broadcasts
 from prime_rl.run.reports import overdue_evals
 from prime_rl.run.run import DEFAULTS_VERSION, RunInfo
-from prime_rl.transport.weights import Chain
+from prime_rl.transport.weights import Chain, is_delta
 
 # The stored weights would not fit, or would be another model's.
 FIXED_KEYS = ("model.name", "model.random", "model.lora", "trainer.model.lora")
@@ -157,14 +156,14 @@ def choose_checkpoint(spec: Spec, folder: RunFolder) -> CheckpointInfo | None:
 def evals_to_come(spec: Spec, folder: RunFolder) -> list[int]:
     """Those of `spec.eval_steps` that are still to be scored, and whose weights there are or will be."""
     due = [step for step in spec.eval_steps if step >= spec.start_step and not folder.report(step, "eval").exists()]
-    return overdue_evals(folder, spec.evals, spec.start_step, spec.max_steps) + due
+    return overdue_evals(folder, spec.evals, spec.start_step, spec.max_steps, spec.keep_broadcasts) + due
 
 
 def lost_evals(spec: Spec, folder: RunFolder, step: int) -> list[int]:
     """Those that a stop cut short when the checkpoint was already ahead of them, and whose weights are gone."""
     recent = range(max(0, step - spec.keep_broadcasts), step)
     due = [each for each in recent if spec.evals and spec.evals.due(each, spec.max_steps)]
-    redone = overdue_evals(folder, spec.evals, step, spec.max_steps)
+    redone = overdue_evals(folder, spec.evals, step, spec.max_steps, spec.keep_broadcasts)
     return [each for each in due if each not in redone and not folder.report(each, "eval").exists()]
 
 
@@ -186,7 +185,7 @@ def rewind(folder: RunFolder, step: int) -> list[Path]:
 
 
 def _set_broadcasts_aside(folder: RunFolder, step: int) -> Path | None:
-    """Those after `step`, with a copy of the earlier ones that they are deltas from."""
+    """Those after `step`, with links to the earlier ones that they are deltas from."""
     first = min((each for each in steps_in(folder.broadcasts) if each > step), default=step)
     needed: list[Path | None] = []
     with suppress(UserError):  # a chain that is broken already is no reason not to resume
@@ -194,7 +193,7 @@ def _set_broadcasts_aside(folder: RunFolder, step: int) -> Path | None:
         needed = [chain.whole, *chain.deltas][:-1]
     if aside := set_aside(_later(folder.broadcasts, step)):
         for path in filter(None, needed):
-            shutil.copytree(path, aside / path.name)
+            link_folder(path, aside / path.name)
     return aside
 
 
@@ -213,5 +212,7 @@ def advice_after_stop(config: RLConfig | SFTConfig) -> str:
     advice = f"There is no checkpoint, so with {resume} the run starts again from step 1."
     if saved:
         advice = f"With {resume}, the run goes on after step {saved}."
-    newest = max(stored_broadcasts(folder), default=0)
-    return advice + (f" The weights of step {newest} are in {folder.broadcast(newest)}." if newest > saved else "")
+    if (newest := max(stored_broadcasts(folder), default=0)) <= saved:
+        return advice
+    form = ", as a delta from the folders beside it" * is_delta(folder.broadcast(newest))
+    return f"{advice} The weights of step {newest} are in {folder.broadcast(newest)}{form}."

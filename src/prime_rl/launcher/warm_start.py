@@ -1,7 +1,5 @@
 """The weights that an RL run starts from: its model, fine-tuned first if the config has a `[warm_start]`."""
 
-import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from prime_rl import script
 from prime_rl.configs.commands import RunConfig, SFTConfig
 from prime_rl.configs.sft import FineTuneConfig
 from prime_rl.configs.spec import Spec, compile_spec
-from prime_rl.files.atomic import publishing
+from prime_rl.files.atomic import link_folder
 from prime_rl.launcher.console import log
 from prime_rl.launcher.provenance import files_digest
 from prime_rl.models.local import cache_entry, names_adapter
@@ -45,16 +43,8 @@ def kept_if_needed(spec: Spec, weights: Path, folder: RunFolder) -> Path:
     if not ((spec.warm_start or names_adapter(spec.model)) and (spec.lora or spec.has_reference)):
         return weights
     if weights != folder.base:
-        with publishing(folder.base, durable=True) as scratch:
-            shutil.copytree(weights, scratch, copy_function=_link_or_copy)
+        link_folder(weights, folder.base)
     return folder.base
-
-
-def _link_or_copy(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:  # they are on two file systems, or on one without hard links
-        shutil.copy(source, destination)
 
 
 def _cache_entry(config: SFTConfig, model: Path) -> Path:

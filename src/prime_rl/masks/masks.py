@@ -163,6 +163,10 @@ class SamplingMasks:
         found[rows] = self._bitsets[self._bitset_offsets[rows], tokens[rows] // 8] >> (tokens[rows] % 8) & 1
         return found
 
+    def contains_each(self, tokens: np.ndarray) -> NDArray[np.bool_]:
+        """[rows, k] The same for several tokens in each row."""
+        return np.stack([self.contains(column) for column in tokens.T], axis=1)
+
     @property
     def nbytes(self) -> int:
         """The size in memory, once the ids are decoded."""

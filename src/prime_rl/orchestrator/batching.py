@@ -131,6 +131,9 @@ class Batcher:
             f"nothing is left to learn: in each of {len(scored)} groups all rewards were equal, "
             f"and their mean has risen from {self._first_reward:.3g} to {mean:.3g}"
         )
+        scoring = {group.source.name for group in scored if any(group.rewards)}
+        if scoring and (idle := sorted({group.source.name for group in scored} - scoring)):
+            self.early_finish += f", though every reward of {', '.join(idle)} was 0, which may be too hard or wrong"
 
     def _nothing_to_learn(self, groups: Sequence[Group], scored: Sequence[Group], mean: float) -> str:
         findings, episodes = describe_drops(groups), kept_episodes(groups)

@@ -138,7 +138,7 @@ class Orchestrator:
     async def train_and_evaluate(self) -> None:
         """Train, after the evals that an earlier launch left undone, and before those of the last versions."""
         run = self.run
-        for version in overdue_evals(run.folder, self.config.eval, run.start_step, run.max_steps):
+        for version in overdue_evals(run.folder, self.config.eval, run.start_step, run.max_steps, run.keep_broadcasts):
             await self.evaluate(version)
         await self.train()
         await self.scheduler.close()

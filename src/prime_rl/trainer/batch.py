@@ -139,7 +139,7 @@ def _fault_of_tails(fields: Fields, masks: SamplingMasks) -> str | None:
     if ids.ndim != 2 or ids.shape != logprobs.shape or not ids.shape[1]:
         return "has `tail_ids` and `tail_logprobs` that are not two tables of one shape"
     unfit = (ids < 0) | (ids >= masks.vocab_size) | ~(logprobs <= 0)
-    unfit |= np.stack([masks.contains(draws) for draws in ids.T], axis=1) & np.isfinite(logprobs)
+    unfit |= masks.contains_each(ids) & np.isfinite(logprobs)
     if unfit.any():
         return f"has a tail draw (at token {unfit.any(axis=1).argmax()}) that can't have come from outside its mask"
     return None

@@ -336,7 +336,7 @@ def kl_term(term: KLTerm, policy: Head, other: AnyHead) -> Tensor:
         return inside
     at, weights = tokens.places_in(masks) if term.top_k else tokens.places, tokens.draw_weights
     if term.top_k:  # a draw that is among the added ids would count twice
-        is_added = np.stack([masks.contains(draws) for draws in tokens.fields["tail_ids"].T.cpu().numpy()], axis=1)
+        is_added = masks.contains_each(tokens.fields["tail_ids"].cpu().numpy())
         weights = weights.masked_fill(tokens.tensor(is_added), -torch.inf)
     return kl_with_tail(inside, log_p[at, None] + policy.tail_gaps, log_t[at, None] + other.tail_gaps, weights)
 

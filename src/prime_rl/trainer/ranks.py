@@ -17,6 +17,7 @@ from torch import Tensor, distributed
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import exists_now, partial_path, publishing
 from prime_rl.files.crc import file_checksum, followed_by
+from prime_rl.host import interface_to
 
 COLLECTIVE_TIMEOUT_S = 1800  # the others wait while rank 0 writes a model
 
@@ -48,7 +49,15 @@ class Ranks:
         """The same ranks on the host, with collectives of their own that can't get mixed up with these."""
         if self.world_size == 1:
             return ALONE
-        group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S))
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (name := interface_to(os.environ.get("MASTER_ADDR", ""))):
+            os.environ["GLOO_SOCKET_IFNAME"] = name  # Gloo would take the host's own name, which may mean loopback
+        try:
+            group = distributed.new_group(backend="gloo", timeout=timedelta(seconds=COLLECTIVE_TIMEOUT_S))
+        except RuntimeError as error:
+            raise UserError(
+                f"The trainer's ranks can't connect by Gloo, which checkpoints need ({error}). "
+                "Set GLOO_SOCKET_IFNAME to a network interface that their hosts share."
+            ) from error
         return Ranks(ALONE.device, self.rank, self.world_size, group)
 
     def mesh(self) -> Any:

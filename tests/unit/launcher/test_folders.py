@@ -136,11 +136,12 @@ def test_an_eval_that_the_checkpoint_has_overtaken_is_redone_if_its_weights_are_
     write_atomically(folder.broadcast(2) / "nccl.json", b"")
     rewind(folder, 4)
     assert lost_evals(every_step, folder, 4) == [1, 2]
-    assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20) == [3]
+    assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20, 3) == [3]
+    assert overdue_evals(folder, every_step.orchestrator.eval, 7, 20, 3) == []  # it is only the start of a chain
     write_atomically(folder.report(3, "eval"), b"")
-    assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20) == []
-    assert overdue_evals(folder, every_step.orchestrator.eval, 1, 20) == [0]
-    assert overdue_evals(folder, every_step.orchestrator.eval, 0, 20) == overdue_evals(folder, None, 4, 20) == []
+    assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20, 3) == []
+    assert overdue_evals(folder, every_step.orchestrator.eval, 1, 20, 3) == [0]
+    assert overdue_evals(folder, every_step.orchestrator.eval, 0, 20, 3) == overdue_evals(folder, None, 4, 20, 3) == []
 
 
 def test_no_resume_deletes_weights_that_its_checkpoint_lacks(config, folder):

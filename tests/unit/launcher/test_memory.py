@@ -14,7 +14,7 @@ from prime_rl.configs.spec import compile_spec
 from prime_rl.errors import UserError
 from prime_rl.files.atomic import write_atomically
 from prime_rl.launcher import commands, launch, plan
-from prime_rl.launcher.placement import GIB
+from prime_rl.launcher.placement import GIB, Placement
 from prime_rl.launcher.preflight import Findings
 from prime_rl.launcher.server_process import settings_for_a_script
 from prime_rl.models import gpus
@@ -200,6 +200,13 @@ def test_a_server_alone_takes_a_free_gpu_and_shares_it_if_asked(machine, tiny_mo
     assert all(
         20 * GIB < each.kv_cache_bytes < 30 * GIB and each.vllm["gpu_memory_utilization"] < 0.4 for each in served[1:]
     )
+
+
+@pytest.mark.parametrize(("more", "fraction"), [({}, 0.9), ({"keep_kv_cache": False}, None)])
+def test_a_server_that_keeps_its_cache_leaves_room_for_an_update(more, fraction):
+    spec = compile_spec(RLConfig(orchestrator={"concurrency": {"mode": "continuous", **more}}), "inference")
+    assert plan.vllm_options(spec, Placement([], [["0"]])).get("gpu_memory_utilization") == fraction
+    assert "gpu_memory_utilization" not in plan.vllm_options(spec, Placement([], [[]]))
 
 
 def test_a_gpu_that_torch_or_triton_cannot_use_is_refused(machine, tiny_model, monkeypatch):

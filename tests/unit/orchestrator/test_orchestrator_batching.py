@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -102,7 +103,11 @@ def test_a_step_without_signal_is_the_last_if_rewards_have_risen_and_an_error_ot
         return
     groups = collect(CONFIG, run_member, batcher=batcher)
     assert len(groups) == 20 and [rollout.advantage for rollout in batch_rollouts(groups)] == [0, 0]
-    assert "risen from 0.4 to 1" in batcher.early_finish
+    assert batcher.early_finish.endswith("risen from 0.4 to 1")
+
+    groups[1].source, groups[1].episodes = replace(groups[1].source, name="hard"), [episode(0)] * 2
+    batcher._finish(groups)
+    assert "though every reward of hard was 0" in batcher.early_finish
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ from prime_rl.transport.weights import (
     NcclBroadcast,
     TensorChecksum,
     WeightChecksums,
+    is_delta,
     weights_digest,
 )
 from prime_rl.transport.wire import WeightUpdate
@@ -48,6 +49,7 @@ from prime_rl.transport.wire import WeightUpdate
 logger = logging.getLogger(f"vllm.{__name__}")  # vLLM's server silences the warnings of other loggers
 
 NAMES_SHOWN = 3
+DELTAS_PER_AUDIT = 50  # a delta reads only the values that it changes, so now and then all are read
 
 Checksums = dict[str, TensorChecksum]
 Confine = Callable[[Path], Path]
@@ -96,8 +98,8 @@ class ServedPolicy:
         self.version = 0
         self.unproven: str | None = None
         """Why the last update could not be checked in full against the trainer's checksums."""
-        self.no_deltas = "it rounds its weights" if weight_bits() else None
-        """Why the engine can't apply a delta in place. It then reads the delta's whole chain."""
+        self._failed_delta: str | None = None  # since the last whole weights
+        self._deltas_written = 0
         self._digest: str | None = None  # of the broadcast that it is proven to hold
         self._engine, self._weights_dir = engine, weights_dir.resolve()
         self._layout: Layout | None = None
@@ -105,6 +107,13 @@ class ServedPolicy:
         self._nccl_group: dict[str, Any] | None = None
         self._one_at_a_time = asyncio.Lock()
         self.is_asleep = False
+
+    @property
+    def no_deltas(self) -> str | None:
+        """Why the engine can't apply a delta in place. It then reads the delta's whole chain."""
+        if weight_bits():
+            return "it rounds its weights"
+        return (self._layout and self._layout.no_deltas) or self._failed_delta
 
     async def sleep(self) -> None:
         """Move the weights to the host and give up the KV cache. Requests in flight are aborted."""
@@ -132,7 +141,6 @@ class ServedPolicy:
             await self._wake()
             if self._layout is None:
                 self._layout = Layout(await worker_layouts(self._engine), await held_by_workers(self._engine))
-                self.no_deltas = self.no_deltas or self._layout.no_deltas
             try:
                 if (identity := self._identity(update)) == self._loaded:
                     return
@@ -163,7 +171,7 @@ class ServedPolicy:
         update = await asyncio.to_thread(inspect_update, layout, folder, self._confined, held)
         if isinstance(update, DeltaUpdate):
             if await self._stage(layout, update):
-                return partial(self._write_staged, weights_digest(folder))
+                return partial(self._write_staged, layout, update.checksums, weights_digest(folder))
             return await self._check(layout, path)
         if update.nccl:
             self._require_own_group(update.nccl)
@@ -213,23 +221,25 @@ class ServedPolicy:
             await self._engine.finish_weight_update()
         if update.checksums is None:
             return _NO_CHECKSUMS
-        if unproven := _verdict(*layout.compare(update.checksums, await held_by_workers(self._engine))):
-            self.no_deltas = self.no_deltas or unproven
-        else:
-            self._digest = weights_digest(update.folder)
+        unproven = _verdict(*layout.compare(update.checksums, await held_by_workers(self._engine)))
+        self._digest = None if unproven else weights_digest(update.folder)
+        if unproven or not is_delta(update.folder):
+            self._failed_delta = unproven
         return unproven
 
     async def _stage(self, layout: Layout, update: DeltaUpdate) -> bool:
         """Whether the deltas will give the trained weights. That is known before any is changed."""
         differing, unchecked = layout.compare(update.checksums, await stage_in_workers(self._engine, update.deltas))
         if wrong := differing + unchecked:
-            self.no_deltas = f"a delta would have left {_first_few(wrong)} unlike the trainer's"
+            self._failed_delta = f"a delta would have left {_first_few(wrong)} unlike the trainer's"
             logger.warning("Loading %s from its whole chain, since %s.", update.deltas[-1], self.no_deltas)
         return not wrong
 
-    async def _write_staged(self, digest: str) -> None:
+    async def _write_staged(self, layout: Layout, checksums: Checksums, digest: str) -> None:
         _verdict(await write_in_workers(self._engine), [])
-        self._digest = digest
+        if self._deltas_written % DELTAS_PER_AUDIT == 0:
+            _verdict(*layout.compare(checksums, await held_by_workers(self._engine)))
+        self._digest, self._deltas_written = digest, self._deltas_written + 1
 
     async def _merge(self, layout: Layout, update: AdapterUpdate, dtypes: Dtypes) -> str | None:
         if update.nccl:

@@ -16,6 +16,7 @@ import msgspec
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
@@ -81,6 +82,7 @@ def _load_and_watch(loader: DefaultModelLoader, model: Any, model_config: Any) -
 
 
 def _reload(worker: Any, weights: Weights) -> None:
+    vars(worker.get_model()).pop("prime_rl_staged", None)  # a delta that was refused
     worker.reload_weights(worker.get_model().prime_rl_loading.renamed(weights))
 
 
@@ -111,7 +113,8 @@ def _write_staged(worker: Any) -> bytes:
     for _, layer in staged.packed_layers:
         vars(layer)["updated_linear"] = layer.cpu_linear
     try:
-        worker.reload_weights(iter(()))
+        with set_current_vllm_config(worker.vllm_config):  # the worker's own method would ask for a layer's memory
+            worker.model_runner.reload_weights(iter(()))
     finally:
         model.load_weights = load_weights
         for _, layer in staged.packed_layers:

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from zstandard import ZstdCompressor
 
 from prime_rl.checksums import MODULUS, checksum
 from prime_rl.configs.shared import MAX_DELTA_SHARE
@@ -43,7 +42,7 @@ class _Published:
     """The last broadcast, and the chain that it ends."""
 
     folders: list[Path]  # the whole one, and then each delta
-    stamps: list[object]  # of the first and the last, to notice if they are deleted or replaced
+    stamps: list[object]  # to notice if any is deleted or replaced
     sample: Tensor  # of this rank's values
     room_bytes: int  # for further deltas
     tensors: Tensors | None = None  # this rank's parts, on the host. The first delta reads them from the whole
@@ -98,11 +97,14 @@ class Broadcaster:
 
     def _write_delta(self, last: _Published, destination: Path) -> Tensors:
         """Return this rank's tensors as they now are."""
+        from zstandard import ZstdCompressor  # here, so that `scripts/check_gpu.py` runs without it
+
         ranks, base, own, encoded = self.ranks, last.folders[-1], [], {}
         assembly = Assembly(self.policy.model, self.policy.trained(), self.policy.dtype, ranks)
         with writing_together(destination, ranks):
             known = read_record(base / CHECKSUMS_FILE, WeightChecksums).tensors
-            held = last.tensors or _read(base / WEIGHTS_FILE, assembly.metadata(assembly.own_parts))
+            if (held := last.tensors) is None:
+                held = _read(base / WEIGHTS_FILE, assembly.metadata(assembly.own_parts))
         broken, zstd = [], ZstdCompressor(level=1)
         for part in assembly.own():
             for name, tensor in part.items():
@@ -141,5 +143,4 @@ def _read(path: Path, names: Tensors) -> Tensors:
 
 
 def _stamps(folders: list[Path]) -> list[object]:
-    files = folders[0] / WEIGHTS_FILE, folders[-1] / CHECKSUMS_FILE
-    return list(map(file_version, files))
+    return [file_version(folder / CHECKSUMS_FILE) for folder in folders]

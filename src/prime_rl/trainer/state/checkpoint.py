@@ -81,6 +81,8 @@ def begin_checkpoint(
     with ExitStack() as begun, _explaining("write", directory):
         scratch = begun.enter_context(publishing_together(directory, ranks, durable=True))
         writer = dcp.HuggingFaceStorageWriter(str(scratch), files, save_distributed=True)
+        if background:  # it would wait for a GPU's stream, and on a new thread that is GPU 0's, whatever the rank
+            writer.per_thread_copy_ahead = 0
         save: Any = partial(dcp.async_save, async_stager=background.stager) if background else dcp.save
         written = save(state, storage_writer=writer, process_group=ranks.group, no_dist=ranks.world_size == 1)
         publication = begun.pop_all()

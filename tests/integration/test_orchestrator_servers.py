@@ -37,6 +37,7 @@ from tests.integration.orchestrating import (
     rollouts,
     settings,
 )
+from tests.integration.runs import survivors
 from tests.integration.servers import GENERATE_ROUTE, start_server
 
 VERSIONS = range(1, 6)
@@ -403,7 +404,9 @@ def test_the_run_goes_on_when_one_of_two_servers_dies(servers, folder):
 
 def test_a_restarted_server_gets_the_current_weights_and_its_rollouts_are_redone(servers, start, folder):
     def restart():
+        processes = [server := psutil.Process(servers[0].process.pid), *server.children()]
         kill_at_work(servers[0])
+        assert not survivors(processes, timeout_s=30)  # they hold the port until they are gone
         again = start(port=servers[0].http.base_url.port)
         while not (status := again.status()).policy_version:
             time.sleep(0.01)
@@ -411,6 +414,7 @@ def test_a_restarted_server_gets_the_current_weights_and_its_rollouts_are_redone
 
     with ThreadPoolExecutor() as threads:
         restarted = threads.submit(restart)
+        restarted.add_done_callback(lambda future: print(future.exception()))  # or the run's own error hides it
         play(servers[0], folder.path, settings(sampling=LONG), start_step=3, max_steps=5)
         assert restarted.result() == folder.path.name
     for step in (4, 5):

@@ -11,6 +11,7 @@ from prime_rl.configs.secrets import scrub
 from prime_rl.configs.spec import Spec
 from prime_rl.files.atomic import exists_now, remove, write_atomically
 from prime_rl.files.records import read_record, write_record
+from prime_rl.host import core_count
 from prime_rl.launcher import slurm
 from prime_rl.launcher.console import log
 from prime_rl.launcher.folder import begin, claim, is_used, save_config, save_spec
@@ -39,6 +40,8 @@ from prime_rl.run.folder import RunFolder, prune_steps, steps_in
 from prime_rl.run.provenance import prompts_of_model, prompts_of_run, record_for_run
 from prime_rl.run.reports import ReportKind
 from prime_rl.run.run import RunInfo
+
+WANDB_DELAY_S = 20  # on a machine with few cores, where its start would hold up that of the server
 
 
 def announce(changes: Sequence[str]) -> None:
@@ -171,6 +174,7 @@ def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> No
         finally:
             remove(folder.broadcasts)  # copies of what the run has
         return
+    processes = processes_of(spec, planned)
     monitor = Monitor(
         spec.monitors,
         folder,
@@ -180,8 +184,9 @@ def _run(spec: Spec, folder: RunFolder, planned: Plan, findings: Findings) -> No
         start_step=spec.start_step,
         report_kinds=partial(_reports_of, spec, folder),
         arm=spec.arm,
+        wandb_delay_s=WANDB_DELAY_S if core_count() < len(processes) else 0,
     )
-    _watch(spec, folder, processes_of(spec, planned), monitor)
+    _watch(spec, folder, processes, monitor)
 
 
 def _with_routes_if_possible(spec: Spec, findings: Findings) -> Spec:

@@ -32,7 +32,6 @@ from prime_rl.run.metrics import (
 from prime_rl.run.reports import Report, ReportKind, Sample, metric_prefix, read_report
 from prime_rl.run.settings import summarize_settings
 
-WANDB_DELAY_S = 20  # or until the first step. Its start would take a core from that of the server
 SAMPLES_SHOWN = 3
 
 Reports = dict[tuple[int, ReportKind], Report]
@@ -60,7 +59,9 @@ class Monitor:
         start_step: int,
         report_kinds: Callable[[int], list[ReportKind]],
         arm: str | None = None,
+        wandb_delay_s: float = 0,  # or until the first step
     ) -> None:
+        self._wandb_due_at: float | None = time.monotonic() + wandb_delay_s
         self._config, self._folder, self._report_kinds = config, folder, report_kinds
         self._run_id, self._settings, self._arm = run_id, settings, arm
         self._max_steps, self._start_step, self._step = max_steps, start_step, start_step
@@ -74,11 +75,14 @@ class Monitor:
         self._rewind()
         self._wandb_from = self._step
         self._health.recall(row for step, row in self._logged.items() if step <= self._start_step)
-        self._wandb_due_at: float | None = time.monotonic() + WANDB_DELAY_S
+        self._start_wandb()
         self._display.start()
         return self
 
-    def _start_wandb(self) -> None:
+    def _start_wandb(self, *, now: bool = False) -> None:
+        """Once it is due."""
+        if self._wandb_due_at is None or not (now or time.monotonic() >= self._wandb_due_at):
+            return
         name = self._config.wandb.with_environment().name or self._folder.path.absolute().name
         if self._arm and self._arm not in name:
             name = f"{name}-{self._arm}"
@@ -101,8 +105,7 @@ class Monitor:
                 if self._samples and self._folder.transcripts.exists():
                     self._display.log(f"To read every rollout: {rollouts_command(self._folder)}")
             finally:
-                if self._wandb_due_at:
-                    self._start_wandb()
+                self._start_wandb(now=True)
                 self._wandb.finish(success=kind is None)
 
     def poll(self) -> int:
@@ -117,8 +120,7 @@ class Monitor:
             self._display.step(row)
             for warning in self._health.warnings(row):
                 self._display.warn(warning)
-        if self._wandb_due_at and (self._step > self._wandb_from or time.monotonic() > self._wandb_due_at):
-            self._start_wandb()
+        self._start_wandb(now=self._step > self._wandb_from)
         self._wandb.poll()
         return self._step
 

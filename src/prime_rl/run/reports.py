@@ -120,10 +120,10 @@ def overdue_evals(folder: RunFolder, evals: EvalConfig | None, start_step: int, 
 
     An eval runs beside the next steps, so a checkpoint can be ahead of it. Step 0 has the starting weights. Batch 2
     waits for their eval, so only step 1 can overtake it, and a server that outlives the run still holds them then.
-    Broadcasts from before the `kept` ones are there only as the start of a chain, and no eval can be that far behind.
+    Broadcasts from before the last `kept` are there only as the start of a chain, and no eval can be that far behind.
     """
     if evals is None:
         return []
-    available = [0] * (start_step == 1) + [step for step in stored_broadcasts(folder) if step >= start_step - kept]
+    available = [0] * (start_step == 1) + [step for step in stored_broadcasts(folder) if step < start_step][-kept:]
     due = (step for step in available if step < start_step and evals.due(step, max_steps))
     return [step for step in due if not folder.report(step, "eval").exists()]

@@ -137,7 +137,9 @@ def test_an_eval_that_the_checkpoint_has_overtaken_is_redone_if_its_weights_are_
     rewind(folder, 4)
     assert lost_evals(every_step, folder, 4) == [1, 2]
     assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20, 3) == [3]
-    assert overdue_evals(folder, every_step.orchestrator.eval, 7, 20, 3) == []  # it is only the start of a chain
+    write_atomically(folder.broadcast(1) / "model.safetensors", b"only the start of a chain")
+    assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20, 1) == [3]
+    shutil.rmtree(folder.broadcast(1))
     write_atomically(folder.report(3, "eval"), b"")
     assert overdue_evals(folder, every_step.orchestrator.eval, 4, 20, 3) == []
     assert overdue_evals(folder, every_step.orchestrator.eval, 1, 20, 3) == [0]

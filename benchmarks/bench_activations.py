@@ -3,6 +3,7 @@
 A few layers with random weights are run, on one sequence. The bytes are scaled to the model's 28 layers.
 """
 
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,6 @@ from tempfile import TemporaryDirectory
 import benchlib
 import numpy as np
 import torch
-from gpu_checks.common import FULL, Bench
-from gpu_checks.training import model_folder
 
 from prime_rl.configs.shared import ModelConfig
 from prime_rl.configs.trainer import TrainerConfig
@@ -20,6 +19,10 @@ from prime_rl.trainer.model.policy import Policy
 from prime_rl.trainer.model.probe import hidden_states
 from prime_rl.trainer.packing import pack_sequences
 from prime_rl.trainer.ranks import Ranks
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
+from gpu_checks.common import FULL, Bench
+from gpu_checks.training import model_folder
 
 OWN, FUSED, COMPILED = "transformers' norms", "fused norms", "compile"
 

@@ -21,7 +21,7 @@ def main() -> None:
         api = psutil.Process(server.process.pid)
         arms, memory = {}, {}
         for name, (requests, tokens) in {"base": (REQUESTS, TOKENS), **ARMS}.items():
-            arms[name] = served(server, chat_prompts(folder, requests), tokens, "packed")
+            arms[name] = served(server, chat_prompts(folder, requests), tokens, stream=False, form="packed")
             arms[name]()
             memory[name] = sum(each.memory_info().rss for each in (api, *api.children())) / 2**20
         timings = benchlib.interleave(arms, args.rounds, args.device)

@@ -2,7 +2,7 @@
 # Install into a fresh venv outside the checkout, and there train the README's quick start and the example notebook.
 #
 #   check_wheel.sh [wheel | git] [tutorial]    from a built wheel, or from the local git URL, which has only what is committed
-#   check_wheel.sh all                         from each in turn, with the tutorial, which downloads SmolLM2
+#   check_wheel.sh all                         from each in turn, with the tutorial and the example scripts, which download SmolLM2
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 case "$*" in
@@ -64,5 +64,8 @@ if [ "${2:-}" = tutorial ]; then
     mkdir tutorial
     cd tutorial
     python "$checkout/scripts/follow_tutorial.py"
+    for example in grpo dpo expert_iteration; do
+        timeout 900 python "$checkout/examples/$example.py"
+    done
 fi
 echo "Passed: ${*:-wheel}"

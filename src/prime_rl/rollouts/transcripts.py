@@ -1,5 +1,6 @@
 """Rollouts as a person reads them: their files of JSON lines, their messages, and choosing among them."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -135,7 +136,7 @@ def read_transcripts(path: Path) -> list[Transcript]:
     """Read a file's transcripts, each with its row and all its messages."""
     try:
         content = path.read_bytes()
-        version = msgspec.json.decode(content.partition(b"\n")[0] or b"{}", type=Record).format_version
+        version = msgspec.json.decode(io.BytesIO(content).readline().strip() or b"{}", type=Record).format_version
         if version > TRANSCRIPTS_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer prime_rl. Upgrade to open it.")
         lines = msgspec.json.Decoder(_Line).decode_lines(content)

@@ -39,8 +39,11 @@ class SampledTokens:
         self.advantages = self._joined(lambda rollout: rollout.advantages).float()
         self.temperatures = self.per_token([rollout.temperature for rollout in rollouts]).float()
         self.loss_mask = torch.ones_like(self.ids, dtype=torch.bool)
-        masks = [rollout.masks for rollout in rollouts if rollout.masks is not None]
-        self.masks = SamplingMasks.concat(masks) if masks else None
+
+    @cached_property
+    def masks(self) -> SamplingMasks | None:
+        masks = [rollout.masks for rollout in self.rollouts if rollout.masks is not None]
+        return SamplingMasks.concat(masks) if masks else None
 
     @property
     def replay_masks(self) -> SamplingMasks:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import re
 import socket
 from collections.abc import Awaitable, Callable, Mapping
@@ -85,6 +86,7 @@ def api_routes(runs: Runs) -> Mapping[str, Route]:
     }
 
 
+GC_THRESHOLD = 200_000  # new objects between collections. At Python's 700, reading one step sets off a hundred
 DEFAULT_PORTS = range(7400, 7420)
 # With any port, since a tunnel may use another. A site can point its own name at 127.0.0.1, but can't send these.
 LOCAL_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -111,6 +113,7 @@ def listen(port: int | None) -> socket.socket:
 
 def serve(runs: Runs, listener: socket.socket) -> None:
     """Serve until SIGINT or SIGTERM."""
+    gc.set_threshold(GC_THRESHOLD)
     web.run_app(application(runs), sock=listener, print=None, access_log=None, shutdown_timeout=1)
 
 

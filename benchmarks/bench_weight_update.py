@@ -41,7 +41,7 @@ def update(broadcaster: Broadcaster, server: Server, version: int, max_share: fl
     assert not server.update_weights(version, folder.broadcast(version)).raise_for_status().json()["unproven"]
     server.generate([20], max_tokens=1)
     seconds = {"to the next token": time.perf_counter() - started, "of which the trainer": written - started}
-    prune_broadcasts(folder, version - 1)
+    prune_broadcasts(folder.broadcasts, version - 1)
     pause_ms = int(re.findall(r"after a pause of (\d+) ms", server.log.read_text())[-1])
     return {
         "MiB": size / 2**20,

@@ -30,6 +30,11 @@ def checksum(tensor: torch.Tensor) -> int:
     return int(sum(map(_sum_of_hashes_by_torch, values.split(_VALUES_PER_GPU_PASS)))) % MODULUS
 
 
+def checksum_change(before: torch.Tensor, after: torch.Tensor) -> int:
+    """What it adds to a tensor's checksum to replace these of its values with those."""
+    return (checksum(after) - checksum(before)) % MODULUS
+
+
 @kernel
 def _sum_of_hashes(start: int, stop: int, values: Any) -> Any:
     total, part = np.uint64(0), values[start:stop]

@@ -40,9 +40,8 @@ from prime_rl.orchestrator.client.client import Affinity, InferenceClient, Requi
 from prime_rl.orchestrator.client.generation import Request, RequestFailed
 from prime_rl.orchestrator.client.thread import ClientThread
 from prime_rl.rollouts.batch import Rollout
-from prime_rl.run.folder import prune_steps
+from prime_rl.run.folder import prune_broadcasts
 from prime_rl.tasks.conversations import Conversation, as_messages
-from prime_rl.transport.weights import chain_start
 
 if TYPE_CHECKING:
     from prime_rl.trainer.ranks import Ranks
@@ -238,8 +237,7 @@ class _Session:
         try:
             await client.update_weights(Weights(version, folder, self._base))
         finally:  # the newest's chain stays, for the next delta and for a server that starts again
-            needed = int(chain_start(folder).name.removeprefix("step_"))
-            await asyncio.to_thread(prune_steps, self._folder, needed - 1)
+            await asyncio.to_thread(prune_broadcasts, self._folder, version - 1)
         return not client.no_deltas
 
     async def sample(

@@ -86,7 +86,7 @@ def test_a_chain_ends_at_its_limit_and_is_pruned_once_no_kept_step_needs_it(
     folder, kept = RunFolder(tmp_path), []
     for step in range(1, 7):
         publish_steps(trainer, folder.broadcasts, [step])
-        prune_broadcasts(folder, step - 2)
+        prune_broadcasts(folder.broadcasts, step - 2)
         kept.append(steps_in(folder.broadcasts)[0])
         for served in range(max(1, step - 1), step + 1):
             assert_is_whole(folder.broadcasts, served)

@@ -185,13 +185,11 @@ def stored_transcripts(folder: RunFolder) -> list[tuple[int, bool]]:
     return steps_with_rollouts(folder.transcripts)
 
 
-def prune_broadcasts(folder: RunFolder, last_step: int) -> None:
+def prune_broadcasts(directory: Path, last_step: int) -> None:
     """Delete those up to `last_step`, except what the later ones are deltas from."""
-    steps = steps_in(folder.broadcasts)
-    start = chain_start(folder.broadcast(min(step for step in steps if step > last_step)))
-    prune_steps(
-        folder.broadcasts, min(step for step in steps if step > last_step or folder.broadcast(step) == start) - 1
-    )
+    entries = step_entries(directory)
+    start = chain_start(min(entry for entry in entries if entry[0] > last_step)[1])
+    prune_steps(directory, min(step for step, path in entries if step > last_step or path == start) - 1)
 
 
 def stored_broadcasts(folder: RunFolder) -> list[int]:

@@ -125,5 +125,5 @@ def overdue_evals(folder: RunFolder, evals: EvalConfig | None, start_step: int, 
     if evals is None:
         return []
     available = [0] * (start_step == 1) + [step for step in stored_broadcasts(folder) if step < start_step][-kept:]
-    due = (step for step in available if step < start_step and evals.due(step, max_steps))
+    due = (step for step in available if evals.due(step, max_steps))
     return [step for step in due if not folder.report(step, "eval").exists()]

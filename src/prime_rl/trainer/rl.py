@@ -104,6 +104,6 @@ def _publish(loop: RunLoop, sender: WeightSender | None) -> int:
 def _prune(run: Run, step: int, keep_batches: int | None) -> None:
     """Drop the weights that are too old to be served again, and the old batches if they are this run's to delete."""
     if run.folder.broadcast(step).exists():  # a sender that was stopped leaves none, and the old ones are all there is
-        prune_broadcasts(run.folder, step - run.keep_broadcasts)
+        prune_broadcasts(run.folder.broadcasts, step - run.keep_broadcasts)
     if keep_batches is not None:
         prune_steps(run.folder.batches, step - keep_batches)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prime_rl.adapters import Adapter
-from prime_rl.checksums import MODULUS, checksum
+from prime_rl.checksums import checksum, checksum_change
 from prime_rl.inference.weights.layout import Held, Layout
 from prime_rl.inference.weights.loading import Weights
 from prime_rl.transport.weights import AdapterChecksums, TensorChecksum, name_matcher
@@ -71,7 +71,7 @@ class Base:
                 if name in targets:
                     before = tensor.to(device)
                     tensor = adapter.merge(targets[name], before, served)
-                    added[name] = (checksum(tensor) - checksum(before)) % MODULUS
+                    added[name] = checksum_change(before, tensor)
                 yield name, tensor
 
         load(merged())

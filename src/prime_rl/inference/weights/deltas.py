@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prime_rl.checksums import MODULUS, checksum
+from prime_rl.checksums import MODULUS, checksum_change
 from prime_rl.deltas import Changes, DeltaFiles, bits_of
 from prime_rl.files.records import read_record
 from prime_rl.inference.weights.layout import Held
@@ -98,7 +98,7 @@ class StagedDelta:
         memory, positions = self._parameters[parameter].data.view(-1), torch.from_numpy(changes.positions)
         before = memory.index_select(0, positions.to(memory.device)).cpu()
         after, checksums = changes.after(before, dtype), self.held.checksums
-        checksums[parameter] = (checksums[parameter] + checksum(after) - checksum(before)) % MODULUS
+        checksums[parameter] = (checksums[parameter] + checksum_change(before, after)) % MODULUS
         self._writes.append((parameter, memory, positions, after))
         for layer, linear in self._packed[memory.data_ptr()]:
             packed, places = linear.locate(changes.positions)

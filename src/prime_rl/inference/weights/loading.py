@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prime_rl.checksums import MODULUS, checksum
+from prime_rl.checksums import checksum, checksum_change
 from prime_rl.configs.inference import MAX_WEIGHT_BITS, MIN_WEIGHT_BITS
 from prime_rl.errors import UserError
 from prime_rl.inference.weights.deltas import Placement, StagedDelta, packed_layers
@@ -144,7 +144,7 @@ class Loading:
         if self._weight_bits is None or not is_matrix(tensor):
             return tensor
         rounded = round_rows(tensor, self._weight_bits)
-        self._rounding[name] = (checksum(rounded) - checksum(tensor)) % MODULUS
+        self._rounding[name] = checksum_change(tensor, rounded)
         return rounded
 
     def layout(self) -> WorkerLayout:

@@ -2,14 +2,14 @@
 
 import math
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from prime_rl.checksums import MODULUS, checksum
+from prime_rl.checksums import MODULUS, checksum_change
 from prime_rl.configs.shared import MAX_DELTA_SHARE
 from prime_rl.deltas import Changes, bits_of
 from prime_rl.errors import UserError
@@ -41,8 +41,7 @@ _SAMPLED_VALUES = 2**16
 class _Published:
     """The last broadcast, and the chain that it ends."""
 
-    folders: list[Path]  # the whole one, and then each delta
-    stamps: list[object]  # to notice if any is deleted or replaced
+    folders: dict[Path, object]  # the whole one and then each delta, stamped to notice if any is deleted or replaced
     sample: Tensor  # of this rank's values
     room_bytes: int  # for further deltas
     tensors: Tensors | None = None  # this rank's parts, on the host. The first delta reads them from the whole
@@ -67,13 +66,13 @@ class Broadcaster:
         sample = self._sample()
         if last and self._can_follow(last, destination) and self._share_changed(last.sample, sample) <= max_share:
             tensors, size = self._write_delta(last, destination), self._size(destination)
-            now = _Published([*last.folders, destination], [], sample, last.room_bytes - size, tensors)
+            folders = last.folders | {destination: _stamp(destination)}
+            self._last = _Published(folders, sample, last.room_bytes - size, tensors)
         else:
             del last
             broadcast(self.policy, destination)
             size = self._size(destination)
-            now = _Published([destination], [], sample, MAX_CHAIN_SIZE * size)
-        self._last = replace(now, stamps=_stamps(now.folders))
+            self._last = _Published({destination: _stamp(destination)}, sample, MAX_CHAIN_SIZE * size)
         return size
 
     def _size(self, folder: Path) -> int:
@@ -90,8 +89,8 @@ class Broadcaster:
         return changed / sampled
 
     def _can_follow(self, last: _Published, destination: Path) -> bool:
-        is_beside = destination.parent == last.folders[0].parent and destination not in last.folders
-        is_intact = not self.ranks.first or _stamps(last.folders) == last.stamps
+        is_beside = destination.parent == next(iter(last.folders)).parent and destination not in last.folders
+        is_intact = not self.ranks.first or all(_stamp(folder) == stamp for folder, stamp in last.folders.items())
         has_room = last.room_bytes > 0 and len(last.folders) <= MAX_CHAIN_LENGTH
         return not self.ranks.max(int(not (is_beside and is_intact and has_room)))
 
@@ -99,7 +98,8 @@ class Broadcaster:
         """Return this rank's tensors as they now are."""
         from zstandard import ZstdCompressor  # here, so that `scripts/check_gpu.py` runs without it
 
-        ranks, base, own, encoded = self.ranks, last.folders[-1], [], {}
+        chain = list(last.folders)
+        ranks, base, own, encoded = self.ranks, chain[-1], [], {}
         assembly = Assembly(self.policy.model, self.policy.trained(), self.policy.dtype, ranks)
         with writing_together(destination, ranks):
             known = read_record(base / CHECKSUMS_FILE, WeightChecksums).tensors
@@ -109,9 +109,7 @@ class Broadcaster:
         for part in assembly.own():
             for name, tensor in part.items():
                 changes, before, after = Changes.catch_up(held[name], tensor.contiguous().cpu())
-                own.append(
-                    (name, known[name].dtype, (known[name].value + checksum(after) - checksum(before)) % MODULUS)
-                )
+                own.append((name, known[name].dtype, (known[name].value + checksum_change(before, after)) % MODULUS))
                 if len(after):
                     encoded[name] = changes.encode(zstd)
                     broken += [name] * (not math.isfinite(after.sum(dtype=torch.float64)))
@@ -123,7 +121,7 @@ class Broadcaster:
             write_tensors(scratch / DELTA_FILE, encoded, [dict(encoded)], ranks, destination)
             with writing_together(destination, ranks):
                 if ranks.first:
-                    _describe(scratch, last.folders, checksums)
+                    _describe(scratch, chain, checksums)
         return held
 
 
@@ -142,5 +140,5 @@ def _read(path: Path, names: Tensors) -> Tensors:
         return {name: file.get_tensor(name).clone() for name in names}
 
 
-def _stamps(folders: list[Path]) -> list[object]:
-    return [file_version(folder / CHECKSUMS_FILE) for folder in folders]
+def _stamp(folder: Path) -> object:
+    return file_version(folder / CHECKSUMS_FILE)
